@@ -1,0 +1,94 @@
+"""torch.nn.functional.dropout, or nn.Dropout. Values and gradients are judged given the mask that came out."""
+
+import torch
+from torch import Tensor
+
+from conformance import Op, Profile, Run, Store, Trial
+
+from ._masks import improbable_count, patterns, repeats
+
+
+def inputs(p: Profile) -> dict[str, Tensor]:
+    """Never near zero, so that a zero in the output means dropped."""
+    magnitude = p.scale * 2 ** (2 * torch.rand(p.rows, p.width) - 1)
+    return {"input": torch.where(torch.rand(p.rows, p.width) < 0.5, magnitude, -magnitude)}
+
+
+def reference(p: Profile, store: Store, input: Tensor, factor: Tensor | float = 1.0) -> Tensor:
+    return input * factor
+
+
+def rate(p: Profile) -> float:
+    return p.p if p.training else 0.0
+
+
+def dropped(run: Run) -> Tensor:
+    return run.outputs["output"] == 0
+
+
+def gains(p: Profile, run: Run) -> tuple[float, float, float]:
+    """The gain that was applied, and the least and most that are right: 1 / (1 - p), to one eps of the dtype."""
+    x, y = run.inputs["input"], run.outputs["output"]
+    due, eps = 1 / (1 - rate(p)) if rate(p) < 1 else 1.0, torch.finfo(x.dtype).eps
+    applied = (y.double() / x)[y != 0].mean().item() if y.any() else due
+    slack = eps * (2 if x.dtype == torch.float32 else 1)  # in fp32, p and 1 - p are themselves rounded
+    return applied, due * (1 - slack), due * (1 + slack)
+
+
+def recover(p: Profile, run: Run) -> dict[str, Tensor]:
+    applied, least, most = gains(p, run)
+    return {"factor": ~dropped(run) * torch.tensor(max(least, min(most, applied)), dtype=torch.float64)}
+
+
+def check_gain(trial: Trial) -> list[str]:
+    applied, least, most = gains(trial.profile, trial.first)
+    return (
+        [] if least <= applied <= most else [f"kept values are scaled by {applied:.7g}, due {(least + most) / 2:.7g}"]
+    )
+
+
+def check_mask(trial: Trial) -> list[str]:
+    mask, due = dropped(trial.first), rate(trial.profile)
+    count = int(mask.sum())
+    if improbable_count(torch.tensor(count), mask.numel(), due):
+        return [f"it drops {count:,} of {mask.numel():,} elements, a rate of {count / mask.numel():.4g}; due {due:g}"]
+    return []
+
+
+def check_pattern(trial: Trial) -> list[str] | None:
+    return patterns(dropped(trial.first)) if 0 < rate(trial.profile) < 1 else None
+
+
+def check_fresh(trial: Trial) -> list[str] | None:
+    if not 0 < rate(trial.profile) < 1 or trial.profile.heavy:
+        return None
+    mask = dropped(trial.first)
+    others = {"the next call": dropped(trial.run())}
+    others |= {
+        f"rank {rank}, seeded differently,": other for rank, other in enumerate(trial.gather(mask)[: trial.rank])
+    }
+    return [f"{whose} drops the same elements" for whose, other in others.items() if repeats(mask, other)]
+
+
+OP = Op(
+    stock="torch.nn.functional:dropout",
+    inputs=inputs,
+    reference=reference,
+    recover=recover,
+    call_function=lambda kernel, p, input: kernel(input, p=p.p, training=p.training),
+    build_module=lambda kernel, p: kernel(p=p.p).train(p.training),
+    checks={"mask": check_mask, "gain": check_gain, "mask_pattern": check_pattern, "mask_fresh": check_fresh},
+    sizes={"rows": 67, "width": 131},
+    options={"p": 0.3, "training": True},
+    data={"scale": 1.0},
+    profiles=[
+        Profile("typical"),
+        Profile("even", p=0.5, rows=256, width=1024, heavy=True),
+        Profile("rare", p=0.001, rows=1000, width=1000, heavy=True),
+        Profile("frequent", p=0.9),
+        Profile("large", p=0.5, scale=12000, finds="an intermediate value overflowing fp16"),
+        Profile("never", p=0.0),
+        Profile("always", p=1.0, finds="a division by 1 - p"),
+        Profile("eval", training=False),
+    ],
+)

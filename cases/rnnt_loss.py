@@ -1,0 +1,105 @@
+"""torchaudio.functional.rnnt_loss, or torchaudio.transforms.RNNTLoss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance import DtypeRule, Op, Profile, Store
+
+from ._losses import labels_without, lengths, reduce
+
+IMPOSSIBLE = -1e30  # finite, since the gradient of logaddexp(-inf, -inf) is NaN
+
+
+def inputs(p: Profile) -> dict[str, Tensor]:
+    return {
+        "logits": p.mean + p.std * torch.randn(p.batch, p.frames, p.labels + 1, p.classes),
+        "targets": labels_without(p.blank, p.classes, p.batch, p.labels).int(),
+        "logit_lengths": lengths(p.batch, p.frames, p.fewest_frames).int(),
+        "target_lengths": lengths(p.batch, p.labels, p.fewest_labels).int(),
+    }
+
+
+def reference(
+    p: Profile, store: Store, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
+) -> Tensor:
+    batch, frames, nodes, _ = logits.shape
+    total = store.fp32(logits.logsumexp(-1))
+    blank = logits[..., p.blank] - total
+    labels = targets.long()[:, None, :, None].expand(-1, frames, -1, -1)
+    emit = logits[:, :, :-1].gather(-1, labels)[..., 0] - total[:, :, :-1]
+
+    # alpha[d][b, u] is the log-probability of reaching frame d - u with u labels emitted. A diagonal d depends
+    # only on the one before it, so each is computed at once.
+    u = torch.arange(nodes)
+    t = (torch.arange(frames + nodes - 1)[:, None] - u).clamp(0, frames - 1)
+    blanks, emits = blank[:, t, u].unbind(1), emit[:, t[:, :-1], u[:-1]].unbind(1)
+    alpha = [torch.where(u == 0, 0, torch.full_like(blank[:, 0], IMPOSSIBLE))]
+    for by_blank, by_label in zip(blanks[:-1], emits[:-1], strict=True):
+        advanced = torch.nn.functional.pad(alpha[-1][:, :-1] + by_label, (1, 0), value=IMPOSSIBLE)
+        alpha.append(torch.logaddexp(alpha[-1] + by_blank, advanced))
+
+    each, last_t, last_u = torch.arange(batch), logit_lengths.long() - 1, target_lengths.long()
+    losses = -(torch.stack(alpha)[last_t + last_u, each, last_u] + blank[each, last_t, last_u])
+    return reduce(store.log_space(losses), p.reduction)
+
+
+def blank_index(p: Profile) -> int:
+    """Never negative: only torchaudio counts from the end."""
+    return int(p.blank % p.classes)
+
+
+def call_function(kernel: Any, p: Profile, **tensors: Tensor) -> Any:
+    return kernel(*tensors.values(), blank=blank_index(p), reduction=p.reduction)
+
+
+OP = Op(
+    stock="torchaudio.functional:rnnt_loss",
+    inputs=inputs,
+    reference=reference,
+    call_function=call_function,
+    build_module=lambda kernel, p: kernel(blank=blank_index(p), reduction=p.reduction),
+    # PyTorch has no entry for it; this is its policy for ctc_loss and the other losses.
+    dtypes=DtypeRule(autocast={"cpu": "fp32", "cuda": "fp32", "xla": "fp32"}, loss=True),
+    sizes={"batch": 4, "frames": 12, "labels": 5, "classes": 11},
+    options={"blank": 0, "reduction": "mean"},
+    data={"mean": 0.0, "std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    profiles=[
+        Profile("typical"),
+        Profile("per_sample", reduction="none", finds="the upstream gradient read as a scalar"),
+        Profile("blank_last", blank=-1, reduction="sum", finds="blank or the reduction ignored"),
+        Profile("ragged", fewest_frames=6, fewest_labels=2, reduction="none", finds="padding leaking in"),
+        Profile(
+            "degenerate",
+            frames=3,
+            labels=2,
+            fewest_frames=1,
+            fewest_labels=0,
+            reduction="none",
+            finds="one frame, or an empty target, mishandled",
+        ),
+        Profile("confident", std=10, mean=80, finds="exp overflowing, or log-probabilities rounded"),
+        Profile(
+            "many_classes",
+            batch=2,
+            frames=4,
+            labels=2,
+            classes=4099,
+            heavy=True,
+            finds="a ragged last block, or softmax summed in half precision",
+        ),
+        Profile("long", batch=2, frames=150, labels=20, heavy=True, finds="the lattice kept in half precision"),
+        Profile(
+            "large_sum",
+            batch=64,
+            frames=48,
+            labels=3,
+            classes=6,
+            std=30,
+            reduction="sum",
+            heavy=True,
+            finds="the sum over the batch overflowing fp16",
+        ),
+    ],
+)

@@ -1,0 +1,24 @@
+"""`conformance list`."""
+
+import contextlib
+import sys
+from argparse import Namespace
+
+from tabulate import tabulate
+
+from conformance.cli.arguments import FILTERS
+from conformance.matrix.expand import parse_filters
+from conformance.matrix.load import load_matrix
+from conformance.running.plan import Settings, make_plan
+from conformance.workers.launcher import Launcher
+
+
+def execute(arguments: Namespace) -> int:
+    matrix = load_matrix(arguments.matrix)
+    filters = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS})
+    with contextlib.closing(Launcher()) as launcher:
+        plan = make_plan(matrix, filters, Settings(), launcher)
+    rows = [(cell.id, ": ".join(plan.settled.get(cell, ()))) for cell in plan.cells]
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)
+    print(f"{len(plan.cells)} cells, of which {len(plan.cells) - len(plan.settled)} would run here", file=sys.stderr)
+    return 0

@@ -1,0 +1,42 @@
+"""A bar in a terminal; in a log, a line at every tenth of the way."""
+
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from conformance.results.model import CellResult
+
+
+class ProgressBar:
+    def __init__(self, *, live: bool) -> None:
+        console = Console(file=sys.stderr)
+        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._live = live and console.is_terminal
+        self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task("loading torch", total=None)
+        self._expected: set[str] = set()
+        self._done = self._unexpected = 0
+
+    def __enter__(self) -> "ProgressBar":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def begin(self, cell_ids: set[str]) -> None:
+        self._expected = cell_ids
+        self._bar.update(self._task, description="judging", total=len(cell_ids))
+
+    def count(self, result: CellResult) -> None:
+        if result.id not in self._expected:
+            return
+        self._done += 1
+        self._unexpected += result.unexpected
+        done, total, status = self._done, len(self._expected), f"{self._unexpected} unexpected failures"
+        self._bar.update(self._task, completed=done, description=status)
+        if not self._live and done * 10 // total > (done - 1) * 10 // total:
+            print(f"[{'#' * (done * 20 // total):<20}] {done}/{total} cells, {status}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What happens inside a worker: inputs, kernel, reference, checks."""

@@ -1,0 +1,76 @@
+"""One rank's part of a cell: every profile through every check."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance import checks
+from conformance.api.op import Op
+from conformance.judging.devices import device_named, pin_global_state
+from conformance.judging.loading import load_kernel, load_op
+from conformance.judging.observation import Bench
+from conformance.judging.profiles import fit_profile
+from conformance.judging.trial import Finding, ProfileTrial, RunFailedError, dtype_names
+from conformance.judging.variant import Variant
+from conformance.oracle.cache import cached_due
+from conformance.oracle.precision import Precision
+from conformance.oracle.problem import Problem, side
+from conformance.results.model import CheckResult, Failure, Measurement, ProfileResult
+from conformance.workers.messages import JudgeCell, Link, LocalLink, ProfileReport
+
+
+def judge_cell(job: JudgeCell, rank: int, link: Link) -> Iterator[ProfileReport]:
+    op = load_op(job.op)
+    link.enter(None, "import")
+    bench = Bench(load_kernel(job.kernel.source, op), device_named(job.cell.device, rank), link)
+    pin_global_state()
+    precision, supports = Precision.of(job.cell, op.dtypes), job.kernel.supports
+    oracle = functools.partial(cached_due, op_name=job.cell.op, folder=Path(job.cache))
+    selected = {name: check for name, check in checks.for_op(op).items() if name not in supports.skip_checks}
+    profiles = [profile for profile in op.profiles if profile.name not in supports.skip_profiles]
+    for declared in profiles:
+        link.enter(declared.name, None)
+        profile, given_up = fit_profile(op, declared, supports)
+        trial = ProfileTrial(bench, Problem.draw(op, profile, precision, job.seed, rank), oracle)
+        if declared is profiles[0] and rank == 0 and not job.kernel.built_in:
+            _record_stock_dtypes(op, trial)
+        results = {}
+        for name, check in selected.items():
+            if check.applies(trial) and (findings := _run_check(check, trial)) is not None:
+                results[name] = _check_result(findings)
+        raised = trial.first.raised
+        yield ProfileReport(
+            profile=profile.name,
+            rank=rank,
+            result=ProfileResult(sizes={name: profile.settings[name] for name in op.sizes}, dtypes=trial.dtypes),
+            checks=results,
+            skipped=given_up + trial.skipped,
+            raised=raised is not None or trial.raised_later,
+            refused=raised is not None and raised.phase == "forward" and raised.deliberate,
+            uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
+        )
+
+
+def _run_check(check: checks.Check, trial: ProfileTrial) -> list[Finding] | None:
+    try:
+        return check.judge(trial)
+    except RunFailedError as stopped:
+        seen = stopped.seen
+        findings: list[Finding] = [trial.failure(message, name) for name, message in seen.misshapen.items()]
+        if seen.raised:
+            findings.append(trial.failure(seen.raised.message, detail=seen.raised.detail))
+        return findings or None  # another rank failed, and reports it
+
+
+def _check_result(findings: list[Finding]) -> CheckResult:
+    failures = [finding for finding in findings if isinstance(finding, Failure)]
+    measurements = [finding for finding in findings if isinstance(finding, Measurement)]
+    return CheckResult(status="fail" if failures else "pass", failures=failures, measurements=measurements)
+
+
+def _record_stock_dtypes(op: Op, trial: ProfileTrial) -> None:
+    # Only for comparison, so a stock kernel that is absent or raises leaves it blank.
+    with contextlib.suppress(Exception):
+        stock = Bench(load_kernel(None, op), trial.bench.device, LocalLink())
+        trial.dtypes.stock_outputs = dtype_names(stock.observe(trial.problem, trial.shapes, Variant()).outputs)

@@ -1,0 +1,127 @@
+"""Running a kernel once, and writing down all that it did."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.judging.devices import Device, pin_global_state
+from conformance.judging.loading import users_frames
+from conformance.judging.subject import NotADropInError, Subject
+from conformance.judging.variant import Variant
+from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.workers.messages import Link
+
+# No kernel raises these on purpose to turn an input down.
+_ACCIDENTS = (NameError, AttributeError, ImportError, IndexError, ArithmeticError, MemoryError, torch.OutOfMemoryError)
+_LONGEST_MESSAGE = 500
+
+
+@dataclass(frozen=True)
+class Raised:
+    phase: str
+    message: str
+    detail: str | None
+    deliberate: bool
+
+
+@dataclass
+class Observation:
+    inputs: Mapping[str, Tensor]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    misshapen: dict[str, str] = field(default_factory=dict)  # output name to what is wrong with it
+    raised: Raised | None = None
+    complete: bool = False  # every rank got through forward and backward
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One kernel, on one rank's device."""
+
+    kernel: Any
+    device: Device
+    link: Link
+
+    def observe(self, problem: Problem, shapes: Mapping[str, torch.Size], variant: Variant) -> Observation:
+        seen, where = Observation(problem.tensors), self.device.activate()
+        differentiable = problem.named(*DIFFERENTIABLE)
+        with self._charged(seen, "forward", problem, variant):
+            subject = Subject(self.kernel, problem, where)
+            fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
+            every = fed | subject.held
+            leaves = {name: every[name].requires_grad_(variant.requires_grad(name)) for name in differentiable}
+            inputs = {name: variant.lay_out(tensor) for name, tensor in fed.items()}
+            forward = variant.prepare(subject, inputs)
+            with autocast(problem):
+                outputs = forward(inputs)
+            self.device.synchronize()
+            seen.outputs = _copy_outputs(outputs, shapes)
+            seen.misshapen = dict(_misshapen(outputs, shapes, where))
+        if not self._all_ranks_go_on(seen):
+            return seen
+        roots = {name: outputs[name] for name in shapes if outputs[name].requires_grad and name not in every}
+        upstream = [problem.upstream(name, root.shape).to(where, root.dtype) for name, root in roots.items()]
+        with self._charged(seen, "backward", problem, variant):
+            if roots:
+                variant.backward(list(roots.values()), upstream, leaves)
+            self.device.synchronize()
+            seen.gradients = {name: snapshot(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+        seen.complete = self._all_ranks_go_on(seen)
+        return seen
+
+    @contextlib.contextmanager
+    def _charged(self, seen: Observation, phase: str, problem: Problem, variant: Variant) -> Iterator[None]:
+        """Whatever happens inside is the kernel's doing: an exception, a crash or a hang."""
+        self.link.enter(problem.profile.name, f"{phase} {variant.description}".strip())
+        try:
+            yield
+        except NotADropInError as error:
+            seen.raised = Raised(phase, f"the kernel is not a drop-in: {error}", None, deliberate=False)
+        except Exception as error:
+            text = f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_MESSAGE]
+            detail = (
+                "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in users_frames(error)[-8:])
+                or None
+            )
+            message = " ".join(filter(None, [phase, variant.description, "raised", text]))
+            seen.raised = Raised(phase, message, detail, deliberate=not isinstance(error, _ACCIDENTS))
+        pin_global_state()
+        self.link.enter(problem.profile.name, None)
+
+    def _all_ranks_go_on(self, seen: Observation) -> bool:
+        """Ranks stop together, or the rest would wait in a collective for ever."""
+        trouble = seen.raised.message if seen.raised else next(iter(seen.misshapen.values()), None)
+        return all(self.link.gather(trouble is None, trouble))
+
+
+def autocast(problem: Problem) -> contextlib.AbstractContextManager[Any]:
+    precision = problem.precision
+    return torch.autocast(precision.device, precision.autocast) if precision.autocast else contextlib.nullcontext()
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def _copy_outputs(outputs: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    for name in shapes:
+        if not isinstance(outputs.get(name), Tensor):
+            raise NotADropInError(f"it returned {type(outputs.get(name)).__name__} for {name}, not a tensor")
+    return {name: snapshot(outputs[name]) for name in shapes}
+
+
+def _misshapen(
+    outputs: Mapping[str, Tensor], shapes: Mapping[str, torch.Size], device: torch.device
+) -> Iterator[tuple[str, str]]:
+    for name, shape in shapes.items():
+        output = outputs[name]
+        if output.shape != shape:
+            yield name, f"{name} has shape {list(output.shape)}, due {list(shape)}"
+        elif output.device != device:
+            yield name, f"{name} is on {output.device}, due {device}"
+        elif not output.is_floating_point():
+            yield name, f"{name} holds {output.dtype}, due floating-point values"

@@ -1,0 +1,93 @@
+"""The questions that planning asks of a process that has torch."""
+
+import importlib.metadata
+import importlib.util
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from packaging.utils import canonicalize_name
+
+from conformance import checks
+from conformance.errors import UsageError
+from conformance.judging.devices import THREADS, device_named
+from conformance.judging.loading import load_kernel, load_op
+from conformance.judging.profiles import fit_profile
+from conformance.matrix.cell import Kernel, OpSummary, Source
+from conformance.matrix.schema import Supports
+from conformance.oracle.problem import draw_operands, side
+from conformance.results.model import Environment
+
+
+def summarise_op(source: Source) -> OpSummary:
+    op = load_op(source)
+    try:
+        operands = draw_operands(op, fit_profile(op, op.profiles[0], Supports())[0], seed=0)
+    except Exception as error:
+        raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
+    if taken := set(op.checks) & set(checks.GENERAL):
+        raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")
+    return OpSummary(
+        mixed=any(side(operand) == "B" for operand in operands.values()),
+        has_stock=op.stock is not None,
+        profiles=tuple(profile.name for profile in op.profiles),
+        checks=tuple(checks.for_op(op)),
+        sizes=tuple(op.sizes),
+        options=tuple(op.options),
+    )
+
+
+def kernel_absence(kernel: Kernel, op: Source) -> str | None:
+    """Why the kernel cannot run here, if that is the machine's doing. A user's broken target is a UsageError."""
+    for package in kernel.requires:
+        if not _version(package) and not _importable(package):
+            return f"{package} is not installed"
+    try:
+        load_kernel(kernel.source, load_op(op))
+    except UsageError as error:
+        if not kernel.built_in:
+            raise
+        return str(error)
+    return None
+
+
+def device_absences(device: str, world_sizes: Sequence[int]) -> dict[int, str | None]:
+    return {size: device_named(device).absence(size) for size in world_sizes}
+
+
+def describe_environment(packages: Sequence[str]) -> Environment:
+    versions = {canonicalize_name(name): _version(name) for name in ("torchaudio", "torch_xla", *packages)}
+    onednn = torch.backends.mkldnn.is_available()
+    return Environment(
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        packages={**{name: found for name, found in versions.items() if found}, "torch": str(torch.__version__)},
+        cpu=_processor_name(),
+        cpu_capability=torch.backends.cpu.get_cpu_capability(),
+        native_fp16=onednn and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+        native_bf16=onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        threads=THREADS,
+    )
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return None
+
+
+def _importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

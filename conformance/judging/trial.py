@@ -1,0 +1,112 @@
+"""One profile of one cell on one rank: what the checks work with."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from conformance.api.op import Profile
+from conformance.judging.observation import Bench, Observation
+from conformance.judging.variant import Variant
+from conformance.oracle.compare import Error, compare
+from conformance.oracle.floor import Due, Exact, Key, compute_due, evaluate
+from conformance.oracle.precision import dtype_name
+from conformance.oracle.problem import Problem, derive_seed
+from conformance.results.model import Failure, Measurement, ObservedDtypes
+
+Value = TypeVar("Value")
+Finding = Failure | Measurement
+
+
+class RunFailedError(Exception):
+    """A further run that a check asked for did not finish, on this rank or another."""
+
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+
+class ProfileTrial:
+    def __init__(self, bench: Bench, problem: Problem, oracle: Callable[[Problem], dict[Key, Due]]) -> None:
+        self.bench, self.problem, self._oracle = bench, problem, oracle
+        self.skipped: list[str] = []
+        self.raised_later = False
+        self._due = None if problem.op.recover else oracle(problem)
+        if self._due is None:
+            outline = evaluate(problem, torch.float32, Exact())
+        else:
+            outline = {key: due.truth for key, due in self._due.items()}
+        self.shapes = {name: value.shape for (kind, name), value in outline.items() if kind == "output"}
+        bench.device.seed(derive_seed(problem.seed, "kernel"))
+        self.first = bench.observe(problem, self.shapes, Variant())
+        self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
+
+    @property
+    def profile(self) -> Profile:
+        return self.problem.profile
+
+    @property
+    def rank(self) -> int:
+        return self.bench.device.rank
+
+    def run(self, **replaced: Tensor) -> Observation:
+        return self.run_variant(Variant(), self.problem.with_values(replaced))
+
+    def refuses(self, **replaced: Tensor) -> bool:
+        seen = self.bench.observe(self.problem.with_values(replaced), self.shapes, Variant())
+        return seen.raised is not None and seen.raised.phase == "forward"
+
+    def gather(self, value: Value) -> list[Value]:
+        return self.bench.link.gather(value, None)
+
+    def run_variant(self, variant: Variant, problem: Problem | None = None) -> Observation:
+        seen = self.bench.observe(problem or self.problem, self.shapes, variant)
+        if not seen.complete:
+            self.raised_later = True
+            raise RunFailedError(seen)
+        return seen
+
+    @cached_property
+    def first_errors(self) -> dict[Key, Error]:
+        return self.errors(self.first, self.problem)
+
+    def errors(self, seen: Observation, problem: Problem) -> dict[Key, Error]:
+        """The error of each tensor that `seen` got as far as computing."""
+        if seen.misshapen or not seen.outputs:
+            return {}
+        if recover := problem.op.recover:
+            due = compute_due(problem.with_values(recover(problem.profile, seen)))
+        else:
+            due = self._due if self._due and problem is self.problem else self._oracle(problem)
+        errors = {}
+        for (kind, name), expected in due.items():
+            if kind == "output":
+                got = seen.outputs[name]
+                errors[kind, name] = compare(got, expected, problem.precision.largest_output(got.dtype))
+            elif seen.complete:
+                operand = problem.tensors[name]
+                got = seen.gradients.get(name, torch.zeros_like(operand))  # None is autograd's way to say zero
+                errors[kind, name] = compare(got, expected, problem.precision.largest_gradient(operand.dtype))
+        return errors
+
+    def failure(
+        self, message: str, tensor: str | None = None, likely: str | None = None, detail: str | None = None
+    ) -> Failure:
+        return Failure(
+            message=message, profile=self.profile.name, tensor=tensor, rank=self.rank, likely=likely, detail=detail
+        )
+
+    def measurement(self, tensor: str, error: Error) -> Measurement:
+        figures = {name: getattr(error, name) for name in ("whole", "part", "relative", "max_abs")}
+        rounded = {name: float(f"{value:.3g}") if value < 1e300 else None for name, value in figures.items()}
+        return Measurement(profile=self.profile.name, tensor=tensor, rank=self.rank, **rounded)
+
+
+def label(key: Key) -> str:
+    kind, name = key
+    return name if kind == "output" else f"{name}.grad"
+
+
+def dtype_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: dtype_name(tensor.dtype) for name, tensor in tensors.items() if tensor.is_floating_point()}

@@ -1,0 +1,1 @@
+"""From matrix.yaml and the command line to a list of cells. Imports no torch."""

@@ -1,0 +1,65 @@
+"""The values of each axis, and the spellings that people use for them."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from conformance.errors import suggestion, unknown
+
+DTYPES = ("fp32", "fp16", "bf16", "fp16+fp32", "bf16+fp32")
+AUTOCAST = ("off", "fp16", "bf16")
+DEVICES = ("cpu", "cuda", "xla")
+WORLD_SIZES = (1, 2)
+
+_OTHER_DEVICES = ("mps", "xpu", "hpu", "mtia", "npu")
+_PRECISIONS = {
+    **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower().removeprefix("torch.")
+
+
+def dtype(value: object) -> str:
+    parts = [_word(part) for part in str(value).split("+")]
+    if len(parts) > 2:
+        raise ValueError(f"dtype {value!r} has more than two parts; write A or A+B")
+    for part in parts:
+        if part not in _PRECISIONS:
+            hint = suggestion(part, _PRECISIONS)
+            raise ValueError(f"unknown dtype {part!r}{hint} (valid: fp32, fp16, bf16, or a pair such as bf16+fp32)")
+    return "+".join(dict.fromkeys(_PRECISIONS[part] for part in parts))
+
+
+def autocast(value: object) -> str:
+    word = _word(value)
+    # YAML 1.1 reads a bare off as false.
+    mode = "off" if word in ("off", "false", "none", "no") else _PRECISIONS.get(word)
+    if mode is None or mode not in AUTOCAST:
+        raise ValueError(unknown("autocast mode", value, AUTOCAST))
+    return mode
+
+
+def device(value: object) -> str:
+    if _word(value) not in DEVICES + _OTHER_DEVICES:
+        raise ValueError(unknown("device", value, DEVICES + _OTHER_DEVICES))
+    return _word(value)
+
+
+def world_size(value: object) -> int:
+    if not re.fullmatch(r"[0-9]+", _word(value)) or int(_word(value)) < 1:
+        raise ValueError(f"world size {value!r} is not a whole number of 1 or more")
+    return int(_word(value))
+
+
+PARSERS: dict[str, Callable[[object], Any]] = {
+    "dtype": dtype,
+    "autocast": autocast,
+    "device": device,
+    "world_size": world_size,
+}
+# Each axis's key in matrix.yaml and in `supports`.
+PLURALS = {"dtype": "dtypes", "autocast": "autocast", "device": "devices", "world_size": "world_sizes"}

@@ -1,0 +1,63 @@
+"""One cell of the matrix, and the op and kernel that it points at."""
+
+from dataclasses import dataclass
+
+from conformance.matrix.schema import STOCK, Supports
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where code lives: `path.py`, `package.module`, or either with `:name`, seen from `folder`."""
+
+    target: str
+    folder: str
+    place: str  # where the user named it, for error messages
+
+    @property
+    def module(self) -> str:
+        return self.target.rpartition(":")[0] or self.target
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    op: str
+    source: Source | None  # None for stock PyTorch, which the op itself points at
+    requires: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
+    supports: Supports
+    supports_place: str
+
+    @property
+    def built_in(self) -> bool:
+        return self.name == STOCK
+
+
+@dataclass(frozen=True)
+class OpSummary:
+    """What planning needs to know of an op, without importing it."""
+
+    mixed: bool
+    has_stock: bool
+    profiles: tuple[str, ...]
+    checks: tuple[str, ...]
+    sizes: tuple[str, ...]
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    op: str
+    kernel: str
+    dtype: str
+    autocast: str
+    device: str
+    world_size: int
+
+    @property
+    def id(self) -> str:
+        return f"{self.op}-{self.kernel}-{self.dtype}-{self.autocast}-{self.device}-{self.world_size}"
+
+    @property
+    def mixed(self) -> bool:
+        return "+" in self.dtype

@@ -1,0 +1,146 @@
+"""Known-issues files: which failures the exit status forgives."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+from pydantic import Field, field_validator, model_validator
+
+from conformance.errors import UsageError, suggestion, unknown
+from conformance.matrix.cell import OpSummary
+from conformance.matrix.document import Document
+from conformance.matrix.schema import OneOrMore, Selector
+from conformance.results.model import CellResult, Environment, Failure, KnownAs
+
+_FLAGS = ("native_fp16", "native_bf16")
+_HARDWARE = ("cpu_capability", "gpu")
+
+
+class Entry(Selector):
+    kernel: OneOrMore[str]
+    op: OneOrMore[str]
+    reason: str
+    check: OneOrMore[str] | None = None
+    status: OneOrMore[Literal["fail", "crash", "timeout"]] | None = None
+    profile: OneOrMore[str] | None = None
+    tensor: OneOrMore[str] | None = None
+    message: OneOrMore[str] | None = None
+    link: str | None = None
+    when: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_a_failure(self) -> "Entry":
+        if self.check is None and self.status is None:
+            raise ValueError("a known issue needs 'check' or 'status'")
+        return self
+
+    @field_validator("when")
+    @classmethod
+    def _conditions_parse(cls, when: dict[str, Any]) -> dict[str, Any]:
+        for key, value in when.items():
+            if key in _FLAGS and not isinstance(value, bool):
+                raise ValueError(f"{key} takes true or false, got {value!r}")
+            if key not in _FLAGS + _HARDWARE:
+                try:
+                    SpecifierSet(str(value))
+                except InvalidSpecifier:
+                    hint = suggestion(key, _FLAGS + _HARDWARE)
+                    raise ValueError(f"{key}: {value!r} is not a version range such as '>=2.9'{hint}") from None
+        return when
+
+
+@dataclass(frozen=True)
+class KnownIssue:
+    entry: Entry
+    place: str
+    built_in: bool
+
+    @property
+    def packages(self) -> list[str]:
+        return [key for key in self.entry.when if key not in _FLAGS + _HARDWARE]
+
+    def holds_in(self, environment: Environment) -> bool:
+        return all(_condition_holds(key, value, environment) for key, value in self.entry.when.items())
+
+    def covers(self, cell: CellResult, check: str, failure: Failure) -> bool:
+        entry = self.entry
+        # A crash or a hang is forgiven only by an entry that says so.
+        status = cell.status if failure.fatal else "fail"
+        return (
+            entry.selects(cell)
+            and status in (entry.status or ["fail"])
+            and check in (entry.check or [check])
+            and _matches(failure.profile, entry.profile)
+            and _matches(failure.tensor, entry.tensor)
+            and (entry.message is None or any(text in failure.message for text in entry.message))
+        )
+
+
+def read_known_issues(path: Path, op_names: Sequence[str], *, built_in: bool) -> list[KnownIssue]:
+    document = Document.read(path)
+    entries = document.validate(list[Entry], empty=[])
+    for index, entry in enumerate(entries):
+        for op in entry.op:
+            if op not in op_names:
+                raise document.error((index, "op"), unknown("op", op, op_names))
+    name = "built-in known_issues.yaml" if built_in else document.name
+    return [KnownIssue(entry, f"{name}:{document.lines[index,]}", built_in) for index, entry in enumerate(entries)]
+
+
+def check_names(issue: KnownIssue, ops: Mapping[str, OpSummary]) -> None:
+    """Refuse a check or profile that none of the entry's ops has."""
+    if any(op not in ops for op in issue.entry.op):
+        return
+    checks = dict.fromkeys(check for op in issue.entry.op for check in ops[op].checks)
+    profiles = dict.fromkeys(profile for op in issue.entry.op for profile in ops[op].profiles)
+    for name in issue.entry.check or ():
+        if name not in checks:
+            raise UsageError(f"{issue.place}: {unknown('check', name, checks)}")
+    for name in issue.entry.profile or ():
+        if not any(fnmatchcase(profile, name) for profile in profiles):
+            raise UsageError(f"{issue.place}: {unknown('profile', name, profiles)}")
+
+
+def mark_known(cell: CellResult, issues: Sequence[KnownIssue]) -> None:
+    """Mark each failure that an issue covers, and the cell if that is all of them."""
+    used = {}
+    for check, failure in cell.failures():
+        if issue := next((issue for issue in issues if issue.covers(cell, check, failure)), None):
+            failure.known = issue.entry.reason
+            used[issue.place] = KnownAs(reason=issue.entry.reason, link=issue.entry.link)
+    if used and all(failure.known is not None for _, failure in cell.failures()):
+        cell.known = list(used.values())
+
+
+def stale_issues(issues: Iterable[KnownIssue], cells: Sequence[CellResult]) -> list[KnownIssue]:
+    """The issues whose cells ran to their end without the failure that they name."""
+    return [
+        issue
+        for issue in issues
+        if any(cell.status in ("pass", "fail") and issue.entry.selects(cell) for cell in cells)
+        and not any(issue.covers(cell, *failure) for cell in cells for failure in cell.failures())
+    ]
+
+
+def _matches(name: str | None, patterns: list[str] | None) -> bool:
+    return patterns is None or (name is not None and any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def _condition_holds(key: str, wanted: Any, environment: Environment) -> bool:
+    if key in _FLAGS:
+        return bool(getattr(environment, key) == wanted)
+    if key in _HARDWARE:
+        names = [str(name).lower() for name in (wanted if isinstance(wanted, list) else [wanted])]
+        actual = (getattr(environment, key) or "").lower()
+        return any(name in actual if key == "gpu" else name == actual for name in names)
+    try:
+        # Nightly and source builds count as the release that they lead to.
+        version = Version(environment.packages.get(canonicalize_name(key), "")).base_version
+    except InvalidVersion:
+        return False
+    return SpecifierSet(str(wanted)).contains(version)

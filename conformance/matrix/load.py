@@ -1,0 +1,120 @@
+"""Reading a matrix, and checking every name that can be checked without importing anything."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from conformance import cases
+from conformance.errors import UsageError, suggestion, unknown
+from conformance.matrix.cell import Kernel, Source
+from conformance.matrix.document import Document, Location
+from conformance.matrix.known_issues import KnownIssue, read_known_issues
+from conformance.matrix.schema import STOCK, MatrixFile, Supports
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    file: MatrixFile
+    ops: dict[str, Source]
+    kernels: list[Kernel]
+    known_issues: list[KnownIssue]
+    built_in: bool = False
+
+
+def load_matrix(path: Path | None) -> Matrix:
+    """Read `path`; without one, ./matrix.yaml or else the built-in matrix."""
+    if path is None:
+        path = Path("matrix.yaml") if Path("matrix.yaml").exists() else cases.DEFAULT_MATRIX
+    document = Document.read(path)
+    file, folder = document.validate(MatrixFile, empty={}), path.absolute().parent
+    ops = _ops(file, document, folder)
+    kernels = _kernels(file, document, folder, ops)
+    op_names = sorted({*ops, *cases.op_names()})
+    kernel_names = sorted({STOCK, *(kernel.name for kernel in kernels)})
+    for index, rule in enumerate(file.exclude):
+        if not rule.model_fields_set:
+            raise document.error(("exclude", index), "this rule names no axis, so it would exclude every cell")
+        _require_known(document, ("exclude", index, "op"), "op", rule.op, op_names)
+        _require_known(document, ("exclude", index, "kernel"), "kernel", rule.kernel, kernel_names)
+    known_issues = read_known_issues(cases.KNOWN_ISSUES, op_names, built_in=True)
+    if file.known_issues is not None:
+        if not (folder / file.known_issues).is_file():
+            raise document.error(("known_issues",), f"there is no file {path.parent / file.known_issues}")
+        known_issues += read_known_issues(path.parent / file.known_issues, op_names, built_in=False)
+    built_in = path.read_bytes() == cases.DEFAULT_MATRIX.read_bytes()
+    return Matrix(str(path), file, ops, kernels, known_issues, built_in)
+
+
+def single_kernel_matrix(op: str, target: str, supports: str | None) -> Matrix:
+    """The matrix of `conformance check OP TARGET`."""
+    name, op_source = _op_source(op, Path.cwd(), "OP")
+    limits = Document.parse("--supports", supports or "").validate(Supports, empty={})
+    source = _kernel_source(target, Path.cwd(), "TARGET")
+    kernel_name = target.rpartition(":")[2]
+    kernel = Kernel(target if kernel_name == STOCK else kernel_name, name, source, (), (), limits, "--supports")
+    return Matrix("the default matrix", MatrixFile(), {name: op_source}, [kernel], [], built_in=True)
+
+
+def _require_known(
+    document: Document, location: Location, kind: str, names: Iterable[str] | None, valid: list[str]
+) -> None:
+    for name in names or ():
+        if name not in valid:
+            raise document.error(location, unknown(kind, name, valid))
+
+
+def _op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:
+    if "." not in entry:
+        name = entry.lower()
+        if name not in cases.op_names():
+            raise UsageError(f"{place}: {unknown('op', entry, cases.op_names())}")
+        return name, Source(f"{cases.__name__}.{name}", str(folder), place)
+    name = Path(entry).stem if entry.endswith(".py") else entry.rpartition(".")[2]
+    return name, _existing(Source(entry, str(folder), place))
+
+
+def _kernel_source(target: str, folder: Path, place: str) -> Source:
+    module, _, attribute = target.rpartition(":")
+    if not module or not attribute:
+        raise UsageError(f"{place}: write the target {target!r} as file.py:name or package.module:name")
+    return _existing(Source(target, str(folder), place))
+
+
+def _existing(source: Source) -> Source:
+    path = Path(source.folder, source.module)
+    if source.module.endswith(".py") and not path.is_file():
+        neighbours = [str(Path(source.module).with_name(other.name)) for other in path.parent.glob("*.py")]
+        raise UsageError(f"{source.place}: there is no file {path}{suggestion(source.module, neighbours)}")
+    return source
+
+
+def _ops(file: MatrixFile, document: Document, folder: Path) -> dict[str, Source]:
+    ops: dict[str, Source] = {}
+    for index, entry in enumerate(file.ops or cases.op_names()):
+        name, source = _op_source(entry, folder, document.place(("ops", index)))
+        if ops.setdefault(name, source).target != source.target:
+            raise document.error(("ops", index), f"two ops are named {name!r}; an op takes its module's name")
+    return ops
+
+
+def _kernels(file: MatrixFile, document: Document, folder: Path, ops: dict[str, Source]) -> list[Kernel]:
+    kernels: dict[tuple[str, str], Kernel] = {}
+    for index, entry in enumerate(file.kernels):
+        at: Location = ("kernels", index)
+        op_names = list(ops)
+        if entry.op is not None:
+            op_names = [entry.op if entry.op in ops else entry.op.lower()]
+            if op_names[0] not in ops and op_names[0] in cases.op_names():
+                raise document.error((*at, "op"), f"{entry.op!r} is not in 'ops', so this kernel would never run")
+            _require_known(document, (*at, "op"), "op", op_names, sorted({*ops, *cases.op_names()}))
+        source = None if entry.target is None else _kernel_source(entry.target, folder, document.place((*at, "target")))
+        env = tuple(sorted(entry.env.items()))
+        kernel = Kernel(
+            entry.name, "", source, tuple(entry.requires), env, entry.supports, document.place((*at, "supports"))
+        )
+        for op in op_names:
+            if (op, entry.name) in kernels:
+                raise document.error(at, f"{op} already has a kernel named {entry.name!r}")
+            kernels[op, entry.name] = replace(kernel, op=op)
+    return [kernel for op in ops for kernel in kernels.values() if kernel.op == op]

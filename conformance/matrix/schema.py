@@ -1,0 +1,124 @@
+"""The shape of matrix.yaml."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PositiveInt, model_validator
+
+from conformance.errors import unknown
+from conformance.matrix import axes
+from conformance.matrix.document import UnknownKeyError
+
+STOCK = "torch"
+Item = TypeVar("Item")
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if not values:
+        raise ValueError("this list is empty; name a value, or leave the key out")
+    return [value for index, value in enumerate(values) if value not in values[:index]]
+
+
+def _or_empty(value: object) -> object:
+    return [] if value is None else _listed(value)
+
+
+def _env_text(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"YAML read this as the boolean {value}; put it in quotes")
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _option(value: object) -> object:
+    """YAML 1.1 reads 1e-5 as text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+OneOrMore = Annotated[list[Item], BeforeValidator(_listed), AfterValidator(_distinct)]
+AnyNumber = Annotated[list[Item], BeforeValidator(_or_empty)]
+Dtypes = OneOrMore[Annotated[str, BeforeValidator(axes.dtype)]]
+Autocasts = OneOrMore[Annotated[str, BeforeValidator(axes.autocast)]]
+Devices = OneOrMore[Annotated[str, BeforeValidator(axes.device)]]
+WorldSizes = OneOrMore[Annotated[int, BeforeValidator(axes.world_size)]]
+
+
+class Section(BaseModel):
+    """A mapping in a file that users write."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise UnknownKeyError(key, cls.model_fields)
+        return data
+
+
+class Supports(Section):
+    dtypes: Dtypes | None = None
+    autocast: Autocasts | None = None
+    devices: Devices | None = None
+    world_sizes: WorldSizes | None = None
+    options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
+    sizes: dict[str, OneOrMore[PositiveInt]] = {}
+    skip_profiles: AnyNumber[str] = []
+    skip_checks: AnyNumber[str] = []
+
+
+class KernelEntry(Section):
+    name: str
+    op: str | None = None
+    target: str | None = None
+    requires: AnyNumber[str] = []
+    env: dict[str, Annotated[str, BeforeValidator(_env_text)]] = {}
+    supports: Supports = Supports()
+
+    @model_validator(mode="after")
+    def _stock_or_complete(self) -> "KernelEntry":
+        if not self.name.strip() or not self.name.isprintable():
+            raise ValueError(f"a kernel's name must be printable text, got {self.name!r}")
+        if self.name == STOCK and self.target is not None:
+            raise ValueError(f"the name {STOCK!r} is stock PyTorch's; give your kernel another")
+        if self.name != STOCK and self.op is None and self.target is None:
+            raise ValueError(f"{unknown('built-in kernel', self.name, [STOCK])}; your own needs 'op' and 'target'")
+        if self.name != STOCK and (self.op is None or self.target is None):
+            raise ValueError(f"the key {'op' if self.op is None else 'target'!r} is missing")
+        return self
+
+
+class Selector(Section):
+    """Names cells by their axes. An axis left out matches every value."""
+
+    op: OneOrMore[str] | None = None
+    kernel: OneOrMore[str] | None = None
+    dtype: Dtypes | None = None
+    autocast: Autocasts | None = None
+    device: Devices | None = None
+    world_size: WorldSizes | None = None
+
+    def selects(self, cell: object) -> bool:
+        wanted = ((axis, getattr(self, axis)) for axis in Selector.model_fields)
+        return all(values is None or getattr(cell, axis) in values for axis, values in wanted)
+
+
+def _named(entry: object) -> object:
+    return {"name": entry} if isinstance(entry, str) else entry
+
+
+class MatrixFile(Section):
+    ops: OneOrMore[str] | None = None
+    dtypes: Dtypes = list(axes.DTYPES)
+    autocast: Autocasts = list(axes.AUTOCAST)
+    devices: Devices = list(axes.DEVICES)
+    world_sizes: WorldSizes = list(axes.WORLD_SIZES)
+    kernels: OneOrMore[Annotated[KernelEntry, BeforeValidator(_named)]] = [KernelEntry(name=STOCK)]
+    exclude: AnyNumber[Selector] = []
+    known_issues: str | None = None

@@ -1,0 +1,74 @@
+"""A tensor's error, as a multiple of its floor."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.floor import Due
+from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, budget_used, times
+
+_LEAST_PART = 32
+
+
+@dataclass(frozen=True)
+class Error:
+    whole: float
+    part: float
+    relative: float
+    max_abs: float
+    example: str  # the worst element; empty when the error is within its budget
+
+    @property
+    def budget_used(self) -> float:
+        return budget_used(self.whole, self.part)
+
+    def describe(self) -> str:
+        if math.isinf(self.whole):
+            return f"is not finite where it should be, or the reverse ({self.example})"
+        if self.whole > WHOLE_LIMIT:
+            return f"is {times(self.whole)} the rounding floor ({self.example})"
+        return f"is {times(self.part)} the rounding floor in its worst row ({self.example})"
+
+
+def compare(got: Tensor, due: Due, largest: float) -> Error:
+    """Judge `got`, which may be inf only where the truth reaches `largest`."""
+    got, truth, variance = got.double(), due.truth, due.variance
+    error, plain = got - truth, got - due.fp32
+    if not error.sum().isfinite():
+        overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest
+        excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
+        if (wrong := ~error.isfinite() & ~excused).any():
+            count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements; "
+            return Error(math.inf, math.inf, math.inf, math.inf, count + _example(got, truth, wrong.int()))
+        error, plain = error.masked_fill(excused, 0), plain.masked_fill(excused, 0)
+        variance = variance.masked_fill(excused, 0)
+    squared, mean_variance = error.square(), variance.mean().item()
+    if not mean_variance > 0:  # every element is excused, or there is none
+        return Error(0.0, 0.0, 0.0, 0.0, "")
+    whole = math.sqrt(squared.mean().item() / mean_variance)
+    part = math.sqrt((_row_means(squared) / _row_means(variance).clamp(min=mean_variance)).max().item())
+    norm, distance = due.fp32.double().nan_to_num(0, 0, 0).norm().item(), plain.norm().item()
+    relative = distance / norm if norm else math.inf if distance else 0.0
+    fails = budget_used(whole, part) > 1
+    example = _example(got, truth, squared / variance.clamp(min=mean_variance)) if fails else ""
+    return Error(whole, part, relative, plain.abs().max().item(), example)
+
+
+def _row_means(values: Tensor) -> Tensor:
+    """Means along the last dimension, with short rows merged. A vector's elements count as rows."""
+    width = values.shape[-1] if values.dim() > 1 else 1
+    size = min(width * math.ceil(_LEAST_PART / width), values.numel())
+    flat = values.flatten()
+    return torch.cat([flat.unfold(0, size, size).mean(1), flat[-size:].mean(0, keepdim=True)])
+
+
+def _example(got: Tensor, truth: Tensor, badness: Tensor) -> str:
+    flat_index = remaining = int(badness.argmax())
+    index: list[int] = []
+    for size in reversed(got.shape):
+        remaining, position = divmod(remaining, size)
+        index.insert(0, position)
+    place = f" at {index}" if index else ""
+    return f"got {got.flatten()[flat_index]:.7g}, due {truth.flatten()[flat_index]:.7g}{place}"

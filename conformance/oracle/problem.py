@@ -1,0 +1,86 @@
+"""The seeded inputs of one profile on one rank."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from conformance.api.op import Op, Operand, Profile
+from conformance.oracle.precision import Precision
+
+DIFFERENTIABLE = ("input", "parameter")
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big")
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: Op
+    profile: Profile
+    precision: Precision
+    operands: Mapping[str, Operand]  # rounded to the cell's dtypes
+    seed: int
+    loss_scale: float = 1.0
+
+    @classmethod
+    def draw(cls, op: Op, profile: Profile, precision: Precision, seed: int, rank: int) -> "Problem":
+        own_seed = derive_seed(seed, profile.name, rank)
+        operands = draw_operands(op, profile, own_seed)
+        if rank:
+            shared = draw_operands(op, profile, derive_seed(seed, profile.name, 0))
+            operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
+        dtypes = {"A": precision.a, "B": precision.b}
+        rounded = {name: replace(each, value=_round(each.value, dtypes[side(each)])) for name, each in operands.items()}
+        return cls(op, profile, precision, rounded, own_seed)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: operand.value for name, operand in self.operands.items()}
+
+    def named(self, *roles: str) -> list[str]:
+        return [name for name, operand in self.operands.items() if operand.role in roles]
+
+    def with_values(self, values: Mapping[str, Tensor]) -> "Problem":
+        """The same problem with other values. A name that is new becomes a constant."""
+        changed = {
+            name: replace(self.operands.get(name, Operand(value, "constant")), value=value)
+            for name, value in values.items()
+        }
+        return replace(self, operands={**self.operands, **changed})
+
+    def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
+        """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, output))
+        if shape:
+            gradient = self.profile.upstream_mean + torch.randn(tuple(shape), generator=generator)
+        else:  # away from 0 and 1, which would hide a gradient that is dropped or ignored
+            gradient = 1.5 + torch.rand((), generator=generator)
+        gradient = gradient * self.profile.upstream_scale * self.loss_scale
+        for dtype in self.precision.working:
+            gradient = gradient.to(dtype)
+        return gradient.float()
+
+
+def draw_operands(op: Op, profile: Profile, seed: int) -> dict[str, Operand]:
+    torch.default_generator.manual_seed(seed)
+    return {
+        name: each if isinstance(each, Operand) else Operand(each, "input" if each.is_floating_point() else "constant")
+        for name, each in op.inputs(profile).items()
+    }
+
+
+def side(operand: Operand) -> str:
+    return operand.dtype or ("B" if operand.role in ("parameter", "buffer") else "A")
+
+
+def _round(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite values stay finite, so that -1e38 stands for each dtype's most negative number."""
+    if not value.is_floating_point():
+        return value
+    largest = torch.finfo(dtype).max
+    return torch.where(value.isinf(), value, value.clamp(-largest, largest)).to(dtype)

@@ -1,0 +1,84 @@
+"""A failing cell, explained in a few lines."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from conformance.report.grid import ranks
+from conformance.results.model import CellResult, Failure
+
+_MOST_LINES_PER_CHECK = 4
+_MOST_NAMES = 4
+
+
+def title(cell: CellResult) -> str:
+    parts = (cell.op, cell.kernel, cell.dtype, f"autocast {cell.autocast}", cell.device, ranks(cell.world_size))
+    return " · ".join(parts)
+
+
+def diagnose(cell: CellResult) -> str:
+    """The failures that no known issue covers."""
+    heading = f"{cell.status.upper()} {title(cell)}"
+    if cell.status == "error":
+        return f"{heading}\n{textwrap.indent((cell.reason or '').rstrip(), '  ')}"
+    failures = [(name, failure) for name, failure in cell.failures() if failure.known is None]
+    lines = []
+    for name in dict.fromkeys(name for name, _ in failures):
+        told = explain(cell, name, [failure for check, failure in failures if check == name])
+        lines += [(name, text) for text in told[:_MOST_LINES_PER_CHECK]]
+        if len(told) > _MOST_LINES_PER_CHECK:
+            lines.append((name, f"and {len(told) - _MOST_LINES_PER_CHECK} more"))
+    worst_first = sorted(failures, key=lambda each: -cell.budget_used(*each))
+    hints = list(dict.fromkeys(failure.likely for _, failure in worst_first if failure.likely))
+    lines += [("likely", hint) for hint in hints[:2]]
+    if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
+        lines.append(("stack", textwrap.dedent(detail).rstrip()))
+    width = max(9, *(len(label) for label, _ in lines))
+    indent = "\n" + " " * (width + 3)
+    return "\n".join([heading, *(f"  {label:<{width}} {indent.join(text.splitlines())}" for label, text in lines)])
+
+
+def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[str]:
+    """One sentence for each tensor or error: its worst profile, then the others."""
+    alike: dict[str, list[Failure]] = {}
+    for failure in sorted(failures, key=lambda each: -cell.budget_used(check, each)):
+        alike.setdefault(failure.tensor or _without_numbers(failure.message), []).append(failure)
+    return [_sentence(cell, check, group) for group in alike.values()]
+
+
+def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
+    """Cells of one kernel that fail the same checks, and with the same error if they raise."""
+    groups: dict[object, list[CellResult]] = {}
+    for cell in cells:
+        symptoms = frozenset(
+            (name, _without_numbers(failure.message) if name == "runs" else None)
+            for name, failure in cell.failures()
+            if failure.known is None
+        )
+        groups.setdefault((cell.op, cell.kernel, cell.status, symptoms), []).append(cell)
+    return list(groups.values())
+
+
+def _sentence(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:
+    worst = failures[0]
+    profiles = list(dict.fromkeys(failure.profile for failure in failures if failure.profile))
+    text = worst.message
+    if len(profiles) > 1 and len(profiles) == len(cell.profiles) and worst.tensor is None:
+        text += "; on every profile"
+    elif profiles:
+        sizes = cell.profiles[profiles[0]].sizes if profiles[0] in cell.profiles else {}
+        text += f' on "{profiles[0]}"' + (f" ({'×'.join(map(str, sizes.values()))})" if sizes else "")
+        if others := profiles[1:]:
+            named = ", ".join(f'"{name}"' for name in others[:_MOST_NAMES])
+            text += f"; also on {named}" + (f" and {len(others) - _MOST_NAMES} more" if others[_MOST_NAMES:] else "")
+        plainest = next(iter(cell.profiles), None)
+        if plainest and not worst.fatal and all(each.profile != plainest for _, each in cell.failures()):
+            text += f'; fine on "{plainest}"'
+    failing_ranks = sorted({failure.rank for failure in failures if failure.rank is not None})
+    if 0 < len(failing_ranks) < cell.world_size and worst.profile and cell.status == "fail":
+        text += f"; only on rank {', '.join(map(str, failing_ranks))}"
+    return text
+
+
+def _without_numbers(message: str) -> str:
+    return re.sub(r"\d[\d.,e+-]*|Half|BFloat16", "#", message)

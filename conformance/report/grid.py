@@ -1,0 +1,69 @@
+"""Cells arranged as the table shows them, in the terminal and on the page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from conformance.matrix.axes import AUTOCAST
+from conformance.results.model import CellResult
+
+MEANINGS = {
+    "ok": "passes",
+    "ok*": "passes, with something skipped",
+    "FAIL": "fails",
+    "fail": "fails, a known issue",
+    "CRASH": "crashed",
+    "crash": "crashed, a known issue",
+    "HANG": "timed out",
+    "hang": "timed out, a known issue",
+    "n/a": "unsupported",
+    "-": "not run",
+    "ERROR": "the suite failed",
+}
+_MARKS = {"pass": "ok", "fail": "FAIL", "crash": "CRASH", "timeout": "HANG", "unsupported": "n/a", "not_run": "-"}
+
+
+def mark(cell: CellResult) -> str:
+    text = _MARKS.get(cell.status, "ERROR")
+    return text.lower() if cell.known else "ok*" if text == "ok" and cell.skipped else text
+
+
+def legend(cells: Sequence[CellResult]) -> dict[str, str]:
+    used = {mark(cell) for cell in cells}
+    return {text: meaning for text, meaning in MEANINGS.items() if text in used}
+
+
+def ranks(world_size: int) -> str:
+    return "1 rank" if world_size == 1 else f"{world_size} ranks"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One device and world size. Rows are op and kernel; columns are dtype and autocast."""
+
+    title: str
+    dtypes: list[str]
+    autocasts: list[str]
+    rows: dict[tuple[str, str], dict[tuple[str, str], CellResult]]
+
+    @property
+    def cells(self) -> list[CellResult]:
+        return [cell for row in self.rows.values() for cell in row.values()]
+
+    @property
+    def absence(self) -> str | None:
+        """Why nothing here ran, if nothing did."""
+        if any(cell.status != "not_run" for cell in self.cells):
+            return None
+        return "; ".join(dict.fromkeys(cell.reason or "no reason recorded" for cell in self.cells))
+
+
+def grids(cells: Sequence[CellResult]) -> list[Grid]:
+    dtypes = list(dict.fromkeys(cell.dtype for cell in cells))
+    used = {cell.autocast for cell in cells}
+    autocasts = [mode for mode in AUTOCAST if mode in used]
+    found: dict[tuple[str, int], Grid] = {}
+    for cell in cells:
+        empty = Grid(f"{cell.device} · {ranks(cell.world_size)}", dtypes, autocasts, {})
+        grid = found.setdefault((cell.device, cell.world_size), empty)
+        grid.rows.setdefault((cell.op, cell.kernel), {})[cell.dtype, cell.autocast] = cell
+    return list(found.values())

@@ -1,0 +1,86 @@
+"""Results in the terminal."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+from tabulate import tabulate
+
+from conformance.report.diagnosis import diagnose, group_alike
+from conformance.report.grid import Grid, grids, legend, mark
+from conformance.results.model import CellResult, Environment, Results
+
+_COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|hang": "yellow", "n/a|-": "dim"}
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """Print users' text as it is: no markup, no escape sequences, no wrapping."""
+    console.print(Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text), style), soft_wrap=True)
+
+
+def show_results(console: Console, results: Results) -> None:
+    say(console, f"{describe(results.environment)} · seed {results.seed}\n")
+    drawn = [grid for grid in grids(results.cells) if not grid.absence]
+    for grid in drawn:
+        say(console, grid.title, "bold")
+        table = Text(_table(grid) + "\n")
+        for pattern, style in _COLOURS.items():
+            table.highlight_regex(rf"(?<= )({pattern})(?=\s)", style)
+        console.print(table, soft_wrap=True)
+    for grid in grids(results.cells):
+        if grid.absence:
+            say(console, f"{grid.title}: not run: {grid.absence}", "dim")
+    shown = [cell for grid in drawn for cell in grid.cells]
+    for note in dict.fromkeys(f"{c.op} · {c.kernel}: not run: {c.reason}" for c in shown if c.status == "not_run"):
+        say(console, note, "dim")
+    if shown:
+        say(console, "Columns: dtype, then autocast. A dot means that there is no such cell.", "dim")
+    say(console, "   ".join(f"{text} = {meaning}" for text, meaning in legend(shown).items()) + "\n", "dim")
+    for first, *rest in group_alike([cell for cell in results.cells if cell.unexpected or cell.status == "error"]):
+        heading, _, body = diagnose(first).partition("\n")
+        say(console, heading, "bold red")
+        say(console, f"{body}\n{_likewise(rest)}")
+    say(console, tally(results), "bold")
+
+
+def describe(environment: Environment) -> str:
+    hardware = [f"{environment.cpu} ({environment.cpu_capability})", *filter(None, [environment.gpu])]
+    return " · ".join([f"torch {environment.packages.get('torch')}", *hardware])
+
+
+def tally(results: Results) -> str:
+    counts = Counter(cell.status for cell in results.cells)
+    known = Counter(cell.status for cell in results.cells if cell.known)
+    parts = [
+        f"{counts[status]} {status.replace('_', ' ')}" + (f" ({known[status]} known)" if known[status] else "")
+        for status in ("pass", "fail", "crash", "timeout", "error", "unsupported", "not_run")
+        if counts[status]
+    ]
+    cells = "1 cell" if len(results.cells) == 1 else f"{len(results.cells)} cells"
+    return f"{cells}: {', '.join(parts)}" + ("" if results.complete else "; the run is incomplete")
+
+
+def _table(grid: Grid) -> str:
+    width = max(4, *(len(mark(cell)) for cell in grid.cells))
+
+    def spread(texts: Sequence[str]) -> str:
+        return " ".join(text.ljust(width) for text in texts).rstrip()
+
+    headers = ["\nop", "\nkernel", *(f"{dtype}\n{spread(grid.autocasts)}" for dtype in grid.dtypes)]
+    rows = [
+        [*names, *(spread([mark(row[d, a]) if (d, a) in row else "." for a in grid.autocasts]) for d in grid.dtypes)]
+        for names, row in grid.rows.items()
+    ]
+    return tabulate(rows, headers, disable_numparse=True)
+
+
+def _likewise(cells: Sequence[CellResult]) -> str:
+    if not cells:
+        return ""
+    places = " ".join(cell.id.removeprefix(f"{cell.op}-{cell.kernel}-") for cell in cells)
+    lead = f"  likewise  {len(cells)} more: "
+    return textwrap.fill(places, 120, initial_indent=lead, subsequent_indent=" " * 12, break_on_hyphens=False) + "\n"

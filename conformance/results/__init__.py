@@ -1,0 +1,1 @@
+"""The results file, which joins running to reporting. Imports no torch."""

@@ -1,0 +1,143 @@
+"""The contents of results.json. docs/results.md describes each field."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT = 1
+Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
+FAILING = ("fail", "crash", "timeout")
+
+# How many times the floor an error may be, over a whole tensor and in its worst row.
+WHOLE_LIMIT = 4.0
+PART_LIMIT = 8.0
+
+
+def budget_used(whole: float, part: float) -> float:
+    return max(whole / WHOLE_LIMIT, part / PART_LIMIT)
+
+
+def times(ratio: float) -> str:
+    if ratio < 10:
+        return f"{ratio:.1f}×"
+    return f"{ratio:,.0f}×" if ratio < 1e6 else f"{ratio:.0e}×"
+
+
+class Record(BaseModel):
+    # Later releases may add fields without changing the format.
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+
+class Measurement(Record):
+    """One tensor's error. A figure is null where the error is not finite."""
+
+    profile: str
+    tensor: str
+    rank: int
+    whole: float | None
+    part: float | None
+    relative: float | None
+    max_abs: float | None
+
+    @property
+    def budget_used(self) -> float:
+        return math.inf if self.whole is None or self.part is None else budget_used(self.whole, self.part)
+
+
+class Failure(Record):
+    message: str
+    profile: str | None = None
+    tensor: str | None = None
+    rank: int | None = None
+    likely: str | None = None
+    detail: str | None = None
+    fatal: bool = False
+    known: str | None = None
+
+
+class CheckResult(Record):
+    status: Literal["pass", "fail"]
+    failures: list[Failure] = []
+    measurements: list[Measurement] = []
+
+
+class ObservedDtypes(Record):
+    """Tensor name to dtype, in one profile."""
+
+    inputs: dict[str, str] = {}
+    outputs: dict[str, str] = {}
+    gradients: dict[str, str] = {}
+    stock_outputs: dict[str, str] = {}
+
+
+class ProfileResult(Record):
+    sizes: dict[str, int]
+    dtypes: ObservedDtypes
+
+
+class KnownAs(Record):
+    reason: str
+    link: str | None = None
+
+
+class CellResult(Record):
+    id: str
+    op: str
+    kernel: str
+    dtype: str
+    autocast: str
+    device: str
+    world_size: int
+    status: Status
+    reason: str | None = None
+    checks: dict[str, CheckResult] = {}
+    profiles: dict[str, ProfileResult] = {}
+    skipped: list[str] = []
+    seconds: float = 0.0
+    known: list[KnownAs] | None = None
+    workaround: None = None
+    repro: str | None = None
+
+    @property
+    def failing(self) -> bool:
+        return self.status in FAILING
+
+    @property
+    def unexpected(self) -> bool:
+        return self.failing and not self.known
+
+    @property
+    def ran(self) -> bool:
+        return self.failing or self.status == "pass"
+
+    def budget_used(self, check: str, failure: Failure) -> float:
+        """The share of its budget that the failing tensor used; infinite for a failure that has no figure."""
+        place = (failure.profile, failure.tensor, failure.rank)
+        measured = self.checks[check].measurements
+        return next((m.budget_used for m in measured if (m.profile, m.tensor, m.rank) == place), math.inf)
+
+    def failures(self) -> Iterator[tuple[str, Failure]]:
+        return ((name, failure) for name, check in self.checks.items() for failure in check.failures)
+
+
+class Environment(Record):
+    python: str
+    platform: str
+    packages: dict[str, str]
+    cpu: str
+    cpu_capability: str
+    native_fp16: bool
+    native_bf16: bool
+    gpu: str | None = None
+    threads: int
+
+
+class Results(Record):
+    format: int
+    suite_version: str
+    seed: int
+    complete: bool
+    environment: Environment
+    cells: list[CellResult]

@@ -1,0 +1,1 @@
+"""Planning a run and driving it through pytest. Imports no torch."""

@@ -1,0 +1,108 @@
+"""Cells as pytest items."""
+
+import pickle
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from conformance.errors import UsageError
+from conformance.matrix.cell import Cell
+from conformance.matrix.load import load_matrix
+from conformance.matrix.schema import Selector
+from conformance.report.diagnosis import diagnose
+from conformance.results.model import CellResult
+from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
+from conformance.running.runner import Runner
+from conformance.workers.launcher import Launcher
+from conformance.workers.lifetime import die_with_parent
+
+
+class CellItem(pytest.Item):
+    def __init__(self, *, cell: Cell, runner: Runner, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.cell, self.runner = cell, runner
+        self.result: CellResult | None = None
+
+    def runtest(self) -> None:
+        self.result = result = self.runner.run(self.cell)
+        if result.known:
+            pytest.xfail(" ".join(known.reason for known in result.known))
+        if result.failing or result.status == "error":
+            pytest.fail(diagnose(result), pytrace=False)
+        if result.status != "pass":
+            pytest.skip(f"{result.status}: {result.reason}")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+
+class CellCollector(pytest.Collector):
+    def __init__(self, *, runner: Runner, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.runner = runner
+
+    def collect(self) -> Iterator[CellItem]:
+        for cell in self.runner.plan.cells:
+            yield CellItem.from_parent(self, name=cell.id, cell=cell, runner=self.runner)
+
+
+class CellPlugin:
+    """Adds a plan's cells to a session. The controller plans once and hands the plan to each xdist worker."""
+
+    def __init__(self, plan: Plan | None = None) -> None:
+        self._given = plan
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        config = session.config
+        if hasattr(config, "workerinput"):
+            die_with_parent()
+            self.plan: Plan = pickle.loads(config.workerinput["conformance_plan"])
+        else:
+            self.plan = self._given or _plan_from_options(config)
+        self.runner = Runner(self.plan)
+        config.add_cleanup(self.runner.close)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["conformance_plan"] = pickle.dumps(self.plan)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            path = Path(collector.config.getoption("conformance_matrix") or "matrix.yaml").absolute()
+            name = path.name
+            report.result.append(
+                CellCollector.from_parent(collector, name=name, nodeid=name, path=path, runner=self.runner)
+            )
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CellItem) and report.when == "call":
+            # xdist carries a report's attributes to the controller.
+            vars(report).update(
+                conformance_cell=item.cell.id, conformance_result=item.result and item.result.model_dump()
+            )
+            item.result = None
+        return report
+
+
+def _plan_from_options(config: pytest.Config) -> Plan:
+    settings = Settings(
+        config.getoption("conformance_seed"), config.getoption("conformance_timeout") or DEFAULT_TIMEOUT
+    )
+    try:
+        matrix = load_matrix(Path(config.getoption("conformance_matrix")))
+        launcher = Launcher()
+        config.add_cleanup(launcher.close)
+        plan = make_plan(matrix, Selector(), settings, launcher)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
+    return plan

@@ -1,0 +1,147 @@
+"""A warm group of ranks, and the supervision of one request to it."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Literal
+
+from conformance.workers.handle import WorkerHandle
+from conformance.workers.messages import Done, Gather, ProfileReport, Stage, Start, SuiteFault
+
+SUITE_TIMEOUT = 1800.0  # for the suite's own share of a cell
+_GRACE = 10.0  # how long the other ranks may stay in a kernel that one rank has raised in
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """Why a request did not finish. The group is unusable afterwards."""
+
+    status: Literal["fail", "crash", "timeout", "error"]
+    message: str
+    detail: str
+    rank: int
+    profile: str | None
+    bad_input: bool = False
+
+
+@dataclass
+class Outcome:
+    reports: list[ProfileReport] = field(default_factory=list)
+    answer: Any = None
+    mishap: Mishap | None = None
+
+
+class Group:
+    def __init__(self, server: str, scratch: Path, device: str, world_size: int) -> None:
+        name = uuid.uuid4().hex
+        self.workers = [WorkerHandle(server, scratch / f"{name}-{rank}") for rank in range(world_size)]
+        for rank, worker in enumerate(self.workers):
+            worker.send(Start(rank, world_size, device, str(scratch / name), str(worker.output), str(worker.stacks)))
+        self._failed_start = Supervision(self.workers, SUITE_TIMEOUT, SUITE_TIMEOUT).finish().mishap
+
+    @property
+    def alive(self) -> bool:
+        return not any(worker.exit_line.poll() for worker in self.workers)
+
+    def request(self, message: object, kernel_timeout: float, suite_timeout: float = SUITE_TIMEOUT) -> Outcome:
+        if self._failed_start:
+            return Outcome(mishap=self._failed_start)
+        for worker in self.workers:
+            worker.forget_output()
+            worker.send(message)
+        return Supervision(self.workers, kernel_timeout, suite_timeout).finish()
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+
+
+class Supervision:
+    """Listens to every rank until all are done or one of them dies, hangs or is left waiting."""
+
+    def __init__(self, workers: list[WorkerHandle], kernel_timeout: float, suite_timeout: float) -> None:
+        self.workers = workers
+        self.outcome = Outcome()
+        self.stages = [Stage(None, None)] * len(workers)
+        self.done: set[int] = set()
+        self.gathered: dict[int, Gather] = {}
+        # Two clocks, so that a slow reference never times a kernel out.
+        self.limits = {"kernel": kernel_timeout, "suite": suite_timeout}
+        self.spent = {"kernel": 0.0, "suite": 0.0}
+        self.grace_left = _GRACE
+
+    def finish(self) -> Outcome:
+        while len(self.done) < len(self.workers) and self.outcome.mishap is None:
+            self.outcome.mishap = self._step()
+        return self.outcome
+
+    def _step(self) -> Mishap | None:
+        in_kernel = [rank for rank, stage in enumerate(self.stages) if stage.activity]
+        troubled = [rank for rank, gather in self.gathered.items() if gather.trouble] if in_kernel else []
+        clock = "kernel" if in_kernel else "suite"
+        left = min(self.limits[clock] - self.spent[clock], self.grace_left if troubled else 3600)
+        started = time.monotonic()
+        ready = wait([end for worker in self.workers for end in (worker.line, worker.exit_line)], max(left, 0))
+        self.spent[clock] += time.monotonic() - started
+        self.grace_left -= time.monotonic() - started if troubled else 0
+        for rank, worker in enumerate(self.workers):
+            if (worker.line in ready or worker.exit_line in ready) and (mishap := self._hear(rank)):
+                return mishap
+        overdue = self.spent[clock] >= self.limits[clock]
+        if troubled and (overdue or self.grace_left <= 0):
+            message = f"{self.gathered[troubled[0]].trouble}; that left rank {in_kernel[0]} waiting"
+            return Mishap("fail", message, self._stacks(in_kernel), troubled[0], self.stages[troubled[0]].profile)
+        if overdue:
+            ranks = in_kernel or list(range(len(self.workers)))
+            return self._lost(
+                "timeout", ranks[0], f"was still running after {self.limits[clock]:g} s", self._stacks(ranks)
+            )
+        return None
+
+    def _hear(self, rank: int) -> Mishap | None:
+        worker = self.workers[rank]
+        try:
+            message = worker.line.recv() if worker.line.poll() else None
+        except (EOFError, OSError):
+            message = None
+        if message is None:
+            return self._lost("crash", rank, worker.cause_of_death(), worker.last_words())
+        if isinstance(message, SuiteFault):
+            return Mishap("error", message.message, message.detail, rank, self.stages[rank].profile, message.bad_input)
+        if isinstance(message, Stage):
+            self.stages[rank] = message
+        elif isinstance(message, ProfileReport):
+            self.outcome.reports.append(message)
+        elif isinstance(message, Gather):
+            self.gathered[rank] = message
+        elif isinstance(message, Done):
+            self.outcome.answer = message.answer
+            self.done.add(rank)
+        return self._release_gather(rank)
+
+    def _release_gather(self, rank: int) -> Mishap | None:
+        if self.gathered and self.done:
+            return Mishap("error", "a check made different calls on different ranks", "", rank, None)
+        if len(self.gathered) == len(self.workers):
+            payloads = [self.gathered.pop(each).payload for each in range(len(self.workers))]
+            self.grace_left = _GRACE
+            for worker in self.workers:
+                worker.send(payloads)
+        return None
+
+    def _lost(self, status: Literal["crash", "timeout"], rank: int, what: str, detail: str) -> Mishap:
+        stage = self.stages[rank]
+        who = f"rank {rank}" if len(self.workers) > 1 else "the worker"
+        if stage.activity:
+            return Mishap(status, f"{who} {what}, in {stage.activity}", detail, rank, stage.profile)
+        # Memory that a kernel corrupts may bring the process down only after the kernel has returned.
+        if status == "crash" and self.spent["kernel"] and stage.profile:
+            return Mishap(status, f"{who} {what}, after the kernel returned", detail, rank, stage.profile)
+        return Mishap("error", f"{who} {what}", detail, rank, stage.profile)
+
+    def _stacks(self, ranks: list[int]) -> str:
+        for rank in ranks:
+            self.workers[rank].dump_stack()
+        return "\n".join(f"Rank {rank}:\n{self.workers[rank].last_words()}" for rank in ranks)

@@ -1,0 +1,83 @@
+"""One worker, as its supervisor sees it."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+
+from conformance.errors import UsageError
+
+_TAIL = 4000
+
+
+class WorkerHandle:
+    def __init__(self, server: str, files: Path) -> None:
+        self.output, self.stacks = files.with_suffix(".output"), files.with_suffix(".stacks")
+        self.line, far_end = Pipe()
+        try:
+            with far_end, socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(server)
+                self.exit_line = Connection(connection.detach())
+                send_handle(self.exit_line, far_end.fileno(), 0)
+            self.pid: int = self.exit_line.recv()
+        except (OSError, EOFError):
+            log = _tail(Path(f"{server}.log")).splitlines() or ["it was killed"]
+            raise UsageError(f"the process that imports torch has stopped: {log[-1]}") from None
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # its death shows on exit_line
+            self.line.send(message)
+
+    def forget_output(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.truncate(self.output, 0)
+
+    def cause_of_death(self) -> str:
+        try:
+            code = self.exit_line.recv() if self.exit_line.poll(5) else None
+        except (EOFError, OSError):
+            code = None
+        if code is None:
+            return "stopped answering"
+        if code >= 0:
+            return f"exited with status {code}"
+        name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+        return f"was killed by {name}" + (" (out of memory?)" if code == -signal.SIGKILL else "")
+
+    def dump_stack(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGUSR1)
+        deadline, previous = time.monotonic() + 2, ""
+        while time.monotonic() < deadline and not (previous and previous == _tail(self.stacks)):
+            previous = _tail(self.stacks)
+            time.sleep(0.05)
+
+    def last_words(self) -> str:
+        """Its Python stack, less the suite's frames, and the end of what it printed."""
+        ours = str(Path(__file__).parents[1])
+        dump = self.stacks.read_text(errors="replace") if self.stacks.exists() else ""
+        stack = [line for line in dump.splitlines() if ours not in line and '"<string>"' not in line]
+        stack = [line for line in stack if line and not line.startswith("Extension modules")]
+        output = _tail(self.output).splitlines()
+        return "\n".join([*stack[:40], *(["Its output ended:", *output[-20:]] if output else [])])
+
+    def close(self) -> None:
+        """The fork server kills a worker whose supervisor hangs up."""
+        self.exit_line.close()
+        self.line.close()
+        self.output.unlink(missing_ok=True)
+        self.stacks.unlink(missing_ok=True)
+
+
+def _tail(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _TAIL))
+            return file.read(_TAIL).decode(errors="replace").strip()
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,61 @@
+"""Starting and stopping a run's fork servers."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from conformance.errors import UsageError
+
+Env = tuple[tuple[str, str], ...]
+
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[3:]; del sys.argv[3:];"
+    "from conformance.workers.server import main; main(int(sys.argv[1]), sys.argv[2])"
+)
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
+
+
+class Launcher:
+    """Owns the run's scratch folder and one fork server for each distinct `env`."""
+
+    def __init__(self) -> None:
+        if not hasattr(os, "fork"):
+            raise UsageError("running kernels needs Linux or macOS; on Windows, use WSL")
+        too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
+        self.scratch = Path(tempfile.mkdtemp(prefix="conformance-", dir="/tmp" if too_long else None))
+        self.addresses: dict[Env, str] = {}
+        self._servers: list[subprocess.Popen[bytes]] = []
+
+    def address(self, env: Env = ()) -> str:
+        """Where the server for `env` listens. It can be connected to at once, and answers when torch is loaded."""
+        if env not in self.addresses:
+            self.addresses[env] = str(self.scratch / f"server-{len(self.addresses)}")
+            self._servers.append(self._start(self.addresses[env], dict(env)))
+        return self.addresses[env]
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.terminate()
+        for server in self._servers:
+            server.communicate()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _start(self, address: str, env: dict[str, str]) -> "subprocess.Popen[bytes]":
+        search_path = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
+        with socket.socket(socket.AF_UNIX) as listener, Path(f"{address}.log").open("wb") as log:
+            listener.bind(address)
+            listener.listen(128)
+            return subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOTSTRAP, str(listener.fileno()), str(self.scratch), *search_path],
+                env={**os.environ, **_ONE_THREAD, "PYTHONHASHSEED": "0", **env},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # it must survive a signal to the run's process group, to clean up after it
+            )

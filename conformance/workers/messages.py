@@ -1,0 +1,94 @@
+"""What a supervisor and its workers say to each other. Nothing here needs torch to unpickle."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from conformance.matrix.cell import Cell, Kernel, Source
+from conformance.results.model import CheckResult, ProfileResult
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Start:
+    rank: int
+    world_size: int
+    device: str
+    rendezvous: str  # a file that the group's ranks share
+    output: str  # where its stdout and stderr go
+    stacks: str  # where its stack goes on a fatal signal or on request
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Call a function of `conformance.judging.survey`."""
+
+    question: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class JudgeCell:
+    cell: Cell
+    op: Source
+    kernel: Kernel
+    seed: int
+    cache: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    profile: str | None
+    activity: str | None  # what the kernel is doing; None while the suite is at work
+
+
+@dataclass(frozen=True)
+class Gather:
+    payload: bytes
+    trouble: str | None  # what has just gone wrong on this rank
+
+
+@dataclass(frozen=True)
+class ProfileReport:
+    profile: str
+    rank: int
+    result: ProfileResult
+    checks: dict[str, CheckResult]
+    skipped: list[str]
+    raised: bool  # in any run
+    refused: bool  # the first run's forward pass raised, and seemingly on purpose
+    uses_b: bool
+
+
+@dataclass(frozen=True)
+class Done:
+    answer: Any = None
+
+
+@dataclass(frozen=True)
+class SuiteFault:
+    message: str
+    detail: str
+    bad_input: bool
+
+
+class Link(Protocol):
+    """A rank's line to its supervisor."""
+
+    world_size: int
+
+    def enter(self, profile: str | None, activity: str | None) -> None: ...
+
+    def gather(self, value: Value, trouble: str | None) -> list[Value]: ...
+
+
+class LocalLink:
+    """The line of a lone rank that nobody supervises."""
+
+    world_size = 1
+
+    def enter(self, profile: str | None, activity: str | None) -> None:
+        """There is nobody to tell."""
+
+    def gather(self, value: Value, trouble: str | None) -> list[Value]:
+        return [value]

@@ -1,0 +1,86 @@
+"""A worker: one rank that judges cell after cell."""
+
+import faulthandler
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import torch
+
+from conformance.errors import UsageError
+from conformance.judging import survey
+from conformance.judging.devices import device_named, pin_global_state
+from conformance.judging.judge import judge_cell
+from conformance.workers.messages import Ask, Done, Gather, JudgeCell, Stage, Start, SuiteFault
+
+Value = TypeVar("Value")
+
+
+class SupervisedLink:
+    """Gathers go through the supervisor, which still works when a kernel has wrecked the process group."""
+
+    def __init__(self, line: Connection, world_size: int) -> None:
+        self.line, self.world_size = line, world_size
+
+    def enter(self, profile: str | None, activity: str | None) -> None:
+        self.line.send(Stage(profile, activity))
+
+    def gather(self, value: Value, trouble: str | None) -> list[Value]:
+        if self.world_size == 1:
+            return [value]
+        self.line.send(Gather(pickle.dumps(value), trouble))
+        return [pickle.loads(payload) for payload in self.line.recv()]
+
+
+def serve(line: Connection) -> None:
+    link = SupervisedLink(line, 1)
+    rank = 0
+    while True:
+        request: Start | Ask | JudgeCell = line.recv()
+        answer = None
+        try:
+            pin_global_state()
+            if isinstance(request, Start):
+                rank, link.world_size = request.rank, request.world_size
+                _start(request)
+            elif isinstance(request, Ask):
+                answer = getattr(survey, request.question)(*request.arguments)
+            else:
+                for report in judge_cell(request, rank, link):
+                    line.send(report)
+        except Exception as error:
+            bad_input = isinstance(error, UsageError)
+            line.send(SuiteFault(str(error) if bad_input else repr(error), traceback.format_exc(), bad_input))
+        else:
+            line.send(Done(answer))
+
+
+def _start(start: Start) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    output, stacks = os.open(start.output, flags), os.open(start.stacks, flags)
+    os.dup2(output, sys.stdout.fileno())
+    os.dup2(output, sys.stderr.fileno())
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file of torch is gigabytes, in the user's folder
+    device = device_named(start.device, start.rank)
+    device.activate()
+    if start.world_size == 1:
+        return
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(start.rank), LOCAL_RANK=str(start.rank), WORLD_SIZE=str(start.world_size))
+    torch.distributed.init_process_group(
+        device.backend(start.world_size),
+        init_method=f"file://{start.rendezvous}",
+        rank=start.rank,
+        world_size=start.world_size,
+        timeout=timedelta(days=1),  # the supervisor keeps the time
+    )
