@@ -1,0 +1,131 @@
+"""Drop-ins for F.rms_norm."""
+
+import torch
+
+from ._norms import Fp32UnderAutocast, Norm, RoundsNormed, split_sum
+from ._steps import as_if_contiguous, named_after, rounded, widen
+from .registry import faulty, sound
+
+
+def drop_in(steps):
+    def rms_norm(input, normalized_shape, weight=None, eps=None):
+        if eps is None:
+            eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+        return steps(normalized_shape=normalized_shape, eps=eps)(input, weight, None)
+
+    return named_after(steps, rms_norm)
+
+
+class RMSNorm(Norm):
+    def mean_square(self, x):
+        return x.square().mean(1, keepdim=True)
+
+    def moments(self, x):
+        return 0.0, self.mean_square(x)
+
+    def input_grad(self, grad, normed, rstd):
+        return (grad - normed * self.row_mean(grad * normed)) * rstd
+
+
+@sound("rms_norm")
+@drop_in
+class RoundsOnce(RMSNorm):
+    """Works in fp32 and rounds once."""
+
+
+@sound("rms_norm")
+@drop_in
+class RoundsBeforeWeight(RoundsNormed, RMSNorm):
+    """Rounds the normalised input before the weight is applied, as Llama does."""
+
+
+@sound("rms_norm")
+@drop_in
+class SplitFp32(Fp32UnderAutocast, RMSNorm):
+    """Split reductions, and an fp32 result under autocast."""
+
+    def mean_square(self, x):
+        return split_sum(x.square(), 1)[:, None] / x.shape[1]
+
+    def parameter_sum(self, terms):
+        return split_sum(terms, 0)
+
+
+@faulty("rms_norm", "forward", dtype="bf16")
+@drop_in
+class EpsOutsideRoot(RMSNorm):
+    """Adds eps to the root instead of under it."""
+
+    def inverse_std(self, variance):
+        return 1 / (variance.sqrt() + self.eps)
+
+
+@faulty("rms_norm", "forward", dtype="fp16")
+@drop_in
+class SquaresInHalf(RMSNorm):
+    """Squares before widening, which overflows fp16 above 256."""
+
+    def mean_square(self, x):
+        return rounded(x.square(), self.dtypes[0]).mean(1, keepdim=True)
+
+
+@faulty("rms_norm", "forward", dtype="fp16")
+@drop_in
+class EpsInHalf(RMSNorm):
+    """Passes eps in the input's dtype, where 1e-8 is zero in fp16."""
+
+    def inverse_std(self, variance):
+        return (variance + rounded(variance.new_tensor(self.eps), self.dtypes[0])).rsqrt()
+
+
+@faulty("rms_norm", "backward")
+@drop_in
+class GridLimit(RMSNorm):
+    """Leaves rows beyond a grid's 65535 out of the weight's gradient."""
+
+    def parameter_sum(self, terms):
+        return terms[:65535].sum(0)
+
+
+@faulty("rms_norm", "inputs_untouched")
+@drop_in
+class ReusesUpstreamBuffer(RMSNorm):
+    """Writes the input's gradient over the upstream gradient."""
+
+    def load_grad(self, grad):
+        self.buffer = grad.contiguous().data
+        return widen(grad)
+
+    def backward(self, *tensors):
+        dx, *others = super().backward(*tensors)
+        self.buffer.copy_(dx)
+        return dx, *others
+
+
+@faulty("rms_norm", "strided")
+@drop_in
+class IgnoresUpstreamStrides(RMSNorm):
+    """Reads the upstream gradient as if it were contiguous."""
+
+    def load_grad(self, grad):
+        return widen(as_if_contiguous(grad))
+
+
+@faulty("rms_norm", "second_backward")
+@drop_in
+class ScratchesSavedInput(RMSNorm):
+    """Uses the saved normalised input as scratch space in backward."""
+
+    def backward(self, grad, normed, *saved):
+        grads = super().backward(grad, normed, *saved)
+        normed.data.mul_(self.rows(grad))
+        return grads
+
+
+@faulty("rms_norm", "checkpoint")
+@drop_in
+class UnpacksTwice(RMSNorm):
+    """Reads ctx.saved_tensors twice, which non-reentrant checkpointing forbids."""
+
+    def unpack(self, ctx):
+        return *ctx.saved_tensors[:2], *ctx.saved_tensors[2:]
