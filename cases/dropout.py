@@ -60,7 +60,7 @@ def check_pattern(trial: Trial) -> list[str] | None:
 
 
 def check_fresh(trial: Trial) -> list[str] | None:
-    if not 0 < rate(trial.profile) < 1 or trial.profile.heavy:
+    if not 0 < rate(trial.profile) < 1 or not trial.profile.rerun:
         return None
     mask = dropped(trial.first)
     others = {"the next call": dropped(trial.run())}
@@ -83,8 +83,8 @@ OP = Op(
     data={"scale": 1.0},
     profiles=[
         Profile("typical"),
-        Profile("even", p=0.5, rows=256, width=1024, heavy=True),
-        Profile("rare", p=0.001, rows=1000, width=1000, heavy=True),
+        Profile("even", p=0.5, rows=256, width=1024),
+        Profile("rare", p=0.001, rows=1000, width=1000),
         Profile("frequent", p=0.9),
         Profile("large", p=0.5, scale=12000, finds="an intermediate value overflowing fp16"),
         Profile("never", p=0.0),

@@ -70,3 +70,74 @@
   check: forward
   profile: large_sum
   reason: Under autocast the loss stays in fp16, so a sum over the batch above 65504 is inf.
+
+- kernel: torch
+  op: gru
+  device: cpu
+  check: backward
+  tensor: [weight_hh_l0, bias_hh_l0]
+  profile: long
+  reason: The recurrent weights' gradients are summed over the steps in half precision.
+
+- kernel: torch
+  op: attention
+  device: cpu
+  check: backward
+  profile: [rows_at_1e9, rows_at_min]
+  reason: >-
+    In a row masked wholly with a large finite number, the saved logsumexp loses log(keys), so backward takes every
+    attention weight as 1.
+
+- kernel: torch
+  op: batch_norm
+  device: cpu
+  dtype: [fp16, bf16]
+  check: [forward, backward]
+  profile: [offset, tall]
+  reason: With half parameters, the batch's mean is rounded to half precision before it is used.
+  link: https://github.com/pytorch/pytorch/issues/140112
+
+- kernel: torch
+  op: log_softmax
+  device: cpu
+  dtype: fp16
+  check: [forward, backward]
+  profile: flat
+  reason: A row's sum of exponentials is stored in fp16, so a flat row longer than 65504 gives -inf.
+
+- kernel: torch
+  op: cross_entropy
+  device: cpu
+  dtype: [fp16, bf16]
+  autocast: off
+  check: [forward, backward]
+  profile: [confident, many_classes]
+  reason: A row's sum of exponentials is stored in half precision, so small losses are lost and long rows overflow.
+
+- kernel: torch
+  op: cross_entropy
+  device: cpu
+  dtype: fp16
+  autocast: off
+  check: [forward, backward, loss_scale]
+  profile: [tall, many_rows]
+  reason: The mean's sum and count are stored in fp16, where either may overflow.
+  link: https://github.com/pytorch/pytorch/issues/85791
+
+- kernel: torch
+  op: mse_loss
+  device: cpu
+  dtype: fp16
+  autocast: off
+  check: forward
+  profile: far
+  reason: Each square is stored in fp16, so one difference above 256 makes the mean inf.
+
+- kernel: torch
+  op: mse_loss
+  device: cpu
+  dtype: fp16
+  autocast: off
+  check: loss_scale
+  profile: million
+  reason: Backward rounds 2 / count to fp16, where it is subnormal, before it applies the loss scale.

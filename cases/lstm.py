@@ -2,20 +2,18 @@
 
 from conformance import DtypeRule, Op
 
-from ._recurrent import DATA, SIZES, STACK_OPTIONS, STACK_PROFILES, Stack, lstm_step
-
-LSTM = Stack(lstm_step, gates=4, states=("h", "c"))
+from ._recurrent import DATA, POLICY, SIZES, lstm_step
+from ._stacked import OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
 
 OP = Op(
     stock="torch.nn:LSTM",
-    inputs=LSTM.inputs,
-    reference=LSTM.reference,
-    build_module=LSTM.build,
-    call_module=LSTM.call,
-    # Fused paths return the autocast dtype; the step-by-step path promotes to its states'.
-    dtypes=DtypeRule(autocast={"cpu": "promote", "cuda": "promote", "xla": "promote"}, promotes_with=("h_0", "c_0")),
+    inputs=lambda p: stack_inputs(p, gates=4, states=["h", "c"]),
+    reference=lambda p, store, **tensors: stack_reference(p, store, lstm_step, ["h", "c"], **tensors),
+    build_module=build_stack,
+    call_module=lambda module, p, **tensors: call_stack(module, p, ["h", "c"], **tensors),
+    dtypes=DtypeRule(autocast=POLICY, promotes_with=("h_0", "c_0")),
     sizes=SIZES,
-    options=STACK_OPTIONS,
+    options=OPTIONS,
     data=DATA,
-    profiles=STACK_PROFILES,
+    profiles=PROFILES,
 )

@@ -7,7 +7,17 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Operand, Profile, Store
 
-from ._recurrent import DATA, SIZES, initial_states, layer_parameters, lstm_step, scan, weights_of, without_autocast
+from ._recurrent import (
+    DATA,
+    POLICY,
+    SIZES,
+    initial_states,
+    layer_parameters,
+    lstm_step,
+    scan,
+    weights_of,
+    without_autocast,
+)
 
 
 def inputs(p: Profile) -> dict[str, Operand]:
@@ -40,7 +50,7 @@ OP = Op(
     reference=reference,
     build_module=build_module,
     call_module=call_module,
-    dtypes=DtypeRule(autocast={"cpu": "promote", "cuda": "promote", "xla": "promote"}, promotes_with=("h_0", "c_0")),
+    dtypes=DtypeRule(autocast=POLICY, promotes_with=("h_0", "c_0")),
     sizes=SIZES | {"steps": 1},
     options={"bias": True, "initial_state": "A"},
     data=DATA,
@@ -55,7 +65,6 @@ OP = Op(
             batch=4096,
             hidden=8,
             upstream_mean=1,
-            heavy=True,
             finds="parameter gradients summed over the batch in half precision",
         ),
         Profile("unrolled", steps=6, initial_state="none", finds="its own states mishandled when fed back"),
@@ -65,7 +74,6 @@ OP = Op(
             batch=2,
             mean=0.5,
             upstream_mean=1,
-            heavy=True,
             finds="parameter gradients summed over the steps in half precision",
         ),
     ],

@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance import DtypeRule, Op, Profile, Store
+from conformance import DtypeRule, Op, Profile, Store, Trial
 
-from ._losses import labels_without, lengths, reduce
-
-IMPOSSIBLE = -1e30  # finite, since the gradient of logaddexp(-inf, -inf) is NaN
+from ._alignment import IMPOSSIBLE, blank_index, check_bad_lengths, lengths, padding_problems, random_labels
+from ._losses import LOSS_POLICY, reduce
 
 
 def inputs(p: Profile) -> dict[str, Tensor]:
     return {
         "logits": p.mean + p.std * torch.randn(p.batch, p.frames, p.labels + 1, p.classes),
-        "targets": labels_without(p.blank, p.classes, p.batch, p.labels).int(),
+        "targets": random_labels(p).int(),
         "logit_lengths": lengths(p.batch, p.frames, p.fewest_frames).int(),
         "target_lengths": lengths(p.batch, p.labels, p.fewest_labels).int(),
     }
@@ -45,9 +44,10 @@ def reference(
     return reduce(store.log_space(losses), p.reduction)
 
 
-def blank_index(p: Profile) -> int:
-    """Never negative: only torchaudio counts from the end."""
-    return int(p.blank % p.classes)
+def check_padding(trial: Trial) -> list[str] | None:
+    logits, _, frames, labels = trial.first.inputs.values()
+    late = torch.arange(logits.shape[1])[:, None] >= frames[:, None, None]
+    return padding_problems(trial, (late | (torch.arange(logits.shape[2]) > labels[:, None, None]))[..., None])
 
 
 def call_function(kernel: Any, p: Profile, **tensors: Tensor) -> Any:
@@ -60,14 +60,15 @@ OP = Op(
     reference=reference,
     call_function=call_function,
     build_module=lambda kernel, p: kernel(blank=blank_index(p), reduction=p.reduction),
+    checks={"padding": check_padding, "bad_lengths": check_bad_lengths},
     # PyTorch has no entry for it; this is its policy for ctc_loss and the other losses.
-    dtypes=DtypeRule(autocast={"cpu": "fp32", "cuda": "fp32", "xla": "fp32"}, loss=True),
+    dtypes=DtypeRule(autocast=LOSS_POLICY, loss=True),
     sizes={"batch": 4, "frames": 12, "labels": 5, "classes": 11},
     options={"blank": 0, "reduction": "mean"},
     data={"mean": 0.0, "std": 1.0, "fewest_frames": None, "fewest_labels": None},
     profiles=[
         Profile("typical"),
-        Profile("per_sample", reduction="none", finds="the upstream gradient read as a scalar"),
+        Profile("per_sample", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),
         Profile("blank_last", blank=-1, reduction="sum", finds="blank or the reduction ignored"),
         Profile("ragged", fewest_frames=6, fewest_labels=2, reduction="none", finds="padding leaking in"),
         Profile(
@@ -86,10 +87,9 @@ OP = Op(
             frames=4,
             labels=2,
             classes=4099,
-            heavy=True,
             finds="a ragged last block, or softmax summed in half precision",
         ),
-        Profile("long", batch=2, frames=150, labels=20, heavy=True, finds="the lattice kept in half precision"),
+        Profile("long", batch=2, frames=150, labels=20, finds="the lattice kept in half precision"),
         Profile(
             "large_sum",
             batch=64,
@@ -98,7 +98,6 @@ OP = Op(
             classes=6,
             std=30,
             reduction="sum",
-            heavy=True,
             finds="the sum over the batch overflowing fp16",
         ),
     ],

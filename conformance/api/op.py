@@ -20,7 +20,8 @@ class Profile:
 
     `settings` override the op's `sizes`, `options` and `data`, and are read back as attributes. `finds` names the
     likely cause when values are wrong here but right on the op's first profile. The upstream gradient is normal
-    around `upstream_mean`, times `upstream_scale`. A `heavy` profile skips the checks that run the kernel again.
+    around `upstream_mean`, times `upstream_scale`. The checks that run the kernel again in other ways use the first
+    profile and those marked `rerun`.
     """
 
     def __init__(
@@ -30,14 +31,14 @@ class Profile:
         finds: str = "",
         upstream_mean: float = 0.0,
         upstream_scale: float = 1.0,
-        heavy: bool = False,
+        rerun: bool = False,
         **settings: Any,
     ) -> None:
         self.name = name
         self.finds = finds
         self.upstream_mean = upstream_mean
         self.upstream_scale = upstream_scale
-        self.heavy = heavy
+        self.rerun = rerun
         self.settings = settings
 
     def __getattr__(self, setting: str) -> Any:

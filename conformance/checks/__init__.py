@@ -7,7 +7,7 @@ from typing import Literal
 
 from conformance.api.op import Op
 from conformance.api.protocols import Trial
-from conformance.checks import basic, grad_dtype, ranks
+from conformance.checks import autograd_modes, basic, grad_dtype, loss_scale, ranks, strided
 from conformance.judging.trial import Finding, ProfileTrial
 
 
@@ -15,10 +15,10 @@ from conformance.judging.trial import Finding, ProfileTrial
 class Check:
     # Returns None where the check does not apply.
     judge: Callable[[ProfileTrial], list[Finding] | None]
-    needs: Literal["nothing", "a complete run", "further runs"] = "further runs"
+    needs: Literal["nothing", "a complete run", "a rerun profile"] = "a rerun profile"
 
     def applies(self, trial: ProfileTrial) -> bool:
-        if self.needs == "further runs" and trial.profile.heavy:
+        if self.needs == "a rerun profile" and not trial.profile.rerun:
             return False
         return self.needs == "nothing" or trial.first.complete
 
@@ -28,7 +28,14 @@ GENERAL = {
     "dtype": Check(basic.dtype, "nothing"),
     "forward": Check(basic.forward, "nothing"),
     "backward": Check(basic.backward, "a complete run"),
+    "inputs_untouched": Check(basic.inputs_untouched, "a complete run"),
     "grad_dtype": Check(grad_dtype.judge),
+    "strided": Check(strided.judge),
+    "second_backward": Check(autograd_modes.second_backward),
+    "loss_scale": Check(loss_scale.judge, "a complete run"),
+    "no_grad": Check(autograd_modes.no_grad),
+    "frozen": Check(autograd_modes.frozen),
+    "checkpoint": Check(autograd_modes.checkpointed),
     "ranks": Check(ranks.judge),
 }
 
@@ -40,4 +47,4 @@ def for_op(op: Op) -> dict[str, Check]:
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> list[Finding] | None:
     problems = judge(trial)
-    return None if problems is None else [trial.failure(problem) for problem in problems]
+    return None if problems is None else [trial.failure(problem, own_check=trial.check) for problem in problems]

@@ -45,8 +45,8 @@ class WatchedBackward(Variant):
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> None:
         names = {id(leaf): name for name, leaf in leaves.items()}
         for node in _graph(roots):
-            if node.name() not in _EXPLICIT_CASTS:
-                node.register_hook(functools.partial(self._record, [_leaf(to, names) for to, _ in node.next_functions]))
+            edges = () if node.name() in _EXPLICIT_CASTS else node.next_functions
+            node.register_hook(functools.partial(self._record, [_leaf(to, names) for to, _ in edges]))
         with self.watcher:
             super().backward(roots, upstream, leaves)
 
@@ -67,13 +67,20 @@ def judge(trial: ProfileTrial) -> list[Finding] | None:
     findings: list[Finding] = []
     for name, gradient in seen.gradients.items():
         sources = sorted(watched.silently_cast.get(name, {gradient.dtype}), key=lambda each: -torch.finfo(each).eps)
-        wrong = [each for each in sources if each not in trial.problem.precision.gradient_dtypes(gradient.dtype)]
+        allowed = trial.problem.precision.gradient_dtypes(gradient.dtype)
+        wrong = [each for each in sources if each not in allowed]
         trial.dtypes.gradients[name] = dtype_name((wrong or sources)[0])
         if wrong:
             got, due = dtype_name(wrong[0]), dtype_name(gradient.dtype)
             message = f"backward returns {name}.grad in {got}, which autograd silently casts to {due}"
             findings.append(
-                trial.failure(message, name, f"the gradient is stored in {got}; return it in {due} or wider")
+                trial.failure(
+                    message,
+                    name,
+                    f"the gradient is stored in {got}; return it in {due} or wider",
+                    look_at="grad_dtype",
+                    allowed=sorted(map(str, allowed)),
+                )
             )
     return findings
 

@@ -37,6 +37,7 @@ class DataParallel(Variant):
     description = "under DistributedDataParallel"
 
     def __init__(self) -> None:
+        self.recipe = {"ddp": True}
         self.own: dict[str, Tensor] = {}
         self.reduced: dict[str, Tensor] = {}
 
@@ -48,7 +49,8 @@ class DataParallel(Variant):
             self.parameters = {_UPSTREAM: model.bias}
         for name, parameter in self.parameters.items():
             parameter.register_hook(functools.partial(self._keep_own, name))
-        return DistributedDataParallel(model)
+        # Broadcasting buffers is no part of the kernel, and raises under autocast to the other half dtype.
+        return DistributedDataParallel(model, broadcast_buffers=False)
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> None:
         super().backward(roots, upstream, leaves)
@@ -79,5 +81,6 @@ def judge(trial: ProfileTrial) -> list[Finding] | None:
         findings.append(trial.measurement(name, error))
         if error.budget_used > 1:
             message = f"{name}.grad, against the mean of the ranks' own gradients, {error.describe()}"
-            findings.append(trial.failure(message, name, "a gradient bypasses the reduction or is rounded after it"))
+            likely = "a gradient bypasses the reduction or is rounded after it"
+            findings.append(trial.failure(message, name, likely, look_at="reduction", ddp=True, **error.bounds))
     return findings

@@ -1,19 +1,27 @@
 """Judging a further run without repeating what the first one already showed."""
 
+from conformance.checks.basic import wrong_dtypes
 from conformance.judging.observation import Observation
-from conformance.judging.trial import Finding, ProfileTrial, label
+from conformance.judging.trial import Finding, ProfileTrial
 from conformance.judging.variant import Variant
 from conformance.oracle.problem import Problem
+
+
+def rerun(trial: ProfileTrial, variant: Variant, likely: str) -> list[Finding]:
+    return new_faults(trial, trial.run_variant(variant), variant, likely)
 
 
 def new_faults(
     trial: ProfileTrial, seen: Observation, variant: Variant, likely: str | None = None, problem: Problem | None = None
 ) -> list[Finding]:
     """The tensors that are over their budget in `seen`, and clearly worse than in the first run."""
-    findings: list[Finding] = []
+    changed_dtype = any(output.dtype != trial.first.outputs[name].dtype for name, output in seen.outputs.items())
+    findings = wrong_dtypes(trial, seen, variant) if changed_dtype else []
     for key, error in trial.errors(seen, problem or trial.problem).items():
-        kind, name = key
-        asked_for = kind == "output" or variant.requires_grad(name)
-        if asked_for and error.budget_used > max(1, 2 * trial.first_errors[key].budget_used):
-            findings.append(trial.failure(f"{variant.description}, {label(key)} {error.describe()}", name, likely))
+        first = trial.first_errors[key]
+        asked_for = key[0] == "output" or variant.expects_gradient(key[1])
+        # Repeated values can cancel to a result, and so to a floor, of almost nothing.
+        only_cancels = error.limit < first.limit / 2 and error.rms < first.limit
+        if asked_for and error.budget_used > max(1, 2 * first.budget_used) and not only_cancels:
+            findings.append(trial.wrong_values(key, error, likely, variant))
     return findings

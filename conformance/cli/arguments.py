@@ -68,6 +68,7 @@ def build_parser() -> Parser:
         command.add_argument(
             "--no-isolate", action="store_true", help="run one-rank cells in this process, for a debugger"
         )
+        command.add_argument("--no-advice", action="store_true", help="try no workarounds and write no repro scripts")
     run.add_argument("--strict", action="store_true", help="exit 1 if one of your known issues is stale")
     return parser
 

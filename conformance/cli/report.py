@@ -16,6 +16,6 @@ def execute(arguments: Namespace) -> int:
     write_page(runs, arguments.out / "index.html")
     console = Console()
     for run in runs:
-        show_results(console, run)
+        show_results(console, run, None)
     say(console, f"Wrote {arguments.out / 'index.html'}")
     return 0

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from rich.console import Console
 
+from conformance.advice.repro import remove_old_repros
 from conformance.cli.arguments import FILTERS
 from conformance.cli.progress import ProgressBar
 from conformance.errors import UsageError
@@ -26,7 +27,13 @@ def execute(arguments: Namespace) -> int:
     else:
         matrix = load_matrix(arguments.matrix)
     filters = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS})
-    settings = Settings(arguments.seed, arguments.timeout or DEFAULT_TIMEOUT, isolate=not arguments.no_isolate)
+    settings = Settings(
+        arguments.seed,
+        arguments.timeout or DEFAULT_TIMEOUT,
+        not arguments.no_isolate,
+        not arguments.no_advice,
+        arguments.out.absolute(),
+    )
     with contextlib.closing(Launcher()) as launcher, ProgressBar(live=settings.isolate) as progress:
         plan = make_plan(matrix, filters, settings, launcher)
         require_writable(arguments.out)
@@ -35,8 +42,9 @@ def execute(arguments: Namespace) -> int:
 
     write_results(results, arguments.out / "results.json")
     write_page([results], arguments.out / "index.html")
+    remove_old_repros(arguments.out, keep={cell.repro for cell in results.cells if cell.repro})
     console = Console()
-    show_results(console, results)
+    show_results(console, results, arguments.out)
     stale = [] if interrupted else stale_issues(plan.known_issues, results.cells)
     # A narrowed run may leave out just the cells that a built-in entry is about.
     whole = matrix.built_in and not any(getattr(filters, axis) for axis in FILTERS)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from conformance import checks
 from conformance.api.op import Op
+from conformance.checks import basic
 from conformance.judging.devices import device_named, pin_global_state
 from conformance.judging.loading import load_kernel, load_op
 from conformance.judging.observation import Bench
-from conformance.judging.profiles import fit_profile
+from conformance.judging.profiles import fit_profile, selected_profiles
 from conformance.judging.trial import Finding, ProfileTrial, RunFailedError, dtype_names
 from conformance.judging.variant import Variant
 from conformance.oracle.cache import cached_due
@@ -23,20 +24,21 @@ from conformance.workers.messages import JudgeCell, Link, LocalLink, ProfileRepo
 def judge_cell(job: JudgeCell, rank: int, link: Link) -> Iterator[ProfileReport]:
     op = load_op(job.op)
     link.enter(None, "import")
-    bench = Bench(load_kernel(job.kernel.source, op), device_named(job.cell.device, rank), link)
+    bench = Bench(load_kernel(job.kernel.source, op), device_named(job.cell.device, rank), link, job.remedy)
     pin_global_state()
     precision, supports = Precision.of(job.cell, op.dtypes), job.kernel.supports
     oracle = functools.partial(cached_due, op_name=job.cell.op, folder=Path(job.cache))
     selected = {name: check for name, check in checks.for_op(op).items() if name not in supports.skip_checks}
-    profiles = [profile for profile in op.profiles if profile.name not in supports.skip_profiles]
+    profiles = sorted(selected_profiles(op, supports), key=lambda profile: profile.name != job.first_profile)
     for declared in profiles:
         link.enter(declared.name, None)
         profile, given_up = fit_profile(op, declared, supports)
         trial = ProfileTrial(bench, Problem.draw(op, profile, precision, job.seed, rank), oracle)
-        if declared is profiles[0] and rank == 0 and not job.kernel.built_in:
+        if declared is profiles[0] and rank == 0 and not (job.kernel.built_in or job.remedy):
             _record_stock_dtypes(op, trial)
         results = {}
         for name, check in selected.items():
+            trial.check = name
             if check.applies(trial) and (findings := _run_check(check, trial)) is not None:
                 results[name] = _check_result(findings)
         raised = trial.first.raised
@@ -50,17 +52,16 @@ def judge_cell(job: JudgeCell, rank: int, link: Link) -> Iterator[ProfileReport]
             refused=raised is not None and raised.phase == "forward" and raised.deliberate,
             uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
         )
+        if job.remedy and any(link.gather(any(result.failures for result in results.values()), None)):
+            return
 
 
 def _run_check(check: checks.Check, trial: ProfileTrial) -> list[Finding] | None:
     try:
         return check.judge(trial)
     except RunFailedError as stopped:
-        seen = stopped.seen
-        findings: list[Finding] = [trial.failure(message, name) for name, message in seen.misshapen.items()]
-        if seen.raised:
-            findings.append(trial.failure(seen.raised.message, detail=seen.raised.detail))
-        return findings or None  # another rank failed, and reports it
+        # With no finding, it was another rank that failed, and that rank reports it.
+        return basic.breakdowns(trial, stopped.seen, stopped.variant) or None
 
 
 def _check_result(findings: list[Finding]) -> CheckResult:

@@ -27,7 +27,7 @@ _PLUMBING = (
 
 
 def load_op(source: Source) -> Op:
-    op = getattr(_import(source), "OP", None)
+    op = getattr(import_source(source), "OP", None)
     if not isinstance(op, Op):
         raise UsageError(f"{source.place}: {source.module} must define OP = conformance.Op(...)")
     return op
@@ -36,7 +36,7 @@ def load_op(source: Source) -> Op:
 def load_kernel(source: Source | None, op: Op) -> Any:
     """The function or class at `source`; without one, the op's stock kernel."""
     source = source or Source(str(op.stock), ".", "stock kernel")
-    found: Any = _import(source)
+    found: Any = import_source(source)
     for name in source.target.rpartition(":")[2].split("."):
         if not hasattr(found, name):
             hint = suggestion(name, [each for each in dir(found) if not each.startswith("__")])
@@ -58,7 +58,7 @@ def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
 
 
-def _import(source: Source) -> ModuleType:
+def import_source(source: Source) -> ModuleType:
     try:
         if source.module.endswith(".py"):
             return _import_file(Path(source.folder, source.module).resolve())

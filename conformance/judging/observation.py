@@ -34,6 +34,7 @@ class Observation:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
     misshapen: dict[str, str] = field(default_factory=dict)  # output name to what is wrong with it
+    overwritten: dict[str, str] = field(default_factory=dict)  # what the kernel wrote to, and in which phase
     raised: Raised | None = None
     complete: bool = False  # every rank got through forward and backward
 
@@ -45,38 +46,43 @@ class Bench:
     kernel: Any
     device: Device
     link: Link
+    remedy: str | None = None  # the code of a workaround to call it through
 
     def observe(self, problem: Problem, shapes: Mapping[str, torch.Size], variant: Variant) -> Observation:
         seen, where = Observation(problem.tensors), self.device.activate()
         differentiable = problem.named(*DIFFERENTIABLE)
         with self._charged(seen, "forward", problem, variant):
-            subject = Subject(self.kernel, problem, where)
+            subject = Subject(self.kernel, problem, where, self.remedy)
             fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
             every = fed | subject.held
             leaves = {name: every[name].requires_grad_(variant.requires_grad(name)) for name in differentiable}
-            inputs = {name: variant.lay_out(tensor) for name, tensor in fed.items()}
+            inputs = {name: variant.lay_out(name, tensor) for name, tensor in fed.items()}
             forward = variant.prepare(subject, inputs)
             with autocast(problem):
                 outputs = forward(inputs)
             self.device.synchronize()
             seen.outputs = _copy_outputs(outputs, shapes)
             seen.misshapen = dict(_misshapen(outputs, shapes, where))
+            handed = {name: (every | inputs)[name] for name in problem.operands if name not in problem.named("buffer")}
+            _note_overwritten(seen, "forward", handed, problem.tensors)
         if not self._all_ranks_go_on(seen):
             return seen
         roots = {name: outputs[name] for name in shapes if outputs[name].requires_grad and name not in every}
-        upstream = [problem.upstream(name, root.shape).to(where, root.dtype) for name, root in roots.items()]
+        due = {f"{name}.grad": problem.upstream(name, root.shape).to(root.dtype) for name, root in roots.items()}
+        upstream = {name: gradient.to(where, copy=True) for name, gradient in due.items()}
         with self._charged(seen, "backward", problem, variant):
             if roots:
-                variant.backward(list(roots.values()), upstream, leaves)
+                variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
             seen.gradients = {name: snapshot(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+            _note_overwritten(seen, "backward", handed | upstream, problem.tensors | due)
         seen.complete = self._all_ranks_go_on(seen)
         return seen
 
     @contextlib.contextmanager
     def _charged(self, seen: Observation, phase: str, problem: Problem, variant: Variant) -> Iterator[None]:
         """Whatever happens inside is the kernel's doing: an exception, a crash or a hang."""
-        self.link.enter(problem.profile.name, f"{phase} {variant.description}".strip())
+        self.link.enter(problem.profile.name, f"{phase} {variant.description}".strip(), variant.recipe)
         try:
             yield
         except NotADropInError as error:
@@ -105,6 +111,12 @@ def autocast(problem: Problem) -> contextlib.AbstractContextManager[Any]:
 
 def snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def _note_overwritten(seen: Observation, phase: str, now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> None:
+    for name, tensor in now.items():
+        if not torch.equal(tensor.detach().cpu(), before[name]):
+            seen.overwritten.setdefault(name, phase)
 
 
 def _copy_outputs(outputs: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:

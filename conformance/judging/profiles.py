@@ -6,6 +6,10 @@ from conformance.api.op import Op, Profile
 from conformance.matrix.schema import Supports
 
 
+def selected_profiles(op: Op, supports: Supports) -> list[Profile]:
+    return [profile for profile in op.profiles if profile.name not in supports.skip_profiles]
+
+
 def fit_profile(op: Op, profile: Profile, supports: Supports) -> tuple[Profile, list[str]]:
     """The profile with every setting filled in, and what `supports` made it give up."""
     settings, given_up = {**op.sizes, **op.options, **op.data, **profile.settings}, []
@@ -17,4 +21,5 @@ def fit_profile(op: Op, profile: Profile, supports: Supports) -> tuple[Profile, 
             settings[name] = value
     fitted = copy.copy(profile)
     fitted.settings = settings
+    fitted.rerun = profile.rerun or profile.name == selected_profiles(op, supports)[0].name
     return fitted, given_up

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from conformance.api.op import Op
 from conformance.errors import suggestion
 from conformance.oracle.problem import Problem
 
@@ -16,13 +17,14 @@ class NotADropInError(Exception):
 
 
 class Subject(nn.Module):
-    def __init__(self, kernel: Any, problem: Problem, device: torch.device) -> None:
+    def __init__(self, kernel: Any, problem: Problem, device: torch.device, remedy: str | None = None) -> None:
         super().__init__()
+        self.remedy = remedy
         self.problem = problem
         self.held: dict[str, Tensor] = {}  # parameters and buffers, by operand name
         self.module: nn.Module | None = None
         self.call = functools.partial(self._call, kernel)
-        if problem.op.build_module and (problem.op.call_function is None or _is_module_class(kernel)):
+        if problem.op.build_module and is_module(kernel, problem.op):
             self._build(problem.op.build_module(kernel, problem.profile), device)
             return
         for name in problem.named("parameter", "buffer"):
@@ -39,8 +41,12 @@ class Subject(nn.Module):
         op, profile = self.problem.op, self.problem.profile
         if self.module is None:
             assert op.call_function is not None
-            return op.call_function(kernel, profile, **inputs, **self.held)
-        return op.call_module(self.module, profile, **inputs) if op.call_module else self.module(*inputs.values())
+            return op.call_function(self._remedied(kernel), profile, **inputs, **self.held)
+        module = self._remedied(self.module)
+        return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
+
+    def _remedied(self, kernel: Any) -> Any:
+        return functools.partial(_compile(self.remedy), kernel) if self.remedy else kernel
 
     def _build(self, module: object, device: torch.device) -> None:
         if not isinstance(module, nn.Module):
@@ -58,13 +64,21 @@ class Subject(nn.Module):
     def _buffers_now(self) -> dict[str, Tensor]:
         """Looked up afresh, since a module may rebind a buffer rather than update it."""
         buffers = self.held if self.module is None else dict(self.module.named_buffers())
-        return {name: _find(name, "buffer", buffers) for name in self.problem.named("buffer")}
+        return {name: _find(name, "buffer", buffers).clone() for name in self.problem.named("buffer")}
 
 
-def _is_module_class(kernel: object) -> bool:
+@functools.cache
+def _compile(remedy: str) -> Any:
+    """A workaround is run from the very text that is shown to the user."""
+    namespace: dict[str, Any] = {}
+    exec(compile(remedy, "<workaround>", "exec"), namespace)
+    return namespace["safely"]
+
+
+def is_module(kernel: object, op: Op) -> bool:
     while isinstance(kernel, functools.partial):
         kernel = kernel.func
-    return isinstance(kernel, type)
+    return op.build_module is not None and (op.call_function is None or isinstance(kernel, type))
 
 
 def _find(name: str, role: str, tensors: Mapping[str, Tensor]) -> Tensor:

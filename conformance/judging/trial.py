@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from conformance.api.op import Profile
 from conformance.judging.observation import Bench, Observation
-from conformance.judging.variant import Variant
+from conformance.judging.variant import Replaced, Variant
 from conformance.oracle.compare import Error, compare
 from conformance.oracle.floor import Due, Exact, Key, compute_due, evaluate
 from conformance.oracle.precision import dtype_name
-from conformance.oracle.problem import Problem, derive_seed
+from conformance.oracle.problem import Problem
 from conformance.results.model import Failure, Measurement, ObservedDtypes
 
 Value = TypeVar("Value")
@@ -23,8 +23,8 @@ Finding = Failure | Measurement
 class RunFailedError(Exception):
     """A further run that a check asked for did not finish, on this rank or another."""
 
-    def __init__(self, seen: Observation) -> None:
-        self.seen = seen
+    def __init__(self, seen: Observation, variant: Variant) -> None:
+        self.seen, self.variant = seen, variant
 
 
 class ProfileTrial:
@@ -32,13 +32,15 @@ class ProfileTrial:
         self.bench, self.problem, self._oracle = bench, problem, oracle
         self.skipped: list[str] = []
         self.raised_later = False
+        self.check = ""  # the one under way
         self._due = None if problem.op.recover else oracle(problem)
         if self._due is None:
             outline = evaluate(problem, torch.float32, Exact())
         else:
             outline = {key: due.truth for key, due in self._due.items()}
         self.shapes = {name: value.shape for (kind, name), value in outline.items() if kind == "output"}
-        bench.device.seed(derive_seed(problem.seed, "kernel"))
+        bench.device.seed(problem.seed + 1)
+        self.true_gradients = [value for (kind, _), value in outline.items() if kind == "gradient"]
         self.first = bench.observe(problem, self.shapes, Variant())
         self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
 
@@ -51,10 +53,10 @@ class ProfileTrial:
         return self.bench.device.rank
 
     def run(self, **replaced: Tensor) -> Observation:
-        return self.run_variant(Variant(), self.problem.with_values(replaced))
+        return self.run_variant(Replaced(list(replaced), self.check), self.problem.with_values(replaced))
 
     def refuses(self, **replaced: Tensor) -> bool:
-        seen = self.bench.observe(self.problem.with_values(replaced), self.shapes, Variant())
+        seen = self.bench.observe(self.problem.with_values(replaced), self.shapes, Replaced(list(replaced), self.check))
         return seen.raised is not None and seen.raised.phase == "forward"
 
     def gather(self, value: Value) -> list[Value]:
@@ -64,7 +66,7 @@ class ProfileTrial:
         seen = self.bench.observe(problem or self.problem, self.shapes, variant)
         if not seen.complete:
             self.raised_later = True
-            raise RunFailedError(seen)
+            raise RunFailedError(seen, variant)
         return seen
 
     @cached_property
@@ -91,11 +93,21 @@ class ProfileTrial:
         return errors
 
     def failure(
-        self, message: str, tensor: str | None = None, likely: str | None = None, detail: str | None = None
+        self,
+        message: str,
+        tensor: str | None = None,
+        likely: str | None = None,
+        detail: str | None = None,
+        **recipe: Any,
     ) -> Failure:
-        return Failure(
-            message=message, profile=self.profile.name, tensor=tensor, rank=self.rank, likely=likely, detail=detail
+        place = {"profile": self.profile.name, "tensor": tensor, "rank": self.rank}
+        return Failure.model_validate(
+            {"message": message, "likely": likely, "detail": detail, "recipe": recipe} | place
         )
+
+    def wrong_values(self, key: Key, error: Error, likely: str | None, variant: Variant) -> Failure:
+        message = ", ".join(filter(None, [variant.description, f"{label(key)} {error.describe()}"]))
+        return self.failure(message, key[1], likely, look_at="values", kind=key[0], **error.bounds, **variant.recipe)
 
     def measurement(self, tensor: str, error: Error) -> Measurement:
         figures = {name: getattr(error, name) for name in ("whole", "part", "relative", "max_abs")}

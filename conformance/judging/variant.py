@@ -12,12 +12,16 @@ Forward = Callable[[Mapping[str, Tensor]], Mapping[str, Any]]
 
 
 class Variant:
-    description = ""  # completes "forward raised ..." and "output is wrong ..."
+    description = ""  # how this run differs, as in "forward <description> raised"
+    recipe: Mapping[str, Any] = {}  # the same, for the template of a repro script
 
     def requires_grad(self, name: str) -> bool:
         return True
 
-    def lay_out(self, tensor: Tensor) -> Tensor:
+    def expects_gradient(self, name: str) -> bool:
+        return self.requires_grad(name)
+
+    def lay_out(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor that the kernel gets. Not a leaf, so that the kernel may work in place."""
         return tensor.clone()
 
@@ -27,3 +31,11 @@ class Variant:
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Mapping[str, Tensor]) -> None:
         torch.autograd.backward(roots, upstream)
+
+
+class Replaced(Variant):
+    """A run that an op's own check asked for."""
+
+    def __init__(self, names: Sequence[str], check: str) -> None:
+        self.description = f"with other {' and '.join(names)}" if names else "called again"
+        self.recipe = {"own_check": check}

@@ -11,7 +11,7 @@ import torch
 from conformance.oracle.floor import Due, Key, compute_due
 from conformance.oracle.problem import Problem
 
-_LARGEST_ENTRY = 2**23  # bytes; larger references are cheap for their size
+_LARGEST_ENTRY = 2**26  # bytes
 _CAPACITY = 2**29
 
 
@@ -34,8 +34,9 @@ def cached_due(problem: Problem, op_name: str, folder: Path) -> dict[Key, Due]:
 def _fingerprint(problem: Problem, op_name: str) -> str:
     """A hash of everything that `compute_due` reads."""
     precision, profile = problem.precision, problem.profile
+    upstream = (problem.loss_scale, problem.repeated_upstream)
     rounding = (precision.working, precision.lowered is not None)
-    digest = hashlib.sha256(repr((op_name, vars(profile), problem.seed, problem.loss_scale, rounding)).encode())
+    digest = hashlib.sha256(repr((op_name, vars(profile), problem.seed, upstream, rounding)).encode())
     for name, tensor in problem.tensors.items():
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)

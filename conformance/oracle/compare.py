@@ -1,7 +1,8 @@
 """A tensor's error, as a multiple of its floor."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,15 @@ class Error:
     relative: float
     max_abs: float
     example: str  # the worst element; empty when the error is within its budget
+    rms: float = math.inf
+    limit: float = 0.0  # the root-mean-square error allowed over `elements`
+    elements: tuple[int, int] | None = None  # the worst row's span in the flat tensor, if only that row fails
+    overflows_at: float | None = None  # set if some elements may be inf
+
+    @property
+    def bounds(self) -> dict[str, Any]:
+        """What a repro script needs in order to reach the same verdict."""
+        return {"limit": self.limit, "elements": self.elements, "overflows_at": self.overflows_at}
 
     @property
     def budget_used(self) -> float:
@@ -34,6 +44,13 @@ class Error:
 
 def compare(got: Tensor, due: Due, largest: float) -> Error:
     """Judge `got`, which may be inf only where the truth reaches `largest`."""
+    error = _measure(got, due, largest)
+    if error.budget_used > 1 and (due.truth.abs() >= largest).any():
+        return replace(error, overflows_at=largest)
+    return error
+
+
+def _measure(got: Tensor, due: Due, largest: float) -> Error:
     got, truth, variance = got.double(), due.truth, due.variance
     error, plain = got - truth, got - due.fp32
     if not error.sum().isfinite():
@@ -41,25 +58,38 @@ def compare(got: Tensor, due: Due, largest: float) -> Error:
         excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
         if (wrong := ~error.isfinite() & ~excused).any():
             count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements; "
-            return Error(math.inf, math.inf, math.inf, math.inf, count + _example(got, truth, wrong.int()))
+            limit = WHOLE_LIMIT * variance[~overflows].mean().sqrt().item()
+            return Error(math.inf, math.inf, math.inf, math.inf, count + _example(got, truth, wrong.int()), limit=limit)
         error, plain = error.masked_fill(excused, 0), plain.masked_fill(excused, 0)
         variance = variance.masked_fill(excused, 0)
     squared, mean_variance = error.square(), variance.mean().item()
     if not mean_variance > 0:  # every element is excused, or there is none
         return Error(0.0, 0.0, 0.0, 0.0, "")
     whole = math.sqrt(squared.mean().item() / mean_variance)
-    part = math.sqrt((_row_means(squared) / _row_means(variance).clamp(min=mean_variance)).max().item())
+    size = _row_size(got)
+    row_variances = _row_means(variance, size).clamp(min=mean_variance)
+    worst, row = (_row_means(squared, size) / row_variances).max(0)
+    part = math.sqrt(worst.item())
     norm, distance = due.fp32.double().nan_to_num(0, 0, 0).norm().item(), plain.norm().item()
     relative = distance / norm if norm else math.inf if distance else 0.0
     fails = budget_used(whole, part) > 1
     example = _example(got, truth, squared / variance.clamp(min=mean_variance)) if fails else ""
-    return Error(whole, part, relative, plain.abs().max().item(), example)
+    limit, elements = WHOLE_LIMIT * math.sqrt(mean_variance), None
+    if fails and whole <= WHOLE_LIMIT:
+        start = min(int(row) * size, got.numel() - size)
+        limit, elements = PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size)
+    return Error(
+        whole, part, relative, plain.abs().max().item(), example, whole * math.sqrt(mean_variance), limit, elements
+    )
 
 
-def _row_means(values: Tensor) -> Tensor:
-    """Means along the last dimension, with short rows merged. A vector's elements count as rows."""
+def _row_size(values: Tensor) -> int:
+    """The last dimension, with short rows merged. A vector's elements count as rows."""
     width = values.shape[-1] if values.dim() > 1 else 1
-    size = min(width * math.ceil(_LEAST_PART / width), values.numel())
+    return min(width * math.ceil(_LEAST_PART / width), values.numel())
+
+
+def _row_means(values: Tensor, size: int) -> Tensor:
     flat = values.flatten()
     return torch.cat([flat.unfold(0, size, size).mean(1), flat[-size:].mean(0, keepdim=True)])
 

@@ -102,7 +102,8 @@ def compute_due(problem: Problem) -> dict[Key, Due]:
         finite = value.nan_to_num(0, 0, 0)
         spacing = torch.stack([ulp(finite, dtype) for dtype in problem.precision.working]).amax(0)
         scatter = sum((draw[key] - value).nan_to_num_(0, 0, 0).square_() for draw in draws) / DRAWS
-        variance = scatter + spacing.square() / 12 + (relative * finite).square() / 3
+        roundings = 1 if value.dim() else 3  # a mean rounds its sum, its count and their quotient
+        variance = scatter + roundings * spacing.square() / 12 + (relative * finite).square() / 3
         due[key] = Due(value, variance, fp32[key])
     return due
 
@@ -113,6 +114,10 @@ def evaluate(problem: Problem, dtype: torch.dtype, store: Exact) -> dict[Key, Te
     outputs = _forward(problem, dtype, store, leaves)
     upstream = {name: store.jitter(problem.upstream(name, output.shape)) for name, output in outputs.items()}
     return _backward(problem, leaves, outputs, upstream)
+
+
+def output_shapes(problem: Problem) -> dict[str, torch.Size]:
+    return {name: output.shape for name, output in _forward(problem, torch.float32, Exact(), {}).items()}
 
 
 def _draws(problem: Problem) -> list[dict[Key, Tensor]]:

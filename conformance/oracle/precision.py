@@ -55,6 +55,11 @@ class Precision:
         halves = tuple(half for half in (torch.bfloat16, torch.float16) if half in (self.a, self.b, self.lowered))
         return halves or (torch.float32,)
 
+    @property
+    def largest_operand(self) -> float:
+        """The largest number that stays finite in every working dtype."""
+        return 65280.0 if len(self.working) > 1 else torch.finfo(self.working[0]).max
+
     def output_dtypes(self, operands: Mapping[str, Tensor]) -> set[torch.dtype]:
         allowed = {self.a}
         allowed |= {torch.promote_types(self.a, operands[n].dtype) for n in self.rule.promotes_with if n in operands}

@@ -12,10 +12,11 @@ from conformance.api.op import Op, Operand, Profile
 from conformance.oracle.precision import Precision
 
 DIFFERENTIABLE = ("input", "parameter")
+RANK_STRIDE = 10_000  # between the seeds of two ranks
 
 
 def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big")
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:3], "big")
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,21 @@ class Problem:
     operands: Mapping[str, Operand]  # rounded to the cell's dtypes
     seed: int
     loss_scale: float = 1.0
+    repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
 
     @classmethod
     def draw(cls, op: Op, profile: Profile, precision: Precision, seed: int, rank: int) -> "Problem":
-        own_seed = derive_seed(seed, profile.name, rank)
+        first_seed = derive_seed(seed, profile.name)
+        own_seed = first_seed + RANK_STRIDE * rank
         operands = draw_operands(op, profile, own_seed)
         if rank:
-            shared = draw_operands(op, profile, derive_seed(seed, profile.name, 0))
+            shared = draw_operands(op, profile, first_seed)
             operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
         dtypes = {"A": precision.a, "B": precision.b}
-        rounded = {name: replace(each, value=_round(each.value, dtypes[side(each)])) for name, each in operands.items()}
+        rounded = {
+            name: replace(each, value=_round(each.value, dtypes[side(each)], precision.largest_operand))
+            for name, each in operands.items()
+        }
         return cls(op, profile, precision, rounded, own_seed)
 
     @cached_property
@@ -55,15 +61,21 @@ class Problem:
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, output))
+        generator = torch.Generator().manual_seed(self.seed + upstream_offset(output))
         if shape:
             gradient = self.profile.upstream_mean + torch.randn(tuple(shape), generator=generator)
         else:  # away from 0 and 1, which would hide a gradient that is dropped or ignored
             gradient = 1.5 + torch.rand((), generator=generator)
+        if shape and self.repeated_upstream:
+            gradient = gradient[:1].expand_as(gradient)
         gradient = gradient * self.profile.upstream_scale * self.loss_scale
         for dtype in self.precision.working:
             gradient = gradient.to(dtype)
         return gradient.float()
+
+
+def upstream_offset(output: str) -> int:
+    return 2 + derive_seed(output) % (RANK_STRIDE - 2)
 
 
 def draw_operands(op: Op, profile: Profile, seed: int) -> dict[str, Operand]:
@@ -78,9 +90,8 @@ def side(operand: Operand) -> str:
     return operand.dtype or ("B" if operand.role in ("parameter", "buffer") else "A")
 
 
-def _round(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """Finite values stay finite, so that -1e38 stands for each dtype's most negative number."""
+def _round(value: Tensor, dtype: torch.dtype, largest: float) -> Tensor:
+    """Finite values stay finite, so that fp32's most negative number stands for that of any dtype."""
     if not value.is_floating_point():
         return value
-    largest = torch.finfo(dtype).max
     return torch.where(value.isinf(), value, value.clamp(-largest, largest)).to(dtype)

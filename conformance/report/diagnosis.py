@@ -1,8 +1,10 @@
 """A failing cell, explained in a few lines."""
 
 import re
+import shlex
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 from conformance.report.grid import ranks
 from conformance.results.model import CellResult, Failure
@@ -16,8 +18,8 @@ def title(cell: CellResult) -> str:
     return " · ".join(parts)
 
 
-def diagnose(cell: CellResult) -> str:
-    """The failures that no known issue covers."""
+def diagnose(cell: CellResult, out: Path | None) -> str:
+    """The failures that no known issue covers. `out` is the folder of the results, if known."""
     heading = f"{cell.status.upper()} {title(cell)}"
     if cell.status == "error":
         return f"{heading}\n{textwrap.indent((cell.reason or '').rstrip(), '  ')}"
@@ -33,6 +35,11 @@ def diagnose(cell: CellResult) -> str:
     lines += [("likely", hint) for hint in hints[:2]]
     if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
         lines.append(("stack", textwrap.dedent(detail).rstrip()))
+    if cell.workaround:
+        code = "\n".join(line for line in cell.workaround.code.splitlines() if line)
+        lines.append(("passes", f"{cell.workaround.description}:\n{textwrap.indent(code, '  ')}"))
+    if cell.repro:
+        lines.append(("repro", shlex.join(["python", str((out or Path()) / cell.repro)])))
     width = max(9, *(len(label) for label, _ in lines))
     indent = "\n" + " " * (width + 3)
     return "\n".join([heading, *(f"  {label:<{width}} {indent.join(text.splitlines())}" for label, text in lines)])

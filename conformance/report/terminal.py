@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -22,7 +23,7 @@ def say(console: Console, text: str, style: str = "") -> None:
     console.print(Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text), style), soft_wrap=True)
 
 
-def show_results(console: Console, results: Results) -> None:
+def show_results(console: Console, results: Results, out: Path | None) -> None:
     say(console, f"{describe(results.environment)} · seed {results.seed}\n")
     drawn = [grid for grid in grids(results.cells) if not grid.absence]
     for grid in drawn:
@@ -41,7 +42,7 @@ def show_results(console: Console, results: Results) -> None:
         say(console, "Columns: dtype, then autocast. A dot means that there is no such cell.", "dim")
     say(console, "   ".join(f"{text} = {meaning}" for text, meaning in legend(shown).items()) + "\n", "dim")
     for first, *rest in group_alike([cell for cell in results.cells if cell.unexpected or cell.status == "error"]):
-        heading, _, body = diagnose(first).partition("\n")
+        heading, _, body = diagnose(first, out).partition("\n")
         say(console, heading, "bold red")
         say(console, f"{body}\n{_likewise(rest)}")
     say(console, tally(results), "bold")

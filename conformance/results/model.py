@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
@@ -55,6 +55,8 @@ class Failure(Record):
     detail: str | None = None
     fatal: bool = False
     known: str | None = None
+    # What a repro script must do and look at. It lasts only as long as the run.
+    recipe: dict[str, Any] = Field(default_factory=dict, exclude=True)
 
 
 class CheckResult(Record):
@@ -82,6 +84,12 @@ class KnownAs(Record):
     link: str | None = None
 
 
+class Workaround(Record):
+    name: str
+    description: str
+    code: str
+
+
 class CellResult(Record):
     id: str
     op: str
@@ -97,7 +105,7 @@ class CellResult(Record):
     skipped: list[str] = []
     seconds: float = 0.0
     known: list[KnownAs] | None = None
-    workaround: None = None
+    workaround: Workaround | None = None
     repro: str | None = None
 
     @property

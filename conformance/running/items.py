@@ -30,7 +30,7 @@ class CellItem(pytest.Item):
         if result.known:
             pytest.xfail(" ".join(known.reason for known in result.known))
         if result.failing or result.status == "error":
-            pytest.fail(diagnose(result), pytrace=False)
+            pytest.fail(diagnose(result, self.runner.plan.settings.out), pytrace=False)
         if result.status != "pass":
             pytest.skip(f"{result.status}: {result.reason}")
 
@@ -95,9 +95,9 @@ class CellPlugin:
 
 
 def _plan_from_options(config: pytest.Config) -> Plan:
-    settings = Settings(
-        config.getoption("conformance_seed"), config.getoption("conformance_timeout") or DEFAULT_TIMEOUT
-    )
+    out = config.cache.mkdir("conformance") if hasattr(config, "cache") else None
+    timeout = config.getoption("conformance_timeout") or DEFAULT_TIMEOUT
+    settings = Settings(config.getoption("conformance_seed"), timeout, out=out)
     try:
         matrix = load_matrix(Path(config.getoption("conformance_matrix")))
         launcher = Launcher()

@@ -24,6 +24,8 @@ class Settings:
     seed: int = 0
     timeout: float = DEFAULT_TIMEOUT
     isolate: bool = True
+    advise: bool = True  # look for workarounds, and write repro scripts
+    out: Path | None = None  # the folder that repro scripts go under
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,23 @@
-"""Running cells, one at a time, on warm groups of workers."""
+"""Running cells, one at a time, with a workaround and a repro for those that fail."""
 
+import contextlib
 import time
-from typing import Any
+from dataclasses import replace
 
+from conformance.advice.excerpt import NotLiftableError
+from conformance.advice.facts import Facts
+from conformance.advice.remedies import remedies
+from conformance.advice.repro import failure_to_show, render_repro, repro_path
+from conformance.errors import UsageError
 from conformance.matrix.cell import Cell
 from conformance.matrix.known_issues import mark_known
-from conformance.results.model import CellResult
+from conformance.results.files import write_atomically
+from conformance.results.model import CellResult, Failure, Workaround
 from conformance.running.plan import Plan
 from conformance.running.verdict import decide, result_of
-from conformance.workers.group import Group, Outcome
-from conformance.workers.messages import JudgeCell, LocalLink
-
-_MOST_WARM_GROUPS = 4
+from conformance.workers.group import Outcome
+from conformance.workers.messages import Ask, JudgeCell, LocalLink
+from conformance.workers.pool import Pool
 
 
 class Runner:
@@ -19,42 +25,60 @@ class Runner:
         self.plan = plan
         self._cache = plan.scratch / "references"
         self._cache.mkdir(exist_ok=True)
-        self._groups: dict[tuple[Any, ...], Group] = {}  # the least recently used first
+        self._pool = Pool(plan.servers, plan.scratch, plan.settings.timeout)
 
     def run(self, cell: Cell) -> CellResult:
         if cell in self.plan.settled:
             return result_of(cell, *self.plan.settled[cell])
-        started, kernel = time.monotonic(), self.plan.kernel_of(cell)
-        job = JudgeCell(cell, self.plan.ops[cell.op], kernel, self.plan.settings.seed, str(self._cache))
-        in_process = not self.plan.settings.isolate and cell.world_size == 1
-        result = decide(cell, kernel, self._run_here(job) if in_process else self._run_in_group(job))
-        result.seconds = round(time.monotonic() - started, 3)
+        started, kernel, settings = time.monotonic(), self.plan.kernel_of(cell), self.plan.settings
+        job = JudgeCell(cell, self.plan.ops[cell.op], kernel, settings.seed, str(self._cache))
+        in_process = not settings.isolate and cell.world_size == 1
+        result = decide(cell, kernel, _judge_here(job) if in_process else self._pool.request(job, job))
         mark_known(result, self.plan.known_issues)
+        if result.failing and settings.advise:
+            self._advise(job, result)
+        result.seconds = round(time.monotonic() - started, 3)
         return result
 
     def close(self) -> None:
-        while self._groups:
-            self._groups.popitem()[1].close()
+        self._pool.close()
 
-    def _run_in_group(self, job: JudgeCell) -> Outcome:
-        cell, kernel = job.cell, job.kernel
-        # Kernels from different modules never share a process: importing one may patch torch.
-        key = (kernel.env, kernel.source and (kernel.source.folder, kernel.source.module), cell.device, cell.world_size)
-        group = self._groups.pop(key, None)
-        if group is None or not group.alive:
-            if group:
-                group.close()
-            if len(self._groups) >= _MOST_WARM_GROUPS:
-                self._groups.pop(next(iter(self._groups))).close()
-            group = Group(self.plan.servers[kernel.env], self.plan.scratch, cell.device, cell.world_size)
-        self._groups[key] = group
-        outcome = group.request(job, self.plan.settings.timeout)
-        # After an exception a device or a process group may be left in any state.
-        if outcome.mishap or any(report.raised for report in outcome.reports):
-            self._groups.pop(key).close()
-        return outcome
+    def _advise(self, job: JudgeCell, result: CellResult) -> None:
+        failure = failure_to_show(result)
+        facts = self._pool.request(job, Ask("describe_failure", (job, failure.profile))).answer
+        if facts is None:
+            return
+        result.repro = self._write_repro(job, result, failure, facts)
+        # Each attempt on a kernel that hangs would cost the whole timeout again.
+        if result.status != "timeout" and self.plan.settings.isolate:
+            result.workaround = self._find_workaround(replace(job, first_profile=failure.profile), result, facts)
 
-    def _run_here(self, job: JudgeCell) -> Outcome:
-        from conformance.judging.judge import judge_cell  # imports torch
+    def _write_repro(self, job: JudgeCell, result: CellResult, failure: Failure, facts: Facts) -> str | None:
+        if (out := self.plan.settings.out) is not None:
+            # The verdict matters more than its script; a full disk is reported when the results are written.
+            with contextlib.suppress(NotLiftableError, UsageError, OSError):
+                script = render_repro(result, failure, facts, job.kernel.env, self.plan.settings.timeout)
+                path = repro_path(result.id)
+                (out / path).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(out / path, script)
+                return path
+        return None
 
-        return Outcome(list(judge_cell(job, 0, LocalLink())))
+    def _find_workaround(self, job: JudgeCell, result: CellResult, facts: Facts) -> Workaround | None:
+        for remedy in remedies(result, facts):
+            attempt = replace(job, remedy=remedy.code)
+            outcome = self._pool.request(attempt, attempt)
+            # A refusal is no cure, though it would not fail the cell.
+            if not any(report.refused for report in outcome.reports):
+                verdict = decide(job.cell, job.kernel, outcome)
+                if verdict.status == "pass":
+                    return remedy
+                if verdict.status == "timeout":
+                    break
+        return None
+
+
+def _judge_here(job: JudgeCell) -> Outcome:
+    from conformance.judging.judge import judge_cell  # imports torch
+
+    return Outcome(list(judge_cell(job, 0, LocalLink())))

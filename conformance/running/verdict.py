@@ -81,7 +81,12 @@ def _record_mishap(result: CellResult, mishap: Mishap) -> None:
     # A check that did not see every profile has not passed.
     result.checks = {name: check for name, check in result.checks.items() if check.failures}
     failure = Failure(
-        message=mishap.message, profile=mishap.profile, rank=mishap.rank, detail=mishap.detail, fatal=True
+        message=mishap.message,
+        profile=mishap.profile,
+        rank=mishap.rank,
+        detail=mishap.detail,
+        fatal=True,
+        recipe=dict(mishap.recipe or {}),
     )
     _add_failure(result, "runs", failure)
 

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -24,6 +25,7 @@ class Mishap:
     rank: int
     profile: str | None
     bad_input: bool = False
+    recipe: Mapping[str, Any] | None = None
 
 
 @dataclass
@@ -135,7 +137,9 @@ class Supervision:
         stage = self.stages[rank]
         who = f"rank {rank}" if len(self.workers) > 1 else "the worker"
         if stage.activity:
-            return Mishap(status, f"{who} {what}, in {stage.activity}", detail, rank, stage.profile)
+            return Mishap(
+                status, f"{who} {what}, in {stage.activity}", detail, rank, stage.profile, recipe=stage.recipe
+            )
         # Memory that a kernel corrupts may bring the process down only after the kernel has returned.
         if status == "crash" and self.spent["kernel"] and stage.profile:
             return Mishap(status, f"{who} {what}, after the kernel returned", detail, rank, stage.profile)

@@ -17,6 +17,8 @@ _BOOTSTRAP = (
     "from conformance.workers.server import main; main(int(sys.argv[1]), sys.argv[2])"
 )
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# glibc would hand each large tensor's pages back to the system, and fault them in again for the next.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
 
 
@@ -52,7 +54,7 @@ class Launcher:
             listener.listen(128)
             return subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, str(listener.fileno()), str(self.scratch), *search_path],
-                env={**os.environ, **_ONE_THREAD, "PYTHONHASHSEED": "0", **env},
+                env={**os.environ, **_ONE_THREAD, **_KEEP_FREED_MEMORY, "PYTHONHASHSEED": "0", **env},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

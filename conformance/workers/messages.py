@@ -1,5 +1,6 @@
 """What a supervisor and its workers say to each other. Nothing here needs torch to unpickle."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -21,7 +22,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Ask:
-    """Call a function of `conformance.judging.survey`."""
+    """Call one of the functions that a worker offers."""
 
     question: str
     arguments: tuple[Any, ...]
@@ -34,12 +35,15 @@ class JudgeCell:
     kernel: Kernel
     seed: int
     cache: str
+    remedy: str | None = None  # a workaround's code; the job then stops at its first failure
+    first_profile: str | None = None  # the one to start with
 
 
 @dataclass(frozen=True)
 class Stage:
     profile: str | None
     activity: str | None  # what the kernel is doing; None while the suite is at work
+    recipe: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Link(Protocol):
 
     world_size: int
 
-    def enter(self, profile: str | None, activity: str | None) -> None: ...
+    def enter(self, profile: str | None, activity: str | None, recipe: Mapping[str, Any] | None = None) -> None: ...
 
     def gather(self, value: Value, trouble: str | None) -> list[Value]: ...
 
@@ -87,7 +91,7 @@ class LocalLink:
 
     world_size = 1
 
-    def enter(self, profile: str | None, activity: str | None) -> None:
+    def enter(self, profile: str | None, activity: str | None, recipe: Mapping[str, Any] | None = None) -> None:
         """There is nobody to tell."""
 
     def gather(self, value: Value, trouble: str | None) -> list[Value]:

@@ -8,19 +8,28 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from conformance.errors import UsageError
 from conformance.judging import survey
+from conformance.judging.describe import describe_failure
 from conformance.judging.devices import device_named, pin_global_state
 from conformance.judging.judge import judge_cell
 from conformance.workers.messages import Ask, Done, Gather, JudgeCell, Stage, Start, SuiteFault
 
 Value = TypeVar("Value")
+_QUESTIONS: dict[str, Callable[..., object]] = {
+    "summarise_op": survey.summarise_op,
+    "kernel_absence": survey.kernel_absence,
+    "device_absences": survey.device_absences,
+    "describe_environment": survey.describe_environment,
+    "describe_failure": describe_failure,
+}
 
 
 class SupervisedLink:
@@ -29,8 +38,8 @@ class SupervisedLink:
     def __init__(self, line: Connection, world_size: int) -> None:
         self.line, self.world_size = line, world_size
 
-    def enter(self, profile: str | None, activity: str | None) -> None:
-        self.line.send(Stage(profile, activity))
+    def enter(self, profile: str | None, activity: str | None, recipe: Mapping[str, Any] | None = None) -> None:
+        self.line.send(Stage(profile, activity, recipe))
 
     def gather(self, value: Value, trouble: str | None) -> list[Value]:
         if self.world_size == 1:
@@ -51,7 +60,7 @@ def serve(line: Connection) -> None:
                 rank, link.world_size = request.rank, request.world_size
                 _start(request)
             elif isinstance(request, Ask):
-                answer = getattr(survey, request.question)(*request.arguments)
+                answer = _QUESTIONS[request.question](*request.arguments)
             else:
                 for report in judge_cell(request, rank, link):
                     line.send(report)

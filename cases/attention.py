@@ -1,0 +1,96 @@
+"""torch.nn.functional.scaled_dot_product_attention. The values and an additive mask are the B tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance import DtypeRule, Op, Operand, Profile, Store
+
+
+def inputs(p: Profile) -> dict[str, Operand]:
+    query = p.std * torch.randn(p.batch, p.heads, p.queries, p.head_size)
+    key, value = torch.randn(2, p.batch, p.heads, p.keys, p.head_size)
+    # With no scores of its own, a wholly masked row is uniform whether or not the fill swallows the scores.
+    query[..., : p.masked_rows, :] = 0
+    operands = {"query": Operand(query), "key": Operand(p.std * key), "value": Operand(p.mean + value, dtype="B")}
+    visible = torch.rand(p.batch, 1, p.queries, p.keys) < 0.6
+    visible[..., -1] = True
+    visible[..., 1::2, : p.keys // 2] = False  # left padding, which hides whole blocks
+    visible[..., : p.masked_rows, :] = False
+    if p.attn_mask == "boolean":
+        operands["attn_mask"] = Operand(visible, "constant")
+    if p.attn_mask == "additive":
+        bias = torch.randint(-8, 8, visible.shape) / 4  # exact in half precision
+        operands["attn_mask"] = Operand(torch.where(visible, bias, float(p.fill)), "constant", "B")
+    return operands
+
+
+def reference(p: Profile, store: Store, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = 0) -> Tensor:
+    scores = query @ key.mT * (p.scale or p.head_size**-0.5)
+    if p.is_causal and p.attn_mask == "none":
+        attn_mask = torch.ones(p.queries, p.keys, dtype=torch.bool).tril()
+    if torch.is_tensor(attn_mask) and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0, -torch.inf)
+    masked = scores.detach() + attn_mask
+    exponentials = (masked - masked.amax(-1, keepdim=True)).exp()
+    weights = (exponentials / exponentials.sum(-1, keepdim=True)).nan_to_num()  # a row with no key gives zeros
+    output = store(store(weights) @ value)
+    # Zero, with the gradient of fused kernels: dS = P (dP - delta), where delta comes from the rounded output.
+    moved = weights * store(scores - scores.detach())
+    return output.add(moved @ value.detach() - moved.sum(-1, keepdim=True) * output.detach())
+
+
+def call_function(kernel: Any, p: Profile, query: Tensor, key: Tensor, value: Tensor, **mask: Tensor) -> Any:
+    causal = {"is_causal": True} if p.is_causal and not mask else {}
+    return kernel(query, key, value, **mask, **causal, **({"scale": p.scale} if p.scale else {}))
+
+
+OP = Op(
+    stock="torch.nn.functional:scaled_dot_product_attention",
+    inputs=inputs,
+    reference=reference,
+    call_function=call_function,
+    dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
+    sizes={"batch": 2, "heads": 3, "queries": 24, "keys": 24, "head_size": 16},
+    options={"is_causal": False, "attn_mask": "none", "scale": None},
+    data={"mean": 0.0, "std": 1.0, "masked_rows": 0, "fill": "-inf"},
+    profiles=[
+        Profile("typical"),
+        Profile("causal", is_causal=True, rerun=True, finds="the causal mask misplaced"),
+        Profile("causal_cross", is_causal=True, queries=9, finds="the causal mask aligned to the last key"),
+        Profile("odd", batch=1, queries=67, keys=131, scale=0.4, finds="a ragged last block, or scale ignored"),
+        Profile("boolean", attn_mask="boolean", keys=150, batch=1, finds="the mask inverted, or a block with no key"),
+        Profile("additive", attn_mask="additive", rerun=True, finds="the mask scaled, or read as a boolean"),
+        Profile("empty_rows", attn_mask="boolean", masked_rows=2, finds="a row with no key giving NaN, or attending"),
+        Profile("rows_at_inf", attn_mask="additive", masked_rows=2, finds="a row at -inf giving NaN"),
+        Profile("rows_at_1e9", attn_mask="additive", masked_rows=2, fill=-1e9, finds="logsumexp swallowed by the fill"),
+        Profile(
+            "rows_at_min",
+            attn_mask="additive",
+            masked_rows=2,
+            fill=-3.4028234e38,
+            finds="the fill overflowing, or swallowing logsumexp",
+        ),
+        Profile("sharp", std=6, head_size=64, finds="scores rounded to half precision, or exp overflowing"),
+        Profile(
+            "long",
+            batch=1,
+            heads=1,
+            queries=16,
+            keys=8192,
+            std=0.3,
+            mean=1,
+            finds="sums over the keys kept in half precision",
+        ),
+        Profile(
+            "tall",
+            batch=1,
+            heads=1,
+            queries=8192,
+            keys=16,
+            upstream_mean=1,
+            finds="key and value gradients summed in half precision",
+        ),
+    ],
+)

@@ -1,0 +1,39 @@
+"""torch.nn.functional.log_softmax, or nn.LogSoftmax."""
+
+import torch
+from torch import Tensor
+
+from conformance import DtypeRule, Op, Profile
+
+from ._softmax import log_probabilities
+
+
+def inputs(p: Profile) -> dict[str, Tensor]:
+    x = p.mean + p.std * torch.randn(*[3] * (p.dims - 2), p.rows, p.width)
+    x[..., : int(p.masked * p.width)] = -torch.inf
+    return {"input": x.movedim(-1, p.dim).contiguous()}
+
+
+OP = Op(
+    stock="torch.nn.functional:log_softmax",
+    inputs=inputs,
+    reference=lambda p, store, input: log_probabilities(store, input, p.dim),
+    call_function=lambda kernel, p, input: kernel(input, dim=p.dim),
+    build_module=lambda kernel, p: kernel(dim=p.dim),
+    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "fp32"}),
+    sizes={"rows": 37, "width": 96},
+    options={"dim": -1, "dims": 2},
+    data={"mean": 0.0, "std": 2.0, "masked": 0.0},
+    profiles=[
+        Profile("typical"),
+        Profile("first_dim", dim=0, finds="dim ignored"),
+        Profile("middle_dim", rows=7, dim=1, dims=3, rerun=True, finds="dim ignored"),
+        Profile("odd", rows=5, width=1031, finds="a ragged last block"),
+        Profile("narrow", rows=256, width=3, mean=-20, finds="a block padded with zeros rather than -inf"),
+        Profile("confident", std=30, finds="exp overflowing, or the log of a probability that underflowed"),
+        Profile("offset", mean=100.2, finds="exp overflowing, or logsumexp rounded"),
+        Profile("masked", width=2048, rows=5, masked=0.75, finds="-inf turning into NaN"),
+        Profile("flat", rows=2, width=70000, std=0.001, upstream_mean=0.5, finds="a row's sum kept in half precision"),
+        Profile("many_rows", rows=66000, width=4, finds="a 16-bit row count"),
+    ],
+)

@@ -1,0 +1,39 @@
+"""torch.nn.functional.mse_loss, or nn.MSELoss. The target is the B tensor, and gets a gradient too."""
+
+import torch
+from torch import Tensor
+
+from conformance import DtypeRule, Op, Operand, Profile, Store
+
+from ._losses import LOSS_POLICY, reduce
+
+
+def inputs(p: Profile) -> dict[str, Operand]:
+    target = p.mean + torch.randn(p.rows, p.width)
+    return {"input": Operand(target + p.gap * torch.randn_like(target)), "target": Operand(target, dtype="B")}
+
+
+def reference(p: Profile, store: Store, input: Tensor, target: Tensor) -> Tensor:
+    return reduce(store(input - target).square(), p.reduction)
+
+
+OP = Op(
+    stock="torch.nn.functional:mse_loss",
+    inputs=inputs,
+    reference=reference,
+    call_function=lambda kernel, p, input, target: kernel(input, target, reduction=p.reduction),
+    build_module=lambda kernel, p: kernel(reduction=p.reduction),
+    dtypes=DtypeRule(autocast=LOSS_POLICY, loss=True),
+    sizes={"rows": 37, "width": 29},
+    options={"reduction": "mean"},
+    data={"mean": 0.0, "gap": 1.0},
+    profiles=[
+        Profile("typical"),
+        Profile("per_element", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),
+        Profile("sum", reduction="sum", finds="the reduction ignored"),
+        Profile("close", mean=100.2, gap=0.25, finds="the target rounded, or the square expanded so that it cancels"),
+        Profile("far", gap=150, finds="squares overflowing fp16"),
+        Profile("large_sum", gap=20, reduction="sum", finds="the sum overflowing fp16"),
+        Profile("million", rows=1, width=1_000_003, finds="the sum, or 1 / count, kept in half precision"),
+    ],
+)
