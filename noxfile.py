@@ -37,7 +37,13 @@ def conformance(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the suite's own tests. Arguments after -- go to pytest."""
-    session.run(python(session), "-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile", *session.posargs)
+    session.run(python(session), "-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs)
+
+
+@nox.session
+def score(session: nox.Session) -> None:
+    """Print the catch rate and the false-alarm rate on the zoo."""
+    session.run(python(session), "-m", "tests.score", *session.posargs)
 
 
 @nox.session

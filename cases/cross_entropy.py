@@ -59,6 +59,7 @@ OP = Op(
         Profile(
             "confident", std=1, margin=9, reduction="none", finds="logsumexp rounded, so that a small loss cancels"
         ),
+        Profile("negative", mean=-120, classes=3, finds="a maximum that starts at 0, or a block padded with 0"),
         Profile("extreme", mean=80, std=30, reduction="none", finds="exp overflowing, or a probability underflowing"),
         Profile(
             "many_classes",

@@ -29,7 +29,7 @@ OP = Op(
         Profile("first_dim", dim=0, finds="dim ignored"),
         Profile("middle_dim", rows=7, dim=1, dims=3, rerun=True, finds="dim ignored"),
         Profile("odd", rows=5, width=1031, finds="a ragged last block"),
-        Profile("narrow", rows=256, width=3, mean=-20, finds="a block padded with zeros rather than -inf"),
+        Profile("narrow", rows=256, width=3, mean=-120, finds="a maximum that starts at 0, or a block padded with 0"),
         Profile("confident", std=30, finds="exp overflowing, or the log of a probability that underflowed"),
         Profile("offset", mean=100.2, finds="exp overflowing, or logsumexp rounded"),
         Profile("masked", width=2048, rows=5, masked=0.75, finds="-inf turning into NaN"),

@@ -80,6 +80,7 @@ OP = Op(
             reduction="none",
             finds="one frame, or an empty target, mishandled",
         ),
+        Profile("negative", mean=-120, finds="a maximum that starts at 0, or a block padded with 0"),
         Profile("confident", std=10, mean=80, finds="exp overflowing, or log-probabilities rounded"),
         Profile(
             "many_classes",

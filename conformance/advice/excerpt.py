@@ -3,7 +3,10 @@
 import ast
 import copy
 import functools
+from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 
 class NotLiftableError(Exception):
@@ -13,8 +16,8 @@ class NotLiftableError(Exception):
 class Excerpt:
     """Collects definitions, each after those that it uses."""
 
-    def __init__(self, case_file: Path, store_name: str) -> None:
-        self.case_file, self.store_name = case_file, store_name
+    def __init__(self, case_file: Path, store_name: str, settings: Mapping[str, Any]) -> None:
+        self.case_file, self._plain = case_file, _Plain(store_name, settings)
         self.imports: dict[str, None] = {}
         self.definitions: dict[str, None] = {}
         self._visited: set[tuple[Path, str]] = set()
@@ -64,7 +67,7 @@ class Excerpt:
             self.imports[ast.unparse(statement)] = None
 
     def _include(self, statement: ast.stmt, file: Path) -> None:
-        plain = ast.fix_missing_locations(_Plain(self.store_name).visit(copy.deepcopy(statement)))
+        plain = ast.fix_missing_locations(self._plain.visit(copy.deepcopy(statement)))
         for node in ast.walk(plain):
             if isinstance(node, ast.Name):
                 self.name(node.id, file)
@@ -72,10 +75,33 @@ class Excerpt:
 
 
 class _Plain(ast.NodeTransformer):
-    """Removes annotations, `Operand(...)` wrappers and the store, which only the suite has a use for."""
+    """Removes annotations, `Operand(...)` wrappers, the store, and the branches that this profile does not take."""
 
-    def __init__(self, store_name: str) -> None:
-        self.store_name = store_name
+    def __init__(self, store_name: str, settings: Mapping[str, Any]) -> None:
+        self.store_name, self.profile = store_name, SimpleNamespace(**settings)
+
+    def visit_If(self, node: ast.If) -> Any:
+        self.generic_visit(node)
+        holds = self._holds(node.test)
+        return node if holds is None else node.body if holds else node.orelse
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        return self.visit_If(node)  # type: ignore[arg-type]
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        super().generic_visit(node)
+        if getattr(node, "body", None) == []:
+            node.body = [ast.Pass()]  # type: ignore[attr-defined]
+        return node
+
+    def _holds(self, test: ast.expr) -> bool | None:
+        """The value of a condition that reads only the profile's settings."""
+        if any(isinstance(node, ast.Call) for node in ast.walk(test)) or "p." not in ast.unparse(test):
+            return None
+        try:
+            return bool(eval(ast.unparse(test), {"__builtins__": {}, "p": self.profile}))
+        except (NameError, AttributeError, TypeError):
+            return None
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)

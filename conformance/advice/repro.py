@@ -57,7 +57,7 @@ def remove_old_repros(out: Path, keep: set[str]) -> None:
 def render_repro(cell: CellResult, failure: Failure, facts: Facts, env: Env, timeout: float) -> str:
     """Raises NotLiftableError for a case module that cannot be copied from."""
     recipe = defaultdict(lambda: None, failure.recipe)
-    excerpt = Excerpt(Path(facts.case_file), facts.store_name)
+    excerpt = Excerpt(Path(facts.case_file), facts.store_name, facts.settings)
     fields = ["inputs", *(["build_module", "call_module"] if facts.is_module else ["call_function"])]
     if recipe["look_at"] == "values":
         fields += ["reference", "recover"]

@@ -33,7 +33,7 @@ GENERAL = {
     "strided": Check(strided.judge),
     "second_backward": Check(autograd_modes.second_backward),
     "loss_scale": Check(loss_scale.judge, "a complete run"),
-    "no_grad": Check(autograd_modes.no_grad),
+    "no_grad": Check(autograd_modes.no_grad, "a complete run"),
     "frozen": Check(autograd_modes.frozen),
     "checkpoint": Check(autograd_modes.checkpointed),
     "ranks": Check(ranks.judge),

@@ -84,7 +84,10 @@ def second_backward(trial: ProfileTrial) -> list[Finding]:
         raise
 
 
-def no_grad(trial: ProfileTrial) -> list[Finding]:
+def no_grad(trial: ProfileTrial) -> list[Finding] | None:
+    # An inference path can drop any one option, so each profile that sets one is run.
+    if not trial.profile.rerun and trial.problem.op.options.items() <= trial.profile.settings.items():
+        return None
     return rerun(trial, NoGrad(), "the inference path differs from the training path")
 
 

@@ -14,7 +14,6 @@ _FIRST_SCALE = 65536.0  # GradScaler's
 _LARGEST_GRADIENT = 8192
 _LARGEST_UPSTREAM = 4096
 _LARGEST_SCALAR_UPSTREAM = 49152
-_NEARLY_SUBNORMAL = 2.0**-12
 
 
 class Scaled(Variant):
@@ -25,9 +24,8 @@ class Scaled(Variant):
 
 def judge(trial: ProfileTrial) -> list[Finding] | None:
     in_fp16 = torch.float16 in trial.problem.precision.working
-    # Subnormal gradients hide faults, so any profile that has them is run with a scale too.
-    underflows = in_fp16 and any(0 < each.abs().mean() < _NEARLY_SUBNORMAL for each in trial.true_gradients)
-    if not (trial.profile.rerun or any(trial.gather(underflows))):
+    # In fp16 any profile may have gradients that are subnormal without a scale, or sums that overflow with one.
+    if not (trial.profile.rerun or (in_fp16 and not trial.problem.op.recover)):
         return None
     scale = _scale_that_fits_fp16(trial) if in_fp16 else _FIRST_SCALE
     problem, variant = replace(trial.problem, loss_scale=scale), Scaled(scale)

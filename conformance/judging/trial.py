@@ -18,6 +18,7 @@ from conformance.results.model import Failure, Measurement, ObservedDtypes
 
 Value = TypeVar("Value")
 Finding = Failure | Measurement
+_NEARLY_SUBNORMAL = 2.0**-10  # in fp16
 
 
 class RunFailedError(Exception):
@@ -80,7 +81,7 @@ class ProfileTrial:
         if recover := problem.op.recover:
             due = compute_due(problem.with_values(recover(problem.profile, seen)))
         else:
-            due = self._due if self._due and problem is self.problem else self._oracle(problem)
+            due = self._due_for(problem)
         errors = {}
         for (kind, name), expected in due.items():
             if kind == "output":
@@ -91,6 +92,20 @@ class ProfileTrial:
                 got = seen.gradients.get(name, torch.zeros_like(operand))  # None is autograd's way to say zero
                 errors[kind, name] = compare(got, expected, problem.precision.largest_gradient(operand.dtype))
         return errors
+
+    def _due_for(self, problem: Problem) -> dict[Key, Due]:
+        if self._due and problem is self.problem:
+            return self._due
+        # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
+        if self._due and problem.loss_scale != 1 and not self._underflows():
+            return {
+                key: due.times(problem.loss_scale) if key[0] == "gradient" else due for key, due in self._due.items()
+            }
+        return self._oracle(problem)
+
+    def _underflows(self) -> bool:
+        in_fp16 = torch.float16 in self.problem.precision.working
+        return in_fp16 and any(0 < each.abs().mean() < _NEARLY_SUBNORMAL for each in self.true_gradients)
 
     def failure(
         self,

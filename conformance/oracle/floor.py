@@ -25,6 +25,9 @@ class Due:
     variance: Tensor  # the floor, squared, per element
     fp32: Tensor  # the reference in fp32
 
+    def times(self, scale: float) -> "Due":
+        return Due(self.truth * scale, self.variance * scale**2, self.fp32 * scale)
+
 
 class Exact:
     """The `Store` of a reference that rounds nothing."""

@@ -26,7 +26,7 @@ class Problem:
     precision: Precision
     operands: Mapping[str, Operand]  # rounded to the cell's dtypes
     seed: int
-    loss_scale: float = 1.0
+    loss_scale: float = 1.0  # a power of two
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
 
     @classmethod
@@ -68,10 +68,10 @@ class Problem:
             gradient = 1.5 + torch.rand((), generator=generator)
         if shape and self.repeated_upstream:
             gradient = gradient[:1].expand_as(gradient)
-        gradient = gradient * self.profile.upstream_scale * self.loss_scale
+        gradient = gradient * self.profile.upstream_scale
         for dtype in self.precision.working:
             gradient = gradient.to(dtype)
-        return gradient.float()
+        return gradient.float() * self.loss_scale
 
 
 def upstream_offset(output: str) -> int:

@@ -105,7 +105,7 @@ class DropsRaggedRows(Linear):
         return super().weight_grad(grad[:rows], x[:rows])
 
 
-@faulty("linear", "grad_dtype", autocast="bf16")
+@faulty("linear", "grad_dtype", dtype="bf16+fp32")
 @drop_in
 class GradsInOutputDtype(Linear):
     """Returns every gradient in the output's dtype."""

@@ -21,6 +21,10 @@ class Specimen:
         return f"{self.module}:{self.name}"
 
     @property
+    def cell(self):
+        return {"dtype": self.dtype, "autocast": self.autocast, "world_size": self.world_size}
+
+    @property
     def id(self):
         return f"{self.op}-{self.name}"
 

@@ -142,11 +142,14 @@ class ScalesSavedGradient(RNNTLoss):
 
 @faulty("rnnt_loss", "padding")
 @as_function
-class MaskedByProduct(RNNTLoss):
-    """Padding is cleared by multiplying by zero, so NaN or inf there reaches the gradient."""
+class PaddingKeepsStaleGradient(RNNTLoss):
+    """The gradient's buffer is not cleared, so a small leftover stays in the padding."""
 
     def load(self, logits, inside):
-        return logits.float() * inside
+        loaded = logits.to(torch.float32, copy=True)
+        if loaded.requires_grad:
+            loaded.register_hook(lambda grad: torch.where(inside, grad, 1e-9))
+        return loaded.masked_fill(~inside, 0)
 
 
 @faulty("rnnt_loss", "bad_lengths")

@@ -1,0 +1,1 @@
+"""Scores the suite, and two common ways of testing kernels, on the zoo."""

@@ -1,0 +1,102 @@
+"""Two ways to drive the suite: as a user does, and, to save start-up time, through one shared fork server."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from conformance.matrix.expand import parse_filters
+from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.running.plan import Settings, make_plan
+from conformance.running.runner import Runner
+
+ROOT = Path(__file__).parents[1]
+
+
+class Lab:
+    def __init__(self, launcher):
+        self.launcher = launcher
+
+    def plan(self, matrix, seed=0, timeout=120, out=None, **axes):
+        filters = parse_filters({axis: [str(value)] for axis, value in axes.items() if value is not None})
+        return make_plan(matrix, filters, Settings(seed, timeout, advise=out is not None, out=out), self.launcher)
+
+    def run(self, matrix, share=slice(None), **settings):
+        plan = self.plan(matrix, **{"device": "cpu", **settings})
+        with contextlib.closing(Runner(plan)) as runner:
+            return [runner.run(cell) for cell in plan.cells[share]]
+
+    def cells(self, op, target, supports=None, **settings):
+        return self.run(single_kernel_matrix(op, target, supports and json.dumps(supports)), **settings)
+
+    def cell(self, op, target, supports=None, **settings):
+        (result,) = self.cells(
+            op, target, supports, **{"dtype": "fp32", "autocast": "off", "world_size": 1, **settings}
+        )
+        return result
+
+    def stock(self, op, **settings):
+        return self.run(load_matrix(ROOT / "matrix.yaml"), op=op, **{"world_size": 1, **settings})
+
+
+class Project:
+    """A user's folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {**os.environ, "PYTHONPATH": str(ROOT)}
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def norm(self, body, preamble=""):
+        """A layer_norm kernel that runs `body` and then, unless that returns, gives the sound `y`."""
+        source = f"""\
+import os, signal, sys, time
+import torch
+{textwrap.dedent(preamble)}
+
+def norm(x, shape, weight=None, bias=None, eps=1e-5):
+    wide = [None if t is None else t.float() for t in (weight, bias)]
+    y = torch.nn.functional.layer_norm(x.float(), shape, *wide, eps).to(x.dtype)
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+{textwrap.indent(textwrap.dedent(body), "    ")}
+    return y
+"""
+        return f"{self.write('kernels.py', source)}:norm"
+
+    def start(self, *arguments, module="conformance", **options):
+        command = [sys.executable, "-m", module, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, **{"cwd": self.folder, "env": self.env, **pipes, **options})
+
+    def run(self, *arguments, **options):
+        with self.start(*arguments, **options) as process:
+            stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def script(self, path):
+        """Run a repro script, which must manage without the suite."""
+        assert "import conformance" not in (text := (self.folder / path).read_text())
+        assert "from conformance" not in text
+        return subprocess.run([sys.executable, path], cwd=self.folder, capture_output=True, text=True, check=False)
+
+    def results(self, folder="reports/latest"):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not JSON")
+
+        return json.loads((self.folder / folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def failed_checks(result):
+    return {name for name, _ in result.failures()}
+
+
+def messages(result):
+    return "\n".join(failure.message for _, failure in result.failures())

@@ -1,0 +1,117 @@
+"""Workarounds that really pass, and repro scripts that really tell broken from fixed."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+
+from conformance.advice.repro import failure_to_show, remove_old_repros, repro_path
+from conformance.matrix.load import load_matrix
+
+from .zoo.registry import specimens
+
+# One planted fault for each op, and one for each check.
+FAULTY = sorted(
+    {*{each.op: each for each in specimens() if each.check in ("forward", "backward")}.values()}
+    | {*{each.check: each for each in specimens() if each.check}.values()},
+    key=lambda each: each.id,
+)
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Run a one-process script without paying for another import of torch. Gives its exit status and output."""
+
+    def run(path):
+        monkeypatch.setattr(sys, "path", [*sys.path])
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except SystemExit as exit:
+            return exit.code, capsys.readouterr().out
+        except Exception as error:
+            return 1, f"raised {error}"
+
+    return run
+
+
+@pytest.mark.parametrize("kernel", FAULTY, ids=lambda each: each.id)
+def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel):
+    result = lab.cell(kernel.op, kernel.target, out=project.folder, **kernel.cell)
+    script = project.folder / result.repro
+
+    def run():
+        if kernel.world_size == 1:
+            return run_here(script)
+        done = project.script(result.repro)
+        return done.returncode, done.stdout
+
+    status, output = run()
+    assert status == 1
+    assert ("got" in output and "due" in output) or "raised" in failure_to_show(result).message, output
+    faulty_is_class = isinstance(getattr(sys.modules[kernel.module], kernel.name), type)
+    fixed = next(
+        each
+        for each in specimens()
+        if each.op == kernel.op and not each.check
+        if isinstance(getattr(sys.modules[each.module], each.name), type) == faulty_is_class
+    )
+    script.write_text(script.read_text().replace(f"import {kernel.name} as", f"import {fixed.name} as"))
+    status, output = run()
+    assert status == 0, output
+
+
+@pytest.mark.parametrize(("body", "status"), [("os._exit(0)", "crash"), ("time.sleep(600)", "timeout")])
+def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status):
+    result = lab.cell("layer_norm", project.norm(body), out=project.folder, timeout=2)
+    assert result.status == status
+    assert project.script(result.repro).returncode != 0
+    project.norm("")
+    assert project.script(result.repro).returncode == 0
+
+
+def test_a_kernels_name_and_error_stay_text(lab, project):
+    project.norm('raise ValueError(\'coding: nope\\r\\nopen("escaped", "w")\')')
+    matrix = project.write("m.yaml", """kernels: [{name: '../a"b', op: layer_norm, target: "kernels.py:norm"}]""")
+    (result,) = lab.run(load_matrix(matrix), dtype="fp32", autocast="off", world_size=1, out=project.folder)
+    assert (project.folder / result.repro).parent == project.folder / "repro"
+    assert "ValueError: coding: nope" in project.script(result.repro).stderr
+    assert not (project.folder / "escaped").exists()
+
+
+def test_old_repros_go_and_other_files_stay(lab, project):
+    result = lab.cell("layer_norm", project.norm("y = y + 1"), out=project.folder)
+    own = project.write("repro/mine.py", "")
+    remove_old_repros(project.folder, keep={result.repro})
+    assert (project.folder / result.repro).exists()
+    remove_old_repros(project.folder, keep=set())
+    assert list(own.parent.iterdir()) == [own]
+    assert repro_path("a/b") != repro_path("a_b")
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "autocast", "remedy"),
+    [
+        ("y = y * x.is_contiguous()", "fp32", "off", "contiguous"),
+        ("y = y.float()", "bf16", "off", "cast_result"),
+        ("assert weight is None or weight.dtype == x.dtype", "bf16+fp32", "bf16", "cast_parameters"),
+        ("y = y + torch.backends.mkldnn.enabled", "fp32", "off", "backend_off"),
+        ("y = y + (x.dtype != torch.float32)", "bf16", "bf16", "fp32"),
+        ("y = y + 1", "bf16", "bf16", None),
+    ],
+)
+def test_the_cheapest_remedy_that_passes_is_the_one_reported(lab, project, body, dtype, autocast, remedy):
+    result = lab.cell("layer_norm", project.norm(body), dtype=dtype, autocast=autocast, out=project.folder)
+    assert result.status == "fail"
+    assert (result.workaround and result.workaround.name) == remedy
+
+
+def test_a_workarounds_code_cures_stock_pytorch_as_shown(lab, project):
+    (result,) = lab.stock("layer_norm", dtype="bf16+fp32", autocast="off", out=project.folder)
+    if not result.failing:
+        pytest.skip("this release of PyTorch does not have the fault")
+    exec(result.workaround.code, namespace := {})
+    bias = torch.zeros(8, requires_grad=True)
+    x = torch.randn(8192, 8).bfloat16()
+    namespace["safely"](torch.nn.functional.layer_norm, x, (8,), torch.ones(8), bias).sum().backward()
+    assert bias.grad.tolist() == [8192] * 8

@@ -1,0 +1,21 @@
+import sys
+import zipfile
+
+from .support import ROOT
+
+
+def test_the_wheel_runs_outside_the_checkout(project):
+    built = project.run("--no-isolation", "--outdir", project.folder, ROOT, module="build")
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(project.folder.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"conformance"}
+        wheel.extractall(project.folder / "site")
+    project.env["PYTHONPATH"] = str(project.folder / "site")
+    project.write("cases/layer_norm.py", "raise SystemExit('the user has a cases folder too')")
+
+    done = project.run(
+        "run", "--op=layer_norm,lstm", "--dtype=bf16", "--autocast=off", "--device=cpu", "--world-size=1"
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(project.results()["cells"]) == 2
+    assert list((project.folder / "site/conformance/cases").glob("__pycache__/lstm.*")) or sys.dont_write_bytecode

@@ -1,0 +1,133 @@
+"""Each built-in known issue, shown in plain PyTorch. The matrix must find it exactly where it is present."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def raises(function):
+    with contextlib.suppress(RuntimeError):
+        function()
+        return False
+    return True
+
+
+def off_by(got, due):
+    return ((got.double() - due.double()).norm() / due.double().norm()).item()
+
+
+def layer_norm_sums_in_half():
+    bias = torch.zeros(8, requires_grad=True)
+    F.layer_norm(torch.randn(8192, 8).bfloat16(), (8,), torch.ones(8), bias).sum().backward()
+    return bias.grad[0] != 8192
+
+
+def layer_norm_rounds_its_mean():
+    def gradient(dtype):
+        x = torch.tensor([[100, 100, 100, 100.5]], dtype=dtype, requires_grad=True)
+        F.layer_norm(x, (4,), torch.ones(4, dtype=dtype))[0, 0].backward()
+        return x.grad
+
+    return off_by(gradient(torch.bfloat16), gradient(torch.float64)) > 0.05
+
+
+def lstm_raises_under(dtype):
+    return raises(lambda: torch.autocast("cpu", dtype)(nn.LSTM(4, 4))(torch.randn(3, 2, 4)))
+
+
+def recurrent_sums_in_half(kind):
+    module, x = kind(8, 8).half(), torch.ones(2000, 1, 8).half()
+    module(x)[0].sum().backward()
+    got, module = module.bias_hh_l0.grad.clone(), module.double()
+    module.zero_grad()
+    module(x.double())[0].sum().backward()
+    return off_by(got, module.bias_hh_l0.grad) > 0.01
+
+
+def lstm_cell_sums_in_its_cached_copy():
+    cell = nn.LSTMCell(8, 8)
+
+    def gradient(cache_enabled):
+        state, total = None, 0
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache_enabled):
+            for x in torch.ones(1000, 1, 8):
+                state = cell(x, state)
+                total = total + state[0].sum()
+        return torch.autograd.grad(total, cell.weight_hh)[0]
+
+    return off_by(gradient(True), gradient(False)) > 0.1
+
+
+def rnnt_under_autocast(dtype):
+    import torchaudio
+
+    ones = torch.ones(64, dtype=torch.int32)
+    logits = torch.tensor([0, 20], dtype=dtype).repeat(64, 100, 2, 1)
+    with torch.autocast("cpu", dtype):
+        return torchaudio.functional.rnnt_loss(logits, ones[:, None], 100 * ones, ones, blank=0, reduction="sum")
+
+
+def attention_forgets_its_key_count():
+    query, key, value = (torch.zeros(1, 1, 16, 8, requires_grad=True) for _ in range(3))
+    F.scaled_dot_product_attention(query, key, value, torch.full((16, 16), -1e9)).sum().backward()
+    return off_by(value.grad, torch.ones(8).expand_as(value)) > 0.01
+
+
+def batch_norm_rounds_its_mean():
+    y = nn.BatchNorm1d(1).bfloat16()(torch.tensor([[100], [100.5]]).bfloat16())
+    return y.flatten().tolist() != [-1, 1]
+
+
+def cross_entropy_loses_a_small_loss():
+    loss = F.cross_entropy(torch.tensor([[6.0, 0.0]]).bfloat16(), torch.tensor([0]))
+    return off_by(loss, torch.tensor(0.002476)) > 0.1
+
+
+def mse_loss_rounds_its_count():
+    x = torch.ones(1_000_003, dtype=torch.float16, requires_grad=True)
+    (1024 * F.mse_loss(x, torch.zeros_like(x))).backward()
+    return off_by(x.grad[0], torch.tensor(2048 / 1_000_003)) > 0.005
+
+
+def flat_fp16(*shape):
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+FAULTS = {
+    "attention fp32 off backward value rows_at_1e9": attention_forgets_its_key_count,
+    "batch_norm bf16 off forward output offset": batch_norm_rounds_its_mean,
+    "cross_entropy bf16 off forward output confident": cross_entropy_loses_a_small_loss,
+    "cross_entropy fp16 off forward output tall": lambda: F.cross_entropy(
+        flat_fp16(8192, 4000), torch.zeros(8192).long()
+    ).isinf(),
+    "gru fp16 off backward bias_hh_l0 long": lambda: recurrent_sums_in_half(nn.GRU),
+    "log_softmax fp16 off forward output flat": lambda: F.log_softmax(flat_fp16(70000), 0)[0].isinf(),
+    "mse_loss fp16 off forward output far": lambda: F.mse_loss(torch.tensor([300, 0]).half(), flat_fp16(2)).isinf(),
+    "mse_loss fp16 off loss_scale input million": mse_loss_rounds_its_count,
+    "mse_loss fp16+fp32 off runs - typical": lambda: raises(
+        lambda: F.mse_loss(flat_fp16(2).requires_grad_(), torch.ones(2)).backward()
+    ),
+    "layer_norm bf16+fp32 off backward bias tall": layer_norm_sums_in_half,
+    "layer_norm bf16 off backward input offset": layer_norm_rounds_its_mean,
+    "lstm fp32 fp16 runs - typical": lambda: lstm_raises_under(torch.float16),
+    "lstm fp32 bf16 runs - typical": lambda: lstm_raises_under(torch.bfloat16),
+    "lstm fp16 off backward bias_hh_l0 long": lambda: recurrent_sums_in_half(nn.LSTM),
+    "lstm_cell fp32 bf16 backward weight_hh long": lstm_cell_sums_in_its_cached_copy,
+    "rnnt_loss bf16 bf16 runs - typical": lambda: raises(lambda: rnnt_under_autocast(torch.bfloat16)),
+    "rnnt_loss fp16 fp16 forward output large_sum": lambda: rnnt_under_autocast(torch.float16).isinf(),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_matrix_agrees_with_plain_pytorch(lab, fault):
+    op, dtype, autocast, *symptom = fault.split()
+    (cell,) = lab.stock(op, dtype=dtype, autocast=autocast)
+    if cell.status == "not_run":
+        pytest.skip(cell.reason)
+    torch.manual_seed(0)
+    found = [[check, failure.tensor or "-", failure.profile] for check, failure in cell.failures()]
+    assert (symptom in found) == bool(FAULTS[fault]())
+    assert not cell.unexpected

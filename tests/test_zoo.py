@@ -1,0 +1,31 @@
+"""Every planted fault fails the check meant for it, and sound kernels pass. `nox -s score` does this over many seeds."""
+
+import pytest
+
+from conformance import cases
+
+from .support import failed_checks, messages
+from .zoo.registry import specimens
+
+FAULTY = [each for each in specimens() if each.check]
+SOUND = [each for each in specimens() if not each.check]
+ONE_SOUND_PER_OP = {each.op: each for each in SOUND}.values()
+
+
+def test_every_op_has_both_kinds():
+    assert {each.op for each in FAULTY} == {each.op for each in SOUND} == set(cases.op_names())
+
+
+@pytest.mark.parametrize("kernel", FAULTY, ids=lambda each: each.id)
+def test_a_planted_fault_fails_its_check(lab, kernel):
+    result = lab.cell(kernel.op, kernel.target, **kernel.cell)
+    assert kernel.check in failed_checks(result), messages(result)
+
+
+@pytest.mark.parametrize("kernel", SOUND, ids=lambda each: each.id)
+def test_a_sound_kernel_passes(lab, kernel):
+    """One kernel of each op runs every cell, and the others a share."""
+    share = slice(None) if kernel in ONE_SOUND_PER_OP else slice(SOUND.index(kernel) % 11, None, 11)
+    results = lab.cells(kernel.op, kernel.target, share=share)
+    assert results
+    assert {result.id: messages(result) or result.reason for result in results if result.status != "pass"} == {}
