@@ -125,6 +125,15 @@
   link: https://github.com/pytorch/pytorch/issues/85791
 
 - kernel: torch
+  op: cross_entropy
+  device: cpu
+  dtype: [fp16, bf16]
+  autocast: off
+  check: [forward, backward, loss_scale]
+  profile: [typical, sum, ignored, weighted, smoothed, smoothed_weighted, negative, tall, many_rows]
+  reason: Reductions add up the rows' losses and weights in half precision, which costs several ulps.
+
+- kernel: torch
   op: mse_loss
   device: cpu
   dtype: fp16
@@ -141,3 +150,12 @@
   check: loss_scale
   profile: million
   reason: Backward rounds 2 / count to fp16, where it is subnormal, before it applies the loss scale.
+
+- kernel: torch
+  op: mse_loss
+  dtype: [fp16+fp32, bf16+fp32]
+  autocast: off
+  check: runs
+  message: Found dtype Float but expected
+  when: {torch: "<2.14"}
+  reason: Forward accepts a half input with an fp32 target, and backward then raises.

@@ -66,7 +66,7 @@ def test_results_do_not_depend_on_the_number_of_workers(project):
     def run(*workers):
         filters = ["--op=dropout,layer_norm", "--dtype=bf16", "--autocast=off,fp16", "--device=cpu"]
         assert project.run("run", *filters, *workers).returncode == 0
-        return [{**cell, "seconds": None} for cell in project.results()["cells"]]
+        return [{**cell, "seconds": None, "advice_seconds": None} for cell in project.results()["cells"]]
 
     assert run("-n1") == run("-n2")
 

@@ -86,6 +86,11 @@ def cross_entropy_loses_a_small_loss():
     return off_by(loss, torch.tensor(0.002476)) > 0.1
 
 
+def cross_entropy_sums_in_half():
+    total = F.nll_loss(torch.full((100, 1), -1.03125).bfloat16(), torch.zeros(100).long(), reduction="sum")
+    return abs(total.item() - 103.125) > 1
+
+
 def mse_loss_rounds_its_count():
     x = torch.ones(1_000_003, dtype=torch.float16, requires_grad=True)
     (1024 * F.mse_loss(x, torch.zeros_like(x))).backward()
@@ -97,6 +102,7 @@ def flat_fp16(*shape):
 
 
 FAULTS = {
+    "cross_entropy bf16 off forward output many_rows": cross_entropy_sums_in_half,
     "attention fp32 off backward value rows_at_1e9": attention_forgets_its_key_count,
     "batch_norm bf16 off forward output offset": batch_norm_rounds_its_mean,
     "cross_entropy bf16 off forward output confident": cross_entropy_loses_a_small_loss,

@@ -1,4 +1,4 @@
-"""Every planted fault fails the check meant for it, and sound kernels pass. `nox -s score` does this over many seeds."""
+"""Every planted fault fails the check meant for it, and sound kernels pass."""
 
 import pytest
 
@@ -10,6 +10,7 @@ from .zoo.registry import specimens
 FAULTY = [each for each in specimens() if each.check]
 SOUND = [each for each in specimens() if not each.check]
 ONE_SOUND_PER_OP = {each.op: each for each in SOUND}.values()
+ON_BOTH_WORLD_SIZES = ("dropout", "layer_norm", "lstm", "lstm_cell", "rnnt_loss")
 
 
 def test_every_op_has_both_kinds():
@@ -24,8 +25,10 @@ def test_a_planted_fault_fails_its_check(lab, kernel):
 
 @pytest.mark.parametrize("kernel", SOUND, ids=lambda each: each.id)
 def test_a_sound_kernel_passes(lab, kernel):
-    """One kernel of each op runs every cell, and the others a share."""
-    share = slice(None) if kernel in ONE_SOUND_PER_OP else slice(SOUND.index(kernel) % 11, None, 11)
+    """One kernel of each op runs every dtype and autocast mode, and the others a share. `nox -s score` runs more."""
+    share = slice(SOUND.index(kernel) % 15, None, 15)
+    if kernel in ONE_SOUND_PER_OP:
+        share = slice(None, None, 1 if kernel.op in ON_BOTH_WORLD_SIZES else 2)
     results = lab.cells(kernel.op, kernel.target, share=share)
     assert results
     assert {result.id: messages(result) or result.reason for result in results if result.status != "pass"} == {}

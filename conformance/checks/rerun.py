@@ -1,9 +1,13 @@
 """Judging a further run without repeating what the first one already showed."""
 
+from collections.abc import Mapping
+
 from conformance.checks.basic import wrong_dtypes
 from conformance.judging.observation import Observation
 from conformance.judging.trial import Finding, ProfileTrial
 from conformance.judging.variant import Variant
+from conformance.oracle.compare import Error
+from conformance.oracle.floor import Key
 from conformance.oracle.problem import Problem
 
 
@@ -12,9 +16,14 @@ def rerun(trial: ProfileTrial, variant: Variant, likely: str) -> list[Finding]:
 
 
 def new_faults(
-    trial: ProfileTrial, seen: Observation, variant: Variant, likely: str | None = None, problem: Problem | None = None
+    trial: ProfileTrial,
+    seen: Observation,
+    variant: Variant,
+    likely: str | None = None,
+    problem: Problem | None = None,
+    baseline: Mapping[Key, Error] | None = None,
 ) -> list[Finding]:
-    """The tensors that are over their budget in `seen`, and clearly worse than in the first run."""
+    """The tensors that are over their budget in `seen`, and clearly worse than in `baseline` or the first run."""
     changed_dtype = any(output.dtype != trial.first.outputs[name].dtype for name, output in seen.outputs.items())
     findings = wrong_dtypes(trial, seen, variant) if changed_dtype else []
     for key, error in trial.errors(seen, problem or trial.problem).items():
@@ -22,6 +31,10 @@ def new_faults(
         asked_for = key[0] == "output" or variant.expects_gradient(key[1])
         # Repeated values can cancel to a result, and so to a floor, of almost nothing.
         only_cancels = error.limit < first.limit / 2 and error.rms < first.limit
-        if asked_for and error.budget_used > max(1, 2 * first.budget_used) and not only_cancels:
+        if (
+            asked_for
+            and error.budget_used > max(1, 2 * (baseline[key] if baseline else first).budget_used)
+            and not only_cancels
+        ):
             findings.append(trial.wrong_values(key, error, likely, variant))
     return findings

@@ -96,4 +96,9 @@ def _attempt(trial: ProfileTrial, variant: Variant, problem: Problem) -> list[Fi
         raised = stopped.seen.raised
         refused = raised is not None and raised.phase == "forward" and raised.deliberate
         return [] if refused else breakdowns(trial, stopped.seen, variant)
-    return new_faults(trial, seen, variant, "strides ignored", problem)
+    findings = new_faults(trial, seen, variant, "strides ignored", problem)
+    if problem is trial.problem or not any(trial.gather(bool(findings))):
+        return findings
+    # Repeated values make rounding errors add up, so only what the strides themselves add counts.
+    contiguous = trial.errors(trial.run_variant(Variant(), problem), problem)
+    return new_faults(trial, seen, variant, "strides ignored", problem, contiguous)

@@ -11,7 +11,7 @@ from conformance.api.op import Profile
 from conformance.judging.observation import Bench, Observation
 from conformance.judging.variant import Replaced, Variant
 from conformance.oracle.compare import Error, compare
-from conformance.oracle.floor import Due, Exact, Key, compute_due, evaluate
+from conformance.oracle.floor import Due, Exact, Key, evaluate
 from conformance.oracle.precision import dtype_name
 from conformance.oracle.problem import Problem
 from conformance.results.model import Failure, Measurement, ObservedDtypes
@@ -79,7 +79,7 @@ class ProfileTrial:
         if seen.misshapen or not seen.outputs:
             return {}
         if recover := problem.op.recover:
-            due = compute_due(problem.with_values(recover(problem.profile, seen)))
+            due = self._oracle(problem.with_values(recover(problem.profile, seen)))
         else:
             due = self._due_for(problem)
         errors = {}

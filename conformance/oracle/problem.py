@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -61,17 +61,21 @@ class Problem:
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
-        generator = torch.Generator().manual_seed(self.seed + upstream_offset(output))
-        if shape:
-            gradient = self.profile.upstream_mean + torch.randn(tuple(shape), generator=generator)
-        else:  # away from 0 and 1, which would hide a gradient that is dropped or ignored
-            gradient = 1.5 + torch.rand((), generator=generator)
+        noise = _noise(self.seed + upstream_offset(output), tuple(shape))
+        # A scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored.
+        gradient = noise + (self.profile.upstream_mean if shape else 1.5)
         if shape and self.repeated_upstream:
             gradient = gradient[:1].expand_as(gradient)
         gradient = gradient * self.profile.upstream_scale
         for dtype in self.precision.working:
             gradient = gradient.to(dtype)
         return gradient.float() * self.loss_scale
+
+
+@lru_cache(maxsize=4)
+def _noise(seed: int, shape: tuple[int, ...]) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator) if shape else torch.rand((), generator=generator)
 
 
 def upstream_offset(output: str) -> int:

@@ -104,6 +104,7 @@ class CellResult(Record):
     profiles: dict[str, ProfileResult] = {}
     skipped: list[str] = []
     seconds: float = 0.0
+    advice_seconds: float = 0.0
     known: list[KnownAs] | None = None
     workaround: Workaround | None = None
     repro: str | None = None

@@ -35,9 +35,11 @@ class Runner:
         in_process = not settings.isolate and cell.world_size == 1
         result = decide(cell, kernel, _judge_here(job) if in_process else self._pool.request(job, job))
         mark_known(result, self.plan.known_issues)
+        judged = time.monotonic()
+        result.seconds = round(judged - started, 3)
         if result.failing and settings.advise:
             self._advise(job, result)
-        result.seconds = round(time.monotonic() - started, 3)
+            result.advice_seconds = round(time.monotonic() - judged, 3)
         return result
 
     def close(self) -> None:
