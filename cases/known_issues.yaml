@@ -23,8 +23,7 @@
   autocast: fp16
   check: runs
   message: could not create a primitive descriptor
-  when: {native_fp16: false}
-  reason: &onednn Autocast hands oneDNN's LSTM a half dtype that this processor lacks.
+  reason: &onednn Autocast hands oneDNN's LSTM a half dtype that it cannot run on this processor.
   link: https://github.com/pytorch/pytorch/issues/88136
 
 - kernel: torch

@@ -1,6 +1,11 @@
 """The examples in the docs."""
 
-from conformance import checks
+import importlib
+import re
+
+import pytest
+
+from conformance import cases, checks
 from conformance.matrix.load import load_matrix
 
 from .support import ROOT, failed_checks
@@ -28,3 +33,11 @@ def test_a_fault_in_a_users_op_is_found_and_gets_a_repro(lab, project):
 def test_the_example_in_the_docs_is_the_file():
     for page, name in (("own-op.md", "bias_gelu.py"), ("kernels.md", "matrix.yaml")):
         assert (EXAMPLES / name).read_text() in (ROOT / "docs" / page).read_text()
+
+
+@pytest.mark.parametrize("name", cases.op_names())
+def test_the_docs_name_every_profile_setting_and_check(name):
+    op = importlib.import_module(f"conformance.cases.{name}").OP
+    rows = [line for line in (ROOT / "docs/ops.md").read_text().splitlines() if line.startswith(f"| `{name}` |")]
+    assert re.findall(r"\w+", rows[-1]) == [name, *op.sizes, *op.options, *(profile.name for profile in op.profiles)]
+    assert all(f"| `{check}` |" in (ROOT / "docs/checks.md").read_text() for check in checks.for_op(op))
