@@ -10,6 +10,7 @@ DATA = {"mean": 0.0, "std": 1.0, "zero_rows": 0}
 PROFILES = [
     Profile("typical"),
     Profile("batched", rows=7, batch_dims=2, rerun=True, finds="an input with more than two dimensions mishandled"),
+    Profile("one_row", rows=1, finds="a dimension of size one squeezed away"),
     Profile("narrow", rows=256, width=8, finds="dividing by width - 1, or a row shorter than a block"),
     Profile("odd", rows=13, width=1031, finds="a ragged last block"),
     Profile("wide", rows=4, width=16384, mean=1, std=3, finds="row statistics summed in half precision"),

@@ -103,6 +103,16 @@ PROFILES = [
         finds="batch_first ignored, or a ragged last block",
     ),
     Profile("packed", packed=True, bidirectional=True, initial_state="A", finds="padding leaking into the states"),
+    Profile("one_step", steps=1, batch=1, initial_state="A", finds="a dimension of size one squeezed away"),
+    Profile(
+        "tall",
+        steps=1,
+        batch=4096,
+        hidden=8,
+        initial_state="A",
+        upstream_mean=1,
+        finds="parameter gradients summed over the batch in half precision",
+    ),
     Profile("saturated", steps=3, std=30, finds="exp overflowing inside a gate"),
     Profile(
         "long",

@@ -72,6 +72,7 @@ OP = Op(
             fill=-3.4028234e38,
             finds="the fill overflowing, or swallowing logsumexp",
         ),
+        Profile("one_query", queries=1, keys=33, finds="a dimension of size one squeezed away"),
         Profile("sharp", std=6, head_size=64, finds="scores rounded to half precision, or exp overflowing"),
         Profile(
             "long",
@@ -87,10 +88,11 @@ OP = Op(
             "tall",
             batch=1,
             heads=1,
-            queries=8192,
-            keys=16,
+            queries=66000,
+            keys=8,
+            head_size=8,
             upstream_mean=1,
-            finds="key and value gradients summed in half precision",
+            finds="key and value gradients summed in half precision, or a 16-bit row count",
         ),
     ],
 )

@@ -13,8 +13,10 @@ from ._softmax import log_probabilities
 
 def inputs(p: Profile) -> dict[str, Tensor | Operand]:
     positions = (p.rows, *[5] * (p.dims - 2))
-    target = torch.randint(p.classes, positions)
+    hidden = int(p.masked * p.classes)
+    target = torch.randint(hidden, p.classes, positions)
     logits = p.mean + p.std * torch.randn(*positions, p.classes)
+    logits[..., :hidden] = -torch.inf
     logits.scatter_add_(-1, target[..., None], torch.full((*positions, 1), float(p.margin)))
     target[torch.rand(positions) < p.ignored] = p.ignore_index
     weight = {"weight": Operand(0.25 + 2 * torch.rand(p.classes), "buffer", "A")} if p.weight else {}
@@ -27,7 +29,9 @@ def reference(p: Profile, store: Store, input: Tensor, target: Tensor, weight: T
     label = target * counted
     weighted = -log_probabilities(store, input.movedim(1, -1), -1) * weight
     picked = weighted.gather(-1, label[..., None])[..., 0]
-    losses = store((1 - p.label_smoothing) * picked + p.label_smoothing * weighted.mean(-1)) * counted
+    if p.label_smoothing:
+        picked = (1 - p.label_smoothing) * picked + p.label_smoothing * weighted.mean(-1)
+    losses = store(picked) * counted
     return losses.sum() / (weight[label] * counted).sum() if p.reduction == "mean" else reduce(losses, p.reduction)
 
 
@@ -46,7 +50,7 @@ OP = Op(
     dtypes=DtypeRule(autocast=LOSS_POLICY, loss=True),
     sizes={"rows": 37, "classes": 50},
     options={"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0, "weight": False, "dims": 2},
-    data={"mean": 0.0, "std": 2.0, "margin": 0, "ignored": 0.0},
+    data={"mean": 0.0, "std": 2.0, "margin": 0, "ignored": 0.0, "masked": 0.0},
     profiles=[
         Profile("typical"),
         Profile("per_sample", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),
@@ -59,6 +63,7 @@ OP = Op(
         Profile(
             "confident", std=1, margin=9, reduction="none", finds="logsumexp rounded, so that a small loss cancels"
         ),
+        Profile("masked", rows=5, classes=2048, masked=0.75, reduction="none", finds="-inf turning into NaN"),
         Profile("negative", mean=-120, classes=3, finds="a maximum that starts at 0, or a block padded with 0"),
         Profile("extreme", mean=80, std=30, reduction="none", finds="exp overflowing, or a probability underflowing"),
         Profile(

@@ -83,7 +83,8 @@ OP = Op(
     data={"scale": 1.0},
     profiles=[
         Profile("typical"),
-        Profile("even", p=0.5, rows=256, width=1024),
+        Profile("even", p=0.5, rows=66000, width=4),
+        Profile("wide", p=0.1, rows=64, width=2048),
         Profile("rare", p=0.001, rows=1000, width=1000),
         Profile("frequent", p=0.9),
         Profile("large", p=0.5, scale=12000, finds="an intermediate value overflowing fp16"),

@@ -88,6 +88,14 @@
     attention weight as 1.
 
 - kernel: torch
+  op: attention
+  device: cpu
+  check: backward
+  tensor: [key, value]
+  profile: tall
+  reason: Key and value gradients are summed over the blocks of queries in half precision.
+
+- kernel: torch
   op: batch_norm
   device: cpu
   dtype: [fp16, bf16]

@@ -62,10 +62,11 @@ OP = Op(
         Profile("saturated", batch=16, std=30, finds="exp overflowing inside a gate"),
         Profile(
             "tall",
-            batch=4096,
-            hidden=8,
+            batch=66000,
+            features=2,
+            hidden=2,
             upstream_mean=1,
-            finds="parameter gradients summed over the batch in half precision",
+            finds="sums over the batch in half precision, or a 16-bit row count",
         ),
         Profile("unrolled", steps=6, initial_state="none", finds="its own states mishandled when fed back"),
         Profile(

@@ -76,6 +76,12 @@ def attention_forgets_its_key_count():
     return off_by(value.grad, torch.ones(8).expand_as(value)) > 0.01
 
 
+def attention_sums_in_half():
+    query, key, value = (torch.zeros(1, 1, rows, 8).bfloat16().requires_grad_() for rows in (262144, 8, 8))
+    F.scaled_dot_product_attention(query, key, value).sum().backward()
+    return off_by(value.grad, torch.full(value.shape, 262144 / 8)) > 0.02
+
+
 def batch_norm_rounds_its_mean():
     y = nn.BatchNorm1d(1).bfloat16()(torch.tensor([[100], [100.5]]).bfloat16())
     return y.flatten().tolist() != [-1, 1]
@@ -102,6 +108,7 @@ def flat_fp16(*shape):
 
 
 FAULTS = {
+    "attention bf16 off backward value tall": attention_sums_in_half,
     "cross_entropy bf16 off forward output many_rows": cross_entropy_sums_in_half,
     "attention fp32 off backward value rows_at_1e9": attention_forgets_its_key_count,
     "batch_norm bf16 off forward output offset": batch_norm_rounds_its_mean,

@@ -99,7 +99,10 @@ def frozen(trial: ProfileTrial) -> list[Finding]:
     return [each for group in dict.fromkeys(groups) if group for each in rerun(trial, Frozen(group), likely)]
 
 
-def checkpointed(trial: ProfileTrial) -> list[Finding]:
+def checkpointed(trial: ProfileTrial) -> list[Finding] | None:
+    if not hasattr(torch, trial.bench.device.kind):
+        trial.skipped.append(f"check checkpoint (torch.utils.checkpoint does not run on {trial.bench.device.kind})")
+        return None
     likely = "recomputing forward gives another result: state of its own, or randomness that torch does not restore"
     return [each for reentrant in (False, True) for each in rerun(trial, Checkpointed(reentrant), likely)]
 

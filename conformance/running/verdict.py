@@ -92,12 +92,14 @@ def _record_mishap(result: CellResult, mishap: Mishap) -> None:
 
 
 def _drop_unfounded_hints(result: CellResult) -> None:
-    """What a profile is aimed at explains nothing if the plainest profile is about as wrong."""
+    """A profile's aim explains nothing if the plainest profile is about as wrong, or another far worse."""
     plainest = next(iter(result.profiles))
     wrong = [(f, result.budget_used(name, f)) for name, f in result.failures() if name in ("forward", "backward")]
     baseline = max((used for failure, used in wrong if failure.profile == plainest), default=0)
+    worst = max((used for _, used in wrong), default=0)
     for failure, used in wrong:
-        if baseline and (baseline > _CLEARLY or used <= _CLEARLY * baseline):
+        overshadowed = used < _CLEARLY < worst / used
+        if overshadowed or baseline > _CLEARLY or used <= _CLEARLY * baseline:
             failure.likely = None
 
 

@@ -2,6 +2,7 @@ import argparse
 import contextlib
 import os
 import sys
+import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,6 +53,7 @@ def run_zoo(arguments):
 
 def main():
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")  # stock kernels warn about their slow paths
     faults, sound = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: defaultdict(list))
     closest, mistakes = (0.0, ""), 0
     for specimen, seed, results in run_zoo(parse_arguments()):
