@@ -99,6 +99,7 @@ def test_list_prints_the_cells(project):
         ("run -n many", "whole number"),
         ("check layernorm torch:relu", "OP: unknown op 'layernorm'; did you mean 'layer_norm'?"),
         ("check lstm torch.nn:LSTM --supports {dtype:", "--supports:1:8: broken YAML"),
+        ("check lstm torch.nn::LSTM", "as file.py:name or package.module:name"),
         ("report absent.json", "absent.json: cannot read it"),
     ],
 )

@@ -23,6 +23,7 @@ def issues(project):
     [
         ("check: backward", True),
         ("status: fail", True),
+        ("check: backward, tensor: bias.grad", True),
         ("check: backward, tensor: [weight, b*], profile: tall, dtype: bf16, autocast: off, message: the floor", True),
         ("check: forward", False),
         ("status: crash", False),

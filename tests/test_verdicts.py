@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from conformance.errors import UsageError
 from conformance.matrix.load import load_matrix
 
-from .support import failed_checks, messages
+from .support import ROOT, failed_checks, messages
 
 REFUSES_MIXED = """
     if weight is not None and weight.dtype != x.dtype:
@@ -26,6 +27,9 @@ RAISES_IN_BACKWARD = """
         (REFUSES_MIXED, "bf16", "off", "pass"),
         ("assert x.dtype == torch.float32", "bf16", "off", "fail"),
         (REFUSES_MIXED.replace("TypeError", "Misspelt"), "bf16+fp32", "off", "fail"),
+        ("assert weight is None or weight.dtype == x.dtype", "bf16+fp32", "off", "unsupported"),
+        ("weight is None or x.flatten()[:1] @ weight.flatten()[:1]", "bf16+fp32", "off", "unsupported"),
+        ("weight is None or x.view(10007, -1)", "bf16+fp32", "off", "fail"),
         (RAISES_IN_BACKWARD, "bf16+fp32", "off", "fail"),
     ],
 )
@@ -132,6 +136,20 @@ def test_a_reference_that_raises_is_not_charged_to_the_kernel(lab, project):
     result = lab.cell(str(op), "torch:relu")
     assert (result.status, result.failing) == ("error", False)
     assert "ZeroDivisionError" in result.reason
+
+
+def test_a_typo_in_an_ops_call_is_not_charged_to_the_kernel(lab, project):
+    example = (ROOT / "docs/examples/bias_gelu.py").read_text()
+    op = project.write("misspelt.py", example.replace("kernel(input, bias)", "kernel(input, bais)"))
+    assert lab.cell(str(op), "torch:add").status == "error"
+    op = project.write("short.py", example.replace("lambda kernel, p,", "lambda kernel,"))
+    with pytest.raises(UsageError, match=r"call_function in .* must take \(kernel, p, input, bias\)"):
+        lab.cell(str(op), "torch:add")
+
+
+def test_a_kernel_with_another_signature_is_shown_the_call(lab):
+    result = lab.cell("layer_norm", "torch.nn.functional:relu")
+    assert "kernel(input, shape(p), weight=weight" in result.checks["runs"].failures[0].detail
 
 
 def test_a_wrapped_module_class_in_a_package_is_found(lab, project):

@@ -80,6 +80,7 @@ def render_repro(cell: CellResult, failure: Failure, facts: Facts, env: Env, tim
             header="\n".join([_SIGNATURE, "#", _comment(title(cell)), _comment(failure.message)]),
             cell=cell,
             tensor=failure.tensor,
+            returns_no_tensor=failure.message.endswith("not a tensor"),
             rank=failure.rank or 0,
             facts=facts,
             recipe=recipe,

@@ -52,7 +52,7 @@ def execute(arguments: Namespace) -> int:
         if whole or not issue.built_in:
             say(
                 console,
-                f"stale known issue at {issue.place}, whose cells no longer fail so: {issue.entry.reason}",
+                f"stale known issue at {issue.place}, which matches no failure of its cells: {issue.entry.reason}",
                 "yellow",
             )
     say(console, f"Wrote {arguments.out / 'results.json'} and {arguments.out / 'index.html'}")

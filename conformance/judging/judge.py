@@ -49,7 +49,7 @@ def judge_cell(job: JudgeCell, rank: int, link: Link) -> Iterator[ProfileReport]
             checks=results,
             skipped=given_up + trial.skipped,
             raised=raised is not None or trial.raised_later,
-            refused=raised is not None and raised.phase == "forward" and raised.deliberate,
+            refused=raised is not None and raised.phase == "forward" and raised.may_refuse_dtypes,
             uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
         )
         if job.remedy and any(link.gather(any(result.failures for result in results.values()), None)):

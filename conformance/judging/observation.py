@@ -1,6 +1,7 @@
 """Running a kernel once, and writing down all that it did."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,24 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.api.op import Op
 from conformance.judging.devices import Device, pin_global_state
-from conformance.judging.loading import users_frames
+from conformance.judging.raised import Raised
 from conformance.judging.subject import NotADropInError, Subject
 from conformance.judging.variant import Variant
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.workers.messages import Link
-
-# No kernel raises these on purpose to turn an input down.
-_ACCIDENTS = (NameError, AttributeError, ImportError, IndexError, ArithmeticError, MemoryError, torch.OutOfMemoryError)
-_LONGEST_MESSAGE = 500
-
-
-@dataclass(frozen=True)
-class Raised:
-    phase: str
-    message: str
-    detail: str | None
-    deliberate: bool
 
 
 @dataclass
@@ -86,15 +76,11 @@ class Bench:
         try:
             yield
         except NotADropInError as error:
-            seen.raised = Raised(phase, f"the kernel is not a drop-in: {error}", None, deliberate=False)
+            seen.raised = Raised(phase, f"the kernel is not a drop-in: {error}")
         except Exception as error:
-            text = f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_MESSAGE]
-            detail = (
-                "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in users_frames(error)[-8:])
-                or None
-            )
-            message = " ".join(filter(None, [phase, variant.description, "raised", text]))
-            seen.raised = Raised(phase, message, detail, deliberate=not isinstance(error, _ACCIDENTS))
+            if _is_the_ops_own_typo(error, problem.op):
+                raise
+            seen.raised = Raised.of(error, phase, variant.description)
         pin_global_state()
         self.link.enter(problem.profile.name, None)
 
@@ -111,6 +97,12 @@ def autocast(problem: Problem) -> contextlib.AbstractContextManager[Any]:
 
 def snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def _is_the_ops_own_typo(error: Exception, op: Op) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    callers = [getattr(each, "__code__", None) for each in (op.call_function, op.build_module, op.call_module)]
+    return isinstance(error, NameError) and frame.f_code in callers
 
 
 def _note_overwritten(seen: Observation, phase: str, now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> None:

@@ -2,8 +2,9 @@
 
 import importlib.metadata
 import importlib.util
+import inspect
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -26,6 +27,8 @@ def summarise_op(source: Source) -> OpSummary:
         operands = draw_operands(op, fit_profile(op, op.profiles[0], Supports())[0], seed=0)
     except Exception as error:
         raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
+    _require_signature(source, "reference", op.reference, ["p", "store"], list(operands))
+    _require_signature(source, "call_function", op.call_function, ["kernel", "p"], list(operands))
     if taken := set(op.checks) & set(checks.GENERAL):
         raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")
     return OpSummary(
@@ -36,6 +39,17 @@ def summarise_op(source: Source) -> OpSummary:
         sizes=tuple(op.sizes),
         options=tuple(op.options),
     )
+
+
+def _require_signature(
+    source: Source, field: str, function: Callable[..., object] | None, leading: list[str], operands: list[str]
+) -> None:
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*leading, **dict.fromkeys(operands))
+    except TypeError as error:
+        due = ", ".join([*leading, *operands])
+        raise UsageError(f"{source.place}: {field} in {source.module} must take ({due}): {error}") from None
 
 
 def kernel_absence(kernel: Kernel, op: Source) -> str | None:

@@ -76,7 +76,10 @@ class KnownIssue:
             and status in (entry.status or ["fail"])
             and check in (entry.check or [check])
             and _matches(failure.profile, entry.profile)
-            and _matches(failure.tensor, entry.tensor)
+            and (
+                _matches(failure.tensor, entry.tensor)
+                or _matches(failure.tensor and f"{failure.tensor}.grad", entry.tensor)
+            )
             and (entry.message is None or any(text in failure.message for text in entry.message))
         )
 

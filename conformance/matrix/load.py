@@ -67,6 +67,8 @@ def _require_known(
 def _op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:
     if "." not in entry:
         name = entry.lower()
+        if name not in cases.op_names() and (folder / f"{entry}.py").is_file():
+            raise UsageError(f"{place}: {entry!r} is not a built-in op; for your own, write {entry}.py")
         if name not in cases.op_names():
             raise UsageError(f"{place}: {unknown('op', entry, cases.op_names())}")
         return name, Source(f"{cases.__name__}.{name}", str(folder), place)
@@ -76,7 +78,7 @@ def _op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:
 
 def _kernel_source(target: str, folder: Path, place: str) -> Source:
     module, _, attribute = target.rpartition(":")
-    if not module or not attribute:
+    if not module or not attribute or module.endswith(":"):
         raise UsageError(f"{place}: write the target {target!r} as file.py:name or package.module:name")
     return _existing(Source(target, str(folder), place))
 

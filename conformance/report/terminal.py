@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 from tabulate import tabulate
 
+from conformance.matrix.schema import STOCK
 from conformance.report.diagnosis import diagnose, group_alike
 from conformance.report.grid import Grid, grids, legend, mark
 from conformance.results.model import CellResult, Environment, Results
@@ -38,6 +39,9 @@ def show_results(console: Console, results: Results, out: Path | None) -> None:
     shown = [cell for grid in drawn for cell in grid.cells]
     for note in dict.fromkeys(f"{c.op} · {c.kernel}: not run: {c.reason}" for c in shown if c.status == "not_run"):
         say(console, note, "dim")
+    refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel != STOCK}
+    for cell in refusals.values():
+        say(console, f"{cell.id}, for one, is unsupported: {cell.reason}", "dim")
     if shown:
         say(console, "Columns: dtype, then autocast. A dot means that there is no such cell.", "dim")
     say(console, "   ".join(f"{text} = {meaning}" for text, meaning in legend(shown).items()) + "\n", "dim")

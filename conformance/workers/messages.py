@@ -60,7 +60,7 @@ class ProfileReport:
     checks: dict[str, CheckResult]
     skipped: list[str]
     raised: bool  # in any run
-    refused: bool  # the first run's forward pass raised, and seemingly on purpose
+    refused: bool  # the first run's forward pass raised, seemingly over its dtypes
     uses_b: bool
 
 
