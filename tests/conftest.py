@@ -14,6 +14,7 @@ os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 @pytest.fixture(scope="session")
 def lab():
     with contextlib.closing(Launcher()) as launcher:
+        launcher.address()  # before a test changes the working folder
         yield Lab(launcher)
 
 

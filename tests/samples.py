@@ -38,5 +38,29 @@ def failing_cell(message="bias.grad is over the floor", **fields):
     return CellResult(**defaults | axes | fields)
 
 
-def results_of(*cells, seed=0):
-    return Results(format=1, suite_version="0.1.0", seed=seed, complete=True, environment=ENVIRONMENT, cells=cells)
+def passing_cell(errors=None, elements=1000, **fields):
+    """With the output's error on each profile."""
+    errors = errors or dict.fromkeys(("typical", "odd", "wide", "tall"), 0.6)
+    figures = {"tensor": "output", "rank": 0, "relative": 0.001, "max_abs": 0.01, "elements": elements}
+    measurements = [Measurement(profile=name, whole=error, part=error, **figures) for name, error in errors.items()]
+    checks = {"forward": CheckResult(status="pass", measurements=measurements), "backward": CheckResult(status="pass")}
+    profiles = {name: {"sizes": {"rows": 8192}, "dtypes": {"outputs": {"output": "fp32"}}} for name in errors}
+    return failing_cell(**{"status": "pass", "checks": checks, "profiles": profiles} | fields)
+
+
+def idle_cell(status="not_run", **fields):
+    return failing_cell(status=status, checks={}, profiles={}, **{"reason": "why not"} | fields)
+
+
+def raising_cell(error, **fields):
+    failure = Failure(message=f"forward raised RuntimeError: {error}", profile="tall", rank=0)
+    return failing_cell(checks={"runs": CheckResult(status="fail", failures=[failure])}, **fields)
+
+
+def results_of(*cells, torch=None, **fields):
+    environment = ENVIRONMENT.model_copy(update={"packages": {"torch": torch}} if torch else {})
+    defaults = {"format": 1, "suite_version": "0.1.0", "seed": 0, "complete": True, "environment": environment}
+    return Results(**defaults | fields, cells=cells)
+
+
+HOSTILE = '=cmd|"><img src=x onerror=alert(1)></noscript></script>[a](b) *{{7*7}}* `x` &amp;'

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from conformance.matrix.expand import parse_filters
@@ -92,6 +93,13 @@ def norm(x, shape, weight=None, bias=None, eps=1e-5):
             raise AssertionError(f"{constant} is not JSON")
 
         return json.loads((self.folder / folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def failed_checks(result):

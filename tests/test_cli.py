@@ -84,6 +84,14 @@ def test_testing_nothing_is_not_a_pass(project):
     assert "nothing was tested" in done.stderr
 
 
+def test_a_required_device_that_did_not_run_fails_the_run(project):
+    filters = ["--op=rms_norm", *ONE_CELL[:2], "--world-size=1", "--device=cpu,npu"]
+    done = project.run("run", *filters, "--require=cpu", "--require=npu")
+    assert done.returncode == 2
+    assert "--require npu: no npu cell ran: no npu device is available" in done.stderr
+    assert [cell["status"] for cell in project.results()["cells"]] == ["pass", "not_run"]
+
+
 def test_list_prints_the_cells(project):
     done = project.run("list", "--op=lstm", "--dtype=fp32", "--dtype=half", *ONE_CELL[1:])
     assert done.stdout.split() == ["lstm-torch-fp32-off-cpu-1", "lstm-torch-fp16-off-cpu-1"]
@@ -100,8 +108,15 @@ def test_list_prints_the_cells(project):
         ("check layernorm torch:relu", "OP: unknown op 'layernorm'; did you mean 'layer_norm'?"),
         ("check lstm torch.nn:LSTM --supports {dtype:", "--supports:1:8: broken YAML"),
         ("check lstm torch.nn::LSTM", "as file.py:name or package.module:name"),
+        ("run --shard 0/2", "with I from 1 to N"),
+        ("run --require cdua", "did you mean 'cuda'?"),
+        ("run --require cuda --device cpu", "select no cuda cell"),
+        ("run --world-size 100000", "more ranks than this machine can hold"),
+        ("run --world-size " + ",".join(map(str, range(1, 2000))), "the most is 1,000,000"),
+        ("init --op layernorm", "did you mean 'layer_norm'?"),
         ("report absent.json", "absent.json: cannot read it"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_bad_usage_is_one_line_and_exit_2(arguments, expected, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -142,5 +157,5 @@ def test_the_plugin_is_inert_until_asked(project):
 
 
 def test_only_workers_import_torch():
-    code = "import sys, conformance.cli.run, conformance.cli.report; sys.exit('torch' in sys.modules)"
+    code = "import sys; from conformance.cli import accept, gate, init, report, run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0

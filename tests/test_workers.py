@@ -1,19 +1,23 @@
 """Real processes: ranks, crashes, hangs, and cleaning up."""
 
 import contextlib
+import json
 import os
 import signal
-import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from conformance import checks
 from conformance.cases import layer_norm
+from conformance.results.files import cell_line
+from conformance.workers import memory
 
-from .support import failed_checks, messages
+from .support import failed_checks, messages, wait_until
 
 QUICK = {"skip_profiles": ["tall", "many_rows", "wide"]}
+ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
 
 
 def test_ranks_are_real_processes_with_their_own_data(lab, project):
@@ -68,9 +72,8 @@ def test_a_gradient_that_goes_round_ddp_fails_ranks(lab, project):
 def test_a_dead_or_hung_rank_costs_its_cell_only(lab, project, action, world_size, status, said, stack):
     target = project.norm(f"if x.dtype == torch.float16 and rank == {world_size - 1}:\n    {action}")
     timeout = 3 if status == "timeout" else 120
-    only_one = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
     results = lab.cells(
-        "layer_norm", target, only_one, autocast="off", dtype="fp32,fp16,bf16", world_size=world_size, timeout=timeout
+        "layer_norm", target, ONLY_ONE, autocast="off", dtype="fp32,fp16,bf16", world_size=world_size, timeout=timeout
     )
     assert [result.status for result in results] == ["pass", status, "pass"]
     assert said in messages(results[1])
@@ -99,11 +102,46 @@ def test_workers_stay_warm_and_global_state_does_not_leak(lab, project):
     assert len(set(log.read_text().split())) == 1
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+@pytest.mark.parametrize(
+    ("action", "status"),
+    [
+        ("print('x' * 5_000_000)", "pass"),
+        ("return None", "fail"),
+        ("return y[:1]", "fail"),
+        ("torch.empty(2**60, dtype=torch.uint8)", "fail"),
+        ("raise KeyboardInterrupt", "crash"),
+        ("raise ValueError('\\udc80\\x00')", "fail"),
+        ("os.chdir('/')", "pass"),
+        ("torch.set_grad_enabled(False)", None),
+        ("torch.autocast('cpu', torch.float16).__enter__()", None),
+        ("kept.append(torch.inference_mode()); kept[-1].__enter__()", None),
+        ("torch.use_deterministic_algorithms(True); torch.set_anomaly_enabled(True)", None),
+        ("torch.set_default_device('meta')", None),
+    ],
+)
+def test_an_unruly_kernel_affects_its_own_cell_only(lab, project, action, status):
+    body = f"""
+        if x.dtype == torch.float16:
+            {action}
+        else:
+            assert os.getcwd() == {str(Path.cwd())!r}
+            assert not (torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled())
+            assert not (torch.are_deterministic_algorithms_enabled() or torch.is_anomaly_enabled())
+            assert (torch.get_autocast_dtype("cpu"), torch.empty(1).device.type) == (torch.bfloat16, "cpu")
+    """
+    target = project.norm(body, "kept = []")
+    unruly, after = lab.cells("layer_norm", target, ONLY_ONE, autocast="off", dtype="fp16,bf16", world_size=1)
+    assert unruly.status in ([status] if status else ["pass", "fail"])
+    assert after.status == "pass", messages(after)
+    assert json.loads(cell_line(unruly))["status"] == unruly.status
+
+
+def test_a_worker_that_eats_the_memory_is_killed_first(monkeypatch):
+    held = psutil.Process().memory_info().rss
+    monkeypatch.setattr(memory, "total", lambda: held * 2)
+    assert memory.glutton([os.getpid()]) is None
+    monkeypatch.setattr(memory, "total", lambda: held)
+    assert memory.glutton([os.getpid()]) == os.getpid()
 
 
 def running(process):

@@ -36,5 +36,5 @@ def new_faults(
             and error.budget_used > max(1, 2 * (baseline[key] if baseline else first).budget_used)
             and not only_cancels
         ):
-            findings.append(trial.wrong_values(key, error, likely, variant))
+            findings += [trial.wrong_values(key, error, likely, variant), trial.measurement(key[1], error)]
     return findings

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import conformance
 from conformance.errors import UsageError, suggestion, unknown
+from conformance.matrix import axes
 
 FILTERS = ("op", "kernel", "dtype", "autocast", "device", "world_size")
 DEFAULT_OUT = Path("reports/latest")
@@ -42,6 +43,9 @@ def build_parser() -> Parser:
     check = commands.add_parser("check", help="the same for one kernel, with no configuration")
     listing = commands.add_parser("list", help="show the cells of a matrix")
     report = commands.add_parser("report", help="draw one table from results files")
+    gate = commands.add_parser("gate", help="compare two results files, and exit 1 on a regression")
+    accept = commands.add_parser("accept", help="add a run's unexpected failures to your known issues")
+    init = commands.add_parser("init", help="write a matrix, a kernel wrapper and a CI workflow into this folder")
 
     check.add_argument("op_name", metavar="OP", help="a built-in op such as layer_norm, or a case module")
     check.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name")
@@ -69,8 +73,41 @@ def build_parser() -> Parser:
             "--no-isolate", action="store_true", help="run one-rank cells in this process, for a debugger"
         )
         command.add_argument("--no-advice", action="store_true", help="try no workarounds and write no repro scripts")
+        command.add_argument("--resume", action="store_true", help="reuse the finished cells in --out that still stand")
+    for command in (run, check, listing):
+        command.add_argument("--shard", metavar="I/N", type=_shard, help="only the Ith of N parts, counted from 1")
+    for command in (run, check, gate):
+        command.add_argument(
+            "--require", metavar="DEVICE", type=_devices, action="extend", default=[], help="fail unless it ran"
+        )
     run.add_argument("--strict", action="store_true", help="exit 1 if one of your known issues is stale")
+
+    gate.add_argument("base", metavar="BASE", type=Path, help="the results before the change, or their folder")
+    gate.add_argument("new", metavar="NEW", type=Path, help="the results after it")
+    gate.add_argument("--allow", metavar="FILE", type=Path, help="the changes that are intended")
+    gate.add_argument("--markdown", metavar="FILE", type=Path, help="write a summary for a pull request")
+    gate.add_argument("--junitxml", metavar="FILE", type=Path, help="write JUnit XML")
+    accept.add_argument(
+        "results", metavar="RESULTS", type=Path, nargs="?", default=DEFAULT_OUT, help="default: %(default)s"
+    )
+    accept.add_argument("--matrix", metavar="FILE", type=Path, default="matrix.yaml", help="default: %(default)s")
+    accept.add_argument("--reason", metavar="TEXT", help="the entries' reason (default: what each failure says)")
+    init.add_argument("--op", default="layer_norm", help="the op to write a wrapper for (default: %(default)s)")
     return parser
+
+
+def _shard(text: str) -> tuple[int, int]:
+    parts = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 1 to N, such as 1/4, got {text!r}")
+    return int(parts[1]), int(parts[2])
+
+
+def _devices(text: str) -> list[str]:
+    try:
+        return [axes.device(word) for word in text.split(",")]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _workers(text: str) -> int | None:

@@ -10,6 +10,7 @@ from conformance.cli.arguments import FILTERS
 from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix
 from conformance.running.plan import Settings, make_plan
+from conformance.running.shards import take_shard
 from conformance.workers.launcher import Launcher
 
 
@@ -18,7 +19,9 @@ def execute(arguments: Namespace) -> int:
     filters = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS})
     with contextlib.closing(Launcher()) as launcher:
         plan = make_plan(matrix, filters, Settings(), launcher)
+    plan = take_shard(plan, *arguments.shard) if arguments.shard else plan
     rows = [(cell.id, ": ".join(plan.settled.get(cell, ()))) for cell in plan.cells]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)
-    print(f"{len(plan.cells)} cells, of which {len(plan.cells) - len(plan.settled)} would run here", file=sys.stderr)
+    runnable = sum(cell not in plan.settled for cell in plan.cells)
+    print(f"{len(plan.cells)} cells, of which {runnable} would run here", file=sys.stderr)
     return 0

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from conformance.cli.arguments import build_parser
 from conformance.errors import UsageError
 
-_MODULES = {"run": "run", "check": "run", "list": "listing", "report": "report"}
+_MODULES = {"check": "run", "list": "listing"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     try:
         arguments = build_parser().parse_args(argv)
-        status: int = importlib.import_module(f"conformance.cli.{_MODULES[arguments.command]}").execute(arguments)
+        module = importlib.import_module(f"conformance.cli.{_MODULES.get(arguments.command, arguments.command)}")
+        status: int = module.execute(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(f"conformance: error: {error}", file=sys.stderr)
@@ -28,4 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # such as `conformance list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # such as a full disk under the temporary folder
+        print(f"conformance: error: {error}", file=sys.stderr)
+        return 2
     return status

@@ -15,8 +15,7 @@ class ProgressBar:
         self._live = live and console.is_terminal
         self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task("loading torch", total=None)
-        self._expected: set[str] = set()
-        self._done = self._unexpected = 0
+        self._total = self._done = self._unexpected = 0
 
     def __enter__(self) -> "ProgressBar":
         if self._live:
@@ -27,16 +26,14 @@ class ProgressBar:
         if self._live:
             self._bar.stop()
 
-    def begin(self, cell_ids: set[str]) -> None:
-        self._expected = cell_ids
-        self._bar.update(self._task, description="judging", total=len(cell_ids))
+    def begin(self, total: int) -> None:
+        self._total = total
+        self._bar.update(self._task, description="judging", total=total)
 
     def count(self, result: CellResult) -> None:
-        if result.id not in self._expected:
-            return
         self._done += 1
         self._unexpected += result.unexpected
-        done, total, status = self._done, len(self._expected), f"{self._unexpected} unexpected failures"
+        done, total, status = self._done, self._total, f"{self._unexpected} unexpected failures"
         self._bar.update(self._task, completed=done, description=status)
         if not self._live and done * 10 // total > (done - 1) * 10 // total:
             print(f"[{'#' * (done * 20 // total):<20}] {done}/{total} cells, {status}", file=sys.stderr)

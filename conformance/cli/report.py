@@ -4,18 +4,41 @@ from argparse import Namespace
 
 from rich.console import Console
 
+from conformance.report.exports import as_csv, as_markdown
 from conformance.report.page import write_page
+from conformance.report.table import Table
 from conformance.report.terminal import say, show_results
-from conformance.results.files import read_results, require_writable
+from conformance.results.files import (
+    RESULTS,
+    gather_scripts,
+    read_results,
+    require_writable,
+    results_file,
+    write_atomically,
+    write_results,
+)
 from conformance.results.merge import merge
+from conformance.results.privacy import anonymise
 
 
 def execute(arguments: Namespace) -> int:
-    runs = merge({str(path): read_results(path) for path in arguments.results})
-    require_writable(arguments.out)
-    write_page(runs, arguments.out / "index.html")
+    paths, out = [results_file(path) for path in arguments.results], arguments.out
+    files = {str(path): gather_scripts(read_results(path), path.parent) for path in paths}
+    runs = merge(files)
+    for run in runs:
+        for cell in run.cells:
+            anonymise(cell)
+    require_writable(out)
+    written = ["index.html", "table.md", "table.csv"]
+    if len(runs) == 1 and (len(files) > 1 or any(results.shard for results in files.values())):
+        write_results(runs[0], out / RESULTS)
+        written.append(RESULTS)
+    table = Table(runs)
+    write_page(table, out / "index.html")
+    write_atomically(out / "table.md", as_markdown(table))
+    write_atomically(out / "table.csv", as_csv(table))
     console = Console()
     for run in runs:
         show_results(console, run, None)
-    say(console, f"Wrote {arguments.out / 'index.html'}")
+    say(console, f"Wrote {', '.join(written)} to {out}")
     return 0

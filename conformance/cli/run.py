@@ -1,7 +1,13 @@
 """`conformance run` and `conformance check`."""
 
 import contextlib
+import signal
+import sys
 from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -9,15 +15,21 @@ from conformance.advice.repro import remove_old_repros
 from conformance.cli.arguments import FILTERS
 from conformance.cli.progress import ProgressBar
 from conformance.errors import UsageError
-from conformance.matrix.expand import parse_filters
-from conformance.matrix.known_issues import stale_issues
+from conformance.matrix.cell import Cell
+from conformance.matrix.expand import parse_filters, select_axes
+from conformance.matrix.known_issues import KnownIssue, stale_issues
 from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.matrix.schema import Selector
 from conformance.report.page import write_page
+from conformance.report.table import Table
 from conformance.report.terminal import say, show_results
-from conformance.results.files import require_writable, write_results
-from conformance.results.model import Results
+from conformance.results.files import RESULTS, gather_scripts, require_writable
+from conformance.results.model import CellResult, Results
 from conformance.running.drive import drive
+from conformance.running.journal import Journal
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
+from conformance.running.recorder import Recorder
+from conformance.running.shards import take_shard
 from conformance.workers.launcher import Launcher
 
 
@@ -26,52 +38,78 @@ def execute(arguments: Namespace) -> int:
         matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
     else:
         matrix = load_matrix(arguments.matrix)
-    filters = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS})
-    settings = Settings(
-        arguments.seed,
-        arguments.timeout or DEFAULT_TIMEOUT,
-        not arguments.no_isolate,
-        not arguments.no_advice,
-        arguments.out.absolute(),
-    )
+    filters, out = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS}), arguments.out
+    for device in arguments.require:
+        if device not in select_axes(matrix, filters)[2]:
+            raise UsageError(f"--require {device}: the matrix and filters select no {device} cell")
+    timeout = arguments.timeout or DEFAULT_TIMEOUT
+    settings = Settings(arguments.seed, timeout, not arguments.no_isolate, not arguments.no_advice, out.absolute())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
     with contextlib.closing(Launcher()) as launcher, ProgressBar(live=settings.isolate) as progress:
-        plan = make_plan(matrix, filters, settings, launcher)
-        require_writable(arguments.out)
-        progress.begin({cell.id for cell in plan.cells if cell not in plan.settled})
-        results, interrupted = drive(plan, arguments.workers, progress.count)
+        whole = make_plan(matrix, filters, settings, launcher)
+        plan = take_shard(whole, *arguments.shard) if arguments.shard else whole
+        require_writable(out)
+        results, interrupted = _run_cells(plan, arguments, progress)
 
-    write_results(results, arguments.out / "results.json")
-    write_page([results], arguments.out / "index.html")
-    remove_old_repros(arguments.out, keep={cell.repro for cell in results.cells if cell.repro})
+    write_page(Table([gather_scripts(results, out)]), out / "index.html")
     console = Console()
-    show_results(console, results, arguments.out)
-    stale = [] if interrupted else stale_issues(plan.known_issues, results.cells)
-    # A narrowed run may leave out just the cells that a built-in entry is about.
-    whole = matrix.built_in and not any(getattr(filters, axis) for axis in FILTERS)
-    for issue in stale:
-        if whole or not issue.built_in:
-            say(
-                console,
-                f"stale known issue at {issue.place}, which matches no failure of its cells: {issue.entry.reason}",
-                "yellow",
-            )
-    say(console, f"Wrote {arguments.out / 'results.json'} and {arguments.out / 'index.html'}")
-
+    show_results(console, results, out)
     if interrupted:
+        say(console, f"Wrote the finished cells to {out / RESULTS}. Add --resume to run the rest.")
         return 130
-    _require_tested(plan, results)
+    remove_old_repros(out, keep={cell.repro for cell in results.cells if cell.repro})
+    other_shards = list(set(whole.cells) - set(plan.cells) - set(whole.settled))
+    # A narrowed run may leave out just the cells that a built-in entry is about.
+    everything = matrix.built_in and not any(getattr(filters, axis) for axis in FILTERS)
+    judged = [issue for issue in plan.known_issues if not any(map(issue.entry.selects, other_shards))]
+    stale = stale_issues([issue for issue in judged if everything or not issue.built_in], results.cells)
+    _show_stale(console, stale)
+    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
+
+    _require_tested(plan, results, other_shards, arguments.require)
     strictly_stale = getattr(arguments, "strict", False) and any(not issue.built_in for issue in stale)
     return int(strictly_stale or any(cell.unexpected for cell in results.cells))
 
 
-def _require_tested(plan: Plan, results: Results) -> None:
+def _run_cells(plan: Plan, arguments: Namespace, progress: ProgressBar) -> tuple[Results, bool]:
+    out: Path = arguments.out
+    journal = Journal(plan, out)
+    reused, causes = journal.reusable() if arguments.resume else ([], [])
+    if arguments.resume:
+        print("; ".join([f"Resuming with {len(reused)} finished cells", *causes]), file=sys.stderr)
+    journal.start(reused)
+    with Recorder(plan, out, reused) as recorder:
+
+        def record(result: CellResult) -> None:
+            journal.add(result)
+            recorder.add(result)
+            progress.count(result)
+
+        remaining = [cell for cell in plan.cells if cell.id in recorder.waiting]
+        progress.begin(len(remaining))
+        interrupted = drive(replace(plan, cells=remaining, settled={}), arguments.workers, record)
+    return recorder.results, interrupted
+
+
+def _show_stale(console: Console, stale: Sequence[KnownIssue]) -> None:
+    for issue in stale:
+        text = f"stale known issue at {issue.place}, which matches no failure of its cells: {issue.entry.reason}"
+        say(console, text, "yellow")
+
+
+def _require_tested(plan: Plan, results: Results, other_shards: Sequence[Cell], devices: Sequence[str]) -> None:
     if faults := [cell for cell in results.cells if cell.status == "error"]:
         raise UsageError(f"{len(faults)} of the cells could not be judged, starting with {faults[0].id}")
-    scopes = {"no cell ran": results.cells}
-    for kernel in plan.kernels.values():
-        own = [cell for cell in results.cells if (cell.op, cell.kernel) == (kernel.op, kernel.name)]
-        if own and not kernel.built_in:
-            scopes[f"no {kernel.op} cell of the kernel {kernel.name!r} ran"] = own
-    for complaint, cells in scopes.items():
-        if not any(cell.ran for cell in cells):
-            raise UsageError(f"nothing was tested: {complaint}: {cells[0].reason}")
+
+    def require(complaint: str, within: Callable[[Any], bool], *, may_be_empty: bool = False) -> None:
+        cells = list(filter(within, results.cells))
+        if any(cell.ran for cell in cells) or any(map(within, other_shards)) or (may_be_empty and not cells):
+            return
+        raise UsageError(f"{complaint}: {cells[0].reason if cells else 'none is selected'}")
+
+    for device in devices:
+        require(f"--require {device}: no {device} cell ran", Selector(device=[device]).selects)
+    require("nothing was tested: no cell ran", lambda cell: True)
+    for kernel in (kernel for kernel in plan.kernels.values() if not kernel.built_in):
+        own = Selector(op=[kernel.op], kernel=[kernel.name]).selects
+        require(f"nothing was tested: no {kernel.op} cell of the kernel {kernel.name!r} ran", own, may_be_empty=True)

@@ -6,22 +6,6 @@ import random
 import numpy
 import torch
 
-THREADS = 1
-
-
-def pin_global_state() -> None:
-    """Undo whatever a kernel has changed that would alter the next result. The thread count changes rounding."""
-    torch.set_num_threads(THREADS)
-    torch.set_default_dtype(torch.float32)
-    torch.set_default_device(None)
-    torch.set_grad_enabled(True)
-    torch.set_autocast_enabled("cpu", False)
-    torch.set_autocast_cache_enabled(True)
-    torch.set_float32_matmul_precision("highest")
-    torch.set_flush_denormal(False)
-    torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
-    torch.backends.cudnn.allow_tf32 = False
-
 
 class Device:
     """The CPU, and the base of the others."""

@@ -8,7 +8,8 @@ from pathlib import Path
 from conformance import checks
 from conformance.api.op import Op
 from conformance.checks import basic
-from conformance.judging.devices import device_named, pin_global_state
+from conformance.judging.devices import device_named
+from conformance.judging.global_state import pin_global_state
 from conformance.judging.loading import load_kernel, load_op
 from conformance.judging.observation import Bench
 from conformance.judging.profiles import fit_profile, selected_profiles

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from conformance.api.op import Op
-from conformance.judging.devices import Device, pin_global_state
+from conformance.judging.devices import Device
+from conformance.judging.global_state import pin_global_state
 from conformance.judging.raised import Raised
 from conformance.judging.subject import NotADropInError, Subject
 from conformance.judging.variant import Variant

@@ -26,7 +26,11 @@ class Raised:
 
     @classmethod
     def of(cls, error: Exception, phase: str, description: str) -> "Raised":
-        text = f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_MESSAGE]
+        text = (
+            f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_MESSAGE]
+            .encode(errors="backslashreplace")
+            .decode()
+        )
         # With no frame of the kernel's, it was the call itself that failed, so that is what to show.
         frames = users_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]
         detail = "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in frames[-_MOST_FRAMES:])

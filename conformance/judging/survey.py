@@ -12,7 +12,8 @@ from packaging.utils import canonicalize_name
 
 from conformance import checks
 from conformance.errors import UsageError
-from conformance.judging.devices import THREADS, device_named
+from conformance.judging.devices import device_named
+from conformance.judging.global_state import THREADS
 from conformance.judging.loading import load_kernel, load_op
 from conformance.judging.profiles import fit_profile
 from conformance.matrix.cell import Kernel, OpSummary, Source

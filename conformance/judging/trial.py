@@ -127,7 +127,7 @@ class ProfileTrial:
     def measurement(self, tensor: str, error: Error) -> Measurement:
         figures = {name: getattr(error, name) for name in ("whole", "part", "relative", "max_abs")}
         rounded = {name: float(f"{value:.3g}") if value < 1e300 else None for name, value in figures.items()}
-        return Measurement(profile=self.profile.name, tensor=tensor, rank=self.rank, **rounded)
+        return Measurement(profile=self.profile.name, tensor=tensor, rank=self.rank, elements=error.size, **rounded)
 
 
 def label(key: Key) -> str:

@@ -12,11 +12,18 @@ DEVICES = ("cpu", "cuda", "xla")
 WORLD_SIZES = (1, 2)
 
 _OTHER_DEVICES = ("mps", "xpu", "hpu", "mtia", "npu")
+_OFF = ("off", "false", "none", "no")
 _PRECISIONS = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
 }
+
+
+def _spelled(*words: str, form: str = "{0}") -> dict[str, Any]:
+    """A JSON Schema for any of these words in any letter case, which its patterns have no flag for."""
+    prefix, *cased = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in ("torch", *words))
+    return {"type": "string", "pattern": "^" + form.format(rf"\s*({prefix}\.)?({'|'.join(cased)})\s*") + "$"}
 
 
 def _word(value: object) -> str:
@@ -37,7 +44,7 @@ def dtype(value: object) -> str:
 def autocast(value: object) -> str:
     word = _word(value)
     # YAML 1.1 reads a bare off as false.
-    mode = "off" if word in ("off", "false", "none", "no") else _PRECISIONS.get(word)
+    mode = "off" if word in _OFF else _PRECISIONS.get(word)
     if mode is None or mode not in AUTOCAST:
         raise ValueError(unknown("autocast mode", value, AUTOCAST))
     return mode
@@ -60,6 +67,14 @@ PARSERS: dict[str, Callable[[object], Any]] = {
     "autocast": autocast,
     "device": device,
     "world_size": world_size,
+}
+_HALVES = [word for word, precision in _PRECISIONS.items() if precision != "fp32"]
+WHOLE_NUMBER: dict[str, Any] = {"type": ["integer", "string"], "minimum": 1, "pattern": "^0*[1-9][0-9]*$"}
+JSON_SCHEMAS: dict[str, dict[str, Any]] = {
+    "dtype": {"anyOf": [{"enum": list(DTYPES)}, _spelled(*_PRECISIONS, form=r"{0}(\+{0})?")]},
+    "autocast": {"anyOf": [{"enum": [*AUTOCAST, False, None]}, _spelled(*_OFF, *_HALVES)]},
+    "device": {"anyOf": [{"enum": list(DEVICES)}, _spelled(*DEVICES, *_OTHER_DEVICES)]},
+    "world_size": WHOLE_NUMBER,
 }
 # Each axis's key in matrix.yaml and in `supports`.
 PLURALS = {"dtype": "dtypes", "autocast": "autocast", "device": "devices", "world_size": "world_sizes"}

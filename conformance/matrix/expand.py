@@ -1,5 +1,6 @@
 """From a matrix and the command line's filters to cells."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -10,6 +11,8 @@ from conformance.matrix import axes
 from conformance.matrix.cell import Cell, Kernel, OpSummary
 from conformance.matrix.load import Matrix
 from conformance.matrix.schema import STOCK, Selector
+
+_MOST_CELLS = 1_000_000
 
 
 def parse_filters(flags: Mapping[str, Sequence[str] | None]) -> Selector:
@@ -54,6 +57,16 @@ def select_axes(matrix: Matrix, filters: Selector) -> list[list[Any]]:
                     raise _not_listed(matrix, axis, value, listed)
         selected.append(wanted or listed)
     return selected
+
+
+def refuse_too_many(matrix: Matrix, kernels: int, axes: Sequence[Sequence[Any]]) -> None:
+    sizes = [kernels, *map(len, axes)]
+    if math.prod(sizes) > _MOST_CELLS:
+        factors = " × ".join(f"{size:,}" for size in sizes)
+        raise UsageError(
+            f"{matrix.name}: kernels × dtypes × autocast × devices × world sizes is {factors} = "
+            f"{math.prod(sizes):,} cells, and the most is {_MOST_CELLS:,}; shorten a list"
+        )
 
 
 def expand(matrix: Matrix, filters: Selector, ops: Mapping[str, OpSummary]) -> list[Cell]:

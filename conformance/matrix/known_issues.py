@@ -111,8 +111,9 @@ def check_names(issue: KnownIssue, ops: Mapping[str, OpSummary]) -> None:
 
 def mark_known(cell: CellResult, issues: Sequence[KnownIssue]) -> None:
     """Mark each failure that an issue covers, and the cell if that is all of them."""
-    used = {}
+    used, cell.known = {}, None
     for check, failure in cell.failures():
+        failure.known = None
         if issue := next((issue for issue in issues if issue.covers(cell, check, failure)), None):
             failure.known = issue.entry.reason
             used[issue.place] = KnownAs(reason=issue.entry.reason, link=issue.entry.link)

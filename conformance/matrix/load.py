@@ -1,5 +1,6 @@
 """Reading a matrix, and checking every name that can be checked without importing anything."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,14 @@ class Matrix:
     kernels: list[Kernel]
     known_issues: list[KnownIssue]
     built_in: bool = False
+
+    @property
+    def digest(self) -> str:
+        """The same wherever the file lies, and however it is spelled. Known issues change no verdict."""
+        kernels = [(k.name, k.op, k.source and k.source.target, k.env, k.supports.model_dump()) for k in self.kernels]
+        ops = {name: source.target for name, source in self.ops.items()}
+        content = (self.file.model_dump(exclude={"known_issues", "ops", "kernels"}), ops, kernels)
+        return hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
 
 
 def load_matrix(path: Path | None) -> Matrix:

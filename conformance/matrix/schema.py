@@ -1,8 +1,18 @@
 """The shape of matrix.yaml."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    PositiveInt,
+    WithJsonSchema,
+    model_validator,
+)
 
 from conformance.errors import unknown
 from conformance.matrix import axes
@@ -19,7 +29,7 @@ def _listed(value: object) -> object:
 def _distinct(values: list[Any]) -> list[Any]:
     if not values:
         raise ValueError("this list is empty; name a value, or leave the key out")
-    return [value for index, value in enumerate(values) if value not in values[:index]]
+    return list({repr(value): value for value in values}.values())
 
 
 def _or_empty(value: object) -> object:
@@ -40,18 +50,34 @@ def _option(value: object) -> object:
         return value
 
 
-OneOrMore = Annotated[list[Item], BeforeValidator(_listed), AfterValidator(_distinct)]
-AnyNumber = Annotated[list[Item], BeforeValidator(_or_empty)]
-Dtypes = OneOrMore[Annotated[str, BeforeValidator(axes.dtype)]]
-Autocasts = OneOrMore[Annotated[str, BeforeValidator(axes.autocast)]]
-Devices = OneOrMore[Annotated[str, BeforeValidator(axes.device)]]
-WorldSizes = OneOrMore[Annotated[int, BeforeValidator(axes.world_size)]]
+@dataclass(frozen=True)
+class _OrScalar:
+    """Tells the JSON Schema that a lone value stands for a list."""
+
+    may_be_empty: bool = False
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        array = handler(core)
+        forms = [array, {"type": "null"}] if self.may_be_empty else [array | {"minItems": 1}]
+        return {"anyOf": [*forms, array["items"]]}
+
+
+def _schema(axis: str) -> WithJsonSchema:
+    return WithJsonSchema(axes.JSON_SCHEMAS[axis])
+
+
+OneOrMore = Annotated[list[Item], BeforeValidator(_listed), AfterValidator(_distinct), _OrScalar()]
+AnyNumber = Annotated[list[Item], BeforeValidator(_or_empty), _OrScalar(may_be_empty=True)]
+Dtypes = OneOrMore[Annotated[str, BeforeValidator(axes.dtype), _schema("dtype")]]
+Autocasts = OneOrMore[Annotated[str, BeforeValidator(axes.autocast), _schema("autocast")]]
+Devices = OneOrMore[Annotated[str, BeforeValidator(axes.device), _schema("device")]]
+WorldSizes = OneOrMore[Annotated[int, BeforeValidator(axes.world_size), _schema("world_size")]]
 
 
 class Section(BaseModel):
     """A mapping in a file that users write."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
@@ -68,7 +94,7 @@ class Supports(Section):
     devices: Devices | None = None
     world_sizes: WorldSizes | None = None
     options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
-    sizes: dict[str, OneOrMore[PositiveInt]] = {}
+    sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
     skip_profiles: AnyNumber[str] = []
     skip_checks: AnyNumber[str] = []
 
@@ -78,7 +104,7 @@ class KernelEntry(Section):
     op: str | None = None
     target: str | None = None
     requires: AnyNumber[str] = []
-    env: dict[str, Annotated[str, BeforeValidator(_env_text)]] = {}
+    env: dict[str, Annotated[str, BeforeValidator(_env_text, json_schema_input_type=str | float)]] = {}
     supports: Supports = Supports()
 
     @model_validator(mode="after")
@@ -119,6 +145,8 @@ class MatrixFile(Section):
     autocast: Autocasts = list(axes.AUTOCAST)
     devices: Devices = list(axes.DEVICES)
     world_sizes: WorldSizes = list(axes.WORLD_SIZES)
-    kernels: OneOrMore[Annotated[KernelEntry, BeforeValidator(_named)]] = [KernelEntry(name=STOCK)]
+    kernels: OneOrMore[Annotated[KernelEntry, BeforeValidator(_named, json_schema_input_type=str | KernelEntry)]] = [
+        KernelEntry(name=STOCK)
+    ]
     exclude: AnyNumber[Selector] = []
     known_issues: str | None = None

@@ -24,6 +24,7 @@ class Error:
     limit: float = 0.0  # the root-mean-square error allowed over `elements`
     elements: tuple[int, int] | None = None  # the worst row's span in the flat tensor, if only that row fails
     overflows_at: float | None = None  # set if some elements may be inf
+    size: int = 0
 
     @property
     def bounds(self) -> dict[str, Any]:
@@ -44,7 +45,7 @@ class Error:
 
 def compare(got: Tensor, due: Due, largest: float) -> Error:
     """Judge `got`, which may be inf only where the truth reaches `largest`."""
-    error = _measure(got, due, largest)
+    error = replace(_measure(got, due, largest), size=got.numel())
     if error.budget_used > 1 and (due.truth.abs() >= largest).any():
         return replace(error, overflows_at=largest)
     return error

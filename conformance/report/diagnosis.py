@@ -49,8 +49,27 @@ def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[s
     """One sentence for each tensor or error: its worst profile, then the others."""
     alike: dict[str, list[Failure]] = {}
     for failure in sorted(failures, key=lambda each: -cell.budget_used(check, each)):
-        alike.setdefault(failure.tensor or _without_numbers(failure.message), []).append(failure)
+        alike.setdefault(failure.tensor or gist(failure.message), []).append(failure)
     return [_sentence(cell, check, group) for group in alike.values()]
+
+
+def gist(message: str) -> str:
+    """The first line less its figures, dtypes, addresses and paths, which vary while the fault stays the same."""
+    return re.sub(r"[^\s\d/]*[\d/]\S*|Half|BFloat16", "#", message.partition("\n")[0])
+
+
+def faults(cell: CellResult) -> dict[object, list[tuple[str, Failure]]]:
+    """The cell's failures, by what is behind them: a known issue, an error, or else the check that they fail."""
+    found: dict[object, list[tuple[str, Failure]]] = {}
+    for name, failure in cell.failures():
+        cause: object = failure.known
+        if cause is None and (failure.fatal or " raised " in failure.message):
+            cause = (cell.status if failure.fatal else "fail", gist(failure.message.rpartition(" raised ")[2]))
+        elif cause is None:
+            # Wrong values bring wrong gradients with them.
+            cause = ("forward",) if name == "backward" and ("forward",) in found else (name,)
+        found.setdefault(cause, []).append((name, failure))
+    return found
 
 
 def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
@@ -58,7 +77,7 @@ def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
     groups: dict[object, list[CellResult]] = {}
     for cell in cells:
         symptoms = frozenset(
-            (name, _without_numbers(failure.message) if name == "runs" else None)
+            (name, gist(failure.message) if name == "runs" else None)
             for name, failure in cell.failures()
             if failure.known is None
         )
@@ -85,7 +104,3 @@ def _sentence(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:
     if 0 < len(failing_ranks) < cell.world_size and worst.profile and cell.status == "fail":
         text += f"; only on rank {', '.join(map(str, failing_ranks))}"
     return text
-
-
-def _without_numbers(message: str) -> str:
-    return re.sub(r"\d[\d.,e+-]*|Half|BFloat16", "#", message)

@@ -32,8 +32,12 @@ def legend(cells: Sequence[CellResult]) -> dict[str, str]:
     return {text: meaning for text, meaning in MEANINGS.items() if text in used}
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def ranks(world_size: int) -> str:
-    return "1 rank" if world_size == 1 else f"{world_size} ranks"
+    return count(world_size, "rank")
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,23 @@
-"""Results as one self-contained HTML page."""
+"""The table as one self-contained HTML page."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from conformance.report import diagnosis, grid, terminal
+from conformance.report import details, diagnosis, escape, terminal
+from conformance.report.findings import Finding, faultless, findings_of
+from conformance.report.grid import count
+from conformance.report.table import Entry, Table
 from conformance.results.files import write_atomically
-from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, Measurement, Results, times
+from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, times
+
+_ROWS_PER_BLOCK = 48  # the browser lays out only the blocks that are in view
 
 
-@dataclass(frozen=True)
-class DtypeRow:
-    role: str
-    tensor: str
-    dtypes: list[str]
-    stock: str | None  # set where stock PyTorch returned another
-
-
-def write_page(runs: Sequence[Results], path: Path) -> None:
+def write_page(table: Table, path: Path) -> None:
     templates = Environment(
         loader=PackageLoader("conformance.report"),
         autoescape=True,
@@ -27,35 +25,36 @@ def write_page(runs: Sequence[Results], path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
+    templates.tests["web_address"] = escape.is_web_address
+    templates.filters["fragment"] = lambda anchor: quote(anchor, safe="+@", errors="backslashreplace")
+    findings = findings_of(table)
+    messages, topics = _topics(table, findings)
     page = templates.get_template("index.html").render(
-        runs=runs,
-        grid=grid,
-        diagnosis=diagnosis,
-        terminal=terminal,
-        dtype_rows=_dtype_rows,
-        error_table=_error_table,
-        times=times,
-        limits=(WHOLE_LIMIT, PART_LIMIT),
+        table=table,
+        findings=findings,
+        faultless=faultless(table),
+        topics=topics,
+        facts={"messages": messages, "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT}, "columns": table.columns},
+        kernels_per_block=max(1, _ROWS_PER_BLOCK // len(table.editions)),
     )
     write_atomically(path, page)
 
 
-def _dtype_rows(cell: CellResult) -> list[DtypeRow]:
-    rows: dict[tuple[str, str], DtypeRow] = {}
-    for role in ("inputs", "outputs", "gradients"):
-        for profile in cell.profiles.values():
-            for tensor, dtype in getattr(profile.dtypes, role).items():
-                stock = profile.dtypes.stock_outputs.get(tensor, dtype) if role == "outputs" else dtype
-                row = rows.setdefault((role, tensor), DtypeRow(role, tensor, [], None if stock == dtype else stock))
-                if dtype not in row.dtypes:
-                    row.dtypes.append(dtype)
-    return list(rows.values())
+def _topics(table: Table, findings: Sequence[Finding]) -> tuple[list[str], dict[Entry, str]]:
+    """For the search: the distinct error messages, and each cell's findings (f0, f1...) and messages (m0, m1...)."""
+    topics = defaultdict(list)
+    for index, finding in enumerate(findings):
+        for entry in finding.failures:
+            topics[entry].append(f"f{index}")
+    messages: dict[str, int] = {}
+    for entry in table.entries:
+        for message in _error_messages(entry.cell):
+            topics[entry].append(f"m{messages.setdefault(message, len(messages))}")
+    return list(messages), {entry: " ".join(names) for entry, names in topics.items()}
 
 
-def _error_table(cell: CellResult) -> dict[str, dict[str, Measurement]]:
-    """Tensor, then profile."""
-    table: dict[str, dict[str, Measurement]] = {}
-    for check, suffix in (("forward", ""), ("backward", ".grad"), ("ranks", ".grad, reduced")):
-        for each in cell.checks[check].measurements if check in cell.checks else ():
-            table.setdefault(each.tensor + suffix, {})[each.profile] = each
-    return table
+def _error_messages(cell: CellResult) -> list[str]:
+    said = [failure.message for _, failure in cell.failures() if failure.fatal or " raised " in failure.message]
+    said += [text for text in (cell.reason or "", *cell.skipped) if " raised " in text]
+    return list(dict.fromkeys(text.partition(" raised ")[2] or text for text in said))

@@ -1,6 +1,5 @@
 """Results in the terminal."""
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
@@ -11,17 +10,17 @@ from rich.text import Text
 from tabulate import tabulate
 
 from conformance.matrix.schema import STOCK
+from conformance.report import escape
 from conformance.report.diagnosis import diagnose, group_alike
-from conformance.report.grid import Grid, grids, legend, mark
+from conformance.report.grid import Grid, count, grids, legend, mark
 from conformance.results.model import CellResult, Environment, Results
 
 _COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|hang": "yellow", "n/a|-": "dim"}
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def say(console: Console, text: str, style: str = "") -> None:
     """Print users' text as it is: no markup, no escape sequences, no wrapping."""
-    console.print(Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text), style), soft_wrap=True)
+    console.print(Text(escape.plain(text), style), soft_wrap=True)
 
 
 def show_results(console: Console, results: Results, out: Path | None) -> None:
@@ -65,7 +64,7 @@ def tally(results: Results) -> str:
         for status in ("pass", "fail", "crash", "timeout", "error", "unsupported", "not_run")
         if counts[status]
     ]
-    cells = "1 cell" if len(results.cells) == 1 else f"{len(results.cells)} cells"
+    cells = count(len(results.cells), "cell")
     return f"{cells}: {', '.join(parts)}" + ("" if results.complete else "; the run is incomplete")
 
 
@@ -77,7 +76,10 @@ def _table(grid: Grid) -> str:
 
     headers = ["\nop", "\nkernel", *(f"{dtype}\n{spread(grid.autocasts)}" for dtype in grid.dtypes)]
     rows = [
-        [*names, *(spread([mark(row[d, a]) if (d, a) in row else "." for a in grid.autocasts]) for d in grid.dtypes)]
+        [
+            *map(escape.plain, names),
+            *(spread([mark(row[d, a]) if (d, a) in row else "." for a in grid.autocasts]) for d in grid.dtypes),
+        ]
         for names, row in grid.rows.items()
     ]
     return tabulate(rows, headers, disable_numparse=True)

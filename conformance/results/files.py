@@ -1,41 +1,75 @@
 """Reading and writing result files."""
 
+import contextlib
+import gzip
 import json
 import os
 import tempfile
+import zlib
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from conformance.errors import UsageError
-from conformance.results.model import FORMAT, Results
+from conformance.results.model import FORMAT, CellResult, Results
+from conformance.results.privacy import anonymous
+
+RESULTS = "results.json"
+
+
+def results_file(path: Path) -> Path:
+    return path / RESULTS if path.is_dir() else path
 
 
 def read_results(path: Path) -> Results:
-    if path.is_dir():
-        path = path / "results.json"
+    path = results_file(path)
     try:
-        data = json.loads(path.read_bytes())
+        content = path.read_bytes()
     except OSError as error:
         raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
-    except ValueError as error:
-        raise UsageError(f"{path}: not JSON, or cut short: {error}") from None
-    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
-        raise UsageError(f"{path}: not a results file: it has no 'format' number")
-    if data["format"] != FORMAT:
-        raise UsageError(f"{path}: it has format {data['format']} and this release reads {FORMAT}; upgrade to read it")
     try:
-        return Results.model_validate(data)
+        data = json.loads(gzip.decompress(content) if path.suffix == ".gz" else content)
+    except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UsageError(f"{path}: not JSON, or cut short: {error}") from None
+    if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
+        raise UsageError(f"{path}: not a results file: it has no 'format' number")
+    if data["format"] > FORMAT:
+        raise UsageError(
+            f"{path}: it has the newer format {data['format']}, and this release reads {FORMAT}; upgrade to read it"
+        )
+    try:
+        results = Results.model_validate(data)
     except ValidationError as invalid:
         first = invalid.errors()[0]
         raise UsageError(f"{path}: not a results file: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    for cell_id, count in Counter(cell.id for cell in results.cells).most_common(1):
+        if count > 1:
+            raise UsageError(f"{path}: not a results file: it has the cell {cell_id!r} {count} times")
+    return results
 
 
-def write_results(results: Results, path: Path) -> None:
-    """One cell per line, which keeps the file small and its diffs readable."""
+def gather_scripts(results: Results, folder: Path) -> Results:
+    """In place: take in the repro scripts that lie beside the results, fit to publish."""
+    for name in (cell.repro for cell in results.cells if cell.repro and cell.repro not in results.scripts):
+        with contextlib.suppress(OSError, ValueError):
+            # A results file from elsewhere must not get another file of this machine's published.
+            if (path := (folder / name).resolve()).parent == folder.resolve() / "repro":
+                results.scripts[name] = anonymous(path.read_text(encoding="utf-8"))
+    return results
+
+
+def write_results(results: Results, path: Path, lines: Iterable[str] | None = None) -> None:
+    """One cell per line, which keeps diffs readable. `lines` are the cells, if they are serialised already."""
     head = json.dumps(results.model_dump(exclude={"cells"})).removesuffix("}")
-    cells = ",\n".join(json.dumps(cell.model_dump(), separators=(",", ":"), allow_nan=False) for cell in results.cells)
-    write_atomically(path, f'{head}, "cells": [\n{cells}\n]}}\n')
+    cells = ",\n".join(map(cell_line, results.cells) if lines is None else lines)
+    text = f'{head}, "cells": [\n{cells}\n]}}\n'
+    write_atomically(path, gzip.compress(text.encode(), mtime=0) if path.suffix == ".gz" else text)
+
+
+def cell_line(cell: CellResult) -> str:
+    return json.dumps(cell.model_dump(), separators=(",", ":"), allow_nan=False)
 
 
 def require_writable(folder: Path) -> None:
@@ -47,12 +81,19 @@ def require_writable(folder: Path) -> None:
         raise UsageError(f"--out: cannot write to the folder {folder}: {error.strerror}") from None
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())  # some file systems report a full disk only here
+        with contextlib.suppress(FileNotFoundError):
+            draft.chmod(path.stat().st_mode)
         draft.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,6 +1,7 @@
 """Joining several results files."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from conformance.errors import UsageError
 from conformance.results.model import CellResult, Results
@@ -10,9 +11,43 @@ def merge(files: Mapping[str, Results]) -> list[Results]:
     """One Results for each environment, suite version and seed among `files`."""
     groups: dict[str, dict[str, Results]] = {}
     for name, results in files.items():
-        key = results.model_dump_json(include={"suite_version", "seed", "environment"})
-        groups.setdefault(key, {})[name] = results
+        groups.setdefault(repr(sorted(setting(results).items())), {})[name] = results
+    for group in groups.values():
+        _require_every_shard(group, files)
     return [_join(group) for group in groups.values()]
+
+
+def setting(results: Results) -> dict[str, Any]:
+    """All that a verdict may depend on, apart from the kernel."""
+    environment = results.environment.model_dump()
+    packages = environment.pop("packages")
+    return {"suite version": results.suite_version, "seed": results.seed, **packages, **environment}
+
+
+def differences(one: Results, other: Results) -> list[str]:
+    ones, others = setting(one), setting(other)
+    return [
+        f"{key}: {ones.get(key, 'absent')} against {others.get(key, 'absent')}"
+        for key in ones | others
+        if ones.get(key) != others.get(key)
+    ]
+
+
+def _require_every_shard(group: Mapping[str, Results], files: Mapping[str, Results]) -> None:
+    for name, results in group.items():
+        if (shard := results.shard) is None:
+            continue
+        fellows = [each.shard for each in group.values() if each.shard]
+        present = {each.index for each in fellows if (each.count, each.matrix) == (shard.count, shard.matrix)}
+        missing = next((index for index in range(1, shard.count + 1) if index not in present), None)
+        if missing is None:
+            continue
+        for other_name, other in files.items():
+            if other.shard and (other.shard.index, other.shard.count) == (missing, shard.count):
+                cause = "; ".join(differences(results, other)) or "they ran different matrices or kernels"
+                raise UsageError(f"the shards {name} and {other_name} conflict: {cause}")
+        more = f", and {shard.count - len(present) - 1} more" if shard.count - len(present) > 1 else ""
+        raise UsageError(f"shard {missing}/{shard.count} is missing{more}: {name} is shard {shard.index}/{shard.count}")
 
 
 def _join(files: Mapping[str, Results]) -> Results:
@@ -22,11 +57,24 @@ def _join(files: Mapping[str, Results]) -> Results:
             earlier_name, earlier = cells.setdefault(cell.id, (name, cell))
             if earlier.status == "not_run":
                 cells[cell.id] = name, cell
-            elif cell.status not in (earlier.status, "not_run"):
+            elif cell.status != "not_run" and _verdict(cell) != _verdict(earlier):
                 raise UsageError(
-                    f"{cell.id} is {earlier.status} in {earlier_name} and {cell.status} in {name}, "
-                    "with the same environment and seed; report them separately"
+                    f"conflicting results: {cell.id} is {_verdict(earlier)} in {earlier_name} and {_verdict(cell)} in "
+                    f"{name}, with the same environment and seed; report them separately"
                 )
-    complete = all(results.complete for results in files.values())
-    first = next(iter(files.values()))
-    return first.model_copy(update={"complete": complete, "cells": [cell for _, cell in cells.values()]})
+    joined = [cell for _, cell in cells.values()]
+    if any(results.shard for results in files.values()):
+        joined.sort(key=lambda cell: (cell.op, cell.kernel))
+    return next(iter(files.values())).model_copy(
+        update={
+            "complete": all(results.complete for results in files.values()),
+            "shard": None,
+            "scripts": {path: code for results in files.values() for path, code in results.scripts.items()},
+            "cells": joined,
+        }
+    )
+
+
+def _verdict(cell: CellResult) -> str:
+    failed = sorted({name for name, _ in cell.failures()})
+    return cell.status + (f" ({', '.join(failed)})" if failed else "")

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic.json_schema import SkipJsonSchema
 
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
@@ -40,6 +41,7 @@ class Measurement(Record):
     part: float | None
     relative: float | None
     max_abs: float | None
+    elements: int | None = None
 
     @property
     def budget_used(self) -> float:
@@ -56,7 +58,7 @@ class Failure(Record):
     fatal: bool = False
     known: str | None = None
     # What a repro script must do and look at. It lasts only as long as the run.
-    recipe: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    recipe: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict, exclude=True)
 
 
 class CheckResult(Record):
@@ -108,6 +110,8 @@ class CellResult(Record):
     known: list[KnownAs] | None = None
     workaround: Workaround | None = None
     repro: str | None = None
+    # The files that the verdict rests on, with their signatures. Their paths are not for publishing.
+    sources: SkipJsonSchema[dict[str, str]] = Field(default_factory=dict, exclude=True)
 
     @property
     def failing(self) -> bool:
@@ -143,10 +147,18 @@ class Environment(Record):
     threads: int
 
 
+class Shard(Record):
+    index: PositiveInt
+    count: PositiveInt
+    matrix: str  # a digest that all shards of one run share
+
+
 class Results(Record):
     format: int
     suite_version: str
     seed: int
     complete: bool
+    shard: Shard | None = None
     environment: Environment
+    scripts: dict[str, str] = {}  # repro scripts by path, in a file that travels without its folder
     cells: list[CellResult]

@@ -8,44 +8,53 @@ from unittest import mock
 
 import pytest
 
-import conformance
-from conformance.results.model import FORMAT, CellResult, Results
+from conformance.errors import UsageError
+from conformance.results.model import CellResult
+from conformance.results.privacy import anonymise
 from conformance.running.items import CellPlugin
 from conformance.running.plan import Plan
 from conformance.running.verdict import result_of
+from conformance.workers import memory
 
 _MOST_DEFAULT_WORKERS = 8
 
 
 class Collected:
     def __init__(self, plan: Plan, on_result: Callable[[CellResult], None]) -> None:
-        self.cells = {cell.id: cell for cell in plan.cells}
-        self.results: dict[str, CellResult] = {}
+        self.unheard = {cell.id: cell for cell in plan.cells}
         self.on_result = on_result
+        self.failure: UsageError | None = None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if dumped := getattr(report, "conformance_result", None):
-            result = CellResult.model_validate(dumped)
-        elif report.failed:
-            cell = self.cells[report.nodeid.partition("::")[2]]
-            result = result_of(cell, "error", f"the suite failed, not the kernel:\n{report.longreprtext[-2000:]}")
-        else:
-            return
-        self.results[result.id] = result
-        self.on_result(result)
+        try:
+            if dumped := getattr(report, "conformance_result", None):
+                del self.unheard[dumped["id"]]
+                self.on_result(CellResult.model_validate(dumped))
+            elif report.failed:
+                self.lose(report.nodeid.partition("::")[2], f"the suite failed, not the kernel:\n{report.longreprtext}")
+        except UsageError as error:
+            self.failure = error
+            pytest.exit(str(error))
+
+    def lose(self, cell_id: str, reason: str) -> None:
+        if cell := self.unheard.pop(cell_id, None):
+            first, _, rest = reason.partition("\n")
+            self.on_result(anonymise(result_of(cell, "error", f"{first}\n{rest[-2000:]}")))
 
 
-def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], None]) -> tuple[Results, bool]:
-    """The results, and whether the run was interrupted. Cells that it did not reach are `not_run`."""
-    to_run = len(plan.cells) - len(plan.settled)
+def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], None]) -> bool:
+    """Run every cell of the plan, unless the run is interrupted; return whether it was."""
+    if not plan.cells:
+        return False
     workers = min(_usable_cores(), _MOST_DEFAULT_WORKERS) if workers is None else workers
+    workers = min(workers, len(plan.cells), memory.most_ranks() // max(cell.world_size for cell in plan.cells))
     empty = plan.scratch / "pytest"
     empty.mkdir()
     (empty / "pytest.ini").touch()
     arguments = [str(empty), "-c", str(empty / "pytest.ini"), "--noconftest", "--assert=plain", "--capture=no"]
     arguments += ["-p", "conformance.plugin", "-p", "no:cacheprovider", "--basetemp", str(plan.scratch / "temp")]
-    if plan.settings.isolate and min(workers, to_run):
-        arguments += ["-p", "xdist.plugin", "-n", str(min(workers, to_run)), "--dist", "worksteal"]
+    if plan.settings.isolate and workers:
+        arguments += ["-p", "xdist.plugin", "-n", str(workers), "--dist", "worksteal"]
 
     collected, chatter = Collected(plan, on_result), io.StringIO()
     with (
@@ -56,25 +65,13 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
             status = pytest.main(arguments, plugins=[CellPlugin(plan), collected])
         except KeyboardInterrupt:
             status = pytest.ExitCode.INTERRUPTED
-    interrupted = status == pytest.ExitCode.INTERRUPTED
-
-    cells = []
-    for cell in plan.cells:
-        if cell.id in collected.results:
-            cells.append(collected.results[cell.id])
-        elif cell in plan.settled or interrupted:
-            cells.append(result_of(cell, *plan.settled.get(cell, ("not_run", "the run was interrupted"))))
-        else:
-            cells.append(result_of(cell, "error", f"pytest stopped before this cell:\n{chatter.getvalue()[-2000:]}"))
-    results = Results(
-        format=FORMAT,
-        suite_version=conformance.__version__,
-        seed=plan.settings.seed,
-        complete=all(cell.id in collected.results or cell in plan.settled for cell in plan.cells),
-        environment=plan.environment,
-        cells=cells,
-    )
-    return results, interrupted
+    if collected.failure:
+        raise collected.failure
+    if status == pytest.ExitCode.INTERRUPTED:
+        return True
+    for cell_id in list(collected.unheard):
+        collected.lose(cell_id, f"pytest stopped before this cell:\n{chatter.getvalue()}")
+    return False
 
 
 @contextlib.contextmanager

@@ -87,9 +87,8 @@ class CellPlugin:
         report = yield
         if isinstance(item, CellItem) and report.when == "call":
             # xdist carries a report's attributes to the controller.
-            vars(report).update(
-                conformance_cell=item.cell.id, conformance_result=item.result and item.result.model_dump()
-            )
+            if item.result:
+                vars(report)["conformance_result"] = item.result.model_dump() | {"sources": item.result.sources}
             item.result = None
         return report
 

@@ -11,7 +11,8 @@ from conformance.matrix.cell import Cell, Kernel, OpSummary, Source
 from conformance.matrix.known_issues import KnownIssue, check_names
 from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
-from conformance.results.model import Environment, Status
+from conformance.results.model import Environment, Shard, Status
+from conformance.workers import memory
 from conformance.workers.group import Group
 from conformance.workers.launcher import Env, Launcher
 from conformance.workers.messages import Ask
@@ -39,6 +40,9 @@ class Plan:
     settings: Settings
     scratch: Path
     servers: dict[Env, str]
+    matrix_digest: str
+    installation: str  # a digest
+    shard: Shard | None = None
 
     def kernel_of(self, cell: Cell) -> Kernel:
         return self.kernels[cell.op, cell.kernel]
@@ -46,7 +50,11 @@ class Plan:
 
 def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher) -> Plan:
     kernels = {(kernel.op, kernel.name): kernel for kernel in expand.select_kernels(matrix, filters)}
-    *_, world_sizes = expand.select_axes(matrix, filters)
+    *_, world_sizes = axes = expand.select_axes(matrix, filters)
+    expand.refuse_too_many(matrix, len(kernels), axes)
+    if (largest := max(world_sizes)) > memory.most_ranks():
+        room = f"{memory.total() / 2**30:.0f} GiB of memory hold at most {memory.most_ranks()}"
+        raise UsageError(f"world size {largest} is more ranks than this machine can hold: its {room}")
 
     def ask(env: Env, place: str, question: str, *arguments: object) -> Any:
         return _ask(launcher, env, place, Ask(question, arguments), max(settings.timeout, DEFAULT_TIMEOUT))
@@ -90,7 +98,17 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
     environment = ask((), "environment", "describe_environment", sorted(set(packages)))
     issues = [issue for issue in matrix.known_issues if issue.holds_in(environment)]
     return Plan(
-        cells, settled, matrix.ops, kernels, issues, environment, settings, launcher.scratch, launcher.addresses
+        cells=cells,
+        settled=settled,
+        ops=matrix.ops,
+        kernels=kernels,
+        known_issues=issues,
+        environment=environment,
+        settings=settings,
+        scratch=launcher.scratch,
+        servers=launcher.addresses,
+        matrix_digest=matrix.digest,
+        installation=ask((), "environment", "installation"),
     )
 
 

@@ -13,6 +13,7 @@ from conformance.matrix.cell import Cell
 from conformance.matrix.known_issues import mark_known
 from conformance.results.files import write_atomically
 from conformance.results.model import CellResult, Failure, Workaround
+from conformance.results.privacy import anonymise
 from conformance.running.plan import Plan
 from conformance.running.verdict import decide, result_of
 from conformance.workers.group import Outcome
@@ -33,8 +34,11 @@ class Runner:
         started, kernel, settings = time.monotonic(), self.plan.kernel_of(cell), self.plan.settings
         job = JudgeCell(cell, self.plan.ops[cell.op], kernel, settings.seed, str(self._cache))
         in_process = not settings.isolate and cell.world_size == 1
-        result = decide(cell, kernel, _judge_here(job) if in_process else self._pool.request(job, job))
+        outcome = _judge_here(job) if in_process else self._pool.request(job, job)
+        result = decide(cell, kernel, outcome)
+        result.sources = {} if outcome.mishap else outcome.files
         mark_known(result, self.plan.known_issues)
+        anonymise(result, [job.op.folder])
         judged = time.monotonic()
         result.seconds = round(judged - started, 3)
         if result.failing and settings.advise:
@@ -61,7 +65,6 @@ class Runner:
             with contextlib.suppress(NotLiftableError, UsageError, OSError):
                 script = render_repro(result, failure, facts, job.kernel.env, self.plan.settings.timeout)
                 path = repro_path(result.id)
-                (out / path).parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(out / path, script)
                 return path
         return None

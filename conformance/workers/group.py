@@ -13,6 +13,7 @@ from conformance.workers.messages import Done, Gather, ProfileReport, Stage, Sta
 
 SUITE_TIMEOUT = 1800.0  # for the suite's own share of a cell
 _GRACE = 10.0  # how long the other ranks may stay in a kernel that one rank has raised in
+_LONGEST_WAIT = 0.5  # between looks at how much a kernel has printed
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Outcome:
     reports: list[ProfileReport] = field(default_factory=list)
     answer: Any = None
     mishap: Mishap | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    bloated: bool = False
 
 
 class Group:
@@ -83,12 +86,13 @@ class Supervision:
         in_kernel = [rank for rank, stage in enumerate(self.stages) if stage.activity]
         troubled = [rank for rank, gather in self.gathered.items() if gather.trouble] if in_kernel else []
         clock = "kernel" if in_kernel else "suite"
-        left = min(self.limits[clock] - self.spent[clock], self.grace_left if troubled else 3600)
+        left = min(self.limits[clock] - self.spent[clock], self.grace_left, _LONGEST_WAIT)
         started = time.monotonic()
         ready = wait([end for worker in self.workers for end in (worker.line, worker.exit_line)], max(left, 0))
         self.spent[clock] += time.monotonic() - started
         self.grace_left -= time.monotonic() - started if troubled else 0
         for rank, worker in enumerate(self.workers):
+            worker.limit_output()
             if (worker.line in ready or worker.exit_line in ready) and (mishap := self._hear(rank)):
                 return mishap
         overdue = self.spent[clock] >= self.limits[clock]
@@ -120,6 +124,8 @@ class Supervision:
             self.gathered[rank] = message
         elif isinstance(message, Done):
             self.outcome.answer = message.answer
+            self.outcome.files |= message.files or {}
+            self.outcome.bloated |= message.bloated
             self.done.add(rank)
         return self._release_gather(rank)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from conformance.errors import UsageError
 
 _TAIL = 4000
+_MOST_OUTPUT = 2**24  # bytes
 
 
 class WorkerHandle:
@@ -36,6 +37,12 @@ class WorkerHandle:
     def forget_output(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.truncate(self.output, 0)
+
+    def limit_output(self) -> None:
+        """A kernel that prints without end must not fill the disk."""
+        with contextlib.suppress(OSError):
+            if self.output.stat().st_size > _MOST_OUTPUT:
+                self.output.write_text(_tail(self.output), encoding="utf-8")
 
     def cause_of_death(self) -> str:
         try:

@@ -67,6 +67,8 @@ class ProfileReport:
 @dataclass(frozen=True)
 class Done:
     answer: Any = None
+    files: Mapping[str, str] | None = None  # all that it has loaded, with signatures
+    bloated: bool = False
 
 
 @dataclass(frozen=True)

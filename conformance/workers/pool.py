@@ -29,7 +29,7 @@ class Pool:
         self._groups[key] = group = self._groups.pop(key)
         outcome = group.request(message, self._timeout)
         # After an exception a device or a process group may be left in any state.
-        if outcome.mishap or any(report.raised for report in outcome.reports):
+        if outcome.mishap or outcome.bloated or any(report.raised for report in outcome.reports):
             self._retire(key)
         return outcome
 

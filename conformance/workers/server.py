@@ -18,10 +18,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
-from conformance.workers import lifetime
+from conformance.workers import lifetime, memory
 
 # DistributedDataParallel would import torch._dynamo in each worker, at two seconds a time.
 _PRELOADED = ("conformance.workers.worker", "torch._dynamo")
+_MEMORY_WATCH = 0.1  # seconds between looks
 
 
 class Server:
@@ -36,9 +37,11 @@ class Server:
     def serve(self) -> None:
         """Return when standard input closes, which it does however the run ends."""
         while True:
-            ready = wait([0, self.listener, self.exits, *self.clients.values()])
+            ready = wait([0, self.listener, self.exits, *self.clients.values()], _MEMORY_WATCH)
             if 0 in ready:
                 return
+            if glutton := memory.glutton(self.clients):
+                lifetime.kill_worker(glutton)
             for pid in [pid for pid, client in self.clients.items() if client in ready]:
                 lifetime.kill_worker(pid)
                 self.clients.pop(pid).close()

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +19,10 @@ import torch
 from conformance.errors import UsageError
 from conformance.judging import survey
 from conformance.judging.describe import describe_failure
-from conformance.judging.devices import device_named, pin_global_state
+from conformance.judging.devices import device_named
+from conformance.judging.global_state import pin_global_state
 from conformance.judging.judge import judge_cell
+from conformance.workers import memory, provenance
 from conformance.workers.messages import Ask, Done, Gather, JudgeCell, Stage, Start, SuiteFault
 
 Value = TypeVar("Value")
@@ -29,6 +32,7 @@ _QUESTIONS: dict[str, Callable[..., object]] = {
     "device_absences": survey.device_absences,
     "describe_environment": survey.describe_environment,
     "describe_failure": describe_failure,
+    "installation": provenance.installation,
 }
 
 
@@ -49,26 +53,29 @@ class SupervisedLink:
 
 
 def serve(line: Connection) -> None:
-    link = SupervisedLink(line, 1)
-    rank = 0
+    start: Start = line.recv()
+    link, folder = SupervisedLink(line, start.world_size), Path.cwd()
+    watcher = provenance.FileWatcher(Path(start.output).parent)
+    request: Start | Ask | JudgeCell = start
     while True:
-        request: Start | Ask | JudgeCell = line.recv()
-        answer = None
+        done = Done()
         try:
+            os.chdir(folder)
             pin_global_state()
             if isinstance(request, Start):
-                rank, link.world_size = request.rank, request.world_size
                 _start(request)
             elif isinstance(request, Ask):
-                answer = _QUESTIONS[request.question](*request.arguments)
+                done = Done(_QUESTIONS[request.question](*request.arguments))
             else:
-                for report in judge_cell(request, rank, link):
+                for report in judge_cell(request, start.rank, link):
                     line.send(report)
+                done = Done(files=watcher.files(), bloated=memory.is_bloated())
         except Exception as error:
             bad_input = isinstance(error, UsageError)
             line.send(SuiteFault(str(error) if bad_input else repr(error), traceback.format_exc(), bad_input))
         else:
-            line.send(Done(answer))
+            line.send(done)
+        request = line.recv()
 
 
 def _start(start: Start) -> None:
@@ -79,6 +86,7 @@ def _start(start: Start) -> None:
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file of torch is gigabytes, in the user's folder
+    memory.volunteer_for_oom_killer()
     device = device_named(start.device, start.rank)
     device.activate()
     if start.world_size == 1:

@@ -1,0 +1,34 @@
+"""`conformance gate`."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from rich.console import Console
+
+from conformance.errors import UsageError
+from conformance.gate import summary
+from conformance.gate.allow import apply_allow_file
+from conformance.gate.compare import compare
+from conformance.report.terminal import say
+from conformance.results.files import read_results, write_atomically
+
+
+def execute(arguments: Namespace) -> int:
+    comparison = compare(read_results(arguments.base), read_results(arguments.new), arguments.require)
+    if arguments.allow:
+        apply_allow_file(comparison, arguments.allow)
+    console = Console()
+    for line, style in summary.as_text(comparison):
+        say(console, line, style)
+    if arguments.junitxml:
+        write_atomically(arguments.junitxml, summary.as_junit(comparison))
+    if arguments.markdown:
+        write_atomically(arguments.markdown, summary.as_markdown(comparison))
+    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(step_summary).open("a", encoding="utf-8") as file:
+                file.write(f"\n{summary.as_markdown(comparison)}")
+        except OSError as error:
+            raise UsageError(f"GITHUB_STEP_SUMMARY: cannot write {step_summary}: {error.strerror}") from None
+    return 0 if comparison.passes else 1

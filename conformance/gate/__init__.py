@@ -1,0 +1,1 @@
+"""Comparing two results files. Imports no torch."""

@@ -1,0 +1,48 @@
+"""The allow file: the changes that a pull request intends."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, model_validator
+
+from conformance.gate.changes import Change, Comparison, Regression
+from conformance.matrix.document import Document
+from conformance.matrix.schema import OneOrMore, Selector
+
+
+class Approval(Selector):
+    cell: OneOrMore[str] | None = None
+    change: OneOrMore[Regression] | None = None
+    reason: str = "no reason given"
+
+    @model_validator(mode="after")
+    def _names_cells(self) -> "Approval":
+        if not any(getattr(self, key) for key in ("cell", *Selector.model_fields)):
+            raise ValueError("this entry names no cell or axis, so it would approve a change in every cell")
+        return self
+
+    def approves(self, change: Change) -> bool:
+        name = change.cell.id
+        return (
+            change.kind != "not_judged"
+            and (self.change is None or change.kind in self.change)
+            and self.selects(change.cell)
+            and any(name == pattern or fnmatchcase(name, pattern) for pattern in self.cell or [name])
+        )
+
+
+def _by_id(entry: object) -> object:
+    return {"cell": entry} if isinstance(entry, str) else entry
+
+
+def apply_allow_file(comparison: Comparison, path: Path) -> None:
+    document = Document.read(path)
+    entries = document.validate(list[Annotated[Approval, BeforeValidator(_by_id)]], empty=[])
+    blocking = [change for change in comparison.changes if change.blocks]
+    for index, entry in enumerate(entries):
+        approved = [change for change in blocking if entry.approves(change)]
+        for change in approved:
+            change.allowed = entry.reason
+        if not approved:
+            comparison.notes.append(f"The entry at {path.name}:{document.lines[index,]} approves nothing; remove it.")

@@ -1,0 +1,49 @@
+"""What the gate can say of a cell."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from conformance.results.model import CellResult, Results
+
+Regression = Literal["regressed", "new_failure", "fails_differently", "dtype_changed", "error_grew", "coverage_lost"]
+Kind = Regression | Literal["not_judged", "fixed", "improved", "added", "not_compared"]
+
+HEADINGS: dict[Kind, str] = {
+    "regressed": "No longer passes",
+    "new_failure": "Fails, and did not run before",
+    "fails_differently": "Fails in a new way",
+    "dtype_changed": "A dtype changed",
+    "error_grew": "An error grew",
+    "coverage_lost": "Tested before, and not now",
+    "not_judged": "The suite could not judge it",
+    "fixed": "Fixed",
+    "improved": "Fails in fewer ways",
+    "added": "New, and passes",
+    "not_compared": "Fails only what the other version of the suite did not test",
+}
+_HARMLESS = ("fixed", "improved", "added", "not_compared")
+
+
+@dataclass
+class Change:
+    cell: CellResult  # from NEW, unless it has vanished
+    kind: Kind
+    detail: str
+    allowed: str | None = None  # the reason of the entry that approves it
+
+    @property
+    def blocks(self) -> bool:
+        return self.kind not in _HARMLESS and self.allowed is None
+
+
+@dataclass
+class Comparison:
+    base: Results
+    new: Results
+    changes: list[Change]
+    objections: list[str]  # to NEW as a whole; no allow file approves these
+    notes: list[str]
+
+    @property
+    def passes(self) -> bool:
+        return not self.objections and not any(change.blocks for change in self.changes)

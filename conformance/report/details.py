@@ -1,0 +1,67 @@
+"""What a cell opens to."""
+
+import base64
+import gzip
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from conformance.report.table import Entry
+from conformance.results.model import CellResult, Measurement
+
+_PLOTTED = {"forward": "", "backward": ".grad"}
+
+
+@dataclass(frozen=True)
+class DtypeRow:
+    tensor: str
+    dtypes: list[str]
+    stock: str | None  # set where stock PyTorch returned another
+
+
+def dtype_rows(cell: CellResult, role: str) -> list[DtypeRow]:
+    """Tensors that are alike share a row, since a stacked LSTM has dozens."""
+    seen: dict[str, dict[str, None]] = {}
+    stock = {}
+    for profile in cell.profiles.values():
+        for tensor, dtype in getattr(profile.dtypes, role).items():
+            seen.setdefault(tensor, {})[dtype] = None
+            if role == "outputs" and profile.dtypes.stock_outputs.get(tensor, dtype) != dtype:
+                stock[tensor] = profile.dtypes.stock_outputs[tensor]
+    alike: dict[tuple[tuple[str, ...], str | None], list[str]] = {}
+    for tensor, dtypes in seen.items():
+        alike.setdefault((tuple(dtypes), stock.get(tensor)), []).append(tensor)
+    return [DtypeRow(", ".join(tensors), list(dtypes), other) for (dtypes, other), tensors in alike.items()]
+
+
+def errors_by_tensor(cell: CellResult) -> dict[str, list[Measurement]]:
+    errors: dict[str, list[Measurement]] = {}
+    for name, check in cell.checks.items():
+        for each in check.measurements:
+            errors.setdefault(each.tensor + _PLOTTED.get(name, f" ({name})"), []).append(each)
+    return errors
+
+
+def worst_error(cell: CellResult) -> tuple[str, Measurement] | None:
+    named = ((tensor, each) for tensor, errors in errors_by_tensor(cell).items() for each in errors)
+    return max(named, key=lambda pair: pair[1].budget_used, default=None)
+
+
+def packed(entries: Iterable[Entry]) -> str:
+    """The bulk of these cells, compressed, for the page's script to unpack when one of them is opened."""
+    bulk = {entry.anchor: _bulk(entry) for entry in entries if entry.cell.checks}
+    return base64.b64encode(gzip.compress(json.dumps(bulk, separators=(",", ":")).encode(), 6, mtime=0)).decode()
+
+
+def _bulk(entry: Entry) -> dict[str, Any]:
+    cell = entry.cell
+    return {
+        "sizes": {name: "×".join(map(str, profile.sizes.values())) for name, profile in cell.profiles.items()},
+        "errors": [
+            [tensor, [[each.profile, each.whole, each.part, each.relative] for each in errors]]
+            for tensor, errors in errors_by_tensor(cell).items()
+        ],
+        "stack": next((failure.detail for _, failure in reversed(list(cell.failures())) if failure.detail), None),
+        "script": entry.edition.results.scripts.get(cell.repro or ""),
+    }

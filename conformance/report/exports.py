@@ -1,0 +1,84 @@
+"""The table as Markdown and as CSV."""
+
+import csv
+import io
+import textwrap
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from conformance.report.details import worst_error
+from conformance.report.escape import is_web_address, markdown, markdown_table, plain, spreadsheet
+from conformance.report.findings import Finding, faultless, findings_of
+from conformance.report.table import Entry, Section, Table
+from conformance.report.terminal import tally
+
+_AXES = ("id", "op", "kernel", "dtype", "autocast", "device", "world_size", "status")
+
+
+def as_markdown(table: Table) -> str:
+    findings = findings_of(table)
+    blocks = ["# Mixed-precision conformance"]
+    runs = [f"torch {each.label} on {each.hardware}: {tally(each.results)}" for each in table.editions]
+    blocks += ["\n".join(f"- {markdown(run)}" for run in runs), "## Findings"]
+    if findings:
+        headers = ["Op", "Kernel", "Fault", "Where", "torch", "Passes"]
+        blocks.append(markdown_table([_finding_row(finding) for finding in findings], headers))
+    if sound := faultless(table):
+        blocks.append(f"No fault was found in {markdown(', '.join(sound))}.")
+    legend = "; ".join(f"{sign} {meaning}" for _, sign, meaning in table.legend)
+    blocks += ["## Cells", f"Columns are dtype / autocast. {markdown(legend)}."]
+    for section in table.sections:
+        blocks.append(f"### {markdown(section.title)}")
+        blocks.append(f"Not run: {markdown(section.absence)}." if section.absence else _grid(table, section))
+    remedies = {each.code: each for finding in findings for each, _ in finding.remedies if each}
+    if remedies:
+        blocks += ["## Workarounds", "Replace `kernel(x, ...)` with `safely(kernel, x, ...)`."]
+    for code, remedy in remedies.items():
+        ops = (f.op for f in findings if any(each and each.code == code for each, _ in f.remedies))
+        blocks.append(markdown(f"For {', '.join(dict.fromkeys(ops))}, {remedy.description}:"))
+        blocks.append(textwrap.indent(plain(code).rstrip(), "    "))
+    return "\n\n".join(blocks) + "\n"
+
+
+def as_csv(table: Table) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    figures = ["worst_times_floor", "worst_tensor", "worst_profile"]
+    writer.writerow([*_AXES, "torch", "hardware", "seed", "failed_checks", "message", "known", "workaround", *figures])
+    writer.writerows([spreadsheet(str(value)) for value in _csv_row(entry)] for entry in table.entries)
+    return text.getvalue()
+
+
+def _finding_row(finding: Finding) -> list[str]:
+    history = "; ".join(f"{edition.label} {outcome}" for edition, outcome, _ in finding.history())
+    remedies = [(each.description if each else "no workaround found") + share for each, share in finding.remedies]
+    texts = [finding.op, finding.kernel, f"{finding.symptom}. {finding.cause}", finding.where, history]
+    row = [markdown(text) for text in (*texts, "; ".join(remedies))]
+    if finding.link and is_web_address(finding.link):
+        row[2] += f" [Upstream]({quote(finding.link, safe=':/?#=&%')})"
+    return row
+
+
+def _grid(table: Table, section: Section) -> str:
+    rows = [
+        [op, kernel, edition.label, *(row[column].sign if column in row else "" for column in table.columns)]
+        for (op, kernel), editions in section.kernels.items()
+        for edition, row in editions.items()
+    ]
+    headers = ["Op", "Kernel", "torch", *(" / ".join(column) for column in table.columns)]
+    return markdown_table([list(map(markdown, row)) for row in rows], list(map(markdown, headers)))
+
+
+def _csv_row(entry: Entry) -> Iterator[object]:
+    cell, failures = entry.cell, list(entry.cell.failures())
+    yield from (getattr(cell, axis) for axis in _AXES)
+    yield from (entry.edition.torch, entry.edition.hardware, entry.edition.results.seed)
+    yield " ".join(dict.fromkeys(name for name, _ in failures))
+    yield cell.reason or (failures[0][1].message if failures else "")
+    yield " ".join(known.reason for known in cell.known or ())
+    yield cell.workaround.name if cell.workaround else ""
+    if worst := worst_error(cell):
+        tensor, error = worst
+        yield from ("inf" if error.whole is None else error.whole, tensor, error.profile)
+    else:
+        yield from ("", "", "")

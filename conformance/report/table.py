@@ -1,0 +1,182 @@
+"""The published table: the cells of many environments, side by side."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from packaging.version import InvalidVersion, Version
+
+from conformance.matrix import axes
+from conformance.report.diagnosis import faults
+from conformance.report.grid import ranks
+from conformance.results.merge import setting
+from conformance.results.model import CellResult, Results
+
+# Each has a sign of its own, so that none is told by colour alone.
+STATES = {
+    "pass": ("✓", "passes"),
+    "partial": ("✓*", "passes, with something skipped"),
+    "workaround": ("✗→✓", "fails; works with a workaround"),
+    "fail": ("✗", "fails"),
+    "crash": ("crash", "crashes"),
+    "timeout": ("hang", "hangs"),
+    "unsupported": ("n/a", "unsupported"),
+    "not_run": ("–", "not run"),
+    "error": ("error", "the suite failed"),
+}
+
+
+@dataclass(eq=False)
+class Edition:
+    """One environment's results."""
+
+    results: Results
+    torch: str  # its version
+    label: str = ""  # that, and whatever else sets it apart
+    anchor: str = ""  # follows a cell's id in a link
+
+    @property
+    def hardware(self) -> str:
+        environment = self.results.environment
+        return " + ".join(filter(None, [f"{environment.cpu} ({environment.cpu_capability})", environment.gpu]))
+
+
+@dataclass(eq=False)
+class Entry:
+    """One cell in one environment."""
+
+    cell: CellResult
+    edition: Edition
+    changed_from: "Entry | None" = None
+
+    @property
+    def anchor(self) -> str:
+        return self.cell.id + self.edition.anchor
+
+    @cached_property
+    def state(self) -> str:
+        if self.cell.status == "fail" and self.cell.workaround:
+            return "workaround"
+        return "partial" if self.cell.status == "pass" and self.cell.skipped else self.cell.status
+
+    @property
+    def sign(self) -> str:
+        return STATES[self.state][0] + "!" * self.cell.unexpected + "▲" * bool(self.changed_from)
+
+    @property
+    def meaning(self) -> str:
+        return STATES[self.state][1]
+
+
+Row = dict[tuple[str, str], Entry]  # by dtype and autocast
+
+
+@dataclass
+class Section:
+    """One device and world size."""
+
+    device: str
+    world_size: int
+    kernels: dict[tuple[str, str], dict[Edition, Row]] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"{self.device} · {ranks(self.world_size)}"
+
+    @cached_property
+    def absence(self) -> str | None:
+        """Why nothing here ran, if nothing did."""
+        cells = [entry.cell for rows in self.kernels.values() for row in rows.values() for entry in row.values()]
+        if any(cell.status != "not_run" for cell in cells):
+            return None
+        return "; ".join(dict.fromkeys(cell.reason or "no reason recorded" for cell in cells))
+
+
+class Table:
+    def __init__(self, runs: Sequence[Results]) -> None:
+        versions = (Edition(run, _torch_version(run)) for run in runs)
+        self.editions = sorted(versions, key=lambda edition: _sortable(edition.torch))
+        _name(self.editions)
+        self.entries = [Entry(cell, edition) for edition in self.editions for cell in edition.results.cells]
+        _mark_changes(self.entries)
+        self.by_id: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            self.by_id[entry.cell.id].append(entry)
+        self.dtypes = self._values("dtype", axes.DTYPES)
+        self.autocasts = self._values("autocast", axes.AUTOCAST)
+        self.devices = self._values("device", axes.DEVICES)
+        sections: dict[tuple[str, int], Section] = {}
+        for entry in sorted(self.entries, key=lambda entry: entry.cell.op):
+            cell = entry.cell
+            section = sections.setdefault((cell.device, cell.world_size), Section(cell.device, cell.world_size))
+            rows = section.kernels.setdefault((cell.op, cell.kernel), {})
+            rows.setdefault(entry.edition, {})[cell.dtype, cell.autocast] = entry
+        self.sections = sorted(
+            sections.values(), key=lambda each: (bool(each.absence), self.devices.index(each.device), each.world_size)
+        )
+
+    @property
+    def columns(self) -> list[tuple[str, str]]:
+        return [(dtype, mode) for dtype in self.dtypes for mode in self.autocasts]
+
+    @property
+    def legend(self) -> list[tuple[str, str, str]]:
+        """The state, sign and meaning of all that the table shows."""
+        used = {entry.state for entry in self.entries}
+        legend = [(state, *STATES[state]) for state in STATES if state in used]
+        if any(entry.cell.unexpected for entry in self.entries):
+            legend.append(("unexpected", "!", "no known issue covers it"))
+        if any(entry.changed_from for entry in self.entries):
+            legend.append(("changed", "▲", "changed in this version"))
+        return legend
+
+    def _values(self, axis: str, usual: Sequence[str]) -> list[str]:
+        used = dict.fromkeys(getattr(entry.cell, axis) for entry in self.entries)
+        return [value for value in dict.fromkeys([*usual, *used]) if value in used]
+
+
+def _torch_version(results: Results) -> str:
+    version = results.environment.packages.get("torch", "unknown")
+    return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", version)
+
+
+def _sortable(version: str) -> Version:
+    try:
+        return Version(version)
+    except InvalidVersion:
+        return Version("0")
+
+
+def _name(editions: Sequence[Edition]) -> None:
+    """Environments need telling apart only where they share a cell, and so a row."""
+    tested = {each: {cell.id for cell in each.results.cells if cell.status != "not_run"} for each in editions}
+    several_machines = len({edition.hardware for edition in editions}) > 1
+    taken: Counter[str] = Counter()
+    for edition in editions:
+        own = setting(edition.results)
+        rivals = [
+            setting(other.results)
+            for other in editions
+            if (other.torch, other.hardware) == (edition.torch, edition.hardware) and tested[other] & tested[edition]
+        ]
+        apart = [f"{key} {value}" for key, value in own.items() if any(rival.get(key) != value for rival in rivals)]
+        edition.label = ", ".join([edition.torch, *([edition.hardware] if several_machines else []), *apart])
+        taken[edition.torch] += 1
+        if len(editions) > 1:
+            edition.anchor = f"@{edition.torch}" + (f"-{taken[edition.torch]}" if taken[edition.torch] > 1 else "")
+
+
+def _mark_changes(entries: Sequence[Entry]) -> None:
+    """Against the version before, on the same hardware and seed: anything else is no change in torch."""
+    latest: dict[tuple[object, ...], Entry] = {}
+    for entry in (entry for entry in entries if entry.cell.status not in ("not_run", "error")):
+        key = (entry.cell.id, entry.edition.hardware, entry.edition.results.seed)
+        earlier, latest[key] = latest.get(key), entry
+        if earlier and _outcome(earlier.cell) != _outcome(entry.cell):
+            entry.changed_from = earlier
+
+
+def _outcome(cell: CellResult) -> tuple[object, ...]:
+    return cell.status, {failures[0][0] for failures in faults(cell).values()}

@@ -1,0 +1,61 @@
+// Opens the cell that the address names.
+const panel = document.getElementById("panel");
+
+function html(tag, ...children) {
+  const element = document.createElement(tag);
+  element.append(...children);
+  return element;
+}
+
+async function unpack(script) {
+  const bytes = Uint8Array.from(atob(script.textContent), (character) => character.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+function reproOf(script) {
+  const address = `data:text/x-python;charset=utf-8,${encodeURIComponent(script)}`;
+  const download = Object.assign(html("a", "Download repro.py"), { href: address, download: "repro.py" });
+  const listing = html("details", html("summary", "Show the script"), html("pre", script));
+  return [html("h3", "Repro"), html("p", download, ". It needs only torch and the kernel's own package."), listing];
+}
+
+function decoded(fragment) {
+  try {
+    return decodeURIComponent(fragment.slice(1));
+  } catch {
+    return fragment.slice(1);
+  }
+}
+
+// A bare cell id stands for its newest environment.
+function linkTo(name) {
+  const links = name ? [...document.querySelectorAll(".grid a")] : [];
+  const anchors = links.map((link) => decoded(link.getAttribute("href")));
+  return links[anchors.indexOf(name)] ?? links[anchors.findLastIndex((anchor) => anchor.startsWith(`${name}@`))];
+}
+
+async function openCell() {
+  const link = linkTo(decoded(location.hash));
+  if (!link) return panel.close();
+  const anchor = decoded(link.getAttribute("href"));
+  const summaries = link.closest(".block").nextElementSibling;
+  const article = new DOMParser().parseFromString(summaries.textContent, "text/html").getElementById(anchor);
+  article.querySelector("h2").id = "panel-title";
+  panel.replaceChildren(article);
+  if (!panel.open) panel.showModal();
+  const bulk = (await unpack(summaries.nextElementSibling))[anchor];
+  if (bulk?.errors.length) article.append(...plot(bulk));
+  if (bulk?.stack) article.append(html("h3", "Stack"), html("pre", bulk.stack));
+  if (bulk?.script) article.append(...reproOf(bulk.script));
+}
+
+panel.addEventListener("click", (event) => {
+  if (event.target !== panel && !event.target.matches(".close")) return;
+  event.preventDefault();
+  panel.close();
+});
+panel.addEventListener("close", () => {
+  if (!panel.open && linkTo(decoded(location.hash))) history.replaceState(null, "", location.pathname + location.search);
+});
+addEventListener("hashchange", openCell);
+openCell();

@@ -1,0 +1,69 @@
+"""The finished cells of a run, each with the files that its verdict rests on: what `--resume` reads."""
+
+import contextlib
+import functools
+import json
+from pathlib import Path
+
+from conformance.errors import UsageError
+from conformance.matrix.known_issues import mark_known
+from conformance.results.files import cell_line, write_atomically
+from conformance.results.model import CellResult
+from conformance.running.plan import Plan
+from conformance.workers.provenance import digest, signature
+
+
+class Journal:
+    """One JSON object per line, so that a kill can spoil only the last."""
+
+    def __init__(self, plan: Plan, out: Path) -> None:
+        self._plan, self._out, self._path = plan, out, out / ".journal"
+        self._conditions = {
+            "the matrix": plan.matrix_digest,
+            "the seed": plan.settings.seed,
+            "--no-advice": plan.settings.advise,
+            "the environment": digest(plan.environment, plan.installation),
+        }
+        self._listed: set[str] = set()
+
+    def reusable(self) -> tuple[list[CellResult], list[str]]:
+        """The results that still stand, and why others do not."""
+        entries = []
+        with contextlib.suppress(OSError, ValueError), self._path.open("rb") as file:
+            for line in file:
+                entries.append(json.loads(line))
+        if not entries:
+            return [], [f"there is no earlier run in {self._out}"]
+        if changed := [name for name, value in self._conditions.items() if entries[0].get(name) != value]:
+            return [], [f"{name} has changed" for name in changed]
+        lists = {entry["list"]: entry["files"] for entry in entries if "files" in entry}
+        now = functools.cache(signature)
+        edited = {key: [name for name, was in files.items() if now(name) != was] for key, files in lists.items()}
+        wanted = {cell.id for cell in self._plan.cells if cell not in self._plan.settled}
+        results = []
+        for entry in (entry for entry in entries if "cell" in entry and not edited[entry["list"]]):
+            result = CellResult.model_validate(entry["cell"] | {"sources": lists[entry["list"]]})
+            if result.id in wanted and (result.repro is None or (self._out / result.repro).exists()):
+                mark_known(result, self._plan.known_issues)
+                results.append(result)
+        return results, [
+            f"{name} has changed" for name in dict.fromkeys(names[0] for names in edited.values() if names)
+        ]
+
+    def start(self, reused: list[CellResult]) -> None:
+        write_atomically(self._path, json.dumps(self._conditions) + "\n" + "".join(map(self._lines, reused)))
+
+    def add(self, result: CellResult) -> None:
+        # A worker that died or hung never said what it had loaded.
+        if result.sources:
+            try:
+                with self._path.open("a") as file:
+                    file.write(self._lines(result))
+            except OSError as error:
+                raise UsageError(f"cannot write {self._path}: {error.strerror}") from None
+
+    def _lines(self, result: CellResult) -> str:
+        key = digest(result.sources)
+        files = "" if key in self._listed else json.dumps({"list": key, "files": result.sources}) + "\n"
+        self._listed.add(key)
+        return f'{files}{{"list": "{key}", "cell": {cell_line(result)}}}\n'

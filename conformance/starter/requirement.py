@@ -1,0 +1,56 @@
+"""How a CI job gets this very version of the suite. It is not on PyPI, where its name may be a stranger's."""
+
+import base64
+import hashlib
+import importlib.metadata
+import io
+import json
+import zipfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import conformance
+from conformance import cases
+from conformance.errors import UsageError
+
+_DISTRIBUTION = "amp-conformance"
+
+
+def git_requirement() -> str | None:
+    """The commit that it was installed from, if a CI job could fetch that without credentials."""
+    origin = json.loads(_distribution().read_text("direct_url.json") or "{}")
+    url = urlsplit(origin.get("url", ""))
+    if origin.get("vcs_info", {}).get("vcs") != "git" or url.scheme != "https" or "@" in url.netloc:
+        return None
+    return f"{_DISTRIBUTION} @ git+{url.geturl()}@{origin['vcs_info']['commit_id']}"
+
+
+def own_wheel() -> tuple[str, bytes]:
+    """The installed files as a wheel again, with its file name."""
+    stem, installed = f"amp_conformance-{conformance.__version__}", _distribution()
+    files = {"conformance/cases/matrix.yaml": cases.DEFAULT_MATRIX.read_bytes()}
+    for folder, prefix in ((Path(conformance.__file__).parent, "conformance"), (cases.FOLDER, "conformance/cases")):
+        for path in sorted(folder.rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts and path.name != "conftest.py":
+                files[f"{prefix}/{path.relative_to(folder)}"] = path.read_bytes()
+    for name in ("METADATA", "WHEEL", "entry_points.txt"):
+        files[f"{stem}.dist-info/{name}"] = (installed.read_text(name) or "").encode()
+    record = f"{stem}.dist-info/RECORD"
+    lines = [f"{name},sha256={_checksum(content)},{len(content)}" for name, content in files.items()]
+    files[record] = "\n".join([*lines, f"{record},,", ""]).encode()
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as wheel:
+        for name, content in files.items():
+            wheel.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return f"{stem}-py3-none-any.whl", archive.getvalue()
+
+
+def _distribution() -> importlib.metadata.Distribution:
+    try:
+        return importlib.metadata.distribution(_DISTRIBUTION)
+    except importlib.metadata.PackageNotFoundError:
+        raise UsageError(f"init needs {_DISTRIBUTION} installed with pip, to tell CI how to install it") from None
+
+
+def _checksum(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

@@ -1,0 +1,183 @@
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from conformance.cli.main import main
+from conformance.gate.compare import compare
+from conformance.results.files import read_results, write_results
+from conformance.results.model import CheckResult, Failure
+
+from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of
+from .support import ROOT
+
+STEADY = passing_cell(kernel="steady")
+KNOWN = {"known": [{"reason": "Why."}]}
+
+
+def also_failing(cell, check, profile="tall", message="it is wrong", **fields):
+    failure = Failure(message=message, profile=profile, **fields)
+    cell = cell.model_copy(deep=True, update={"status": "fail"})
+    cell.checks.setdefault(check, CheckResult(status="fail")).failures.append(failure)
+    return cell
+
+
+def with_error(cell, whole):
+    cell.checks["backward"].measurements[0].whole = cell.checks["backward"].measurements[0].part = whole
+    return cell
+
+
+def returning(cell, dtype):
+    cell.profiles["tall"].dtypes.outputs["output"] = dtype
+    return cell
+
+
+def stopped(status, message, profile="tall"):
+    runs = CheckResult(status="fail", failures=[Failure(message=message, profile=profile, fatal=True)])
+    return failing_cell(status=status, checks={"runs": runs})
+
+
+def kinds(old, new, **fields):
+    base, changed = results_of(STEADY, *filter(None, [old])), results_of(STEADY, *filter(None, [new]), **fields)
+    comparison = compare(base, changed)
+    return [change.kind for change in comparison.changes], comparison.passes
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        (passing_cell(), failing_cell(), "regressed"),
+        (passing_cell(), failing_cell(**KNOWN), "regressed"),
+        (passing_cell(), stopped("crash", "killed by SIGSEGV"), "regressed"),
+        (passing_cell(), idle_cell("unsupported"), "regressed"),
+        (passing_cell(), idle_cell(), "regressed"),
+        (None, failing_cell(), "new_failure"),
+        (idle_cell(), failing_cell(), "new_failure"),
+        (idle_cell("unsupported"), stopped("timeout", "still running"), "new_failure"),
+        (failing_cell(), also_failing(failing_cell(), "strided"), "fails_differently"),
+        (failing_cell(), also_failing(failing_cell(), "backward", tensor="weight"), "fails_differently"),
+        (failing_cell(), also_failing(failing_cell(), "backward", "odd", tensor="bias"), "fails_differently"),
+        (failing_cell(), stopped("crash", "killed by SIGABRT"), "fails_differently"),
+        (stopped("crash", "killed by SIGSEGV"), stopped("crash", "killed by SIGABRT"), "fails_differently"),
+        (raising_cell("no such kernel"), raising_cell("out of bounds"), "fails_differently"),
+        (passing_cell(), returning(passing_cell(), "bf16"), "dtype_changed"),
+        (passing_cell(), passing_cell({"typical": 0.6, "odd": 3.0, "wide": 0.6, "tall": 0.6}), "error_grew"),
+        (passing_cell(), passing_cell({"typical": 1.3, "odd": 1.3, "wide": 1.3, "tall": 0.6}), "error_grew"),
+        (failing_cell(**KNOWN), with_error(failing_cell(**KNOWN), 4000), "error_grew"),
+        (failing_cell(), with_error(failing_cell(), None), "error_grew"),
+        (passing_cell(), None, "coverage_lost"),
+        (failing_cell(), idle_cell(), "coverage_lost"),
+        (failing_cell(), idle_cell("unsupported"), "coverage_lost"),
+        (failing_cell(), passing_cell(skipped=["check backward"]), "coverage_lost"),
+        (passing_cell(), passing_cell({"typical": 0.6}), "coverage_lost"),
+        (passing_cell(), passing_cell(skipped=["width=1031 (ran with 1024)"]), "coverage_lost"),
+        (idle_cell("error"), idle_cell("error"), "not_judged"),
+    ],
+)
+def test_a_regression_is_named(old, new, kind):
+    assert kinds(old, new) == ([kind], False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "listed"),
+    [
+        (failing_cell(), passing_cell(), ["fixed"]),
+        (None, passing_cell(), ["added"]),
+        (idle_cell(), passing_cell(), ["added"]),
+        (idle_cell(), None, []),
+        (idle_cell(), idle_cell("unsupported"), []),
+        (failing_cell(), with_error(failing_cell(), 600), []),
+        (passing_cell({"typical": 0.01}), passing_cell({"typical": 0.3}), []),
+        (passing_cell({"typical": 0.03}, elements=1), passing_cell({"typical": 2.7}, elements=1), []),
+        (raising_cell("at 0x7f3a in /tmp/ab/cd"), raising_cell("at 0x55e1 in /tmp/ef/gh"), []),
+        (stopped("timeout", "rank 0 hung", "odd"), stopped("timeout", "rank 1 hung", "tall"), []),
+    ],
+)
+def test_fixes_and_noise_pass(old, new, listed):
+    assert kinds(old, new) == (listed, True)
+
+
+def test_correcting_a_wrong_dtype_is_a_fix():
+    new = passing_cell()
+    new.checks["dtype"] = CheckResult(status="pass")
+    assert kinds(also_failing(returning(passing_cell(), "fp16"), "dtype"), new) == (["fixed"], True)
+
+
+def test_real_results_pass_against_themselves():
+    results = read_results(ROOT / "tests/fixtures/results-format-1.json")
+    assert compare(results, results).changes == []
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        (also_failing(passing_cell(), "a_new_check"), (["not_compared"], True)),
+        (also_failing(passing_cell(), "forward", "a_new_profile"), (["not_compared"], True)),
+        (passing_cell({"typical": 0.6}), ([], True)),
+        (also_failing(passing_cell(), "forward"), (["regressed"], False)),
+        (passing_cell(skipped=["profile tall"]), (["coverage_lost"], False)),
+    ],
+)
+def test_across_versions_only_what_both_have_is_compared(new, expected):
+    assert kinds(passing_cell(), new, suite_version="0.2.0") == expected
+
+
+@pytest.fixture
+def gate(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "step.md")
+
+    def run(base, new, *flags):
+        write_results(base, tmp_path / "base.json")
+        write_results(new, tmp_path / "new.json")
+        return main(["gate", "base.json", "new.json", *flags]), "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("new", "flags", "status", "said"),
+    [
+        (results_of(STEADY, torch="2.11.0"), [], 0, "torch: 2.10.0a0+git123 against 2.11.0"),
+        (results_of(STEADY, seed=1), [], 2, "same --seed"),
+        (results_of(STEADY, complete=False), [], 1, "NEW is incomplete"),
+        (results_of(), [], 1, "Nothing was tested"),
+        (results_of(STEADY, idle_cell(device="cuda")), ["--require=cuda"], 1, "no cuda cell ran"),
+    ],
+)
+def test_the_run_as_a_whole(gate, new, flags, status, said):
+    got, output = gate(results_of(STEADY), new, *flags)
+    assert (got, said in output) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("entry", "status", "said"),
+    [
+        ("{op: layer_norm, dtype: bfloat16, change: dtype_changed, reason: Meant.}", 0, "[Meant.]"),
+        ("layer_norm-mine-*", 0, "Allowed"),
+        ("{op: layer_norm, change: error_grew}", 1, "allow.yaml:1 approves nothing"),
+        ("{dtype: fp16}", 1, "approves nothing"),
+        ("{reason: Anything.}", 2, "names no cell"),
+        ("{op: layer_norm, change: dtype}", 2, "dtype_changed"),
+    ],
+)
+def test_an_allow_file_approves_only_what_it_names(gate, project, entry, status, said):
+    project.write("allow.yaml", f"- {entry}")
+    got, output = gate(results_of(passing_cell()), results_of(returning(passing_cell(), "bf16")), "--allow=allow.yaml")
+    assert (got, said in output) == (status, True)
+
+
+def test_the_summaries_name_the_cell_and_keep_text_as_text(gate, project):
+    project.write("step.md", "An earlier step's.")
+    broken = raising_cell(f"{HOSTILE}\x00\n# no heading", kernel=HOSTILE)
+    base, new = results_of(STEADY, passing_cell(kernel=HOSTILE)), results_of(STEADY, broken)
+    status, output = gate(base, new, "--junitxml=out/gate.xml", "--markdown=out/gate.md")
+    assert (status, broken.id in output) == (1, True)
+    markdown = (project.folder / "out/gate.md").read_text()
+    assert (project.folder / "step.md").read_text() == f"An earlier step's.\n{markdown}"
+    inline = [token for token in MarkdownIt().enable("table").parse(markdown) if token.type == "inline"][-2:]
+    assert {child.type for token in inline for child in token.children} == {"text"}
+    assert inline[0].children[0].content == broken.id
+    suite = ElementTree.parse(project.folder / "out/gate.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("3", "1")
+    assert suite.find("testcase[failure]").get("name") == broken.id

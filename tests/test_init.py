@@ -1,0 +1,73 @@
+"""What `conformance init` writes, down to the steps of its workflow."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from conformance import cases
+from conformance.cli.main import main
+from conformance.matrix.load import load_matrix
+
+from .support import messages
+
+WORKFLOW = ".github/workflows/conformance.yml"
+
+
+@pytest.fixture(autouse=True)
+def in_the_project(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+
+
+@pytest.mark.parametrize("op", cases.op_names())
+def test_each_wrapper_passes(lab, project, op):
+    assert main(["init", "--op", op]) == 0
+    dtype = "bf16+fp32" if op == "lstm_cell" else "bf16"
+    (result,) = lab.run(load_matrix(project.folder / "matrix.yaml"), dtype=dtype, autocast="bf16", world_size=1)
+    assert result.status == "pass", messages(result)
+
+
+def test_nothing_is_overwritten(project):
+    matrix = project.write("matrix.yaml", "mine")
+    assert main(["init"]) == 2
+    assert (list(project.folder.iterdir()), matrix.read_text()) == ([matrix], "mine")
+
+
+def test_the_workflow_passes_the_first_pull_request_and_stops_a_regression(project, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("runner")
+    env = project.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env |= {"PYTHONPATH": str(temporary / "site"), "GITHUB_STEP_SUMMARY": str(temporary / "summary.md")}
+
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *identity, *arguments], text=True).strip()
+
+    def commit():
+        git("add", "--all")
+        git("commit", "--quiet", "--allow-empty", "--message=change")
+        return git("rev-parse", "HEAD")
+
+    def pull_request(base, head):
+        variables = {"BASE_COMMIT": base, "GITHUB_SHA": head, "RUNNER_TEMP": str(temporary / head)}
+        scripts = [step["run"] for step in workflow["jobs"]["gate"]["steps"] if "run" in step][1:]
+        return [subprocess.run(["bash", "-ec", each], env=env | variables, check=False).returncode for each in scripts]
+
+    git("init", "--quiet")
+    project.write(".gitignore", "__pycache__")
+    empty = commit()
+    assert main(["init", "--op=mse_loss"]) == 0
+    workflow = yaml.safe_load(Path(WORKFLOW).read_text())
+    zipfile.ZipFile(workflow["env"]["SUITE"]).extractall(temporary / "site")
+    matrix = yaml.safe_load(Path("matrix.yaml").read_text())
+    project.write("matrix.yaml", yaml.dump(matrix | {"dtypes": "bf16", "autocast": "off", "world_sizes": 1}))
+    adopted = commit()
+    assert pull_request(empty, adopted) == [0, 0, 0]
+
+    wrapper = Path("conformance_kernels.py")
+    wrapper.write_text(wrapper.read_text().replace("reduction=reduction)", "reduction=reduction).to(input.dtype)"))
+    assert pull_request(adopted, commit()) == [0, 0, 1]
+    assert "output: fp32 → bf16" in (temporary / "summary.md").read_text()
