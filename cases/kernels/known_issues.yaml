@@ -1,0 +1,160 @@
+# Faults of the libraries in catalog.yaml. tests/test_library_faults.py and tests/test_returnn.py show each in plain
+# code; those of the CPU's flash attention are in tests/test_stock_faults.py.
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  dtype: fp32
+  autocast: fp16
+  check: runs
+  message: could not create a primitive descriptor
+  reason: &onednn Autocast hands oneDNN's LSTM a half dtype that it cannot run on this processor.
+  link: https://github.com/pytorch/pytorch/issues/88136
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  dtype: fp32
+  autocast: bf16
+  check: runs
+  message: could not create a primitive descriptor
+  when: {native_bf16: false}
+  reason: *onednn
+  link: https://github.com/pytorch/pytorch/issues/88136
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  dtype: bf16+fp32
+  autocast: off
+  check: runs
+  message: could not create a primitive descriptor
+  when: {native_bf16: true}
+  reason: It passes mixed dtypes to oneDNN unchecked, whose error does not say that they are the cause.
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  dtype: [fp16, fp16+fp32]
+  autocast: bf16
+  check: runs
+  message: Unexpected floating ScalarType
+  reason: &packing It packs its input inside the autocast block, where packing refuses the other half dtype.
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  dtype: [bf16, bf16+fp32]
+  autocast: fp16
+  check: runs
+  message: Unexpected floating ScalarType
+  reason: *packing
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  dtype: [fp16, bf16, fp16+fp32, bf16+fp32]
+  check: backward
+  tensor: [weight_hh_l0, bias_ih_l0, bias_hh_l0]
+  profile: long
+  reason: Outside oneDNN, PyTorch's LSTM sums these gradients over the steps in half precision.
+
+- kernel: returnn
+  op: lstm
+  device: cpu
+  autocast: [fp16, bf16]
+  check: runs
+  message: [tensor.dtype != raw_tensor.dtype, does not match raw tensor dtype]
+  when: &old {returnn: "==1.20240606.203725"}
+  reason: It declares its results in the dtypes of its input and states, and raises when autocast gives others.
+  link: https://github.com/rwth-i6/returnn/issues/1529
+
+- kernel: returnn
+  op: layer_norm
+  device: cpu
+  dtype: [fp16+fp32, bf16+fp32]
+  autocast: off
+  check: dtype
+  when: *old
+  reason: fp32 parameters promote the output to fp32.
+
+- kernel: returnn
+  op: layer_norm
+  device: cpu
+  dtype: [fp16, bf16, fp16+fp32, bf16+fp32]
+  check: [forward, backward]
+  profile: offset
+  when: *old
+  reason: The mean is rounded to the input's dtype.
+
+- kernel: returnn
+  op: layer_norm
+  device: cpu
+  dtype: [fp16, fp16+fp32]
+  check: [forward, backward, loss_scale]
+  profile: [wide, large, tiny, zero_rows]
+  when: *old
+  reason: The variance and its gradient are kept in fp16, where they overflow or underflow.
+
+- kernel: warprnnt_numba
+  op: rnnt_loss
+  device: cpu
+  dtype: [fp16, bf16]
+  check: [backward, loss_scale]
+  tensor: logits
+  reason: The lattice is kept in half precision, and the gradient is the exponential of its rounded sums.
+
+- kernel: warprnnt_numba
+  op: rnnt_loss
+  device: cpu
+  dtype: [fp16, bf16]
+  check: forward
+  profile: [ragged, long]
+  reason: The lattice is kept in half precision, which costs the loss a few ulps.
+
+- kernel: warprnnt_numba
+  op: rnnt_loss
+  device: cpu
+  dtype: fp16
+  autocast: [fp16, bf16]
+  check: forward
+  profile: large_sum
+  reason: Under autocast the loss stays in fp16, so a sum over the batch above 65504 is inf.
+
+- kernel: liger_interpreted
+  op: rms_norm
+  check: inputs_untouched
+  message: backward overwrites output.grad
+  reason: By default, backward writes the input's gradient over the upstream gradient.
+
+- kernel: liger_interpreted
+  op: cross_entropy
+  check: inputs_untouched
+  message: forward overwrites input
+  reason: Forward writes the gradient over the logits.
+
+- kernel: liger_interpreted
+  op: cross_entropy
+  check: strided
+  tensor: input
+  message: [with transposed inputs, with sliced inputs]
+  reason: For logits whose last stride is not 1, it computes no gradient and backward returns the logits in its place.
+
+- kernel: liger_interpreted
+  op: cross_entropy
+  check: strided
+  message: with expanded inputs
+  reason: Rows of expanded logits share memory, so each row reads the gradient that another wrote there.
+
+- kernel: sdpa_flash_cpu
+  op: attention
+  check: backward
+  profile: [rows_at_1e9, rows_at_min]
+  reason: In a row masked wholly with a large finite number, backward takes every attention weight as 1.
+
+- kernel: sdpa_flash_cpu
+  op: attention
+  check: backward
+  tensor: [key, value]
+  profile: tall
+  reason: Key and value gradients are summed over the blocks of queries in half precision.
