@@ -1,0 +1,202 @@
+"""The catalogue and its wrappers. Libraries that need a GPU or a build are stood in for, by their real signatures."""
+
+import functools
+import importlib.util
+import runpy
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from conformance import Profile, cases
+from conformance.cases import rnnt_loss
+from conformance.judging.loading import load_op
+from conformance.judging.profiles import fit_profile
+from conformance.judging.survey import kernel_absence, summarise_op
+from conformance.matrix.expand import check_supports
+from conformance.matrix.known_issues import check_names
+from conformance.matrix.load import load_matrix
+
+from .support import ROOT
+
+FOLDER = cases.FOLDER / "kernels"
+CATALOG = load_matrix(FOLDER / "catalog.yaml")
+
+
+@pytest.fixture
+def wrapper(monkeypatch):
+    """Runs a wrapper's file afresh over stand-in modules, so that no import of it outlives them."""
+
+    def load(name, modules=()):
+        for module, attributes in dict(modules).items():
+            monkeypatch.setitem(sys.modules, module, SimpleNamespace(**attributes))
+        return SimpleNamespace(**runpy.run_path(str(FOLDER / f"{name}.py")))
+
+    return load
+
+
+def assert_same(got, due, inputs):
+    assert_close(got, due)
+    upstream = torch.randn_like(due)
+    assert_close(torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(due, inputs, upstream))
+
+
+def test_the_catalogue_names_only_what_exists_and_the_docs_name_all_of_it():
+    ops = {name: summarise_op(source) for name, source in CATALOG.ops.items()}
+    for kernel in CATALOG.kernels:
+        check_supports(kernel, ops[kernel.op])
+        assert (FOLDER / f"{kernel.source.module.rpartition('.')[2]}.py").is_file()
+        assert f"| `{kernel.name}` |" in (ROOT / "docs/libraries.md").read_text()
+    for issue in CATALOG.known_issues:
+        check_names(issue, ops)
+
+
+def lattice(log_probs, labels, frames, lengths, blank, reduction):
+    """The loss by its recursion. It does not normalise, so logits give another answer."""
+    losses = []
+    for scores, row, last_t, last_u in zip(log_probs, labels, frames.tolist(), lengths.tolist(), strict=True):
+        alpha = {}
+        for t in range(last_t):
+            for u in range(last_u + 1):
+                ways = [alpha[t - 1, u] + scores[t - 1, u, blank]] if t else []
+                ways += [alpha[t, u - 1] + scores[t, u - 1, row[u - 1]]] if u else []
+                alpha[t, u] = torch.stack(ways).logsumexp(0) if ways else scores.new_zeros(())
+        losses.append(-alpha[last_t - 1, last_u] - scores[last_t - 1, last_u, blank])
+    return {"none": lambda each: each, "mean": torch.mean, "sum": torch.sum}[reduction](torch.stack(losses))
+
+
+def warp_rnnt_loss(
+    log_probs, labels, frames_lengths, labels_lengths, average_frames=False, reduction="none", blank=0, gather=False
+):
+    assert log_probs.dtype == torch.float32, "xs must be a Float tensor"
+    assert {labels.dtype, frames_lengths.dtype, labels_lengths.dtype} == {torch.int32}
+    assert (average_frames, gather) == (False, False)
+    return lattice(log_probs, labels, frames_lengths, labels_lengths, blank, reduction)
+
+
+def fast_rnnt_loss(
+    logits, symbols, termination_symbol, boundary=None, rnnt_type="regular", delay_penalty=0.0, reduction="mean"
+):
+    assert logits.dtype == torch.float32, "not implemented for a dtype that is not Float"
+    assert {symbols.dtype, boundary.dtype} == {torch.int64}
+    assert (rnnt_type, delay_penalty) == ("regular", 0)
+    begin_symbol, begin_frame, end_symbol, end_frame = boundary.T
+    assert not (begin_symbol | begin_frame).any()
+    return lattice(logits.log_softmax(-1), symbols, end_frame, end_symbol, termination_symbol, reduction)
+
+
+@pytest.fixture(params=["warp", "fast"])
+def transducer(request, wrapper):
+    modules = {"warp_rnnt": {"rnnt_loss": warp_rnnt_loss}, "fast_rnnt": {"rnnt_loss": fast_rnnt_loss}}
+    return wrapper(f"{request.param}_transducer", modules).rnnt_loss
+
+
+def ragged_batch(blank):
+    sizes = {"batch": 3, "frames": 5, "labels": 3, "classes": 6, "fewest_frames": 2, "fewest_labels": 1}
+    return rnnt_loss.inputs(Profile("ragged", blank=blank, mean=1, std=1, **sizes)).values()
+
+
+@pytest.mark.parametrize(("blank", "reduction"), [(0, "mean"), (5, "sum"), (5, "none")])
+def test_a_transducer_loss_gets_its_own_conventions(transducer, blank, reduction):
+    logits, *rest = ragged_batch(blank)
+    logits.requires_grad_()
+    due = lattice(logits.log_softmax(-1), *rest, blank, reduction)
+    assert_same(transducer(logits, *rest, blank=blank, reduction=reduction), due, logits)
+
+
+def test_half_logits_reach_a_transducer_loss_as_they_are(transducer):
+    logits, *rest = ragged_batch(0)
+    with pytest.raises(AssertionError, match="Float"):
+        transducer(logits.half(), *rest, blank=0)
+
+
+def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
+    """Takes (batch, sequence, heads, size), and aligns its causal mask to the last key."""
+    assert q.dtype == k.dtype == v.dtype
+    assert (dropout_p, window_size) == (0, (-1, -1))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (softmax_scale or q.shape[-1] ** -0.5)
+    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1) & causal
+    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+
+
+@pytest.fixture
+def flash(wrapper):
+    return wrapper("flash", {"flash_attn": {"flash_attn_func": flash_attn_func}}).attention
+
+
+@pytest.mark.parametrize(
+    ("queries", "options"), [(9, {}), (4, {"scale": 0.7}), (7, {"is_causal": True}), (4, {"is_causal": True})]
+)
+def test_flash_attn_gets_its_own_layout_and_causal_mask(flash, queries, options):
+    tensors = [torch.randn(2, 3, length, 8, dtype=torch.float64, requires_grad=True) for length in (queries, 7, 7)]
+    assert_same(flash(*tensors, **options), F.scaled_dot_product_attention(*tensors, **options), tensors)
+
+
+def test_flash_attn_refuses_a_mask_that_it_cannot_express(flash):
+    query, key = torch.randn(1, 1, 5, 8), torch.randn(1, 1, 3, 8)
+    with pytest.raises(ValueError, match="causal"):
+        flash(query, key, key, is_causal=True)
+    with pytest.raises(TypeError, match="attn_mask"):
+        flash(query, key, key, attn_mask=torch.zeros(5, 3))
+
+
+def test_every_profile_that_apex_supports_fits_its_classes(wrapper):
+    class Fused:
+        def __init__(self, normalized_shape, eps=1e-5, elementwise_affine=True, memory_efficient=False):
+            self.eps = eps
+
+    classes = {name: type(name, (Fused,), {}) for name in ("FusedLayerNorm", "FusedRMSNorm")}
+    norms = wrapper("apex_norms", {"apex": {}, "apex.normalization": classes})
+    for kernel in (kernel for kernel in CATALOG.kernels if kernel.name == "apex"):
+        op, target = load_op(CATALOG.ops[kernel.op]), getattr(norms, kernel.source.target.rpartition(":")[2])
+        assert target.__name__.lower() == f"fused{kernel.op.replace('_', '')}"
+        for profile in (fit_profile(op, each, kernel.supports)[0] for each in op.profiles):
+            assert op.build_module(target, profile).eps == profile.eps
+
+
+def test_the_unrelated_apex_on_pypi_does_not_count(project, monkeypatch):
+    if importlib.util.find_spec("fused_layer_norm_cuda"):
+        pytest.skip("NVIDIA's apex is installed")
+    project.write("apex/__init__.py", "")
+    project.write("apex-0.9.dist-info/METADATA", "Name: apex\nVersion: 0.9\n")
+    monkeypatch.syspath_prepend(project.folder)
+    for kernel in (kernel for kernel in CATALOG.kernels if kernel.name == "apex"):
+        assert kernel_absence(kernel, CATALOG.ops[kernel.op]) == "fused_layer_norm_cuda is not installed"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_sdpa_back_end_never_stands_in_for_another(wrapper):
+    sdpa, x = wrapper("sdpa"), torch.randn(1, 2, 4, 8, requires_grad=True)
+    assert "FlashAttentionForCpu" in sdpa.flash(x, x, x).grad_fn.name()
+    assert "Attention" not in sdpa.math(x, x, x).grad_fn.name()
+    for cuda_only in (sdpa.efficient, sdpa.cudnn):
+        with pytest.raises(RuntimeError, match="No viable backend"):
+            cuda_only(x, x, x)
+
+
+def test_compile_outlasts_the_recompile_limits_and_never_runs_eagerly(wrapper, monkeypatch):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counting))
+    compiled = wrapper("compiled")
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=1):
+        for width in (2, 3, 4):
+            compiled.log_softmax(torch.ones(width), dim=0)
+    assert len(graphs) == 3
+    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="fell back to eager"):
+        compiled.log_softmax(torch.ones(2), dim=0)
+
+
+def test_the_triton_example_passes_under_the_interpreter(lab):
+    pytest.importorskip("triton")
+    matrix = load_matrix(ROOT / "docs/examples/triton.yaml")
+    matrix.kernels[-1].supports.skip_profiles = ["wide", "tall", "many_rows"]  # the slowest
+    (cell,) = lab.run(matrix, kernel="triton_interpreted", dtype="fp16+fp32", autocast="fp16", world_size=1)
+    assert cell.status == "pass"
