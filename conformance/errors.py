@@ -8,6 +8,14 @@ class UsageError(Exception):
     """Bad input. The message says where it is and what would be right."""
 
 
+class WriteError(UsageError):
+    """A full disk, or a folder that cannot be written to."""
+
+
+class RankLostError(UsageError):
+    """One of torchrun's processes is gone, so the run cannot go on."""
+
+
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     """Say that `name` is not a `kind`, with the nearest name that is."""
     choices = list(valid)

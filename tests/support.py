@@ -9,6 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix, single_kernel_matrix
 from conformance.running.plan import Settings, make_plan
@@ -21,9 +23,11 @@ class Lab:
     def __init__(self, launcher):
         self.launcher = launcher
 
-    def plan(self, matrix, seed=0, timeout=120, out=None, **axes):
+    def plan(self, matrix, seed=0, timeout=120, out=None, engines=(), **axes):
         filters = parse_filters({axis: [str(value)] for axis, value in axes.items() if value is not None})
-        return make_plan(matrix, filters, Settings(seed, timeout, advise=out is not None, out=out), self.launcher)
+        return make_plan(
+            matrix, filters, Settings(seed, timeout, advise=out is not None, out=out, engines=engines), self.launcher
+        )
 
     def run(self, matrix, share=slice(None), **settings):
         plan = self.plan(matrix, **{"device": "cpu", **settings})
@@ -40,7 +44,7 @@ class Lab:
         return result
 
     def stock(self, op, **settings):
-        return self.run(load_matrix(ROOT / "matrix.yaml"), op=op, **{"world_size": 1, **settings})
+        return self.run(load_matrix(ROOT / "matrix.yaml"), op=op, **{"kernel": "torch", "world_size": 1, **settings})
 
 
 class Project:
@@ -100,6 +104,12 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def failed_checks(result):

@@ -23,7 +23,7 @@ from conformance.matrix.load import load_matrix
 from .support import ROOT
 
 FOLDER = cases.FOLDER / "kernels"
-CATALOG = load_matrix(FOLDER / "catalog.yaml")
+CATALOG = load_matrix(cases.DEFAULT_MATRIX)
 
 
 @pytest.fixture
@@ -48,7 +48,8 @@ def test_the_catalogue_names_only_what_exists_and_the_docs_name_all_of_it():
     ops = {name: summarise_op(source) for name, source in CATALOG.ops.items()}
     for kernel in CATALOG.kernels:
         check_supports(kernel, ops[kernel.op])
-        assert (FOLDER / f"{kernel.source.module.rpartition('.')[2]}.py").is_file()
+        if kernel.source and kernel.source.module.startswith("conformance."):
+            assert (FOLDER / f"{kernel.source.module.rpartition('.')[2]}.py").is_file()
         assert f"| `{kernel.name}` |" in (ROOT / "docs/libraries.md").read_text()
     for issue in CATALOG.known_issues:
         check_names(issue, ops)

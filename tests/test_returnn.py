@@ -33,7 +33,7 @@ def test_lstm_after_linear_raises_under_autocast_in_the_old_release_only():
 
 
 def test_the_matrix_finds_that_error_in_the_old_release_only(lab):
-    catalog = load_matrix(cases.FOLDER / "kernels/catalog.yaml")
+    catalog = load_matrix(cases.DEFAULT_MATRIX)
     (cell,) = lab.run(catalog, kernel="returnn", op="lstm", dtype="bf16+fp32", autocast="bf16", world_size=1)
     assert cell.checks["runs"].status == ("fail" if OLD else "pass")
     assert ("raw tensor dtype" in messages(cell).replace("_", " ")) == OLD

@@ -32,7 +32,8 @@ def test_real_files_are_valid():
     results = json.loads((ROOT / "tests/fixtures/results-format-1.json").read_text())
     validator("results").validate(results)
     assert not validator("results").is_valid(results | {"format": 2})
-    validator("known_issues").validate(yaml.safe_load(cases.KNOWN_ISSUES.read_text()))
+    for path in cases.KNOWN_ISSUES:
+        validator("known_issues").validate(yaml.safe_load(path.read_text()))
     for path in (ROOT / "matrix.yaml", ROOT / "docs/examples/matrix.yaml"):
         validator("matrix").validate(yaml.safe_load(path.read_text()))
 

@@ -1,6 +1,5 @@
 """Real processes: ranks, crashes, hangs, and cleaning up."""
 
-import contextlib
 import json
 import os
 import signal
@@ -14,7 +13,7 @@ from conformance.cases import layer_norm
 from conformance.results.files import cell_line
 from conformance.workers import memory
 
-from .support import failed_checks, messages, wait_until
+from .support import failed_checks, messages, running, wait_until
 
 QUICK = {"skip_profiles": ["tall", "many_rows", "wide"]}
 ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
@@ -142,12 +141,6 @@ def test_a_worker_that_eats_the_memory_is_killed_first(monkeypatch):
     assert memory.glutton([os.getpid()]) is None
     monkeypatch.setattr(memory, "total", lambda: held)
     assert memory.glutton([os.getpid()]) == os.getpid()
-
-
-def running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 @pytest.mark.parametrize(("how", "send"), [(signal.SIGKILL, os.kill), (signal.SIGINT, os.killpg)])

@@ -9,8 +9,6 @@ from returnn.util.basic import BehaviorVersion
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from .._recurrent import without_autocast
-
 rf.select_backend_torch()
 if not BehaviorVersion.is_set():
     # Every config names a version. Without one, RETURNN keeps old behaviour that it has since put right.
@@ -39,10 +37,10 @@ class LSTM(nn.Module):
     def forward(self, input: Tensor | PackedSequence, hx: Sequence[Tensor] | None = None) -> Any:
         if isinstance(input, Tensor):
             return self._padded(input, None, hx)
-        with without_autocast(input.data):
+        with torch.autocast(input.data.device.type, enabled=False):
             padded, lengths = pad_packed_sequence(input, self.batch_first)
         output, states = self._padded(padded, lengths, hx)
-        with without_autocast(output):
+        with torch.autocast(output.device.type, enabled=False):
             return pack_padded_sequence(output, lengths, self.batch_first, enforce_sorted=False), states
 
     def _padded(self, input: Tensor, lengths: Tensor | None, hx: Sequence[Tensor] | None) -> Any:

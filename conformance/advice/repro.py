@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from conformance import cases
 from conformance.advice.excerpt import Excerpt
 from conformance.advice.facts import Facts
+from conformance.matrix.axes import processes
 from conformance.report.diagnosis import title
 from conformance.results.model import CellResult, Failure
 from conformance.workers.launcher import Env
@@ -72,6 +73,8 @@ def render_repro(cell: CellResult, failure: Failure, facts: Facts, env: Env, tim
     imports = [line for line in excerpt.imports if line != "import torch"]
     if imports and case_folder != cases.FOLDER:
         imports.insert(0, f"sys.path.insert(0, {str(case_folder)!r})")
+    ranks = processes(cell.device, cell.world_size)
+    spmd = ranks < cell.world_size
     script = (
         _templates()
         .get_template("repro.py.jinja")
@@ -88,8 +91,10 @@ def render_repro(cell: CellResult, failure: Failure, facts: Facts, env: Env, tim
             imports=imports,
             definitions=definitions,
             settings={k: v for k, v in facts.settings.items() if re.search(rf"[.']{k}\b", definitions)},
-            env=dict(env),
-            timeout=timeout if cell.status == "timeout" or cell.world_size > 1 else None,
+            ranks=ranks,
+            spmd=spmd,
+            env=dict(env) | ({"CPU_NUM_DEVICES": str(cell.world_size)} if spmd else {}),
+            timeout=timeout if cell.status == "timeout" or ranks > 1 else None,
         )
     )
     return re.sub(r"\n{4,}", "\n\n\n", script)

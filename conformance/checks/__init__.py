@@ -7,7 +7,7 @@ from typing import Literal
 
 from conformance.api.op import Op
 from conformance.api.protocols import Trial
-from conformance.checks import autograd_modes, basic, grad_dtype, loss_scale, ranks, strided
+from conformance.checks import autograd_modes, basic, engines, grad_dtype, loss_scale, placement, ranks, strided
 from conformance.judging.trial import Finding, ProfileTrial
 
 
@@ -38,11 +38,19 @@ GENERAL = {
     "checkpoint": Check(autograd_modes.checkpointed),
     "ranks": Check(ranks.judge),
 }
+ON_ACCELERATORS = {"side_stream": Check(placement.side_stream), "other_device": Check(placement.other_device)}
+ENGINES = {
+    "fsdp2": Check(engines.fsdp2),
+    "fp16_compress": Check(functools.partial(engines.compressed, "fp16")),
+    "bf16_compress": Check(functools.partial(engines.compressed, "bf16")),
+    "grad_scaler": Check(engines.grad_scaler),
+}
+BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES
 
 
 def for_op(op: Op) -> dict[str, Check]:
     own = {name: Check(functools.partial(_own_check, judge), "a complete run") for name, judge in op.checks.items()}
-    return GENERAL | own
+    return BUILT_IN | own
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> list[Finding] | None:

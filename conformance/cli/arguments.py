@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -73,12 +74,24 @@ def build_parser() -> Parser:
             "--no-isolate", action="store_true", help="run one-rank cells in this process, for a debugger"
         )
         command.add_argument("--no-advice", action="store_true", help="try no workarounds and write no repro scripts")
+        command.add_argument(
+            "--engine",
+            type=_each(axes.engine),
+            action="extend",
+            default=[],
+            help=f"also check several ranks under: {', '.join(axes.ENGINES)}",
+        )
         command.add_argument("--resume", action="store_true", help="reuse the finished cells in --out that still stand")
     for command in (run, check, listing):
         command.add_argument("--shard", metavar="I/N", type=_shard, help="only the Ith of N parts, counted from 1")
     for command in (run, check, gate):
         command.add_argument(
-            "--require", metavar="DEVICE", type=_devices, action="extend", default=[], help="fail unless it ran"
+            "--require",
+            metavar="DEVICE",
+            type=_each(axes.device),
+            action="extend",
+            default=[],
+            help="fail unless it ran",
         )
     run.add_argument("--strict", action="store_true", help="exit 1 if one of your known issues is stale")
 
@@ -103,11 +116,14 @@ def _shard(text: str) -> tuple[int, int]:
     return int(parts[1]), int(parts[2])
 
 
-def _devices(text: str) -> list[str]:
-    try:
-        return [axes.device(word) for word in text.split(",")]
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
+    def comma_separated(text: str) -> list[str]:
+        try:
+            return [parse(word) for word in text.split(",")]
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return comma_separated
 
 
 def _workers(text: str) -> int | None:

@@ -1,6 +1,7 @@
 """`conformance run` and `conformance check`."""
 
 import contextlib
+import functools
 import signal
 import sys
 from argparse import Namespace
@@ -14,11 +15,12 @@ from rich.console import Console
 from conformance.advice.repro import remove_old_repros
 from conformance.cli.arguments import FILTERS
 from conformance.cli.progress import ProgressBar
+from conformance.cli.torchrun import take_part
 from conformance.errors import UsageError
 from conformance.matrix.cell import Cell
 from conformance.matrix.expand import parse_filters, select_axes
 from conformance.matrix.known_issues import KnownIssue, stale_issues
-from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
 from conformance.matrix.schema import Selector
 from conformance.report.page import write_page
 from conformance.report.table import Table
@@ -30,6 +32,7 @@ from conformance.running.journal import Journal
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.recorder import Recorder
 from conformance.running.shards import take_shard
+from conformance.workers.cluster import Cluster, under_torchrun
 from conformance.workers.launcher import Launcher
 
 
@@ -38,18 +41,29 @@ def execute(arguments: Namespace) -> int:
         matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
     else:
         matrix = load_matrix(arguments.matrix)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
+    run = functools.partial(_run, matrix, arguments)
+    return take_part(matrix, run) if under_torchrun() else run(None)
+
+
+def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
     filters, out = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS}), arguments.out
     for device in arguments.require:
         if device not in select_axes(matrix, filters)[2]:
             raise UsageError(f"--require {device}: the matrix and filters select no {device} cell")
-    timeout = arguments.timeout or DEFAULT_TIMEOUT
-    settings = Settings(arguments.seed, timeout, not arguments.no_isolate, not arguments.no_advice, out.absolute())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
+    settings = Settings(
+        seed=arguments.seed,
+        timeout=arguments.timeout or DEFAULT_TIMEOUT,
+        isolate=not arguments.no_isolate,
+        advise=not arguments.no_advice,
+        out=out.absolute(),
+        engines=tuple(arguments.engine),
+    )
     with contextlib.closing(Launcher()) as launcher, ProgressBar(live=settings.isolate) as progress:
-        whole = make_plan(matrix, filters, settings, launcher)
+        whole = make_plan(matrix, filters, settings, launcher, cluster.machines if cluster else 1)
         plan = take_shard(whole, *arguments.shard) if arguments.shard else whole
         require_writable(out)
-        results, interrupted = _run_cells(plan, arguments, progress)
+        results, interrupted = _run_cells(plan, arguments, progress, cluster)
 
     write_page(Table([gather_scripts(results, out)]), out / "index.html")
     console = Console()
@@ -71,7 +85,9 @@ def execute(arguments: Namespace) -> int:
     return int(strictly_stale or any(cell.unexpected for cell in results.cells))
 
 
-def _run_cells(plan: Plan, arguments: Namespace, progress: ProgressBar) -> tuple[Results, bool]:
+def _run_cells(
+    plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None
+) -> tuple[Results, bool]:
     out: Path = arguments.out
     journal = Journal(plan, out)
     reused, causes = journal.reusable() if arguments.resume else ([], [])
@@ -87,7 +103,7 @@ def _run_cells(plan: Plan, arguments: Namespace, progress: ProgressBar) -> tuple
 
         remaining = [cell for cell in plan.cells if cell.id in recorder.waiting]
         progress.begin(len(remaining))
-        interrupted = drive(replace(plan, cells=remaining, settled={}), arguments.workers, record)
+        interrupted = drive(replace(plan, cells=remaining, settled={}), arguments.workers, record, cluster)
     return recorder.results, interrupted
 
 

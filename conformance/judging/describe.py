@@ -3,10 +3,12 @@
 import contextlib
 import inspect
 import sys
+import textwrap
 from pathlib import Path
 
 import torch
 
+from conformance import cases
 from conformance.advice.facts import Facts
 from conformance.judging.loading import import_source, load_kernel, load_op
 from conformance.judging.profiles import fit_profile
@@ -61,6 +63,9 @@ def _held_as(kernel: object, problem: Problem) -> dict[str, str]:
 def _import_lines(source: Source) -> str:
     module, attribute = import_source(source), source.target.rpartition(":")[2]
     file = Path(module.__file__ or "")
+    if file.parent == cases.FOLDER / "kernels":  # a built-in wrapper is copied in, so that the suite is not needed
+        body = textwrap.indent(f"{file.read_text(encoding='utf-8')}\nreturn {attribute}", "    ")
+        return f"\n\ndef wrapper():\n{body}\n\n\nkernel = wrapper()"
     if module.__name__.startswith("_conformance_"):
         first, dot, rest = attribute.partition(".")
         root, lines = file.parent, ["import runpy", f"kernel = runpy.run_path({str(file)!r})[{first!r}]{dot}{rest}"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from conformance import checks
 from conformance.api.op import Op
 from conformance.checks import basic
-from conformance.judging.devices import device_named
+from conformance.devices.cpu import Device
 from conformance.judging.global_state import pin_global_state
 from conformance.judging.loading import load_kernel, load_op
 from conformance.judging.observation import Bench
@@ -22,21 +22,26 @@ from conformance.results.model import CheckResult, Failure, Measurement, Profile
 from conformance.workers.messages import JudgeCell, Link, LocalLink, ProfileReport
 
 
-def judge_cell(job: JudgeCell, rank: int, link: Link) -> Iterator[ProfileReport]:
-    op = load_op(job.op)
+def judge_cell(job: JudgeCell, device: Device, link: Link) -> Iterator[ProfileReport]:
+    op, rank = load_op(job.op), device.rank
     link.enter(None, "import")
-    bench = Bench(load_kernel(job.kernel.source, op), device_named(job.cell.device, rank), link, job.remedy)
+    bench = Bench(load_kernel(job.kernel.source, op), device, link, job.remedy)
     pin_global_state()
     precision, supports = Precision.of(job.cell, op.dtypes), job.kernel.supports
     oracle = functools.partial(cached_due, op_name=job.cell.op, folder=Path(job.cache))
-    selected = {name: check for name, check in checks.for_op(op).items() if name not in supports.skip_checks}
+    left_out = {*supports.skip_checks, *(set(checks.ENGINES) - set(job.engines if link.world_size > 1 else ()))}
+    selected = {name: check for name, check in checks.for_op(op).items() if name not in left_out}
+    device.take_notes()
+    notes = [f"ranks on {device.seat.machines} machines"] if device.seat.machines > 1 else []
     profiles = sorted(selected_profiles(op, supports), key=lambda profile: profile.name != job.first_profile)
     for declared in profiles:
         link.enter(declared.name, None)
         profile, given_up = fit_profile(op, declared, supports)
         trial = ProfileTrial(bench, Problem.draw(op, profile, precision, job.seed, rank), oracle)
-        if declared is profiles[0] and rank == 0 and not (job.kernel.built_in or job.remedy):
+        if declared is profiles[0] and rank == 0 and job.kernel.source and not job.remedy:
+            notes += device.take_notes()
             _record_stock_dtypes(op, trial)
+            device.take_notes()  # those are stock PyTorch's
         results = {}
         for name, check in selected.items():
             trial.check = name
@@ -49,6 +54,7 @@ def judge_cell(job: JudgeCell, rank: int, link: Link) -> Iterator[ProfileReport]
             result=ProfileResult(sizes={name: profile.settings[name] for name in op.sizes}, dtypes=trial.dtypes),
             checks=results,
             skipped=given_up + trial.skipped,
+            notes=notes + device.take_notes(),
             raised=raised is not None or trial.raised_later,
             refused=raised is not None and raised.phase == "forward" and raised.may_refuse_dtypes,
             uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),

@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 
 from conformance.api.op import Op
-from conformance.judging.devices import Device
+from conformance.devices.cpu import Device
 from conformance.judging.global_state import pin_global_state
 from conformance.judging.raised import Raised
 from conformance.judging.subject import NotADropInError, Subject
 from conformance.judging.variant import Variant
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.workers.messages import Link
+
+
+class DeviceLostError(Exception):
+    """With the device's error, and what the kernel raised."""
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Bench:
         with self._charged(seen, "forward", problem, variant):
             subject = Subject(self.kernel, problem, where, self.remedy)
             fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
+            for name in problem.named("input"):
+                self.device.distribute(fed[name])
             every = fed | subject.held
             leaves = {name: every[name].requires_grad_(variant.requires_grad(name)) for name in differentiable}
             inputs = {name: variant.lay_out(name, tensor) for name, tensor in fed.items()}
@@ -82,6 +88,8 @@ class Bench:
             if _is_the_ops_own_typo(error, problem.op):
                 raise
             seen.raised = Raised.of(error, phase, variant.description)
+            if lasting := self.device.lasting_error():
+                raise DeviceLostError(lasting, f"{seen.raised.message}\n{seen.raised.detail}") from None
         pin_global_state()
         self.link.enter(problem.profile.name, None)
 
@@ -108,7 +116,9 @@ def _is_the_ops_own_typo(error: Exception, op: Op) -> bool:
 
 def _note_overwritten(seen: Observation, phase: str, now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> None:
     for name, tensor in now.items():
-        if not torch.equal(tensor.detach().cpu(), before[name]):
+        held = tensor.detach().cpu()
+        # A device may itself round what is put on it.
+        if not torch.equal(held, before[name]) and not torch.equal(held, before[name].to(tensor.device).cpu()):
             seen.overwritten.setdefault(name, phase)
 
 

@@ -41,7 +41,8 @@ class Subject(nn.Module):
         op, profile = self.problem.op, self.problem.profile
         if self.module is None:
             assert op.call_function is not None
-            return op.call_function(self._remedied(kernel), profile, **inputs, **self.held)
+            parameters = dict(zip(self.problem.named("parameter"), self.owned, strict=True))  # FSDP swaps them
+            return op.call_function(self._remedied(kernel), profile, **inputs, **self.held | parameters)
         module = self._remedied(self.module)
         return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
 

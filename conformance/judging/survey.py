@@ -1,5 +1,6 @@
 """The questions that planning asks of a process that has torch."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import inspect
@@ -11,8 +12,8 @@ import torch
 from packaging.utils import canonicalize_name
 
 from conformance import checks
+from conformance.devices import device_named
 from conformance.errors import UsageError
-from conformance.judging.devices import device_named
 from conformance.judging.global_state import THREADS
 from conformance.judging.loading import load_kernel, load_op
 from conformance.judging.profiles import fit_profile
@@ -30,7 +31,7 @@ def summarise_op(source: Source) -> OpSummary:
         raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
     _require_signature(source, "reference", op.reference, ["p", "store"], list(operands))
     _require_signature(source, "call_function", op.call_function, ["kernel", "p"], list(operands))
-    if taken := set(op.checks) & set(checks.GENERAL):
+    if taken := set(op.checks) & set(checks.BUILT_IN):
         raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")
     return OpSummary(
         mixed=any(side(operand) == "B" for operand in operands.values()),
@@ -53,11 +54,16 @@ def _require_signature(
         raise UsageError(f"{source.place}: {field} in {source.module} must take ({due}): {error}") from None
 
 
+def missing_package(kernels: Sequence[Kernel]) -> list[str | None]:
+    missing = (next((p for p in kernel.requires if not (_importable(p) or _version(p))), None) for kernel in kernels)
+    return [
+        package and f"{package} is not installed" + (f"; install it with: {kernel.install}" if kernel.install else "")
+        for kernel, package in zip(kernels, missing, strict=True)
+    ]
+
+
 def kernel_absence(kernel: Kernel, op: Source) -> str | None:
-    """Why the kernel cannot run here, if that is the machine's doing. A user's broken target is a UsageError."""
-    for package in kernel.requires:
-        if not _version(package) and not _importable(package):
-            return f"{package} is not installed"
+    """Why a built-in kernel does not load here. A user's broken target is a UsageError."""
     try:
         load_kernel(kernel.source, load_op(op))
     except UsageError as error:
@@ -67,8 +73,11 @@ def kernel_absence(kernel: Kernel, op: Source) -> str | None:
     return None
 
 
-def device_absences(device: str, world_sizes: Sequence[int]) -> dict[int, str | None]:
-    return {size: device_named(device).absence(size) for size in world_sizes}
+def survey_device(kind: str, world_sizes: Sequence[int]) -> tuple[dict[int, str | None], int | None]:
+    """Why each world size cannot run, if it cannot, and how many processes the device has room for."""
+    device = device_named(kind)
+    absences = {size: device.absence(size) for size in world_sizes}
+    return absences, None if all(absences.values()) else device.most_processes()
 
 
 def describe_environment(packages: Sequence[str]) -> Environment:
@@ -82,7 +91,8 @@ def describe_environment(packages: Sequence[str]) -> Environment:
         cpu_capability=torch.backends.cpu.get_cpu_capability(),
         native_fp16=onednn and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
         native_bf16=onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        gpu=torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        gpu=_gpu_name(),
+        tf32=torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32,
         threads=THREADS,
     )
 
@@ -99,6 +109,12 @@ def _importable(module: str) -> bool:
         return importlib.util.find_spec(module) is not None
     except (ImportError, ValueError):
         return False
+
+
+def _gpu_name() -> str | None:
+    with contextlib.suppress(RuntimeError, AssertionError):  # no driver, or a build without CUDA
+        return torch.cuda.get_device_name()
+    return None
 
 
 def _processor_name() -> str:

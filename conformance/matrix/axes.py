@@ -1,5 +1,6 @@
 """The values of each axis, and the spellings that people use for them."""
 
+import importlib.util
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,9 @@ DTYPES = ("fp32", "fp16", "bf16", "fp16+fp32", "bf16+fp32")
 AUTOCAST = ("off", "fp16", "bf16")
 DEVICES = ("cpu", "cuda", "xla")
 WORLD_SIZES = (1, 2)
+ENGINES = ("fsdp2", "fp16_compress", "bf16_compress", "grad_scaler")
 
-_OTHER_DEVICES = ("mps", "xpu", "hpu", "mtia", "npu")
+_OTHER_DEVICES = ("mps", "xpu", "hpu", "mtia", "npu", "mlu", "musa", "privateuseone")
 _OFF = ("off", "false", "none", "no")
 _PRECISIONS = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
@@ -51,9 +53,22 @@ def autocast(value: object) -> str:
 
 
 def device(value: object) -> str:
-    if _word(value) not in DEVICES + _OTHER_DEVICES:
-        raise ValueError(unknown("device", value, DEVICES + _OTHER_DEVICES))
+    word = _word(value)
+    # An out-of-tree back end is a package named after its device.
+    if word in DEVICES + _OTHER_DEVICES or (word.isidentifier() and importlib.util.find_spec(f"torch_{word}")):
+        return word
+    raise ValueError(unknown("device", value, DEVICES + _OTHER_DEVICES))
+
+
+def engine(value: object) -> str:
+    if _word(value) not in ENGINES:
+        raise ValueError(unknown("engine", value, ENGINES))
     return _word(value)
+
+
+def processes(device: str, world_size: int) -> int:
+    """XLA's devices are driven by one process."""
+    return 1 if device == "xla" else world_size
 
 
 def world_size(value: object) -> int:
@@ -75,6 +90,7 @@ JSON_SCHEMAS: dict[str, dict[str, Any]] = {
     "autocast": {"anyOf": [{"enum": [*AUTOCAST, False, None]}, _spelled(*_OFF, *_HALVES)]},
     "device": {"anyOf": [{"enum": list(DEVICES)}, _spelled(*DEVICES, *_OTHER_DEVICES)]},
     "world_size": WHOLE_NUMBER,
+    "engine": {"anyOf": [{"enum": list(ENGINES)}, _spelled(*ENGINES)]},
 }
 # Each axis's key in matrix.yaml and in `supports`.
 PLURALS = {"dtype": "dtypes", "autocast": "autocast", "device": "devices", "world_size": "world_sizes"}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from conformance.matrix.schema import STOCK, Supports
+from conformance.matrix.schema import Absence, Supports
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Kernel:
     env: tuple[tuple[str, str], ...]
     supports: Supports
     supports_place: str
-
-    @property
-    def built_in(self) -> bool:
-        return self.name == STOCK
+    install: str | None = None  # the command that installs what it requires
+    not_run: tuple[Absence, ...] = ()
+    built_in: bool = False
+    on_request: bool = False  # runs only when --kernel names it
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any
 from conformance import cases
 from conformance.errors import UsageError, unknown
 from conformance.matrix import axes
+from conformance.matrix.catalog import built_in_names
 from conformance.matrix.cell import Cell, Kernel, OpSummary
 from conformance.matrix.load import Matrix
-from conformance.matrix.schema import STOCK, Selector
+from conformance.matrix.schema import Selector
 
 _MOST_CELLS = 1_000_000
 
@@ -32,7 +33,7 @@ def parse_filters(flags: Mapping[str, Sequence[str] | None]) -> Selector:
 def select_kernels(matrix: Matrix, filters: Selector) -> list[Kernel]:
     for axis, listed, valid in (
         ("op", list(matrix.ops), {*matrix.ops, *cases.op_names()}),
-        ("kernel", sorted({k.name for k in matrix.kernels}), {STOCK, *(k.name for k in matrix.kernels)}),
+        ("kernel", sorted({k.name for k in matrix.kernels}), {*built_in_names(), *(k.name for k in matrix.kernels)}),
     ):
         for name in getattr(filters, axis) or ():
             if name not in valid:
@@ -42,7 +43,8 @@ def select_kernels(matrix: Matrix, filters: Selector) -> list[Kernel]:
     return [
         kernel
         for kernel in matrix.kernels
-        if kernel.op in (filters.op or [kernel.op]) and kernel.name in (filters.kernel or [kernel.name])
+        if kernel.op in (filters.op or [kernel.op])
+        and (kernel.name in filters.kernel if filters.kernel else not kernel.on_request)
     ]
 
 
@@ -70,7 +72,7 @@ def refuse_too_many(matrix: Matrix, kernels: int, axes: Sequence[Sequence[Any]])
 
 
 def expand(matrix: Matrix, filters: Selector, ops: Mapping[str, OpSummary]) -> list[Cell]:
-    kernels = [k for k in select_kernels(matrix, filters) if not k.built_in or ops[k.op].has_stock]
+    kernels = [k for k in select_kernels(matrix, filters) if k.source or ops[k.op].has_stock]
     points = list(product(*select_axes(matrix, filters)))
     crossed = [Cell(kernel.op, kernel.name, *point) for kernel in kernels for point in points]
     possible = [cell for cell in crossed if ops[cell.op].mixed or not cell.mixed]
@@ -82,7 +84,9 @@ def expand(matrix: Matrix, filters: Selector, ops: Mapping[str, OpSummary]) -> l
     elif crossed:
         cause = f"{crossed[0].op} has no parameters, so it has no A+B cells; try --dtype {crossed[0].dtype[:4]}"
     else:
-        pairs = ", ".join(f"{k.name} for {k.op}" for k in matrix.kernels if not k.built_in)
+        pairs = ", ".join(
+            f"{k.name} for {k.op}" for k in matrix.kernels if k.name in (filters.kernel or ()) or not k.built_in
+        )
         cause = f"no kernel in {matrix.name} implements the selected ops" + (f" (it has {pairs})" if pairs else "")
     raise UsageError(f"no cell is selected: {cause}")
 
@@ -100,9 +104,15 @@ def check_supports(kernel: Kernel, op: OpSummary) -> None:
                 raise UsageError(f"{kernel.supports_place}: {unknown(f'{kernel.op} {kind}', name, valid)}")
 
 
-def ruled_out_axes(cell: Cell, kernel: Kernel) -> list[str]:
+def ruled_out(cell: Cell, kernel: Kernel) -> dict[str, str]:
+    """What the kernel's `supports` has against the cell, by axis."""
     allowed = {axis: getattr(kernel.supports, key) for axis, key in axes.PLURALS.items()}
-    return [axis for axis, values in allowed.items() if values is not None and getattr(cell, axis) not in values]
+    found = {
+        axis: f"{axis} {getattr(cell, axis)}"
+        for axis, values in allowed.items()
+        if values is not None and getattr(cell, axis) not in values
+    }
+    return found | ({"cell": "this cell"} if any(rule.selects(cell) for rule in kernel.supports.skip_cells) else {})
 
 
 def _flag(axis: str) -> str:

@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 from pydantic import Field, field_validator, model_validator
 
+from conformance import cases
 from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix.cell import OpSummary
 from conformance.matrix.document import Document
@@ -91,7 +92,7 @@ def read_known_issues(path: Path, op_names: Sequence[str], *, built_in: bool) ->
         for op in entry.op:
             if op not in op_names:
                 raise document.error((index, "op"), unknown("op", op, op_names))
-    name = "built-in known_issues.yaml" if built_in else document.name
+    name = f"built-in {path.relative_to(cases.FOLDER)}" if built_in else document.name
     return [KnownIssue(entry, f"{name}:{document.lines[index,]}", built_in) for index, entry in enumerate(entries)]
 
 

@@ -2,15 +2,16 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from conformance import cases
 from conformance.errors import UsageError, suggestion, unknown
+from conformance.matrix.catalog import built_in_names, catalog, completed_entry
 from conformance.matrix.cell import Kernel, Source
 from conformance.matrix.document import Document, Location
 from conformance.matrix.known_issues import KnownIssue, read_known_issues
-from conformance.matrix.schema import STOCK, MatrixFile, Supports
+from conformance.matrix.schema import STOCK, KernelEntry, MatrixFile, Supports
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,13 @@ class Matrix:
     built_in: bool = False
 
     @property
+    def folder(self) -> str:
+        return next(iter(self.ops.values())).folder
+
+    @property
     def digest(self) -> str:
         """The same wherever the file lies, and however it is spelled. Known issues change no verdict."""
-        kernels = [(k.name, k.op, k.source and k.source.target, k.env, k.supports.model_dump()) for k in self.kernels]
+        kernels = [(k.name, k.op, k.source and k.source.target, k.env, k.supports, k.not_run) for k in self.kernels]
         ops = {name: source.target for name, source in self.ops.items()}
         content = (self.file.model_dump(exclude={"known_issues", "ops", "kernels"}), ops, kernels)
         return hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
@@ -40,13 +45,16 @@ def load_matrix(path: Path | None) -> Matrix:
     ops = _ops(file, document, folder)
     kernels = _kernels(file, document, folder, ops)
     op_names = sorted({*ops, *cases.op_names()})
-    kernel_names = sorted({STOCK, *(kernel.name for kernel in kernels)})
+    kernel_names = sorted({*built_in_names(), *(kernel.name for kernel in kernels)})
     for index, rule in enumerate(file.exclude):
         if not rule.model_fields_set:
             raise document.error(("exclude", index), "this rule names no axis, so it would exclude every cell")
         _require_known(document, ("exclude", index, "op"), "op", rule.op, op_names)
         _require_known(document, ("exclude", index, "kernel"), "kernel", rule.kernel, kernel_names)
-    known_issues = read_known_issues(cases.KNOWN_ISSUES, op_names, built_in=True)
+    # A user's kernel may share its name with a built-in one, but not its known issues.
+    wanted = {kernel.name for kernel in kernels if kernel.built_in} - {k.name for k in kernels if not k.built_in}
+    listed = [issue for each in cases.KNOWN_ISSUES for issue in read_known_issues(each, op_names, built_in=True)]
+    known_issues = [issue for issue in listed if wanted.intersection(issue.entry.kernel)]
     if file.known_issues is not None:
         if not (folder / file.known_issues).is_file():
             raise document.error(("known_issues",), f"there is no file {path.parent / file.known_issues}")
@@ -111,7 +119,7 @@ def _ops(file: MatrixFile, document: Document, folder: Path) -> dict[str, Source
 
 def _kernels(file: MatrixFile, document: Document, folder: Path, ops: dict[str, Source]) -> list[Kernel]:
     kernels: dict[tuple[str, str], Kernel] = {}
-    for index, entry in enumerate(file.kernels):
+    for index, entry in enumerate(file.kernels or [KernelEntry(name=name) for name in built_in_names()]):
         at: Location = ("kernels", index)
         op_names = list(ops)
         if entry.op is not None:
@@ -119,13 +127,28 @@ def _kernels(file: MatrixFile, document: Document, folder: Path, ops: dict[str, 
             if op_names[0] not in ops and op_names[0] in cases.op_names():
                 raise document.error((*at, "op"), f"{entry.op!r} is not in 'ops', so this kernel would never run")
             _require_known(document, (*at, "op"), "op", op_names, sorted({*ops, *cases.op_names()}))
-        source = None if entry.target is None else _kernel_source(entry.target, folder, document.place((*at, "target")))
-        env = tuple(sorted(entry.env.items()))
-        kernel = Kernel(
-            entry.name, "", source, tuple(entry.requires), env, entry.supports, document.place((*at, "supports"))
-        )
-        for op in op_names:
+        if entry.target is None and entry.name not in built_in_names():
+            hint = f"{unknown('built-in kernel', entry.name, built_in_names())}; your own needs 'op' and 'target'"
+            raise document.error(at, "the key 'target' is missing" if entry.op else hint)
+        completed = {op: full for op in op_names if (full := completed_entry(entry, ops[op]))}
+        if not completed and file.kernels:
+            own = ", ".join(str(each.op) for each in catalog() if each.name == entry.name)
+            raise document.error(at, f"the built-in kernel {entry.name!r} has none of these ops; it has {own}")
+        for op, full in completed.items():
             if (op, entry.name) in kernels:
                 raise document.error(at, f"{op} already has a kernel named {entry.name!r}")
-            kernels[op, entry.name] = replace(kernel, op=op)
+            place = document.place((*at, "target")) if entry.target else f"the built-in kernel {entry.name}"
+            kernels[op, entry.name] = Kernel(
+                name=entry.name,
+                op=op,
+                source=None if full.target is None else _kernel_source(full.target, folder, place),
+                requires=tuple(full.requires),
+                env=tuple(sorted(full.env.items())),
+                supports=full.supports,
+                supports_place=document.place((*at, "supports")),
+                install=full.install,
+                not_run=tuple(full.not_run),
+                built_in=entry.target is None,
+                on_request=not file.kernels and entry.name not in built_in_names(slow_too=False),
+            )
     return [kernel for op in ops for kernel in kernels.values() if kernel.op == op]

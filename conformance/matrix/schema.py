@@ -14,7 +14,6 @@ from pydantic import (
     model_validator,
 )
 
-from conformance.errors import unknown
 from conformance.matrix import axes
 from conformance.matrix.document import UnknownKeyError
 
@@ -88,38 +87,6 @@ class Section(BaseModel):
         return data
 
 
-class Supports(Section):
-    dtypes: Dtypes | None = None
-    autocast: Autocasts | None = None
-    devices: Devices | None = None
-    world_sizes: WorldSizes | None = None
-    options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
-    sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
-    skip_profiles: AnyNumber[str] = []
-    skip_checks: AnyNumber[str] = []
-
-
-class KernelEntry(Section):
-    name: str
-    op: str | None = None
-    target: str | None = None
-    requires: AnyNumber[str] = []
-    env: dict[str, Annotated[str, BeforeValidator(_env_text, json_schema_input_type=str | float)]] = {}
-    supports: Supports = Supports()
-
-    @model_validator(mode="after")
-    def _stock_or_complete(self) -> "KernelEntry":
-        if not self.name.strip() or not self.name.isprintable():
-            raise ValueError(f"a kernel's name must be printable text, got {self.name!r}")
-        if self.name == STOCK and self.target is not None:
-            raise ValueError(f"the name {STOCK!r} is stock PyTorch's; give your kernel another")
-        if self.name != STOCK and self.op is None and self.target is None:
-            raise ValueError(f"{unknown('built-in kernel', self.name, [STOCK])}; your own needs 'op' and 'target'")
-        if self.name != STOCK and (self.op is None or self.target is None):
-            raise ValueError(f"the key {'op' if self.op is None else 'target'!r} is missing")
-        return self
-
-
 class Selector(Section):
     """Names cells by their axes. An axis left out matches every value."""
 
@@ -135,8 +102,48 @@ class Selector(Section):
         return all(values is None or getattr(cell, axis) in values for axis, values in wanted)
 
 
+class Absence(Selector):
+    reason: str
+
+
+class Supports(Section):
+    dtypes: Dtypes | None = None
+    autocast: Autocasts | None = None
+    devices: Devices | None = None
+    world_sizes: WorldSizes | None = None
+    options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
+    sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
+    skip_cells: AnyNumber[Selector] = []
+    skip_profiles: AnyNumber[str] = []
+    skip_checks: AnyNumber[str] = []
+
+
+class KernelEntry(Section):
+    name: str
+    op: str | None = None
+    target: str | None = None
+    requires: AnyNumber[str] = []
+    install: str | None = None
+    not_run: AnyNumber[Absence] = []
+    env: dict[str, Annotated[str, BeforeValidator(_env_text, json_schema_input_type=str | float)]] = {}
+    supports: Supports = Supports()
+
+    @model_validator(mode="after")
+    def _stock_or_complete(self) -> "KernelEntry":
+        if not self.name.strip() or not self.name.isprintable():
+            raise ValueError(f"a kernel's name must be printable text, got {self.name!r}")
+        if self.name == STOCK and self.target is not None:
+            raise ValueError(f"the name {STOCK!r} is stock PyTorch's; give your kernel another")
+        if self.target is not None and self.op is None:
+            raise ValueError("the key 'op' is missing")
+        return self
+
+
 def _named(entry: object) -> object:
     return {"name": entry} if isinstance(entry, str) else entry
+
+
+NameOrEntry = Annotated[KernelEntry, BeforeValidator(_named, json_schema_input_type=str | KernelEntry)]
 
 
 class MatrixFile(Section):
@@ -145,8 +152,7 @@ class MatrixFile(Section):
     autocast: Autocasts = list(axes.AUTOCAST)
     devices: Devices = list(axes.DEVICES)
     world_sizes: WorldSizes = list(axes.WORLD_SIZES)
-    kernels: OneOrMore[Annotated[KernelEntry, BeforeValidator(_named, json_schema_input_type=str | KernelEntry)]] = [
-        KernelEntry(name=STOCK)
-    ]
+    kernels: OneOrMore[NameOrEntry] | None = None
+    engines: AnyNumber[Annotated[str, BeforeValidator(axes.engine), _schema("engine")]] = []
     exclude: AnyNumber[Selector] = []
     known_issues: str | None = None

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from conformance.matrix.axes import processes
 from conformance.report.grid import ranks
 from conformance.results.model import CellResult, Failure
 
@@ -101,6 +102,6 @@ def _sentence(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:
         if plainest and not worst.fatal and all(each.profile != plainest for _, each in cell.failures()):
             text += f'; fine on "{plainest}"'
     failing_ranks = sorted({failure.rank for failure in failures if failure.rank is not None})
-    if 0 < len(failing_ranks) < cell.world_size and worst.profile and cell.status == "fail":
+    if 0 < len(failing_ranks) < processes(cell.device, cell.world_size) and worst.profile and cell.status == "fail":
         text += f"; only on rank {', '.join(map(str, failing_ranks))}"
     return text

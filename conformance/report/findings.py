@@ -26,6 +26,10 @@ _SYMPTOMS = {
     "frozen": "Goes wrong with frozen tensors",
     "checkpoint": "Goes wrong under checkpointing",
     "ranks": "Goes wrong across ranks",
+    "side_stream": "Goes wrong on a side stream",
+    "other_device": "Goes wrong when another device is current",
+    "fsdp2": "Goes wrong under FSDP2",
+    "grad_scaler": "Misleads GradScaler",
 }
 
 

@@ -40,6 +40,24 @@ def ranks(world_size: int) -> str:
     return count(world_size, "rank")
 
 
+def row_of(cell: CellResult) -> tuple[str, str, str, int]:
+    return cell.op, cell.kernel, cell.device, cell.world_size
+
+
+def was_called(cell: CellResult) -> bool:
+    """False for an absent device or package, and for a kernel that is not for this device."""
+    return cell.status != "not_run" and not (cell.reason or "").startswith("its supports rules out device")
+
+
+def why_idle(cells: Sequence[CellResult]) -> str:
+    """The kernels among `cells`, by the first clause of the reason why they did not run."""
+    kernels: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        reason = (cell.reason or "no reason recorded") if cell.status == "not_run" else "not for this device"
+        kernels.setdefault(reason.partition(";")[0], {})[cell.kernel] = None
+    return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in kernels.items())
+
+
 @dataclass(frozen=True)
 class Grid:
     """One device and world size. Rows are op and kernel; columns are dtype and autocast."""
@@ -53,15 +71,11 @@ class Grid:
     def cells(self) -> list[CellResult]:
         return [cell for row in self.rows.values() for cell in row.values()]
 
-    @property
-    def absence(self) -> str | None:
-        """Why nothing here ran, if nothing did."""
-        if any(cell.status != "not_run" for cell in self.cells):
-            return None
-        return "; ".join(dict.fromkeys(cell.reason or "no reason recorded" for cell in self.cells))
-
 
 def grids(cells: Sequence[CellResult]) -> list[Grid]:
+    """Without the rows in which nothing ran."""
+    busy = {row_of(cell) for cell in cells if was_called(cell)}
+    cells = [cell for cell in cells if row_of(cell) in busy]
     dtypes = list(dict.fromkeys(cell.dtype for cell in cells))
     used = {cell.autocast for cell in cells}
     autocasts = [mode for mode in AUTOCAST if mode in used]

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from conformance.matrix import axes
 from conformance.report.diagnosis import faults
-from conformance.report.grid import ranks
+from conformance.report.grid import ranks, row_of, was_called, why_idle
 from conformance.results.merge import setting
 from conformance.results.model import CellResult, Results
 
@@ -79,6 +79,7 @@ class Section:
 
     device: str
     world_size: int
+    idle: bool  # it holds the kernels that ran in none of their cells here
     kernels: dict[tuple[str, str], dict[Edition, Row]] = field(default_factory=dict)
 
     @property
@@ -89,9 +90,7 @@ class Section:
     def absence(self) -> str | None:
         """Why nothing here ran, if nothing did."""
         cells = [entry.cell for rows in self.kernels.values() for row in rows.values() for entry in row.values()]
-        if any(cell.status != "not_run" for cell in cells):
-            return None
-        return "; ".join(dict.fromkeys(cell.reason or "no reason recorded" for cell in cells))
+        return why_idle(cells) if self.idle else None
 
 
 class Table:
@@ -107,14 +106,16 @@ class Table:
         self.dtypes = self._values("dtype", axes.DTYPES)
         self.autocasts = self._values("autocast", axes.AUTOCAST)
         self.devices = self._values("device", axes.DEVICES)
-        sections: dict[tuple[str, int], Section] = {}
+        sections: dict[tuple[str, int, bool], Section] = {}
+        busy = {row_of(entry.cell) for entry in self.entries if was_called(entry.cell)}
         for entry in sorted(self.entries, key=lambda entry: entry.cell.op):
             cell = entry.cell
-            section = sections.setdefault((cell.device, cell.world_size), Section(cell.device, cell.world_size))
+            place = (cell.device, cell.world_size, row_of(cell) not in busy)
+            section = sections.setdefault(place, Section(*place))
             rows = section.kernels.setdefault((cell.op, cell.kernel), {})
             rows.setdefault(entry.edition, {})[cell.dtype, cell.autocast] = entry
         self.sections = sorted(
-            sections.values(), key=lambda each: (bool(each.absence), self.devices.index(each.device), each.world_size)
+            sections.values(), key=lambda each: (each.idle, self.devices.index(each.device), each.world_size)
         )
 
     @property

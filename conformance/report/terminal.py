@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 from tabulate import tabulate
 
-from conformance.matrix.schema import STOCK
+from conformance.matrix.catalog import built_in_names
 from conformance.report import escape
 from conformance.report.diagnosis import diagnose, group_alike
 from conformance.report.grid import Grid, count, grids, legend, mark
@@ -25,20 +25,23 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 def show_results(console: Console, results: Results, out: Path | None) -> None:
     say(console, f"{describe(results.environment)} · seed {results.seed}\n")
-    drawn = [grid for grid in grids(results.cells) if not grid.absence]
+    drawn = grids(results.cells)
     for grid in drawn:
         say(console, grid.title, "bold")
         table = Text(_table(grid) + "\n")
         for pattern, style in _COLOURS.items():
             table.highlight_regex(rf"(?<= )({pattern})(?=\s)", style)
         console.print(table, soft_wrap=True)
-    for grid in grids(results.cells):
-        if grid.absence:
-            say(console, f"{grid.title}: not run: {grid.absence}", "dim")
     shown = [cell for grid in drawn for cell in grid.cells]
-    for note in dict.fromkeys(f"{c.op} · {c.kernel}: not run: {c.reason}" for c in shown if c.status == "not_run"):
-        say(console, note, "dim")
-    refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel != STOCK}
+    absent: dict[str | None, dict[str, None]] = {}
+    for cell in (cell for cell in results.cells if cell.status == "not_run"):
+        absent.setdefault(cell.reason, {})[cell.kernel] = None
+    for reason, kernels in absent.items():
+        say(console, f"Not run for {', '.join(kernels)}: {reason}", "dim")
+    fallbacks = {(c.op, c.kernel, note): None for c in shown for note in c.notes if note.endswith("to the CPU")}
+    for op, kernel, note in fallbacks:
+        say(console, f"{op} · {kernel}: {note}", "dim")
+    refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel not in built_in_names()}
     for cell in refusals.values():
         say(console, f"{cell.id}, for one, is unsupported: {cell.reason}", "dim")
     if shown:

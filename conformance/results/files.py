@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from conformance.errors import UsageError
+from conformance.errors import UsageError, WriteError
 from conformance.results.model import FORMAT, CellResult, Results
 from conformance.results.privacy import anonymous
 
@@ -93,7 +93,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             draft.chmod(path.stat().st_mode)
         draft.replace(path)
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        raise WriteError(f"cannot write {path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

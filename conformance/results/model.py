@@ -105,6 +105,7 @@ class CellResult(Record):
     checks: dict[str, CheckResult] = {}
     profiles: dict[str, ProfileResult] = {}
     skipped: list[str] = []
+    notes: list[str] = []
     seconds: float = 0.0
     advice_seconds: float = 0.0
     known: list[KnownAs] | None = None
@@ -144,6 +145,7 @@ class Environment(Record):
     native_fp16: bool
     native_bf16: bool
     gpu: str | None = None
+    tf32: bool = False
     threads: int
 
 

@@ -8,15 +8,14 @@ from unittest import mock
 
 import pytest
 
-from conformance.errors import UsageError
+from conformance.errors import RankLostError, UsageError
 from conformance.results.model import CellResult
 from conformance.results.privacy import anonymise
+from conformance.running import capacity
 from conformance.running.items import CellPlugin
 from conformance.running.plan import Plan
 from conformance.running.verdict import result_of
-from conformance.workers import memory
-
-_MOST_DEFAULT_WORKERS = 8
+from conformance.workers.cluster import Cluster
 
 
 class Collected:
@@ -36,18 +35,23 @@ class Collected:
             self.failure = error
             pytest.exit(str(error))
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[object]) -> None:
+        if call.excinfo and isinstance(call.excinfo.value, RankLostError):
+            self.failure = call.excinfo.value
+            pytest.exit(str(self.failure))
+
     def lose(self, cell_id: str, reason: str) -> None:
         if cell := self.unheard.pop(cell_id, None):
             first, _, rest = reason.partition("\n")
             self.on_result(anonymise(result_of(cell, "error", f"{first}\n{rest[-2000:]}")))
 
 
-def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], None]) -> bool:
+def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], None], cluster: Cluster | None) -> bool:
     """Run every cell of the plan, unless the run is interrupted; return whether it was."""
     if not plan.cells:
         return False
-    workers = min(_usable_cores(), _MOST_DEFAULT_WORKERS) if workers is None else workers
-    workers = min(workers, len(plan.cells), memory.most_ranks() // max(cell.world_size for cell in plan.cells))
+    workers = 0 if cluster else capacity.workers(plan, workers)
     empty = plan.scratch / "pytest"
     empty.mkdir()
     (empty / "pytest.ini").touch()
@@ -62,7 +66,7 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
         contextlib.redirect_stdout(chatter) if plan.settings.isolate else contextlib.nullcontext(),
     ):
         try:
-            status = pytest.main(arguments, plugins=[CellPlugin(plan), collected])
+            status = pytest.main(arguments, plugins=[CellPlugin(plan, cluster), collected])
         except KeyboardInterrupt:
             status = pytest.ExitCode.INTERRUPTED
     if collected.failure:
@@ -78,7 +82,3 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
 def _own_configuration() -> Iterator[None]:
     with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS=""):
         yield
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,6 +15,7 @@ from conformance.report.diagnosis import diagnose
 from conformance.results.model import CellResult
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.runner import Runner
+from conformance.workers.cluster import Cluster
 from conformance.workers.launcher import Launcher
 from conformance.workers.lifetime import die_with_parent
 
@@ -51,8 +52,8 @@ class CellCollector(pytest.Collector):
 class CellPlugin:
     """Adds a plan's cells to a session. The controller plans once and hands the plan to each xdist worker."""
 
-    def __init__(self, plan: Plan | None = None) -> None:
-        self._given = plan
+    def __init__(self, plan: Plan | None = None, cluster: Cluster | None = None) -> None:
+        self._given, self._cluster = plan, cluster
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -62,7 +63,7 @@ class CellPlugin:
             self.plan: Plan = pickle.loads(config.workerinput["conformance_plan"])
         else:
             self.plan = self._given or _plan_from_options(config)
-        self.runner = Runner(self.plan)
+        self.runner = Runner(self.plan, self._cluster)
         config.add_cleanup(self.runner.close)
 
     @pytest.hookimpl(optionalhook=True)

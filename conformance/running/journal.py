@@ -5,7 +5,7 @@ import functools
 import json
 from pathlib import Path
 
-from conformance.errors import UsageError
+from conformance.errors import WriteError
 from conformance.matrix.known_issues import mark_known
 from conformance.results.files import cell_line, write_atomically
 from conformance.results.model import CellResult
@@ -19,7 +19,7 @@ class Journal:
     def __init__(self, plan: Plan, out: Path) -> None:
         self._plan, self._out, self._path = plan, out, out / ".journal"
         self._conditions = {
-            "the matrix": plan.matrix_digest,
+            "the matrix": digest(plan.matrix_digest, plan.settings.engines),
             "the seed": plan.settings.seed,
             "--no-advice": plan.settings.advise,
             "the environment": digest(plan.environment, plan.installation),
@@ -60,7 +60,7 @@ class Journal:
                 with self._path.open("a") as file:
                     file.write(self._lines(result))
             except OSError as error:
-                raise UsageError(f"cannot write {self._path}: {error.strerror}") from None
+                raise WriteError(f"cannot write {self._path}: {error.strerror}") from None
 
     def _lines(self, result: CellResult) -> str:
         key = digest(result.sources)

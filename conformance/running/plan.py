@@ -1,19 +1,21 @@
 """Everything that is decided before the first cell runs, and every error that can be found by then."""
 
 import contextlib
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from conformance.errors import UsageError
 from conformance.matrix import expand
+from conformance.matrix.axes import processes
 from conformance.matrix.cell import Cell, Kernel, OpSummary, Source
 from conformance.matrix.known_issues import KnownIssue, check_names
 from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
 from conformance.results.model import Environment, Shard, Status
 from conformance.workers import memory
-from conformance.workers.group import Group
+from conformance.workers.group import Group, Site
 from conformance.workers.launcher import Env, Launcher
 from conformance.workers.messages import Ask
 
@@ -27,6 +29,7 @@ class Settings:
     isolate: bool = True
     advise: bool = True  # look for workarounds, and write repro scripts
     out: Path | None = None  # the folder that repro scripts go under
+    engines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,18 @@ class Plan:
     servers: dict[Env, str]
     matrix_digest: str
     installation: str  # a digest
+    rooms: dict[str, int]  # how many processes fit on each device that sets a limit
     shard: Shard | None = None
 
     def kernel_of(self, cell: Cell) -> Kernel:
         return self.kernels[cell.op, cell.kernel]
 
 
-def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher) -> Plan:
+def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher, machines: int = 1) -> Plan:
     kernels = {(kernel.op, kernel.name): kernel for kernel in expand.select_kernels(matrix, filters)}
     *_, world_sizes = axes = expand.select_axes(matrix, filters)
     expand.refuse_too_many(matrix, len(kernels), axes)
-    if (largest := max(world_sizes)) > memory.most_ranks():
+    if (largest := max(world_sizes)) > memory.most_ranks() * machines:
         room = f"{memory.total() / 2**30:.0f} GiB of memory hold at most {memory.most_ranks()}"
         raise UsageError(f"world size {largest} is more ranks than this machine can hold: its {room}")
 
@@ -69,31 +73,46 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
     for kernel in kernels.values():
         expand.check_supports(kernel, ops[kernel.op])
 
-    no_device = {
-        (env, device): ask(env, f"device {device}", "device_absences", device, world_sizes)
-        for env, device in dict.fromkeys((kernels[cell.op, cell.kernel].env, cell.device) for cell in cells)
-    }
-    no_kernel: dict[tuple[str, str], str | None] = {}
-    settled: dict[Cell, tuple[Status, str]] = {}
-    for cell in cells:
-        kernel = kernels[key := (cell.op, cell.kernel)]
-        ruled_out = expand.ruled_out_axes(cell, kernel)
-        absence = no_device[kernel.env, cell.device][cell.world_size]
-        if absence and "device" not in ruled_out:
-            settled[cell] = "not_run", absence
-        elif ruled_out:
-            settled[cell] = "unsupported", f"its supports rules out {ruled_out[0]} {getattr(cell, ruled_out[0])}"
-        elif set(ops[cell.op].profiles) <= set(kernel.supports.skip_profiles):
-            settled[cell] = "unsupported", "its supports skips every profile"
-        else:
-            # Asked last: a kernel for a device that is absent often cannot even be imported.
-            if key not in no_kernel:
-                place = (kernel.source or matrix.ops[cell.op]).place
-                no_kernel[key] = ask(kernel.env, place, "kernel_absence", kernel, matrix.ops[cell.op])
-            if absence := no_kernel[key]:
-                settled[cell] = "not_run", absence
+    missing = dict(zip(kernels, ask((), "requires", "missing_package", list(kernels.values())), strict=True))
+    rooms: dict[str, int] = {}
 
-    packages = [name for issue in matrix.known_issues for name in issue.packages]
+    @functools.cache
+    def absences(env: Env, device: str) -> dict[int, str | None]:
+        found, room = ask(env, f"device {device}", "survey_device", device, world_sizes)
+        rooms.update({} if room is None else {device: room})
+        return dict(found)
+
+    @functools.cache
+    def load_failure(op: str, name: str) -> str | None:
+        kernel = kernels[op, name]
+        place = (kernel.source or matrix.ops[op]).place
+        reason: str | None = ask(kernel.env, place, "kernel_absence", kernel, matrix.ops[op])
+        return reason
+
+    def settle(cell: Cell) -> tuple[Status, str] | None:
+        kernel = kernels[cell.op, cell.kernel]
+        ruled_out = expand.ruled_out(cell, kernel)
+        absence = missing[cell.op, cell.kernel]
+        if not absence and "device" not in ruled_out:
+            declared = next((rule.reason for rule in kernel.not_run if rule.selects(cell)), None)
+            absence = declared or absences(kernel.env, cell.device)[cell.world_size]
+        if absence:
+            return "not_run", absence
+        if ruled_out:
+            return "unsupported", f"its supports rules out {next(iter(ruled_out.values()))}"
+        if set(ops[cell.op].profiles) <= set(kernel.supports.skip_profiles):
+            return "unsupported", "its supports skips every profile"
+        # Asked last: a kernel for a device that is absent often cannot even be imported.
+        absence = load_failure(cell.op, cell.kernel)
+        return ("not_run", absence) if absence else None
+
+    settled = {cell: outcome for cell in cells if (outcome := settle(cell))}
+    engines = tuple(dict.fromkeys([*matrix.file.engines, *settings.engines]))
+    if settings.engines and not any(processes(cell.device, cell.world_size) > 1 for cell in cells):
+        raise UsageError(f"--engine {settings.engines[0]} needs a world size above 1, and none is selected")
+
+    selected = {name for _, name in kernels}
+    packages = [name for issue in matrix.known_issues if selected & set(issue.entry.kernel) for name in issue.packages]
     packages += [name for kernel in kernels.values() for name in kernel.requires]
     environment = ask((), "environment", "describe_environment", sorted(set(packages)))
     issues = [issue for issue in matrix.known_issues if issue.holds_in(environment)]
@@ -104,17 +123,18 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         kernels=kernels,
         known_issues=issues,
         environment=environment,
-        settings=settings,
+        settings=replace(settings, engines=engines),
         scratch=launcher.scratch,
         servers=launcher.addresses,
         matrix_digest=matrix.digest,
         installation=ask((), "environment", "installation"),
+        rooms=rooms,
     )
 
 
 def _ask(launcher: Launcher, env: Env, place: str, question: Ask, timeout: float) -> Any:
     """In a worker of its own, since importing a user's module can do anything."""
-    with contextlib.closing(Group(launcher.address(env), launcher.scratch, "cpu", 1)) as group:
+    with contextlib.closing(Group(Site({env: launcher.address(env)}, launcher.scratch), env)) as group:
         outcome = group.request(question, timeout, timeout)
     if (mishap := outcome.mishap) is None:
         return outcome.answer

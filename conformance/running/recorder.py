@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 
 import conformance
-from conformance.errors import UsageError
+from conformance.errors import UsageError, WriteError
 from conformance.results.files import RESULTS, cell_line, read_results, write_results
 from conformance.results.model import FORMAT, CellResult, Results, Status
 from conformance.results.privacy import anonymise
@@ -65,7 +65,7 @@ class Recorder:
         self._ended.set()
         self._news.set()
         self._writer.join()
-        if isinstance(error, UsageError) and self._set_aside:
+        if isinstance(error, WriteError) and self._set_aside:
             self._previous.replace(self._path)
             return
         self._write_or_restore()

@@ -14,25 +14,26 @@ from conformance.matrix.known_issues import mark_known
 from conformance.results.files import write_atomically
 from conformance.results.model import CellResult, Failure, Workaround
 from conformance.results.privacy import anonymise
+from conformance.running.capacity import warm_groups
 from conformance.running.plan import Plan
 from conformance.running.verdict import decide, result_of
-from conformance.workers.group import Outcome
+from conformance.workers.cluster import Cluster
+from conformance.workers.group import Outcome, Site
 from conformance.workers.messages import Ask, JudgeCell, LocalLink
 from conformance.workers.pool import Pool
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
         self.plan = plan
         self._cache = plan.scratch / "references"
-        self._cache.mkdir(exist_ok=True)
-        self._pool = Pool(plan.servers, plan.scratch, plan.settings.timeout)
+        self._pool = Pool(Site(plan.servers, plan.scratch, cluster), plan.settings.timeout, warm_groups(plan))
 
     def run(self, cell: Cell) -> CellResult:
         if cell in self.plan.settled:
             return result_of(cell, *self.plan.settled[cell])
         started, kernel, settings = time.monotonic(), self.plan.kernel_of(cell), self.plan.settings
-        job = JudgeCell(cell, self.plan.ops[cell.op], kernel, settings.seed, str(self._cache))
+        job = JudgeCell(cell, self.plan.ops[cell.op], kernel, settings.seed, str(self._cache), settings.engines)
         in_process = not settings.isolate and cell.world_size == 1
         outcome = _judge_here(job) if in_process else self._pool.request(job, job)
         result = decide(cell, kernel, outcome)
@@ -84,6 +85,8 @@ class Runner:
 
 
 def _judge_here(job: JudgeCell) -> Outcome:
-    from conformance.judging.judge import judge_cell  # imports torch
+    # These import torch.
+    from conformance.devices import device_named
+    from conformance.judging.judge import judge_cell
 
-    return Outcome(list(judge_cell(job, 0, LocalLink())))
+    return Outcome(list(judge_cell(job, device_named(job.cell.device), LocalLink())))

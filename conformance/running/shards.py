@@ -13,5 +13,5 @@ def take_shard(plan: Plan, index: int, count: int) -> Plan:
     own = set(dealt[index - 1 :: count])
     sources = [*plan.ops.values(), *(kernel.source for kernel in plan.kernels.values())]
     code = [signature(f"{each.folder}/{each.module}") for each in sources if each and each.module.endswith(".py")]
-    shard = Shard(index=index, count=count, matrix=digest(plan.matrix_digest, plan.cells, code))
+    shard = Shard(index=index, count=count, matrix=digest(plan.matrix_digest, plan.settings.engines, plan.cells, code))
     return replace(plan, cells=[cell for cell in plan.cells if cell in own], shard=shard)

@@ -27,6 +27,7 @@ def decide(cell: Cell, kernel: Kernel, outcome: Outcome) -> CellResult:
     result = result_of(cell, "pass")
     result.checks = _merge_checks(accepted)
     result.profiles = {report.profile: report.result for report in reports if report.rank == 0}
+    result.notes = list(dict.fromkeys(note for report in reports for note in report.notes))
     result.skipped = [
         *(f"profile {name}" for name in kernel.supports.skip_profiles),
         *(f"check {name}" for name in kernel.supports.skip_checks),

@@ -2,16 +2,31 @@
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal
 
-from conformance.workers.handle import WorkerHandle
-from conformance.workers.messages import Done, Gather, ProfileReport, Stage, Start, SuiteFault
+from conformance.matrix.axes import processes
+from conformance.workers.cluster import Agent, Cluster
+from conformance.workers.handle import Handle, WorkerHandle
+from conformance.workers.launcher import Env
+from conformance.workers.messages import (
+    DeviceLost,
+    Done,
+    Gather,
+    ProfileReport,
+    Seat,
+    Stage,
+    Start,
+    StoreAddress,
+    SuiteFault,
+)
+from conformance.workers.remote import RemoteHandle
 
 SUITE_TIMEOUT = 1800.0  # for the suite's own share of a cell
+_START_TIMEOUT = 300.0
 _GRACE = 10.0  # how long the other ranks may stay in a kernel that one rank has raised in
 _LONGEST_WAIT = 0.5  # between looks at how much a kernel has printed
 
@@ -38,13 +53,29 @@ class Outcome:
     bloated: bool = False
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where groups can be started."""
+
+    servers: Mapping[Env, str]
+    scratch: Path
+    cluster: Cluster | None = None
+
+
 class Group:
-    def __init__(self, server: str, scratch: Path, device: str, world_size: int) -> None:
-        name = uuid.uuid4().hex
-        self.workers = [WorkerHandle(server, scratch / f"{name}-{rank}") for rank in range(world_size)]
-        for rank, worker in enumerate(self.workers):
-            worker.send(Start(rank, world_size, device, str(scratch / name), str(worker.output), str(worker.stacks)))
-        self._failed_start = Supervision(self.workers, SUITE_TIMEOUT, SUITE_TIMEOUT).finish().mishap
+    def __init__(self, site: Site, env: Env, device: str = "cpu", world_size: int = 1) -> None:
+        name, count = uuid.uuid4().hex, processes(device, world_size)
+        rendezvous: str | StoreAddress | None = str(site.scratch / name) if count > 1 else None
+        seats: Sequence[tuple[Agent | None, Seat]] = [(None, Seat(r, world_size, r, count)) for r in range(count)]
+        if site.cluster and count > 1:
+            seats, rendezvous = site.cluster.seats(count), site.cluster.rendezvous(name)
+        self.workers: list[Handle] = []
+        for agent, seat in seats:
+            own = f"{name}-{seat.rank}"
+            worker = RemoteHandle(agent, env, own) if agent else WorkerHandle(site.servers[env], site.scratch / own)
+            worker.send(Start(seat, device, rendezvous, str(worker.output), str(worker.stacks)))
+            self.workers.append(worker)
+        self._failed_start = Supervision(self.workers, _START_TIMEOUT, _START_TIMEOUT).finish().mishap
 
     @property
     def alive(self) -> bool:
@@ -66,7 +97,7 @@ class Group:
 class Supervision:
     """Listens to every rank until all are done or one of them dies, hangs or is left waiting."""
 
-    def __init__(self, workers: list[WorkerHandle], kernel_timeout: float, suite_timeout: float) -> None:
+    def __init__(self, workers: list[Handle], kernel_timeout: float, suite_timeout: float) -> None:
         self.workers = workers
         self.outcome = Outcome()
         self.stages = [Stage(None, None)] * len(workers)
@@ -88,7 +119,7 @@ class Supervision:
         clock = "kernel" if in_kernel else "suite"
         left = min(self.limits[clock] - self.spent[clock], self.grace_left, _LONGEST_WAIT)
         started = time.monotonic()
-        ready = wait([end for worker in self.workers for end in (worker.line, worker.exit_line)], max(left, 0))
+        ready = wait({end for worker in self.workers for end in (worker.line, worker.exit_line)}, max(left, 0))
         self.spent[clock] += time.monotonic() - started
         self.grace_left -= time.monotonic() - started if troubled else 0
         for rank, worker in enumerate(self.workers):
@@ -116,6 +147,8 @@ class Supervision:
             return self._lost("crash", rank, worker.cause_of_death(), worker.last_words())
         if isinstance(message, SuiteFault):
             return Mishap("error", message.message, message.detail, rank, self.stages[rank].profile, message.bad_input)
+        if isinstance(message, DeviceLost):
+            return self._lost("crash", rank, f"left its device unusable ({message.message})", message.detail)
         if isinstance(message, Stage):
             self.stages[rank] = message
         elif isinstance(message, ProfileReport):

@@ -9,6 +9,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
+from typing import Protocol
 
 from conformance.errors import UsageError
 
@@ -16,14 +17,38 @@ _TAIL = 4000
 _MOST_OUTPUT = 2**24  # bytes
 
 
+class Handle(Protocol):
+    line: Connection
+    exit_line: Connection  # readable once the worker has ended
+    output: Path
+    stacks: Path
+
+    def send(self, message: object) -> None: ...
+
+    def forget_output(self) -> None: ...
+
+    def limit_output(self) -> None: ...
+
+    def cause_of_death(self) -> str: ...
+
+    def dump_stack(self) -> None: ...
+
+    def last_words(self) -> str: ...
+
+    def close(self) -> None: ...
+
+
 class WorkerHandle:
-    def __init__(self, server: str, files: Path) -> None:
+    def __init__(self, server: str, files: Path, far_end: Connection | None = None) -> None:
+        """`far_end` is the worker's end of a line to a supervisor elsewhere."""
         self.output, self.stacks = files.with_suffix(".output"), files.with_suffix(".stacks")
-        self.line, far_end = Pipe()
+        self.line: Connection
+        self.line, own_far_end = Pipe()
+        far_end = far_end or own_far_end
         try:
             with far_end, socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(server)
-                self.exit_line = Connection(connection.detach())
+                self.exit_line: Connection = Connection(connection.detach())
                 send_handle(self.exit_line, far_end.fileno(), 0)
             self.pid: int = self.exit_line.recv()
         except (OSError, EOFError):

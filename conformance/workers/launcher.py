@@ -19,6 +19,8 @@ _BOOTSTRAP = (
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # glibc would hand each large tensor's pages back to the system, and fault them in again for the next.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+# A worker has a rank of its own, or none.
+_OF_TORCHRUN = ("TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
 
 
@@ -30,6 +32,7 @@ class Launcher:
             raise UsageError("running kernels needs Linux or macOS; on Windows, use WSL")
         too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
         self.scratch = Path(tempfile.mkdtemp(prefix="conformance-", dir="/tmp" if too_long else None))
+        (self.scratch / "references").mkdir()
         self.addresses: dict[Env, str] = {}
         self._servers: list[subprocess.Popen[bytes]] = []
 
@@ -49,12 +52,13 @@ class Launcher:
 
     def _start(self, address: str, env: dict[str, str]) -> "subprocess.Popen[bytes]":
         search_path = [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
         with socket.socket(socket.AF_UNIX) as listener, Path(f"{address}.log").open("wb") as log:
             listener.bind(address)
             listener.listen(128)
             return subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, str(listener.fileno()), str(self.scratch), *search_path],
-                env={**os.environ, **_ONE_THREAD, **_KEEP_FREED_MEMORY, "PYTHONHASHSEED": "0", **env},
+                env={**inherited, **_ONE_THREAD, **_KEEP_FREED_MEMORY, "PYTHONHASHSEED": "0", **env},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

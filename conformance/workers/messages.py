@@ -11,11 +11,29 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
+class Seat:
+    """A worker's place in its group."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    ranks_per_machine: int = 1  # at the most
+    machines: int = 1
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    host: str
+    port: int
+    prefix: str
+    loopback: bool
+
+
+@dataclass(frozen=True)
 class Start:
-    rank: int
-    world_size: int
+    seat: Seat
     device: str
-    rendezvous: str  # a file that the group's ranks share
+    rendezvous: str | StoreAddress | None  # a file that the ranks share, or torchrun's store; None for a lone process
     output: str  # where its stdout and stderr go
     stacks: str  # where its stack goes on a fatal signal or on request
 
@@ -35,6 +53,7 @@ class JudgeCell:
     kernel: Kernel
     seed: int
     cache: str
+    engines: tuple[str, ...] = ()
     remedy: str | None = None  # a workaround's code; the job then stops at its first failure
     first_profile: str | None = None  # the one to start with
 
@@ -59,6 +78,7 @@ class ProfileReport:
     result: ProfileResult
     checks: dict[str, CheckResult]
     skipped: list[str]
+    notes: list[str]
     raised: bool  # in any run
     refused: bool  # the first run's forward pass raised, seemingly over its dtypes
     uses_b: bool
@@ -76,6 +96,14 @@ class SuiteFault:
     message: str
     detail: str
     bad_input: bool
+
+
+@dataclass(frozen=True)
+class DeviceLost:
+    """The kernel has left its device unusable to this process."""
+
+    message: str
+    detail: str
 
 
 class Link(Protocol):

@@ -1,18 +1,12 @@
 """The groups of workers that one pytest process keeps warm."""
 
-from collections.abc import Mapping
-from pathlib import Path
-
-from conformance.workers.group import Group, Outcome
-from conformance.workers.launcher import Env
+from conformance.workers.group import Group, Outcome, Site
 from conformance.workers.messages import JudgeCell
-
-_MOST_WARM_GROUPS = 4
 
 
 class Pool:
-    def __init__(self, servers: Mapping[Env, str], scratch: Path, timeout: float) -> None:
-        self._servers, self._scratch, self._timeout = servers, scratch, timeout
+    def __init__(self, site: Site, timeout: float, most_warm_groups: int) -> None:
+        self._site, self._timeout, self._most_warm_groups = site, timeout, most_warm_groups
         self._groups: dict[object, Group] = {}  # the least recently used first
 
     def request(self, job: JudgeCell, message: object) -> Outcome:
@@ -23,11 +17,13 @@ class Pool:
         if key in self._groups and not self._groups[key].alive:
             self._retire(key)
         if key not in self._groups:
-            if len(self._groups) >= _MOST_WARM_GROUPS:
+            if len(self._groups) >= self._most_warm_groups:
                 self._retire(next(iter(self._groups)))
-            self._groups[key] = Group(self._servers[kernel.env], self._scratch, cell.device, cell.world_size)
+            self._groups[key] = Group(self._site, kernel.env, cell.device, cell.world_size)
         self._groups[key] = group = self._groups.pop(key)
         outcome = group.request(message, self._timeout)
+        if self._site.cluster:
+            self._site.cluster.require_everyone()  # or a kernel would be blamed for a machine's death
         # After an exception a device or a process group may be left in any state.
         if outcome.mishap or outcome.bloated or any(report.raised for report in outcome.reports):
             self._retire(key)

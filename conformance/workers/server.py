@@ -89,12 +89,18 @@ class Server:
                         client.send(os.waitstatus_to_exitcode(ended[1]))
 
 
+def preload() -> None:
+    # A process that has started CUDA's driver cannot fork one that uses it. With this, asking for CUDA does not.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    for module in _PRELOADED:
+        importlib.import_module(module)
+
+
 def main(listener: int, scratch: str) -> NoReturn:
     lifetime.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
-        for module in _PRELOADED:
-            importlib.import_module(module)
+        preload()
         gc.freeze()  # or the workers' collections would copy every page that torch's objects lie on
         Server(socket.socket(fileno=listener)).serve()
     except Exception:

@@ -16,20 +16,33 @@ from typing import Any, TypeVar
 
 import torch
 
+from conformance.devices import device_named
+from conformance.devices.cpu import Device
 from conformance.errors import UsageError
 from conformance.judging import survey
 from conformance.judging.describe import describe_failure
-from conformance.judging.devices import device_named
 from conformance.judging.global_state import pin_global_state
 from conformance.judging.judge import judge_cell
+from conformance.judging.observation import DeviceLostError
 from conformance.workers import memory, provenance
-from conformance.workers.messages import Ask, Done, Gather, JudgeCell, Stage, Start, SuiteFault
+from conformance.workers.messages import (
+    Ask,
+    DeviceLost,
+    Done,
+    Gather,
+    JudgeCell,
+    Stage,
+    Start,
+    StoreAddress,
+    SuiteFault,
+)
 
 Value = TypeVar("Value")
 _QUESTIONS: dict[str, Callable[..., object]] = {
     "summarise_op": survey.summarise_op,
     "kernel_absence": survey.kernel_absence,
-    "device_absences": survey.device_absences,
+    "missing_package": survey.missing_package,
+    "survey_device": survey.survey_device,
     "describe_environment": survey.describe_environment,
     "describe_failure": describe_failure,
     "installation": provenance.installation,
@@ -54,7 +67,8 @@ class SupervisedLink:
 
 def serve(line: Connection) -> None:
     start: Start = line.recv()
-    link, folder = SupervisedLink(line, start.world_size), Path.cwd()
+    link = SupervisedLink(line, start.seat.world_size if start.rendezvous else 1)
+    device, folder = device_named(start.device, start.seat), Path.cwd()
     watcher = provenance.FileWatcher(Path(start.output).parent)
     request: Start | Ask | JudgeCell = start
     while True:
@@ -63,13 +77,15 @@ def serve(line: Connection) -> None:
             os.chdir(folder)
             pin_global_state()
             if isinstance(request, Start):
-                _start(request)
+                _start(request, device)
             elif isinstance(request, Ask):
                 done = Done(_QUESTIONS[request.question](*request.arguments))
             else:
-                for report in judge_cell(request, start.rank, link):
+                for report in judge_cell(request, device, link):
                     line.send(report)
                 done = Done(files=watcher.files(), bloated=memory.is_bloated())
+        except DeviceLostError as error:
+            line.send(DeviceLost(*error.args))
         except Exception as error:
             bad_input = isinstance(error, UsageError)
             line.send(SuiteFault(str(error) if bad_input else repr(error), traceback.format_exc(), bad_input))
@@ -78,7 +94,7 @@ def serve(line: Connection) -> None:
         request = line.recv()
 
 
-def _start(start: Start) -> None:
+def _start(start: Start, device: Device) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     output, stacks = os.open(start.output, flags), os.open(start.stacks, flags)
     os.dup2(output, sys.stdout.fileno())
@@ -87,17 +103,24 @@ def _start(start: Start) -> None:
     faulthandler.register(signal.SIGUSR1, stacks)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file of torch is gigabytes, in the user's folder
     memory.volunteer_for_oom_killer()
-    device = device_named(start.device, start.rank)
     device.activate()
-    if start.world_size == 1:
-        return
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    os.environ.update(RANK=str(start.rank), LOCAL_RANK=str(start.rank), WORLD_SIZE=str(start.world_size))
+    if start.rendezvous is not None:
+        _join_group(start.rendezvous, device)
+
+
+def _join_group(rendezvous: str | StoreAddress, device: Device) -> None:
+    seat, forever = device.seat, timedelta(days=1)  # the supervisor keeps the time
+    store: Any
+    if isinstance(rendezvous, str):
+        store = torch.distributed.FileStore(rendezvous, seat.world_size)
+    else:
+        store = torch.distributed.PrefixStore(
+            rendezvous.prefix, torch.distributed.TCPStore(rendezvous.host, rendezvous.port)
+        )
+    if isinstance(rendezvous, str) or rendezvous.loopback:
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(seat.rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(seat.world_size))
     torch.distributed.init_process_group(
-        device.backend(start.world_size),
-        init_method=f"file://{start.rendezvous}",
-        rank=start.rank,
-        world_size=start.world_size,
-        timeout=timedelta(days=1),  # the supervisor keeps the time
+        device.backend(), store=store, rank=seat.rank, world_size=seat.world_size, timeout=forever
     )

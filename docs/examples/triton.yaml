@@ -10,5 +10,7 @@ kernels:
     target: triton_norm.py:rms_norm
     requires: [triton]
     env: {TRITON_INTERPRET: "1"}
-    # The interpreter's bf16 is broken.
-    supports: {devices: [cpu], dtypes: [fp32, fp16, fp16+fp32], autocast: [off, fp16]}
+    supports: {devices: [cpu]}
+    not_run:
+      - {dtype: [bf16, bf16+fp32], reason: the interpreter's bf16 is broken}
+      - {autocast: bf16, reason: the interpreter's bf16 is broken}

@@ -1,0 +1,35 @@
+"""`conformance run` as one of torchrun's processes."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+import conformance
+from conformance.errors import UsageError
+from conformance.matrix.load import Matrix
+from conformance.workers.cluster import Cluster, Member
+from conformance.workers.launcher import Launcher
+from conformance.workers.lifetime import die_with_parent
+from conformance.workers.remote import serve_as_agent
+
+
+def take_part(matrix: Matrix, run: Callable[[Cluster], int]) -> int:
+    """Rank 0 calls `run`, and the others lend it their machines. All return its exit status."""
+    die_with_parent()
+    agreement = {"matrix": matrix.digest, "suite version": conformance.__version__, "torch version": version("torch")}
+    member = Member.this(matrix.folder, agreement)
+    if member.rank:
+        with contextlib.closing(Launcher()) as launcher:
+            return serve_as_agent(member, launcher)
+    cluster, status = Cluster(member), 2
+    try:
+        cluster.gather_agents()
+        status = run(cluster)
+    except UsageError as error:
+        # Said before the others exit, since torchrun then kills this process.
+        print(f"conformance: error: {error}", file=sys.stderr)
+    finally:
+        sys.stdout.flush()
+        cluster.dismiss(status)
+    return status

@@ -1,0 +1,107 @@
+"""CUDA, and any other device that torch.accelerator knows."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterator
+
+import torch
+
+from conformance.devices.cpu import Device, Elsewhere
+
+_BYTES_PER_PROCESS = 2**31  # a context, the libraries' workspaces and the largest profile
+_BUSY_CYCLES = 200_000_000  # about a tenth of a second
+
+
+class Accelerator(Device):
+    def absence(self, world_size: int) -> str | None:
+        try:
+            self._load_back_end()
+            current = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+            if current is None or current.type != self.kind:
+                return f"no {self.kind} device is available"
+            torch.ones(1, device=self.activate()).add(1).item()
+        except Exception as error:
+            return f"{self.kind} does not work: {str(error).strip().partition(chr(10))[0]}"
+        if world_size == 1 or self.kind == "cuda":
+            return super().absence(world_size)
+        if self._own_backend() is None or world_size > torch.accelerator.device_count():
+            return f"{self.kind} needs a process group of its own, and a device for each of {world_size} ranks"
+        return None
+
+    def most_processes(self) -> int | None:
+        module = torch.get_device_module(self.kind)
+        if not hasattr(module, "mem_get_info"):
+            return None
+        free, _ = module.mem_get_info(self.activate())  # every group's rank 0 is on this one
+        return int(free // _BYTES_PER_PROCESS)
+
+    def activate(self) -> torch.device:
+        self._load_back_end()
+        torch.accelerator.set_device_index(self._index)
+        return torch.device(self.kind, self._index)
+
+    def backend(self) -> str:
+        # NCCL refuses two ranks on one GPU.
+        return "gloo" if self._shared else self._own_backend() or "gloo"
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize(self._index)
+
+    def lasting_error(self) -> str | None:
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            return str(error).strip().partition("\n")[0]
+        return None
+
+    def side_stream(self) -> Elsewhere | None:
+        # Only CUDA has a way to keep a stream busy for a set time.
+        return functools.partial(_busy, torch.cuda.Stream(self._index)) if self.kind == "cuda" else None
+
+    def other_device(self) -> Elsewhere | None:
+        return self._on_the_next if torch.accelerator.device_count() > 1 else None
+
+    def take_notes(self) -> list[str]:
+        notes = [] if self.other_device() else ["other_device did not run, since it needs two devices"]
+        if self.seat.world_size > 1:
+            sharing = "ranks share a device" if self._shared else "one device per rank"
+            notes.append(f"{sharing}, over {self.backend()}")
+        return notes
+
+    @contextlib.contextmanager
+    def _on_the_next(self) -> Iterator[None]:
+        other = (self._index + 1) % torch.accelerator.device_count()
+        torch.accelerator.set_device_index(other)
+        try:
+            yield
+            torch.accelerator.synchronize(other)  # where a kernel with no device guard was launched
+        finally:
+            with contextlib.suppress(RuntimeError):
+                self.activate()
+
+    @property
+    def _index(self) -> int:
+        return self.seat.local_rank % torch.accelerator.device_count()
+
+    @property
+    def _shared(self) -> bool:
+        return self.seat.ranks_per_machine > torch.accelerator.device_count()
+
+    def _own_backend(self) -> str | None:
+        name = torch.distributed.Backend.default_device_backend_map.get(self.kind)
+        return name if name and name != "gloo" and torch.distributed.is_backend_available(name) else None
+
+    def _load_back_end(self) -> None:
+        """An out-of-tree back end that does not load itself is a package named after its device."""
+        if not hasattr(torch, self.kind) and importlib.util.find_spec(f"torch_{self.kind}"):
+            importlib.import_module(f"torch_{self.kind}")
+
+
+@contextlib.contextmanager
+def _busy(stream: torch.cuda.Stream) -> Iterator[None]:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(_BUSY_CYCLES)
+        yield
