@@ -1,7 +1,8 @@
-"""The project's commands. All sessions share one environment, because torch takes gigabytes."""
+"""The project's commands. Those that need no other torch share one environment, because torch takes gigabytes."""
 
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +10,24 @@ import nox
 
 ROOT = Path(__file__).parent
 SHARED = ROOT / ".nox" / "shared"
+
+REPORTS = ROOT / "reports"
+
+# What the published table is made from: each run's packages, and its matrix in reports/matrices.
+TORCH_2_9 = ["torch==2.9.1", "torchaudio==2.9.1"]
+TORCH_2_14 = ["torch==2.14.1", "torchaudio==2.11.1"]
+STACKS = {
+    "torch-2.9.1": ("stock", TORCH_2_9),
+    "torch-2.14.1": ("stock", TORCH_2_14),
+    "torch-2.16.0": ("stock", ["torch==2.16.0", "torchaudio==2.11.1"]),
+    "xla": ("xla", [*TORCH_2_9, "torch_xla==2.9.0", "jax==0.7.1", "setuptools"]),  # its GRU needs jax under SPMD
+    "returnn-2024": ("returnn", [*TORCH_2_14, "returnn==1.20240606.203725", "dm-tree", "h5py"]),
+    "returnn": ("returnn", [*TORCH_2_14, "returnn", "dm-tree"]),
+    "libraries": ("libraries", [*TORCH_2_14, "liger-kernel", "warprnnt_numba", "numba"]),
+    "compile": ("compile", [*TORCH_2_14, "setuptools"]),
+}
+# Without these, torch_xla may look for a TPU on the network.
+XLA_ON_THE_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 
 nox.options.sessions = ["lint", "tests", "conformance"]
 nox.options.default_venv_backend = "none"
@@ -28,10 +47,82 @@ def python(session: nox.Session) -> str:
     return str(interpreter)
 
 
+def stack(session: nox.Session, name: str) -> str:
+    """An interpreter with other packages. uv links each torch from one cache instead of copying it."""
+    if not shutil.which("uv"):
+        session.error("This session installs another torch with uv: pip install uv")
+    interpreter = str(ROOT / ".nox" / name / "bin" / "python")
+    session.run("uv", "venv", "--quiet", "--allow-existing", "--python", sys.executable, str(ROOT / ".nox" / name))
+    session.run("uv", "pip", "install", "--quiet", "--python", interpreter, "--editable", ".", *STACKS[name][1])
+    return interpreter
+
+
+def matrix_of(name: str) -> str:
+    return str(REPORTS / "matrices" / f"{STACKS[name][0]}.yaml")
+
+
+def draw_table(session: nox.Session, interpreter: str) -> None:
+    results = sorted(map(str, (REPORTS / "results").glob("*.json.gz")))
+    session.run(interpreter, "-m", "conformance", "report", *results, "--out", str(REPORTS), silent=True)
+
+
 @nox.session
 def conformance(session: nox.Session) -> None:
     """Run the matrix. Arguments after -- go to `conformance run`."""
     session.run(python(session), "-m", "conformance", "run", *session.posargs)
+
+
+@nox.session
+def gate(session: nox.Session) -> None:
+    """Compare two results files: nox -s gate -- BASE NEW"""
+    session.run(python(session), "-m", "conformance", "gate", *session.posargs)
+
+
+@nox.session
+def report(session: nox.Session) -> None:
+    """Draw the published table from reports/results, or pass the arguments after -- to `conformance report`."""
+    if session.posargs:
+        session.run(python(session), "-m", "conformance", "report", *session.posargs)
+    else:
+        draw_table(session, python(session))
+
+
+@nox.session
+def publish(session: nox.Session) -> None:
+    """Regenerate reports/: every run, or with `-- NAME [OPTIONS]` only that one, and then the table."""
+    names, options = session.posargs[:1] or list(STACKS), session.posargs[1:]
+    if names[0] not in STACKS:
+        session.error(f"There is no run named {names[0]!r}. There are: {', '.join(STACKS)}")
+    for name in names:
+        interpreter, out = stack(session, name), str(REPORTS / "latest" / name)
+        run = ["-m", "conformance", "run", "--matrix", matrix_of(name), "--out", out, "--timeout", "1200", *options]
+        session.run(interpreter, *run, env=XLA_ON_THE_CPU, success_codes=[0, 1])  # a new fault is published too
+        session.run(interpreter, "scripts/pack_results.py", matrix_of(name), out, f"{REPORTS}/results/{name}.json.gz")
+    draw_table(session, interpreter)
+
+
+@nox.session
+def xla(session: nox.Session) -> None:
+    """Run every op on torch_xla's CPU runtime. Arguments after -- go to `conformance run`, and skip the XLA tests."""
+    interpreter = stack(session, "xla")
+    if not session.posargs:
+        session.run(interpreter, "-m", "pytest", "tests/test_xla.py", env=XLA_ON_THE_CPU)
+    session.run(
+        interpreter, "-m", "conformance", "run", "--matrix", matrix_of("xla"), *session.posargs, env=XLA_ON_THE_CPU
+    )
+
+
+@nox.session
+def returnn(session: nox.Session) -> None:
+    """Show RETURNN's dtype error in its release of 2024-06-06, and that today's has none."""
+    cell = ["--kernel=returnn", "--op=lstm", "--dtype=bf16+fp32", "--autocast=bf16", "--device=cpu", "--world-size=1"]
+    for name in ("returnn-2024", "returnn"):
+        interpreter = stack(session, name)
+        session.run(interpreter, "-m", "pytest", "-q", "tests/test_returnn.py")
+        session.run(interpreter, "-m", "conformance", "run", *cell, "--out", str(REPORTS / "latest" / f"{name}-lstm"))
+    folders = [str(REPORTS / "latest" / f"{name}-lstm") for name in ("returnn-2024", "returnn")]
+    session.run(interpreter, "-m", "conformance", "report", *folders, silent=True)
+    session.run(interpreter, "-m", "conformance", "gate", *folders)
 
 
 @nox.session

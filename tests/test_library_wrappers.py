@@ -15,7 +15,7 @@ from conformance import Profile, cases
 from conformance.cases import rnnt_loss
 from conformance.judging.loading import load_op
 from conformance.judging.profiles import fit_profile
-from conformance.judging.survey import kernel_absence, summarise_op
+from conformance.judging.survey import missing_package, summarise_op
 from conformance.matrix.expand import check_supports
 from conformance.matrix.known_issues import check_names
 from conformance.matrix.load import load_matrix
@@ -165,7 +165,7 @@ def test_the_unrelated_apex_on_pypi_does_not_count(project, monkeypatch):
     project.write("apex-0.9.dist-info/METADATA", "Name: apex\nVersion: 0.9\n")
     monkeypatch.syspath_prepend(project.folder)
     for kernel in (kernel for kernel in CATALOG.kernels if kernel.name == "apex"):
-        assert kernel_absence(kernel, CATALOG.ops[kernel.op]) == "fused_layer_norm_cuda is not installed"
+        assert missing_package([kernel])[0].startswith("fused_layer_norm_cuda is not installed; install it with: APEX")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

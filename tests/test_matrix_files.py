@@ -12,7 +12,7 @@ KERNEL = "kernels:\n  - name: mine\n    op: layer_norm\n    target: kernels.py:n
 
 
 def test_the_default_matrix_crosses_every_axis(lab):
-    plan = lab.plan(load_matrix(ROOT / "matrix.yaml"))
+    plan = lab.plan(load_matrix(ROOT / "matrix.yaml"), kernel="torch")
     per_op = {op: [cell for cell in plan.cells if cell.op == op] for op in cases.op_names()}
     assert len(per_op["layer_norm"]) == 5 * 3 * 3 * 2
     assert {cell.dtype for cell in per_op["dropout"]} == {"fp32", "fp16", "bf16"}
@@ -127,5 +127,5 @@ def test_a_target_that_breaks_while_importing_is_bad_input(lab, project, preambl
 
 def test_filters_set_the_axes_that_a_file_leaves_out(lab, project):
     matrix = load_matrix(project.write("m.yaml", "ops: [lstm]\nexclude: [{autocast: [fp16, bf16]}]"))
-    plan = lab.plan(matrix, dtype="fp32+bf16", device="cpu", world_size="1,5")
+    plan = lab.plan(matrix, kernel="torch", dtype="fp32+bf16", device="cpu", world_size="1,5")
     assert [cell.id for cell in plan.cells] == ["lstm-torch-fp32+bf16-off-cpu-1", "lstm-torch-fp32+bf16-off-cpu-5"]

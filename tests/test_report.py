@@ -70,7 +70,7 @@ def test_only_a_pass_is_drawn_as_one(report):
         *(failing_cell(kernel=status, status=status, checks={}) for status in ("unsupported", "not_run", "error")),
         failing_cell(kernel="d", workaround={"name": "fp32", "description": "in fp32", "code": "pass"}),
     ]
-    states = "pass, partial, fail, fail !, crash !, timeout !, unsupported, not_run, error, workaround !"
+    states = "pass, partial, fail, fail !, crash !, timeout !, unsupported, error, workaround !, not_run"
     assert report(results_of(*cells)).marks == states.replace("!", "unexpected").split(", ")
     assert list(map(mark, cells)) == ["ok", "ok*", "fail", "FAIL", "CRASH", "HANG", "n/a", "-", "ERROR", "FAIL"]
     assert len({sign for sign, _ in STATES.values()}) == len(STATES)

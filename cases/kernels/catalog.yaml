@@ -1,4 +1,9 @@
-# The built-in kernels beside `torch`; see docs/libraries.md. `supports` holds a library's own limits, never its faults.
+# The built-in kernels; see docs/libraries.md. `supports` holds a library's own limits, never its faults.
+
+# `torch` is a kernel of every op; these are its only limits. XLA unrolls the steps into one graph, and its time to
+# compile that grows with their square: over a minute for 128 steps, and `long` has 512.
+- {name: torch, op: lstm, supports: {skip_profiles_on: {xla: long}}}
+- {name: torch, op: lstm_cell, supports: {skip_profiles_on: {xla: long}}}
 
 - &returnn
   name: returnn
@@ -112,6 +117,8 @@
   name: compile
   op: attention
   target: conformance.cases.kernels.compiled:attention
+  requires: setuptools # Inductor imports it
+  install: pip install setuptools
   slow: true
   supports: {devices: [cpu, cuda]}
 - {<<: *compile, op: batch_norm, target: "conformance.cases.kernels.compiled:BatchNorm1d"}

@@ -70,5 +70,6 @@ class Xla(Device):
 
     @staticmethod
     def _module(name: str = "") -> Any:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # its warnings would bury a crash's last words
         # Only in the workers of this device, since importing it patches torch.
         return importlib.import_module(f"torch_xla.{name}".rstrip("."))

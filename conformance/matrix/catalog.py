@@ -14,8 +14,7 @@ class CatalogEntry(KernelEntry):
 
 @functools.cache
 def catalog() -> list[CatalogEntry]:
-    listed = Document.read(cases.FOLDER / "kernels/catalog.yaml").validate(list[CatalogEntry], empty=[])
-    return [CatalogEntry(name=STOCK), *listed]
+    return Document.read(cases.FOLDER / "kernels/catalog.yaml").validate(list[CatalogEntry], empty=[])
 
 
 def built_in_names(*, slow_too: bool = True) -> list[str]:
@@ -24,7 +23,7 @@ def built_in_names(*, slow_too: bool = True) -> list[str]:
 
 def completed_entry(entry: KernelEntry, op: Source) -> KernelEntry | None:
     """A built-in kernel's entry for `op`, if it has one, with whatever the matrix sets on top of it."""
-    if entry.target is not None or entry.name == STOCK:
+    if entry.target is not None:
         return entry
     for listed in catalog():
         if (listed.name, f"{cases.__name__}.{listed.op}") == (entry.name, op.target):
@@ -32,4 +31,4 @@ def completed_entry(entry: KernelEntry, op: Source) -> KernelEntry | None:
             own = {name: getattr(entry, name) for name in entry.model_fields_set - {"op", "target"}}
             merged = {"env": listed.env | entry.env, "supports": listed.supports.model_copy(update=limits)}
             return listed.model_copy(update=own | merged)
-    return None
+    return entry if entry.name == STOCK else None

@@ -1,6 +1,6 @@
 """One cell of the matrix, and the op and kernel that it points at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from conformance.matrix.schema import Absence, Supports
 
@@ -31,6 +31,11 @@ class Kernel:
     not_run: tuple[Absence, ...] = ()
     built_in: bool = False
     on_request: bool = False  # runs only when --kernel names it
+
+    def on(self, device: str) -> "Kernel":
+        """With the profiles that it skips on this device among those that it skips."""
+        skipped = [*self.supports.skip_profiles, *self.supports.skip_profiles_on.get(device, ())]
+        return replace(self, supports=self.supports.model_copy(update={"skip_profiles": skipped}))
 
 
 @dataclass(frozen=True)

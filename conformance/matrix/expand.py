@@ -97,6 +97,7 @@ def check_supports(kernel: Kernel, op: OpSummary) -> None:
         ("option", supports.options, op.options),
         ("size", supports.sizes, op.sizes),
         ("profile", supports.skip_profiles, op.profiles),
+        *(("profile", names, op.profiles) for names in supports.skip_profiles_on.values()),
         ("check", supports.skip_checks, [check for check in op.checks if check != "runs"]),
     ):
         for name in names:

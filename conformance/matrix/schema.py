@@ -115,6 +115,7 @@ class Supports(Section):
     sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
     skip_cells: AnyNumber[Selector] = []
     skip_profiles: AnyNumber[str] = []
+    skip_profiles_on: dict[Annotated[str, BeforeValidator(axes.device)], OneOrMore[str]] = {}
     skip_checks: AnyNumber[str] = []
 
 

@@ -1,7 +1,8 @@
 """The published table: the cells of many environments, side by side."""
 
+import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -96,7 +97,7 @@ class Section:
 class Table:
     def __init__(self, runs: Sequence[Results]) -> None:
         versions = (Edition(run, _torch_version(run)) for run in runs)
-        self.editions = sorted(versions, key=lambda edition: _sortable(edition.torch))
+        self.editions = sorted(versions, key=_age)
         _name(self.editions)
         self.entries = [Entry(cell, edition) for edition in self.editions for cell in edition.results.cells]
         _mark_changes(self.entries)
@@ -143,6 +144,11 @@ def _torch_version(results: Results) -> str:
     return re.sub(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$", "", version)
 
 
+def _age(edition: Edition) -> tuple[object, ...]:
+    packages = sorted(edition.results.environment.packages.items())
+    return _sortable(edition.torch), [(name, _sortable(version)) for name, version in packages]
+
+
 def _sortable(version: str) -> Version:
     try:
         return Version(version)
@@ -154,7 +160,7 @@ def _name(editions: Sequence[Edition]) -> None:
     """Environments need telling apart only where they share a cell, and so a row."""
     tested = {each: {cell.id for cell in each.results.cells if cell.status != "not_run"} for each in editions}
     several_machines = len({edition.hardware for edition in editions}) > 1
-    taken: Counter[str] = Counter()
+    taken: dict[str, set[str]] = defaultdict(set)  # the cell ids under each anchor
     for edition in editions:
         own = setting(edition.results)
         rivals = [
@@ -164,9 +170,11 @@ def _name(editions: Sequence[Edition]) -> None:
         ]
         apart = [f"{key} {value}" for key, value in own.items() if any(rival.get(key) != value for rival in rivals)]
         edition.label = ", ".join([edition.torch, *([edition.hardware] if several_machines else []), *apart])
-        taken[edition.torch] += 1
         if len(editions) > 1:
-            edition.anchor = f"@{edition.torch}" + (f"-{taken[edition.torch]}" if taken[edition.torch] > 1 else "")
+            ids = {cell.id for cell in edition.results.cells}
+            anchors = (f"@{edition.torch}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+            edition.anchor = next(anchor for anchor in anchors if not taken[anchor] & ids)
+            taken[edition.anchor] |= ids
 
 
 def _mark_changes(entries: Sequence[Entry]) -> None:

@@ -49,7 +49,7 @@ class Plan:
     shard: Shard | None = None
 
     def kernel_of(self, cell: Cell) -> Kernel:
-        return self.kernels[cell.op, cell.kernel]
+        return self.kernels[cell.op, cell.kernel].on(cell.device)
 
 
 def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher, machines: int = 1) -> Plan:
@@ -100,7 +100,7 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
             return "not_run", absence
         if ruled_out:
             return "unsupported", f"its supports rules out {next(iter(ruled_out.values()))}"
-        if set(ops[cell.op].profiles) <= set(kernel.supports.skip_profiles):
+        if set(ops[cell.op].profiles) <= set(kernel.on(cell.device).supports.skip_profiles):
             return "unsupported", "its supports skips every profile"
         # Asked last: a kernel for a device that is absent often cannot even be imported.
         absence = load_failure(cell.op, cell.kernel)

@@ -1,0 +1,3 @@
+kernels: returnn
+devices: cpu
+world_sizes: 1
