@@ -103,10 +103,9 @@ def publish(session: nox.Session) -> None:
 
 @nox.session
 def xla(session: nox.Session) -> None:
-    """Run every op on torch_xla's CPU runtime. Arguments after -- go to `conformance run`, and skip the XLA tests."""
+    """Run the XLA tests, then every op on torch_xla's CPU runtime. Arguments after -- go to `conformance run`."""
     interpreter = stack(session, "xla")
-    if not session.posargs:
-        session.run(interpreter, "-m", "pytest", "tests/test_xla.py", env=XLA_ON_THE_CPU)
+    session.run(interpreter, "-m", "pytest", "-q", "tests/test_xla.py", env=XLA_ON_THE_CPU)
     session.run(
         interpreter, "-m", "conformance", "run", "--matrix", matrix_of("xla"), *session.posargs, env=XLA_ON_THE_CPU
     )

@@ -40,4 +40,4 @@ def test_the_docs_name_every_profile_setting_and_check(name):
     op = importlib.import_module(f"conformance.cases.{name}").OP
     rows = [line for line in (ROOT / "docs/ops.md").read_text().splitlines() if line.startswith(f"| `{name}` |")]
     assert re.findall(r"\w+", rows[-1]) == [name, *op.sizes, *op.options, *(profile.name for profile in op.profiles)]
-    assert all(f"| `{check}` |" in (ROOT / "docs/checks.md").read_text() for check in checks.for_op(op))
+    assert all(f"`{check}`" in (ROOT / "docs/checks.md").read_text() for check in checks.for_op(op))

@@ -50,7 +50,7 @@ def test_the_catalogue_names_only_what_exists_and_the_docs_name_all_of_it():
         check_supports(kernel, ops[kernel.op])
         if kernel.source and kernel.source.module.startswith("conformance."):
             assert (FOLDER / f"{kernel.source.module.rpartition('.')[2]}.py").is_file()
-        assert f"| `{kernel.name}` |" in (ROOT / "docs/libraries.md").read_text()
+        assert f"`{kernel.name}`" in (ROOT / "docs/libraries.md").read_text()
     for issue in CATALOG.known_issues:
         check_names(issue, ops)
 

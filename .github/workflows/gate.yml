@@ -1,0 +1,44 @@
+name: gate
+
+on: pull_request
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    env:
+      BASE_COMMIT: ${{ github.event.pull_request.base.sha }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install nox
+
+      # Both runs are on this machine and share one torch, so only the code differs.
+      - name: Run BASE
+        run: |
+          git checkout --quiet "$BASE_COMMIT"
+          nox -s conformance -- --no-advice --out "$RUNNER_TEMP/base" || echo "BASE exited with $?"
+          git checkout --quiet --force "$GITHUB_SHA"
+      - name: Run NEW
+        run: nox -s conformance -- --out "$RUNNER_TEMP/new"
+
+      - name: Compare them
+        if: ${{ !cancelled() }}
+        run: |
+          # An approval holds only for the pull request that writes it.
+          allow=()
+          if [ -f conformance_allow.yaml ] && ! git diff --quiet "$BASE_COMMIT" -- conformance_allow.yaml; then
+            allow=(--allow conformance_allow.yaml)
+          fi
+          nox -s gate -- "$RUNNER_TEMP/base" "$RUNNER_TEMP/new" "${allow[@]}" --junitxml "$RUNNER_TEMP/new/gate.xml"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: conformance
+          path: ${{ runner.temp }}/new
