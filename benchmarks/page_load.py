@@ -60,7 +60,9 @@ def main():
             rows.append([name, len(table.entries), path.stat().st_size / 1e6, *map(median, timings)])
     headers = ["Table", "Cells", "MB", "Interactive, s", "Filter, s", "Open a cell, s"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
-    print(f"{rows[1][1] / rows[0][1]:.1f}× the cells take {rows[1][3] / rows[0][3]:.1f}× as long to become interactive.")
+    print(
+        f"{rows[1][1] / rows[0][1]:.1f}× the cells take {rows[1][3] / rows[0][3]:.1f}× as long to become interactive."
+    )
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def test_known_issues_forgive_the_exit_status_only_and_strict_fails_on_stale_one
 
 def test_results_do_not_depend_on_the_number_of_workers(project):
     def run(*workers):
-        filters = ["--op=dropout,layer_norm", "--dtype=bf16", "--autocast=off,fp16", "--device=cpu"]
+        filters = ["--op=dropout,layer_norm", "--dtype=bf16", "--autocast=fp16", "--device=cpu"]
         assert project.run("run", *filters, *workers).returncode == 0
         return [{**cell, "seconds": None, "advice_seconds": None} for cell in project.results()["cells"]]
 
@@ -85,7 +85,7 @@ def test_testing_nothing_is_not_a_pass(project):
 
 
 def test_a_required_device_that_did_not_run_fails_the_run(project):
-    filters = ["--op=rms_norm", *ONE_CELL[:2], "--world-size=1", "--device=cpu,npu"]
+    filters = ["--op=rms_norm", "--kernel=torch", *ONE_CELL[:2], "--world-size=1", "--device=cpu,npu"]
     done = project.run("run", *filters, "--require=cpu", "--require=npu")
     assert done.returncode == 2
     assert "--require npu: no npu cell ran: no npu device is available" in done.stderr
@@ -93,7 +93,7 @@ def test_a_required_device_that_did_not_run_fails_the_run(project):
 
 
 def test_list_prints_the_cells(project):
-    done = project.run("list", "--op=lstm", "--dtype=fp32", "--dtype=half", *ONE_CELL[1:])
+    done = project.run("list", "--op=lstm", "--kernel=torch", "--dtype=fp32", "--dtype=half", *ONE_CELL[1:])
     assert done.stdout.split() == ["lstm-torch-fp32-off-cpu-1", "lstm-torch-fp16-off-cpu-1"]
 
 

@@ -15,7 +15,7 @@ from conformance import Profile, cases
 from conformance.cases import rnnt_loss
 from conformance.judging.loading import load_op
 from conformance.judging.profiles import fit_profile
-from conformance.judging.survey import missing_package, summarise_op
+from conformance.judging.survey import missing_packages, summarise_op
 from conformance.matrix.expand import check_supports
 from conformance.matrix.known_issues import check_names
 from conformance.matrix.load import load_matrix
@@ -165,7 +165,7 @@ def test_the_unrelated_apex_on_pypi_does_not_count(project, monkeypatch):
     project.write("apex-0.9.dist-info/METADATA", "Name: apex\nVersion: 0.9\n")
     monkeypatch.syspath_prepend(project.folder)
     for kernel in (kernel for kernel in CATALOG.kernels if kernel.name == "apex"):
-        assert missing_package([kernel])[0].startswith("fused_layer_norm_cuda is not installed; install it with: APEX")
+        assert missing_packages([kernel])[0].startswith("fused_layer_norm_cuda is not installed; install it with: APEX")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -201,3 +201,29 @@ def test_the_triton_example_passes_under_the_interpreter(lab):
     matrix.kernels[-1].supports.skip_profiles = ["wide", "tall", "many_rows"]  # the slowest
     (cell,) = lab.run(matrix, kernel="triton_interpreted", dtype="fp16+fp32", autocast="fp16", world_size=1)
     assert cell.status == "pass"
+
+
+def test_a_slow_kernel_is_one_flag_away(lab):
+    def kernels(**flags):
+        return {cell.kernel for cell in lab.plan(CATALOG, op="rms_norm", device="cpu", **flags).cells}
+
+    assert kernels() == {"torch", "liger", "apex"}
+    assert kernels(kernel="liger_interpreted") == {"liger_interpreted"}
+
+
+def test_a_matrix_narrows_a_built_in_kernel_and_keeps_its_limits(project):
+    file = project.write("m.yaml", "kernels: {name: liger, op: rms_norm, supports: {dtypes: fp16}}")
+    (kernel,) = load_matrix(file).kernels
+    assert (kernel.built_in, kernel.supports.dtypes, kernel.supports.options) == (True, ["fp16"], {"dims": [1]})
+
+
+def test_a_users_kernel_of_the_same_name_inherits_no_known_issue(project):
+    file = project.write("m.yaml", "kernels: {name: returnn, op: lstm, target: 'torch.nn:LSTM'}")
+    assert load_matrix(file).known_issues == []
+
+
+def test_a_wrappers_repro_needs_no_suite(lab, project):
+    axes = {"dtype": "fp32", "autocast": "off", "world_size": 1}
+    (cell,) = lab.run(CATALOG, kernel="sdpa_flash_cpu", out=project.folder, **axes)
+    done = project.script(cell.repro)
+    assert (done.returncode, "rounding allows" in done.stdout) == (1, True), done.stderr

@@ -14,8 +14,14 @@ def test_the_wheel_runs_outside_the_checkout(project):
     project.write("cases/layer_norm.py", "raise SystemExit('the user has a cases folder too')")
 
     done = project.run(
-        "run", "--op=layer_norm,lstm", "--dtype=bf16", "--autocast=off", "--device=cpu", "--world-size=1"
+        "run",
+        "--kernel=torch,sdpa_math",
+        "--op=attention,lstm",
+        "--dtype=bf16",
+        "--autocast=off",
+        "--device=cpu",
+        "--world-size=1",
     )
     assert done.returncode == 0, done.stderr
-    assert len(project.results()["cells"]) == 2
+    assert len(project.results()["cells"]) == 3
     assert list((project.folder / "site/conformance/cases").glob("__pycache__/lstm.*")) or sys.dont_write_bytecode

@@ -54,7 +54,7 @@ def _require_signature(
         raise UsageError(f"{source.place}: {field} in {source.module} must take ({due}): {error}") from None
 
 
-def missing_package(kernels: Sequence[Kernel]) -> list[str | None]:
+def missing_packages(kernels: Sequence[Kernel]) -> list[str | None]:
     missing = (next((p for p in kernel.requires if not (_importable(p) or _version(p))), None) for kernel in kernels)
     return [
         package and f"{package} is not installed" + (f"; install it with: {kernel.install}" if kernel.install else "")

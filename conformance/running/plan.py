@@ -1,10 +1,7 @@
 """Everything that is decided before the first cell runs, and every error that can be found by then."""
 
-import contextlib
-import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from conformance.errors import UsageError
 from conformance.matrix import expand
@@ -14,10 +11,9 @@ from conformance.matrix.known_issues import KnownIssue, check_names
 from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
 from conformance.results.model import Environment, Shard, Status
+from conformance.running.availability import Availability, Surveyor
 from conformance.workers import memory
-from conformance.workers.group import Group, Site
 from conformance.workers.launcher import Env, Launcher
-from conformance.workers.messages import Ask
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -60,11 +56,9 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         room = f"{memory.total() / 2**30:.0f} GiB of memory hold at most {memory.most_ranks()}"
         raise UsageError(f"world size {largest} is more ranks than this machine can hold: its {room}")
 
-    def ask(env: Env, place: str, question: str, *arguments: object) -> Any:
-        return _ask(launcher, env, place, Ask(question, arguments), max(settings.timeout, DEFAULT_TIMEOUT))
-
+    surveyor = Surveyor(launcher, max(settings.timeout, DEFAULT_TIMEOUT))
     ops: dict[str, OpSummary] = {
-        op: ask((), matrix.ops[op].place, "summarise_op", matrix.ops[op])
+        op: surveyor.ask(matrix.ops[op].place, "summarise_op", matrix.ops[op])
         for op in dict.fromkeys(op for op, _ in kernels)
     }
     cells = expand.expand(matrix, filters, ops)
@@ -73,40 +67,8 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
     for kernel in kernels.values():
         expand.check_supports(kernel, ops[kernel.op])
 
-    missing = dict(zip(kernels, ask((), "requires", "missing_package", list(kernels.values())), strict=True))
-    rooms: dict[str, int] = {}
-
-    @functools.cache
-    def absences(env: Env, device: str) -> dict[int, str | None]:
-        found, room = ask(env, f"device {device}", "survey_device", device, world_sizes)
-        rooms.update({} if room is None else {device: room})
-        return dict(found)
-
-    @functools.cache
-    def load_failure(op: str, name: str) -> str | None:
-        kernel = kernels[op, name]
-        place = (kernel.source or matrix.ops[op]).place
-        reason: str | None = ask(kernel.env, place, "kernel_absence", kernel, matrix.ops[op])
-        return reason
-
-    def settle(cell: Cell) -> tuple[Status, str] | None:
-        kernel = kernels[cell.op, cell.kernel]
-        ruled_out = expand.ruled_out(cell, kernel)
-        absence = missing[cell.op, cell.kernel]
-        if not absence and "device" not in ruled_out:
-            declared = next((rule.reason for rule in kernel.not_run if rule.selects(cell)), None)
-            absence = declared or absences(kernel.env, cell.device)[cell.world_size]
-        if absence:
-            return "not_run", absence
-        if ruled_out:
-            return "unsupported", f"its supports rules out {next(iter(ruled_out.values()))}"
-        if set(ops[cell.op].profiles) <= set(kernel.on(cell.device).supports.skip_profiles):
-            return "unsupported", "its supports skips every profile"
-        # Asked last: a kernel for a device that is absent often cannot even be imported.
-        absence = load_failure(cell.op, cell.kernel)
-        return ("not_run", absence) if absence else None
-
-    settled = {cell: outcome for cell in cells if (outcome := settle(cell))}
+    available = Availability(surveyor, list(kernels.values()), matrix.ops, world_sizes)
+    outcomes = {cell: available.settle(cell, kernels[cell.op, cell.kernel], ops[cell.op]) for cell in cells}
     engines = tuple(dict.fromkeys([*matrix.file.engines, *settings.engines]))
     if settings.engines and not any(processes(cell.device, cell.world_size) > 1 for cell in cells):
         raise UsageError(f"--engine {settings.engines[0]} needs a world size above 1, and none is selected")
@@ -114,11 +76,11 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
     selected = {name for _, name in kernels}
     packages = [name for issue in matrix.known_issues if selected & set(issue.entry.kernel) for name in issue.packages]
     packages += [name for kernel in kernels.values() for name in kernel.requires]
-    environment = ask((), "environment", "describe_environment", sorted(set(packages)))
+    environment = surveyor.ask("environment", "describe_environment", sorted(set(packages)))
     issues = [issue for issue in matrix.known_issues if issue.holds_in(environment)]
     return Plan(
         cells=cells,
-        settled=settled,
+        settled={cell: outcome for cell, outcome in outcomes.items() if outcome},
         ops=matrix.ops,
         kernels=kernels,
         known_issues=issues,
@@ -127,17 +89,6 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         scratch=launcher.scratch,
         servers=launcher.addresses,
         matrix_digest=matrix.digest,
-        installation=ask((), "environment", "installation"),
-        rooms=rooms,
-    )
-
-
-def _ask(launcher: Launcher, env: Env, place: str, question: Ask, timeout: float) -> Any:
-    """In a worker of its own, since importing a user's module can do anything."""
-    with contextlib.closing(Group(Site({env: launcher.address(env)}, launcher.scratch), env)) as group:
-        outcome = group.request(question, timeout, timeout)
-    if (mishap := outcome.mishap) is None:
-        return outcome.answer
-    raise UsageError(
-        mishap.message if mishap.bad_input else f"{place}: while loading it, {mishap.message}\n{mishap.detail}"
+        installation=surveyor.ask("environment", "installation"),
+        rooms=available.rooms,
     )

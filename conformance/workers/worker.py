@@ -41,7 +41,7 @@ Value = TypeVar("Value")
 _QUESTIONS: dict[str, Callable[..., object]] = {
     "summarise_op": survey.summarise_op,
     "kernel_absence": survey.kernel_absence,
-    "missing_package": survey.missing_package,
+    "missing_packages": survey.missing_packages,
     "survey_device": survey.survey_device,
     "describe_environment": survey.describe_environment,
     "describe_failure": describe_failure,

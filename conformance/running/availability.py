@@ -1,0 +1,74 @@
+"""Which cells will not run on this machine, and why."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from conformance.errors import UsageError
+from conformance.matrix import expand
+from conformance.matrix.cell import Cell, Kernel, OpSummary, Source
+from conformance.results.model import Status
+from conformance.workers.group import Group, Site
+from conformance.workers.launcher import Env, Launcher
+from conformance.workers.messages import Ask
+
+
+class Surveyor:
+    """Asks each question in a worker of its own, since importing a user's module can do anything."""
+
+    def __init__(self, launcher: Launcher, timeout: float) -> None:
+        self._launcher, self._timeout = launcher, timeout
+
+    def ask(self, place: str, question: str, *arguments: object, env: Env = ()) -> Any:
+        site = Site({env: self._launcher.address(env)}, self._launcher.scratch)
+        with contextlib.closing(Group(site, env)) as group:
+            outcome = group.request(Ask(question, arguments), self._timeout, self._timeout)
+        if (mishap := outcome.mishap) is None:
+            return outcome.answer
+        raise UsageError(
+            mishap.message if mishap.bad_input else f"{place}: while loading it, {mishap.message}\n{mishap.detail}"
+        )
+
+
+class Availability:
+    def __init__(
+        self, surveyor: Surveyor, kernels: Sequence[Kernel], sources: Mapping[str, Source], world_sizes: Sequence[int]
+    ) -> None:
+        self._ask, self._sources, self._world_sizes = surveyor.ask, sources, world_sizes
+        missing = self._ask("requires", "missing_packages", kernels)
+        self._missing = {(kernel.op, kernel.name): why for kernel, why in zip(kernels, missing, strict=True)}
+        self._absences: dict[tuple[Env, str], dict[int, str | None]] = {}
+        self._load_failures: dict[tuple[str, str], str | None] = {}
+        self.rooms: dict[str, int] = {}  # how many processes fit on each device that sets a limit
+
+    def settle(self, cell: Cell, kernel: Kernel, op: OpSummary) -> tuple[Status, str] | None:
+        ruled_out = expand.ruled_out(cell, kernel)
+        if absence := self._missing[cell.op, cell.kernel]:
+            return "not_run", absence
+        if "device" in ruled_out:
+            return "unsupported", f"its supports rules out {ruled_out['device']}"
+        declared = next((rule.reason for rule in kernel.not_run if rule.selects(cell)), None)
+        if absence := declared or self._device_absence(cell, kernel.env):
+            return "not_run", absence
+        if ruled_out:
+            return "unsupported", f"its supports rules out {next(iter(ruled_out.values()))}"
+        if set(op.profiles) <= set(kernel.on(cell.device).supports.skip_profiles):
+            return "unsupported", "its supports skips every profile"
+        # Asked last: a kernel for a device that is absent often cannot even be imported.
+        absence = self._load_failure(kernel)
+        return ("not_run", absence) if absence else None
+
+    def _device_absence(self, cell: Cell, env: Env) -> str | None:
+        if (env, cell.device) not in self._absences:
+            found, room = self._ask(f"device {cell.device}", "survey_device", cell.device, self._world_sizes, env=env)
+            self._absences[env, cell.device] = found
+            if room is not None:
+                self.rooms[cell.device] = room
+        return self._absences[env, cell.device][cell.world_size]
+
+    def _load_failure(self, kernel: Kernel) -> str | None:
+        if (key := (kernel.op, kernel.name)) not in self._load_failures:
+            op = self._sources[kernel.op]
+            place = (kernel.source or op).place
+            self._load_failures[key] = self._ask(place, "kernel_absence", kernel, op, env=kernel.env)
+        return self._load_failures[key]
