@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from conformance.cli.main import main
 from conformance.gate.compare import compare
 from conformance.results.files import read_results, write_results
-from conformance.results.model import CheckResult, Failure
+from conformance.results.model import CheckResult, Failure, NotFinite, Shard
 
 from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of
 from .support import ROOT
@@ -24,6 +24,12 @@ def also_failing(cell, check, profile="tall", message="it is wrong", **fields):
 
 def with_error(cell, whole):
     cell.checks["backward"].measurements[0].whole = cell.checks["backward"].measurements[0].part = whole
+    return cell
+
+
+def with_nan(elements, rest):
+    cell = with_error(failing_cell(), None)
+    cell.checks["backward"].measurements[0].not_finite = NotFinite(elements=elements, rest=rest)
     return cell
 
 
@@ -60,7 +66,10 @@ def kinds(old, new, **fields):
         (failing_cell(), stopped("crash", "killed by SIGABRT"), "fails_differently"),
         (stopped("crash", "killed by SIGSEGV"), stopped("crash", "killed by SIGABRT"), "fails_differently"),
         (raising_cell("no such kernel"), raising_cell("out of bounds"), "fails_differently"),
+        (raising_cell("it failed:\ntoo narrow"), raising_cell("it failed:\nillegal access"), "fails_differently"),
         (passing_cell(), returning(passing_cell(), "bf16"), "dtype_changed"),
+        (with_nan(1, rest=0.6), with_nan(1, rest=900), "error_grew"),
+        (with_nan(1, rest=0.6), with_nan(96, rest=0), "error_grew"),
         (passing_cell(), passing_cell({"typical": 0.6, "odd": 3.0, "wide": 0.6, "tall": 0.6}), "error_grew"),
         (passing_cell(), passing_cell({"typical": 1.3, "odd": 1.3, "wide": 1.3, "tall": 0.6}), "error_grew"),
         (failing_cell(**KNOWN), with_error(failing_cell(**KNOWN), 4000), "error_grew"),
@@ -141,6 +150,8 @@ def gate(tmp_path, capsys, monkeypatch):
         (results_of(STEADY, torch="2.11.0"), [], 0, "torch: 2.10.0a0+git123 against 2.11.0"),
         (results_of(STEADY, seed=1), [], 2, "same --seed"),
         (results_of(STEADY, complete=False), [], 1, "NEW is incomplete"),
+        (results_of(STEADY), ["--junitxml=."], 2, "cannot write"),
+        (results_of(STEADY), ["--markdown=new.json"], 2, "one of the gate's inputs"),
         (results_of(), [], 1, "Nothing was tested"),
         (results_of(STEADY, idle_cell(device="cuda")), ["--require=cuda"], 1, "no cuda cell ran"),
     ],
@@ -165,6 +176,18 @@ def test_an_allow_file_approves_only_what_it_names(gate, project, entry, status,
     project.write("allow.yaml", f"- {entry}")
     got, output = gate(results_of(passing_cell()), results_of(returning(passing_cell(), "bf16")), "--allow=allow.yaml")
     assert (got, said in output) == (status, True)
+
+
+def test_an_approval_of_an_earlier_change_is_spent(gate, project):
+    project.write("spent.yaml", "- {op: layer_norm}")
+    project.write("allow.yaml", "- {op: layer_norm}\n- {op: lstm}")
+    runs = results_of(passing_cell()), results_of(failing_cell())
+    assert [gate(*runs, "--allow=allow.yaml", *flags)[0] for flags in ([], ["--spent=spent.yaml"])] == [0, 1]
+
+
+def test_one_shard_is_no_base_for_the_whole(gate):
+    part = results_of(STEADY, shard=Shard(index=1, count=2, matrix=""))
+    assert [gate(part, new)[0] for new in (part, results_of(STEADY))] == [0, 2]
 
 
 def test_the_summaries_name_the_cell_and_keep_text_as_text(gate, project):

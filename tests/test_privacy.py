@@ -12,6 +12,7 @@ from conformance.results import privacy
         ('File "/env/site-packages/torch/nn/x.py"', 'File "torch/nn/x.py"'),
         ("cannot open /home/ada/.cache/k.so", "cannot open …/k.so"),
         ("LD_PATH=/opt/ada/lib:/opt/b/c file:///home/ada/x", "LD_PATH=…/lib:…/c file://…/x"),
+        ("cc -I/home/bo/inc -L/home/bo/lib", "cc -I…/inc -L…/lib"),
         ("sys.path.insert(0, '/srv/my project')", "sys.path.insert(0, '.')"),
         ("ada@node-7 refused; adam did not", "<user>@<host> refused; adam did not"),
         *((text, text) for text in ("https://pytorch.org/docs/a/b", "a / b, 1/2/3, </b>", 'f"file://{folder}/store"')),

@@ -205,3 +205,9 @@ def test_a_gradient_is_seen_before_autograd_casts_it(lab, project, casts, observ
     result = lab.cell("layer_norm", project.norm(body, SCALE.format(casts=casts)), dtype="bf16+fp32")
     assert result.profiles["typical"].dtypes.gradients["weight"] == observed
     assert failed_checks(result) == failed
+
+
+def test_beside_a_nan_the_other_elements_are_still_measured(lab, project):
+    result = lab.cell("layer_norm", project.norm("y = y * 2; y.view(-1)[0] = torch.nan"))
+    not_finite = result.checks["forward"].measurements[0].not_finite
+    assert (not_finite.elements, not_finite.rest > 1000) == (1, True)

@@ -33,8 +33,9 @@ jobs:
         run: |
           # An approval holds only for the pull request that writes it.
           allow=()
-          if [ -f conformance_allow.yaml ] && ! git diff --quiet "$BASE_COMMIT" -- conformance_allow.yaml; then
-            allow=(--allow conformance_allow.yaml)
+          if [ -f conformance_allow.yaml ]; then
+            git show "$BASE_COMMIT:conformance_allow.yaml" > "$RUNNER_TEMP/spent.yaml" 2> /dev/null || true
+            allow=(--allow conformance_allow.yaml --spent "$RUNNER_TEMP/spent.yaml")
           fi
           nox -s gate -- "$RUNNER_TEMP/base" "$RUNNER_TEMP/new" "${allow[@]}" --junitxml "$RUNNER_TEMP/new/gate.xml"
       - uses: actions/upload-artifact@v4

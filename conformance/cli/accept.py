@@ -19,7 +19,9 @@ _DEFAULT_FILE = "known_issues.yaml"
 
 def execute(arguments: Namespace) -> int:
     results, matrix_file, console = read_results(arguments.results), arguments.matrix, Console()
-    matrix = load_matrix(matrix_file)
+    matrix = load_matrix(matrix_file, known_issues_may_be_absent=True)
+    if matrix.file.known_issues is None and "known_issues" in matrix.file.model_fields_set:
+        raise UsageError(f"{matrix_file}: known_issues is empty; give it a file's name, such as {_DEFAULT_FILE}")
     if not results.complete:
         raise UsageError(f"{arguments.results}: the run is incomplete; finish it with --resume first")
     issues = [issue for issue in matrix.known_issues if issue.holds_in(results.environment)]

@@ -98,6 +98,7 @@ def build_parser() -> Parser:
     gate.add_argument("base", metavar="BASE", type=Path, help="the results before the change, or their folder")
     gate.add_argument("new", metavar="NEW", type=Path, help="the results after it")
     gate.add_argument("--allow", metavar="FILE", type=Path, help="the changes that are intended")
+    gate.add_argument("--spent", metavar="FILE", type=Path, help="BASE's allow file, whose entries no longer count")
     gate.add_argument("--markdown", metavar="FILE", type=Path, help="write a summary for a pull request")
     gate.add_argument("--junitxml", metavar="FILE", type=Path, help="write JUnit XML")
     accept.add_argument(

@@ -11,13 +11,17 @@ from conformance.gate import summary
 from conformance.gate.allow import apply_allow_file
 from conformance.gate.compare import compare
 from conformance.report.terminal import say
-from conformance.results.files import read_results, write_atomically
+from conformance.results.files import read_results, results_file, write_atomically
 
 
 def execute(arguments: Namespace) -> int:
+    read = [results_file(path).resolve() for path in (arguments.base, arguments.new, arguments.allow) if path]
+    for output in filter(None, (arguments.junitxml, arguments.markdown)):
+        if output.resolve() in read:
+            raise UsageError(f"{output} is one of the gate's inputs; write the summary to another file")
     comparison = compare(read_results(arguments.base), read_results(arguments.new), arguments.require)
     if arguments.allow:
-        apply_allow_file(comparison, arguments.allow)
+        apply_allow_file(comparison, arguments.allow, arguments.spent)
     console = Console()
     for line, style in summary.as_text(comparison):
         say(console, line, style)

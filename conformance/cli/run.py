@@ -93,7 +93,7 @@ def _run_cells(
     reused, causes = journal.reusable() if arguments.resume else ([], [])
     if arguments.resume:
         print("; ".join([f"Resuming with {len(reused)} finished cells", *causes]), file=sys.stderr)
-    journal.start(reused)
+    journal.start()
     with Recorder(plan, out, reused) as recorder:
 
         def record(result: CellResult) -> None:

@@ -12,7 +12,7 @@ from conformance.results.model import CellResult, Failure
 
 Box = tuple[tuple[Any, ...], ...]  # some values of each axis, standing for all their combinations
 # Figures and paths change from run to run, so a message is matched up to the first of them.
-_STEADY_WORDS = re.compile(r"""(?:[A-Za-z_'"(),:=]+\.?(?: |$))+""")
+_STEADY_WORDS = re.compile(r"""(?:[A-Za-z_'"(),:=]+\.?(?:\s+|$)){1,30}""")
 
 
 def entries_for(cells: Sequence[CellResult], reason: str | None) -> list[dict[str, Any]]:
@@ -51,7 +51,7 @@ def _faults(cell: CellResult) -> Iterator[tuple[tuple[tuple[str, Any], ...], lis
 
 def _message(failure: Failure) -> str | None:
     _, raised, error = failure.message.partition(" raised ")
-    steady = _STEADY_WORDS.match(error.partition("\n")[0])
+    steady = _STEADY_WORDS.match(error)
     return steady[0].strip() if raised and steady else None
 
 

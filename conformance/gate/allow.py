@@ -36,12 +36,17 @@ def _by_id(entry: object) -> object:
     return {"cell": entry} if isinstance(entry, str) else entry
 
 
-def apply_allow_file(comparison: Comparison, path: Path) -> None:
+def _entries(document: Document) -> list[Approval]:
+    return document.validate(list[Annotated[Approval, BeforeValidator(_by_id)]], empty=[])
+
+
+def apply_allow_file(comparison: Comparison, path: Path, spent_path: Path | None) -> None:
+    """An entry that the file at `spent_path` has too was meant for an earlier change."""
     document = Document.read(path)
-    entries = document.validate(list[Annotated[Approval, BeforeValidator(_by_id)]], empty=[])
+    entries, spent = _entries(document), _entries(Document.read(spent_path)) if spent_path else []
     blocking = [change for change in comparison.changes if change.blocks]
     for index, entry in enumerate(entries):
-        approved = [change for change in blocking if entry.approves(change)]
+        approved = [change for change in blocking if entry not in spent and entry.approves(change)]
         for change in approved:
             change.allowed = entry.reason
         if not approved:

@@ -31,6 +31,9 @@ class Shared:
 def compare(base: Results, new: Results, required: Sequence[str] = ()) -> Comparison:
     if base.seed != new.seed:
         raise UsageError(f"BASE has seed {base.seed} and NEW has seed {new.seed}; run both with the same --seed")
+    if base.shard and not (new.shard and (new.shard.index, new.shard.count) == (base.shard.index, base.shard.count)):
+        part = f"{base.shard.index}/{base.shard.count}"
+        raise UsageError(f"BASE is only shard {part}, and NEW is not; join its shards with `conformance report`")
     before, after = ({cell.id: cell for cell in results.cells} for results in (base, new))
     shared = _shared_by_op(base, new)
     changes = [

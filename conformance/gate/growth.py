@@ -25,6 +25,8 @@ class Pair:
 
     @property
     def growth(self) -> float:
+        if (old := self.old.not_finite) and (new := self.new.not_finite):
+            return max(_growth(old.rest, new.rest, _NEGLIGIBLE), _growth(old.elements, new.elements, 1))
         return _growth(self.old.whole, self.new.whole, _NEGLIGIBLE)
 
     @property
@@ -35,10 +37,9 @@ class Pair:
 
     def describe(self) -> str:
         in_one_row = self.growth <= 1.5
-        old, new = (each.part if in_one_row else each.whole for each in (self.old, self.new))
-        figures = " → ".join("not finite" if value is None else times(value) for value in (old, new))
+        figures = " → ".join(_figure(each, in_one_row) for each in (self.old, self.new))
         place = f'{self.check} {self.new.tensor} on "{self.new.profile}"'
-        return f"{place}: {figures} the floor" + (" in its worst row" if in_one_row else "")
+        return f"{place}: {figures}" + (" in its worst row" if in_one_row else "")
 
 
 def grown_errors(old: CellResult, new: CellResult) -> list[str]:
@@ -77,6 +78,13 @@ def _pairs(old: CellResult, new: CellResult) -> Iterator[Pair]:
         for each in new.checks[check].measurements:
             if (each.profile, each.tensor) in before and each.profile in same_sizes:
                 yield Pair(check, before[each.profile, each.tensor], each)
+
+
+def _figure(error: Measurement, in_one_row: bool) -> str:
+    if error.not_finite:
+        return f"{error.not_finite.elements:,} not finite and the rest {times(error.not_finite.rest)} the floor"
+    value = error.part if in_one_row else error.whole
+    return "not finite" if value is None else f"{times(value)} the floor"
 
 
 def _growth(old: float | None, new: float | None, negligible: float) -> float:

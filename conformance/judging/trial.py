@@ -14,7 +14,7 @@ from conformance.oracle.compare import Error, compare
 from conformance.oracle.floor import Due, Exact, Key, evaluate
 from conformance.oracle.precision import dtype_name
 from conformance.oracle.problem import Problem
-from conformance.results.model import Failure, Measurement, ObservedDtypes
+from conformance.results.model import Failure, Measurement, NotFinite, ObservedDtypes
 
 Value = TypeVar("Value")
 Finding = Failure | Measurement
@@ -127,7 +127,15 @@ class ProfileTrial:
     def measurement(self, tensor: str, error: Error) -> Measurement:
         figures = {name: getattr(error, name) for name in ("whole", "part", "relative", "max_abs")}
         rounded = {name: float(f"{value:.3g}") if value < 1e300 else None for name, value in figures.items()}
-        return Measurement(profile=self.profile.name, tensor=tensor, rank=self.rank, elements=error.size, **rounded)
+        count, rest = error.not_finite or (0, 0.0)
+        return Measurement(
+            profile=self.profile.name,
+            tensor=tensor,
+            rank=self.rank,
+            elements=error.size,
+            not_finite=NotFinite(elements=count, rest=float(f"{rest:.3g}")) if count else None,
+            **rounded,
+        )
 
 
 def label(key: Key) -> str:

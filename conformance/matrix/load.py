@@ -36,7 +36,7 @@ class Matrix:
         return hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
 
 
-def load_matrix(path: Path | None) -> Matrix:
+def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) -> Matrix:
     """Read `path`; without one, ./matrix.yaml or else the built-in matrix."""
     if path is None:
         path = Path("matrix.yaml") if Path("matrix.yaml").exists() else cases.DEFAULT_MATRIX
@@ -55,10 +55,10 @@ def load_matrix(path: Path | None) -> Matrix:
     wanted = {kernel.name for kernel in kernels if kernel.built_in} - {k.name for k in kernels if not k.built_in}
     listed = [issue for each in cases.KNOWN_ISSUES for issue in read_known_issues(each, op_names, built_in=True)]
     known_issues = [issue for issue in listed if wanted.intersection(issue.entry.kernel)]
-    if file.known_issues is not None:
-        if not (folder / file.known_issues).is_file():
-            raise document.error(("known_issues",), f"there is no file {path.parent / file.known_issues}")
+    if file.known_issues is not None and (folder / file.known_issues).is_file():
         known_issues += read_known_issues(path.parent / file.known_issues, op_names, built_in=False)
+    elif file.known_issues is not None and not known_issues_may_be_absent:
+        raise document.error(("known_issues",), f"there is no file {path.parent / file.known_issues}")
     built_in = path.read_bytes() == cases.DEFAULT_MATRIX.read_bytes()
     return Matrix(str(path), file, ops, kernels, known_issues, built_in)
 

@@ -25,6 +25,7 @@ class Error:
     elements: tuple[int, int] | None = None  # the worst row's span in the flat tensor, if only that row fails
     overflows_at: float | None = None  # set if some elements may be inf
     size: int = 0
+    not_finite: tuple[int, float] | None = None  # how many elements wrongly are not, and `whole` over the rest
 
     @property
     def bounds(self) -> dict[str, Any]:
@@ -60,7 +61,10 @@ def _measure(got: Tensor, due: Due, largest: float) -> Error:
         if (wrong := ~error.isfinite() & ~excused).any():
             count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements; "
             limit = WHOLE_LIMIT * variance[~overflows].mean().sqrt().item()
-            return Error(math.inf, math.inf, math.inf, math.inf, count + _example(got, truth, wrong.int()), limit=limit)
+            rest = error.masked_fill(wrong | excused, 0).square().sum() / variance[~(wrong | excused)].sum()
+            not_finite = (int(wrong.sum()), rest.nan_to_num(0).sqrt().item())
+            example = count + _example(got, truth, wrong.int())
+            return Error(math.inf, math.inf, math.inf, math.inf, example, limit=limit, not_finite=not_finite)
         error, plain = error.masked_fill(excused, 0), plain.masked_fill(excused, 0)
         variance = variance.masked_fill(excused, 0)
     squared, mean_variance = error.square(), variance.mean().item()

@@ -12,6 +12,7 @@ from conformance.results.model import CellResult, Failure
 
 _MOST_LINES_PER_CHECK = 4
 _MOST_NAMES = 4
+_GIST_WORDS = 30
 
 
 def title(cell: CellResult) -> str:
@@ -55,8 +56,8 @@ def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[s
 
 
 def gist(message: str) -> str:
-    """The first line less its figures, dtypes, addresses and paths, which vary while the fault stays the same."""
-    return re.sub(r"[^\s\d/]*[\d/]\S*|Half|BFloat16", "#", message.partition("\n")[0])
+    """The first words less their figures, dtypes, addresses and paths, which vary while the fault stays the same."""
+    return re.sub(r"[^\s\d/]*[\d/]\S*|Half|BFloat16", "#", " ".join(message.split()[:_GIST_WORDS]))
 
 
 def faults(cell: CellResult) -> dict[object, list[tuple[str, Failure]]]:

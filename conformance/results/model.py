@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
 from pydantic.json_schema import SkipJsonSchema
 
 FORMAT = 1
@@ -31,17 +31,23 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
+class NotFinite(Record):
+    elements: int
+    rest: NonNegativeFloat  # `whole`, over the other elements
+
+
 class Measurement(Record):
     """One tensor's error. A figure is null where the error is not finite."""
 
     profile: str
     tensor: str
     rank: int
-    whole: float | None
-    part: float | None
+    whole: NonNegativeFloat | None
+    part: NonNegativeFloat | None
     relative: float | None
     max_abs: float | None
     elements: int | None = None
+    not_finite: NotFinite | None = None
 
     @property
     def budget_used(self) -> float:

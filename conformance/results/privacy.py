@@ -11,7 +11,7 @@ from pathlib import Path
 
 from conformance.results.model import CellResult
 
-_PATH_START = r"(?:(?<![\w/.<>~)\]}…*-])(?<!:(?=//))|(?<=file://))"
+_PATH_START = r"(?:(?<![\w/.<>~)\]}…*-])(?<!:(?=//))|(?<=file://)|(?<=-[IL])|(?<=-isystem))"
 _ABSOLUTE_PATH = re.compile(rf"{_PATH_START}/(?:[\w.@+-]+/)+(?=[\w.@+-])")
 # Names that identify nobody, and that messages use as words.
 _COMMON_NAMES = {"admin", "cpu", "cuda", "default", "gpu", "localhost", "root", "runner", "test", "torch", "user"}

@@ -25,6 +25,7 @@ class Journal:
             "the environment": digest(plan.environment, plan.installation),
         }
         self._listed: set[str] = set()
+        self._standing: list[CellResult] = []  # also those that this run's filters leave out
 
     def reusable(self) -> tuple[list[CellResult], list[str]]:
         """The results that still stand, and why others do not."""
@@ -40,18 +41,17 @@ class Journal:
         now = functools.cache(signature)
         edited = {key: [name for name, was in files.items() if now(name) != was] for key, files in lists.items()}
         wanted = {cell.id for cell in self._plan.cells if cell not in self._plan.settled}
-        results = []
         for entry in (entry for entry in entries if "cell" in entry and not edited[entry["list"]]):
             result = CellResult.model_validate(entry["cell"] | {"sources": lists[entry["list"]]})
-            if result.id in wanted and (result.repro is None or (self._out / result.repro).exists()):
+            if result.repro is None or (self._out / result.repro).exists():
                 mark_known(result, self._plan.known_issues)
-                results.append(result)
-        return results, [
+                self._standing.append(result)
+        return [result for result in self._standing if result.id in wanted], [
             f"{name} has changed" for name in dict.fromkeys(names[0] for names in edited.values() if names)
         ]
 
-    def start(self, reused: list[CellResult]) -> None:
-        write_atomically(self._path, json.dumps(self._conditions) + "\n" + "".join(map(self._lines, reused)))
+    def start(self) -> None:
+        write_atomically(self._path, json.dumps(self._conditions) + "\n" + "".join(map(self._lines, self._standing)))
 
     def add(self, result: CellResult) -> None:
         # A worker that died or hung never said what it had loaded.
