@@ -20,7 +20,7 @@ STACKS = {
     "torch-2.9.1": ("stock", TORCH_2_9),
     "torch-2.14.1": ("stock", TORCH_2_14),
     "torch-2.16.0": ("stock", ["torch==2.16.0", "torchaudio==2.11.1"]),
-    "xla": ("xla", [*TORCH_2_9, "torch_xla==2.9.0", "jax==0.7.1", "setuptools"]),  # its GRU needs jax under SPMD
+    "xla": ("xla", [*TORCH_2_9, "torch_xla==2.9.0", "jax==0.7.1", "flax", "setuptools"]),  # GRU needs these under SPMD
     "returnn-2024": ("returnn", [*TORCH_2_14, "returnn==1.20240606.203725", "dm-tree", "h5py"]),
     "returnn": ("returnn", [*TORCH_2_14, "returnn", "dm-tree"]),
     "libraries": ("libraries", [*TORCH_2_14, "liger-kernel", "warprnnt_numba", "numba"]),

@@ -1,0 +1,150 @@
+"""Stock PyTorch's faults on XLA, in plain code, and the matrix's verdict on some of them. `nox -s xla` runs these."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from conformance import cases
+from conformance.matrix.load import load_matrix
+
+from .support import ROOT, failed_checks, messages
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla")
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def on_xla(values, dtype=torch.float32):
+    return torch.as_tensor(values).to(dtype).to("xla").requires_grad_()
+
+
+def error(got, due):
+    return ((got.cpu().double() - due).norm() / due.norm()).item()
+
+
+def gradient(function, x, upstream):
+    return torch.autograd.grad(function(x), x, upstream.to(x))[0]
+
+
+def raises(text, function):
+    with pytest.raises(RuntimeError, match=text):
+        function()
+    return True
+
+
+def attention_rounds_its_scores():
+    q, k, v = ((torch.randn(2, 4, 33, 64) * std).bfloat16().float() for std in (6, 6, 1))
+    with torch.autocast("xla", BF16):
+        got = F.scaled_dot_product_attention(on_xla(q), on_xla(k), on_xla(v))
+    return error(got, F.scaled_dot_product_attention(q, k, v)) > 0.02
+
+
+def running_variance_is_biased():
+    norm = torch.nn.BatchNorm1d(1, momentum=1.0).to("xla")
+    norm(on_xla([[-1.0], [1.0]]))
+    return norm.running_var.item() == pytest.approx(1, abs=1e-3)  # due 2
+
+
+def variance_cancels():
+    x = 100 + 0.5 * torch.randn(32, 256)
+    return error(F.layer_norm(on_xla(x), [256]), F.layer_norm(x.double(), [256])) > 1e-3  # the CPU's is 1e-5
+
+
+def mean_is_rounded_for_backward():
+    x, upstream = (100.2 + 0.5 * torch.randn(32, 256)).bfloat16(), torch.randn(32, 256).bfloat16()
+    got, due = (
+        gradient(lambda t: F.layer_norm(t, [256]), each, upstream)
+        for each in (on_xla(x, BF16), x.double().requires_grad_())
+    )
+    return error(got, due) > 0.01
+
+
+def sums_are_kept_in_half():
+    x = torch.randn(66000, 64).bfloat16()
+    due = x.double().sum(0)
+    return error(on_xla(x, BF16).sum(0), due) > 3 * error(due.bfloat16(), due)
+
+
+def gru_sums_in_half():
+    def bias_gradient(dtype):
+        torch.manual_seed(0)
+        gru = torch.nn.GRU(4, 8).to("xla", dtype)
+        gru(on_xla(torch.ones(512, 1, 4), dtype))[0].sum().backward()
+        return gru.bias_ih_l0.grad.cpu()
+
+    return error(bias_gradient(BF16), bias_gradient(torch.float32)) > 0.05
+
+
+def packed_input_raises(kind):
+    packed = pack_padded_sequence(on_xla(torch.randn(3, 2, 4)), [3, 2])
+    return raises("data is not allocated", lambda: kind(4, 4).to("xla")(packed))
+
+
+FAULTS = {
+    "attention rounds its scores": attention_rounds_its_scores,
+    "running variance is biased": running_variance_is_biased,
+    "eval-mode backward raises": lambda: raises(
+        "size of mean", lambda: torch.nn.BatchNorm1d(2).to("xla").eval()(on_xla(torch.randn(3, 2))).sum().backward()
+    ),
+    "variance cancels": variance_cancels,
+    "mean is rounded": mean_is_rounded_for_backward,
+    "fp16 statistics overflow": lambda: (
+        not torch.allclose(
+            F.layer_norm(on_xla([[-300.0, 300.0]], FP16), [2]).float().cpu(), torch.tensor([-1.0, 1.0]), atol=0.1
+        )
+    ),
+    "sums are kept in half": sums_are_kept_in_half,
+    "a flat fp16 row overflows": lambda: F.log_softmax(on_xla(torch.zeros(70000), FP16), 0).isinf().all(),
+    "a small loss is lost": lambda: F.cross_entropy(on_xla([[0.0, -7.0]], BF16), torch.tensor([0]).to("xla")) == 0,
+    "dropout drops nothing": lambda: all(
+        F.dropout(on_xla(torch.ones(10**6), each), 0.001).all() for each in (FP16, BF16)
+    ),
+    "gru sums in half": gru_sums_in_half,
+    "packed lstm input raises": lambda: packed_input_raises(torch.nn.LSTM),
+    "packed gru input raises": lambda: packed_input_raises(torch.nn.GRU),
+}
+
+
+def test_each_known_fault_shows_in_plain_code():
+    """In a process of its own, since importing torch_xla patches torch."""
+    command = [sys.executable, "-m", __name__]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.stdout.splitlines() == list(FAULTS), done.stderr
+
+
+def cell(lab, **axes):
+    defaults = {"kernel": "torch", "dtype": "fp32", "autocast": "off", "device": "xla", "world_size": 1}
+    (result,) = lab.run(load_matrix(cases.DEFAULT_MATRIX), **defaults | axes)
+    return result
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_half_dropout_drops_nothing_at_a_small_rate(lab, project, world_size):
+    result = cell(lab, op="dropout", dtype="bf16", world_size=world_size, out=project.folder)
+    assert (failed_checks(result), "drops 0 of 1,000,000" in messages(result)) == ({"mask"}, True)
+    assert any("SPMD" in note for note in result.notes) == (world_size == 2)
+    done = project.script(result.repro)
+    assert (done.returncode, "drops 0 of" in done.stdout) == (1, True), done.stderr
+
+
+def test_under_xla_use_bf16_float32_has_bf16_accuracy(lab):
+    result = cell(lab, op="linear", kernel="torch_use_bf16")
+    assert result.profiles["typical"].dtypes.outputs == {"output": "fp32"}
+    assert 1e-3 < result.checks["forward"].measurements[0].relative < 1e-2
+    assert {"dtype", "inputs_untouched", "forward"} & failed_checks(result) == {"forward"}
+
+
+def test_a_fallback_to_the_cpu_is_reported(lab):
+    assert "torchaudio::rnnt_loss falls back to the CPU" in cell(lab, op="rnnt_loss").notes
+
+
+if __name__ == "__main__":
+    importlib.import_module("torch_xla")
+    for name, shows in FAULTS.items():
+        torch.manual_seed(0)
+        if shows():
+            print(name)
