@@ -69,6 +69,11 @@ def sums_are_kept_in_half():
     return error(on_xla(x, BF16).sum(0), due) > 3 * error(due.bfloat16(), due)
 
 
+def mse_loss_rounds_its_factor():
+    x, due = on_xla(torch.ones(1_000_003), FP16), torch.tensor(2 * 16384 / 1_000_003)
+    return error(gradient(lambda t: F.mse_loss(t, torch.zeros_like(t)), x, torch.tensor(16384))[0], due) > 0.005
+
+
 def gru_sums_in_half():
     def bias_gradient(dtype):
         torch.manual_seed(0)
@@ -81,7 +86,7 @@ def gru_sums_in_half():
 
 def packed_input_raises(kind):
     packed = pack_padded_sequence(on_xla(torch.randn(3, 2, 4)), [3, 2])
-    return raises("data is not allocated", lambda: kind(4, 4).to("xla")(packed))
+    return raises("data is not allocated", lambda: kind(4, 4, bidirectional=True).to("xla")(packed))
 
 
 FAULTS = {
@@ -98,6 +103,13 @@ FAULTS = {
         )
     ),
     "sums are kept in half": sums_are_kept_in_half,
+    "mse_loss loses its sum": lambda: (
+        F.mse_loss(on_xla(torch.ones(37, 29), BF16), on_xla(torch.zeros(37, 29), BF16)) < 0.98
+    ),
+    "mse_loss rounds its factor": mse_loss_rounds_its_factor,
+    "an fp16 mean overflows": lambda: (
+        not 0.6 < F.cross_entropy(on_xla(torch.zeros(70000, 2), FP16), torch.zeros(70000).long().to("xla")) < 0.8
+    ),
     "a flat fp16 row overflows": lambda: F.log_softmax(on_xla(torch.zeros(70000), FP16), 0).isinf().all(),
     "a small loss is lost": lambda: F.cross_entropy(on_xla([[0.0, -7.0]], BF16), torch.tensor([0]).to("xla")) == 0,
     "dropout drops nothing": lambda: all(

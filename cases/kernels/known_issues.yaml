@@ -1,5 +1,4 @@
-# Faults of the libraries in catalog.yaml. tests/test_library_faults.py and tests/test_returnn.py show each in plain
-# code; those of the CPU's flash attention are in tests/test_stock_faults.py.
+# Faults of the libraries in catalog.yaml. docs/findings.md names the tests that show each in plain code.
 
 - kernel: returnn
   op: lstm
@@ -158,3 +157,43 @@
   tensor: [key, value]
   profile: tall
   reason: Key and value gradients are summed over the blocks of queries in half precision.
+
+- kernel: compile
+  op: attention
+  device: cpu
+  check: backward
+  profile: [rows_at_1e9, rows_at_min]
+  reason: In a row masked wholly with a large finite number, backward takes every attention weight as 1.
+
+- kernel: compile
+  op: attention
+  device: cpu
+  check: backward
+  tensor: [key, value]
+  profile: tall
+  reason: Key and value gradients are summed over the blocks of queries in half precision.
+
+- kernel: compile
+  op: [batch_norm, layer_norm]
+  device: cpu
+  dtype: bf16
+  check: backward
+  tensor: [input, weight]
+  profile: [offset, tall]
+  reason: The mean saved for backward is rounded to half precision.
+
+- kernel: compile
+  op: lstm_cell
+  device: cpu
+  dtype: bf16
+  check: runs
+  message: CppCompileError
+  reason: For some shapes, the C++ that Inductor writes for backward declares a variable twice.
+
+- kernel: compile
+  op: lstm_cell
+  device: cpu
+  check: backward
+  tensor: [weight_*, bias_*]
+  profile: long
+  reason: Autograd sums the parameters' gradients over the steps in half precision.
