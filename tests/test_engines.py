@@ -62,3 +62,9 @@ def test_a_fault_fails_its_engine_and_gets_a_repro(lab, project, fault, engine):
     assert (faulty.returncode, "due" in faulty.stdout) == (1, True), faulty.stderr
     project.norm("")
     assert project.script(result.repro).returncode == 0
+
+
+def test_a_modules_workaround_holds_under_fsdp2(lab, project):
+    axes = {"dtype": "bf16", "autocast": "off", "world_size": 2}
+    (result,) = lab.stock("batch_norm", engines=("fsdp2",), out=project.folder, **axes)
+    assert result.workaround.name == "fp32"

@@ -57,7 +57,8 @@ def _call_in(dtype: str, facts: Facts) -> str:
     if not facts.is_module:
         return "\n".join([*lines, "result = kernel(*cast(args, dtype), **cast(kwargs, dtype))"])
     lines += [
-        "state = cast(kernel.state_dict(keep_vars=True), dtype)",
+        # Not state_dict(), which makes FSDP2 shard the parameters again.
+        "state = cast(dict([*kernel.named_parameters(), *kernel.named_buffers()]), dtype)",
         "result = torch.func.functional_call(kernel, state, cast(args, dtype), cast(kwargs, dtype))",
     ]
     if facts.named("buffer"):

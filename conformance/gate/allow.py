@@ -13,7 +13,7 @@ from conformance.matrix.schema import OneOrMore, Selector
 
 class Approval(Selector):
     cell: OneOrMore[str] | None = None
-    change: OneOrMore[Regression] | None = None
+    change: OneOrMore[Annotated[Regression, BeforeValidator(lambda name: str(name).lower())]] | None = None
     reason: str = "no reason given"
 
     @model_validator(mode="after")

@@ -54,14 +54,18 @@ def packed(entries: Iterable[Entry]) -> str:
     return base64.b64encode(gzip.compress(json.dumps(bulk, separators=(",", ":")).encode(), 6, mtime=0)).decode()
 
 
+def _figures(error: Measurement) -> list[object]:
+    """Most of a page's bytes are these, so one that passes gets only what its bar shows."""
+    if error.whole is not None and error.budget_used <= 1:
+        return [error.profile, round(error.whole, 1)]
+    return [error.profile, error.whole, error.part, error.relative]
+
+
 def _bulk(entry: Entry) -> dict[str, Any]:
     cell = entry.cell
     return {
         "sizes": {name: "×".join(map(str, profile.sizes.values())) for name, profile in cell.profiles.items()},
-        "errors": [
-            [tensor, [[each.profile, each.whole, each.part, each.relative] for each in errors]]
-            for tensor, errors in errors_by_tensor(cell).items()
-        ],
+        "errors": [[tensor, list(map(_figures, errors))] for tensor, errors in errors_by_tensor(cell).items()],
         "stack": next((failure.detail for _, failure in reversed(list(cell.failures())) if failure.detail), None),
         "script": entry.edition.results.scripts.get(cell.repro or ""),
     }

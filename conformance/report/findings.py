@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from conformance.matrix.schema import STOCK
 from conformance.report.diagnosis import explain, faults
 from conformance.report.grid import count
-from conformance.report.table import Edition, Entry, Table
+from conformance.report.table import Edition, Entry, Table, row_order
 from conformance.results.model import Failure, Workaround
 
 _SYMPTOMS = {
@@ -130,14 +131,19 @@ class Finding:
 
 
 def findings_of(table: Table) -> list[Finding]:
-    """The unexpected ones first, then by op."""
+    """The unexpected ones first; then stock PyTorch's, device by device."""
     found: dict[object, Finding] = {}
     for entry in table.entries:
         cell = entry.cell
         for fault, failures in faults(cell).items():
             finding = found.setdefault((cell.op, cell.kernel, fault), Finding(cell.op, cell.kernel, table))
             finding.failures[entry] = failures
-    return sorted(found.values(), key=lambda finding: (finding.known, finding.op))
+
+    def order(finding: Finding) -> tuple[object, ...]:
+        device = table.devices.index(finding.example.cell.device)
+        return finding.known, finding.kernel != STOCK, device, *row_order(finding.op, finding.kernel)
+
+    return sorted(found.values(), key=order)
 
 
 def faultless(table: Table) -> list[str]:

@@ -14,7 +14,7 @@ from conformance.report.table import Entry, Table
 from conformance.results.files import write_atomically
 from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, times
 
-_ROWS_PER_BLOCK = 48  # the browser lays out only the blocks that are in view
+_KERNELS_PER_BLOCK = 32  # the browser lays out only the blocks that are in view
 
 
 def write_page(table: Table, path: Path) -> None:
@@ -36,7 +36,7 @@ def write_page(table: Table, path: Path) -> None:
         faultless=faultless(table),
         topics=topics,
         facts={"messages": messages, "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT}, "columns": table.columns},
-        kernels_per_block=max(1, _ROWS_PER_BLOCK // len(table.editions)),
+        kernels_per_block=_KERNELS_PER_BLOCK,
     )
     write_atomically(path, page)
 

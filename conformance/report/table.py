@@ -10,6 +10,7 @@ from functools import cached_property
 from packaging.version import InvalidVersion, Version
 
 from conformance.matrix import axes
+from conformance.matrix.schema import STOCK
 from conformance.report.diagnosis import faults
 from conformance.report.grid import ranks, row_of, was_called, why_idle
 from conformance.results.merge import setting
@@ -109,7 +110,7 @@ class Table:
         self.devices = self._values("device", axes.DEVICES)
         sections: dict[tuple[str, int, bool], Section] = {}
         busy = {row_of(entry.cell) for entry in self.entries if was_called(entry.cell)}
-        for entry in sorted(self.entries, key=lambda entry: entry.cell.op):
+        for entry in sorted(self.entries, key=lambda entry: row_order(entry.cell.op, entry.cell.kernel)):
             cell = entry.cell
             place = (cell.device, cell.world_size, row_of(cell) not in busy)
             section = sections.setdefault(place, Section(*place))
@@ -137,6 +138,10 @@ class Table:
     def _values(self, axis: str, usual: Sequence[str]) -> list[str]:
         used = dict.fromkeys(getattr(entry.cell, axis) for entry in self.entries)
         return [value for value in dict.fromkeys([*usual, *used]) if value in used]
+
+
+def row_order(op: str, kernel: str) -> tuple[object, ...]:
+    return op, kernel != STOCK
 
 
 def _torch_version(results: Results) -> str:

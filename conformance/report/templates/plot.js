@@ -27,7 +27,8 @@ function bar(error, index, sizes) {
   const y = CHART.top + index * CHART.line;
   const inOneRow = isOver(error) && whole !== null && whole <= facts.limits.whole;
   const ratio = inOneRow ? part : whole;
-  const tip = `${profile} (${sizes[profile] ?? ""}): ${times(whole)}, worst row ${times(part)}, relative error ${relative}`;
+  const more = isOver(error) ? `, worst row ${times(part)}, relative error ${relative ?? "not finite"}` : "";
+  const tip = `${profile} (${sizes[profile] ?? ""}): ${times(whole)}${more}`;
   return svg(
     "g",
     { class: isOver(error) ? "over" : "within" },
