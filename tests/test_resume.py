@@ -51,7 +51,7 @@ def test_a_killed_run_resumes_until_a_module_that_its_kernel_imports_changes(pro
     project.write("helper.py", "edited = True")
     called, said = resume()
     assert (len(called), "helper.py has changed" in said) == (3, True)
-    project.env["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    project.env["TORCH_SHOW_CPP_STACKTRACES"] = "0"
     called, said = resume()
     assert (len(called), "the environment has changed" in said) == (3, True)
     project.write("matrix.yaml", MATRIX.replace("tall]", "tall, wide]"))

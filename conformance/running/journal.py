@@ -46,9 +46,8 @@ class Journal:
             if result.repro is None or (self._out / result.repro).exists():
                 mark_known(result, self._plan.known_issues)
                 self._standing.append(result)
-        return [result for result in self._standing if result.id in wanted], [
-            f"{name} has changed" for name in dict.fromkeys(names[0] for names in edited.values() if names)
-        ]
+        causes = dict.fromkeys(f"{names[0]} has changed" for names in edited.values() if names)
+        return [result for result in self._standing if result.id in wanted], list(causes)
 
     def start(self) -> None:
         write_atomically(self._path, json.dumps(self._conditions) + "\n" + "".join(map(self._lines, self._standing)))
