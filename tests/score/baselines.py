@@ -3,8 +3,8 @@
 import importlib
 
 import torch
-
 from conformance.judging.devices import Device
+
 from conformance.judging.loading import load_kernel
 from conformance.judging.observation import Bench
 from conformance.judging.profiles import fit_profile
