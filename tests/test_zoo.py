@@ -4,7 +4,7 @@ import pytest
 
 from conformance import cases
 
-from .support import failed_checks, messages
+from .support import ROOT, failed_checks, messages
 from .zoo.registry import specimens
 
 FAULTY = [each for each in specimens() if each.check]
@@ -32,3 +32,8 @@ def test_a_sound_kernel_passes(lab, kernel):
     results = lab.cells(kernel.op, kernel.target, share=share)
     assert results
     assert {result.id: messages(result) or result.reason for result in results if result.status != "pass"} == {}
+
+
+def test_the_score_runs(project):
+    done = project.run("--op=mse_loss", "--seeds=1", "--fault-seeds=1", module="tests.score", cwd=ROOT)
+    assert (done.returncode, "(100%)" in done.stdout) == (0, True), done.stderr

@@ -3,8 +3,8 @@
 import importlib
 
 import torch
-from conformance.judging.devices import Device
 
+from conformance.devices import device_named
 from conformance.judging.loading import load_kernel
 from conformance.judging.observation import Bench
 from conformance.judging.profiles import fit_profile
@@ -37,7 +37,7 @@ def rejections(specimen, dtype, autocast, seed):
 
 
 def _results_and_truths(kernel, problem):
-    seen = Bench(kernel, Device("cpu", 0), LocalLink()).observe(problem, output_shapes(problem), Variant())
+    seen = Bench(kernel, device_named("cpu"), LocalLink()).observe(problem, output_shapes(problem), Variant())
     if not seen.complete:
         return None
     if problem.op.recover:
