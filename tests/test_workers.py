@@ -153,9 +153,10 @@ def test_no_process_outlives_a_run_that_is_killed(project, how, send):
             time.sleep(600)
     """
     filters = ["--dtype=fp32,bf16", "--autocast=off", "--device=cpu", "--world-size=2", "-n1"]
-    with project.start(
-        "check", "layer_norm", project.norm(body, "import subprocess"), *filters, start_new_session=True
-    ) as run:
+    # A shell's background job inherits SIGINT as ignored, which a terminal's foreground job does not.
+    as_in_a_terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    target = project.norm(body, "import subprocess")
+    with project.start("check", "layer_norm", target, *filters, **as_in_a_terminal) as run:
         wait_until(lambda: started.exists() and len(started.read_text()) == 2)
         descendants = psutil.Process(run.pid).children(recursive=True)
         send(run.pid, how)
