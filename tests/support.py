@@ -11,12 +11,14 @@ from pathlib import Path
 
 import psutil
 
+from conformance.cases import layer_norm
 from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix, single_kernel_matrix
 from conformance.running.plan import Settings, make_plan
 from conformance.running.runner import Runner
 
 ROOT = Path(__file__).parents[1]
+ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
 
 
 class Lab:

@@ -3,12 +3,10 @@
 import pytest
 
 from conformance import checks
-from conformance.cases import layer_norm
 from conformance.matrix.axes import ENGINES
 
-from .support import failed_checks, messages
+from .support import ONLY_ONE, failed_checks, messages
 
-ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
 BYPASSES_THE_REDUCTION = """
     if bias.requires_grad:
         y = torch.nn.functional.layer_norm(x.float(), shape, weight.float(), bias.detach().float(), eps).to(x.dtype)

@@ -9,14 +9,12 @@ import psutil
 import pytest
 
 from conformance import checks
-from conformance.cases import layer_norm
 from conformance.results.files import cell_line
 from conformance.workers import memory
 
-from .support import failed_checks, messages, running, wait_until
+from .support import ONLY_ONE, failed_checks, messages, running, wait_until
 
 QUICK = {"skip_profiles": ["tall", "many_rows", "wide"]}
-ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
 
 
 def test_ranks_are_real_processes_with_their_own_data(lab, project):

@@ -7,7 +7,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment
 
 from conformance import cases
 from conformance.advice.excerpt import Excerpt
@@ -15,6 +15,7 @@ from conformance.advice.facts import Facts
 from conformance.matrix.axes import processes
 from conformance.report.diagnosis import title
 from conformance.results.model import CellResult, Failure
+from conformance.templating import templates_of
 from conformance.workers.launcher import Env
 
 FOLDER = "repro"
@@ -107,9 +108,6 @@ def _comment(text: str) -> str:
 
 @functools.cache
 def _templates() -> Environment:
-    loader = PackageLoader("conformance.advice")
-    templates = Environment(
-        loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
+    templates = templates_of("conformance.advice")
     templates.filters["repr"] = lambda value: re.sub(r"^(-?inf|nan)$", r"float('\1')", repr(value))
     return templates

@@ -5,26 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from conformance.report import details, diagnosis, escape, terminal
 from conformance.report.findings import Finding, faultless, findings_of
 from conformance.report.grid import count
 from conformance.report.table import Entry, Table
 from conformance.results.files import write_atomically
 from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, times
+from conformance.templating import templates_of
 
 _KERNELS_PER_BLOCK = 32  # the browser lays out only the blocks that are in view
 
 
 def write_page(table: Table, path: Path) -> None:
-    templates = Environment(
-        loader=PackageLoader("conformance.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = templates_of("conformance.report", html=True)
     templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
     templates.tests["web_address"] = escape.is_web_address
     templates.filters["fragment"] = lambda anchor: quote(anchor, safe="+@", errors="backslashreplace")

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from conformance.errors import UsageError, unknown
 from conformance.starter.requirement import git_requirement, own_wheel
+from conformance.templating import templates_of
 
 WRAPPER = "conformance_kernels.py"
 
@@ -23,13 +23,7 @@ def starter_files(op: str) -> dict[str, bytes]:
     wrapper: dict[str, Any] = {"base": None, "supports": None, **wrappers[op]}
     wrapper["body"] = wrapper["body"].replace("{base}", str(wrapper["base"]))
     values = {**wrapper, "op": op, "name": wrapper["base"] or op, "wrapper_file": WRAPPER, "requirement": requirement}
-    templates = Environment(
-        loader=PackageLoader("conformance.starter"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    templates = templates_of("conformance.starter")
     sources = {
         "matrix.yaml": "matrix.yaml",
         WRAPPER: "wrapper.py",
