@@ -11,6 +11,7 @@ PROFILES = [
     Profile("typical"),
     Profile("batched", rows=7, batch_dims=2, rerun=True, finds="an input with more than two dimensions mishandled"),
     Profile("one_row", rows=1, finds="a dimension of size one squeezed away"),
+    Profile("unbatched", rows=1, batch_dims=0, finds="an input with no batch dimension mishandled"),
     Profile("narrow", rows=256, width=8, finds="dividing by width - 1, or a row shorter than a block"),
     Profile("odd", rows=13, width=1031, finds="a ragged last block"),
     Profile("wide", rows=4, width=16384, mean=1, std=3, finds="row statistics summed in half precision"),
@@ -31,7 +32,8 @@ def shape(p: Profile) -> tuple[int, ...]:
 
 
 def input_and_weight(p: Profile) -> dict[str, Operand]:
-    x = p.mean + p.std * torch.randn(*[2] * (p.batch_dims - 1), p.rows, *shape(p))
+    batch = (*[2] * (p.batch_dims - 1), p.rows) if p.batch_dims else ()
+    x = p.mean + p.std * torch.randn(*batch, *shape(p))
     x[: p.zero_rows] = 0
     weight = {"weight": Operand(1 + 0.5 * torch.randn(shape(p)), "parameter")} if p.elementwise_affine else {}
     return {"input": Operand(x), **weight}

@@ -7,5 +7,5 @@ from conformance.api.dtype_rule import DtypeRule
 from conformance.api.op import Op, Operand, Profile
 from conformance.api.protocols import Run, Store, Trial
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DtypeRule", "Op", "Operand", "Profile", "Run", "Store", "Trial"]
