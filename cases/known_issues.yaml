@@ -46,7 +46,7 @@
 
 - kernel: torch
   op: lstm_cell
-  device: cpu
+  device: [cpu, cuda]
   check: backward
   tensor: [weight_*, bias_*]
   profile: long
@@ -142,7 +142,7 @@
 
 - kernel: torch
   op: mse_loss
-  device: cpu
+  device: [cpu, cuda]
   dtype: fp16
   autocast: off
   check: forward
@@ -151,7 +151,7 @@
 
 - kernel: torch
   op: mse_loss
-  device: cpu
+  device: [cpu, cuda]
   dtype: fp16
   autocast: off
   check: loss_scale

@@ -9,6 +9,7 @@ import torch
 from conformance.advice.repro import failure_to_show, remove_old_repros, repro_path
 from conformance.matrix.load import load_matrix
 
+from .support import ONLY_ONE, failed_checks
 from .zoo.registry import specimens
 
 # One planted fault for each op, and one for each check.
@@ -115,3 +116,23 @@ def test_a_workarounds_code_cures_stock_pytorch_as_shown(lab, project):
     x = torch.randn(8192, 8).bfloat16()
     namespace["safely"](torch.nn.functional.layer_norm, x, (8,), torch.ones(8), bias).sum().backward()
     assert bias.grad.tolist() == [8192] * 8
+
+
+def test_a_repro_shows_a_fault_that_needs_an_earlier_call(lab, project, run_here):
+    """As in cuDNN's attention, which keeps the strides of each shape's first upstream gradient."""
+    preamble = """
+        STRIDES = {}
+
+        def as_first_seen(g):
+            dense = g.mT.is_contiguous() or g.is_contiguous()
+            return g.as_strided(g.shape, STRIDES.setdefault(g.shape, g.stride())) if dense else g
+    """
+    target = project.norm("if y.requires_grad:\n    y.register_hook(as_first_seen)", preamble)
+    result = lab.cell("layer_norm", target, ONLY_ONE, out=project.folder)
+    assert failed_checks(result) == {"strided"}
+    assert project.script(result.repro).returncode == 1
+
+
+def test_the_math_back_end_cures_stock_attention(lab, project):
+    (cell,) = lab.stock("attention", dtype="fp32", autocast="off", out=project.folder)
+    assert cell.status == "pass" or cell.workaround.name == "math_backend"

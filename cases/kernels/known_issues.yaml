@@ -120,30 +120,37 @@
   profile: large_sum
   reason: Under autocast the loss stays in fp16, so a sum over the batch above 65504 is inf.
 
-- kernel: liger_interpreted
+- kernel: [liger, liger_interpreted]
   op: rms_norm
   check: inputs_untouched
   message: backward overwrites output.grad
   reason: By default, backward writes the input's gradient over the upstream gradient.
 
-- kernel: liger_interpreted
+- kernel: [liger, liger_interpreted]
   op: cross_entropy
   check: inputs_untouched
   message: forward overwrites input
   reason: Forward writes the gradient over the logits.
 
-- kernel: liger_interpreted
+- kernel: [liger, liger_interpreted]
   op: cross_entropy
   check: strided
   tensor: input
   message: [with transposed inputs, with sliced inputs]
   reason: For logits whose last stride is not 1, it computes no gradient and backward returns the logits in its place.
 
-- kernel: liger_interpreted
+- kernel: [liger, liger_interpreted]
   op: cross_entropy
   check: strided
   message: with expanded inputs
   reason: Rows of expanded logits share memory, so each row reads the gradient that another wrote there.
+
+- kernel: liger
+  op: cross_entropy
+  dtype: fp16
+  check: loss_scale
+  profile: many_rows
+  reason: Forward stores the mean's gradient in fp16, where it is subnormal, before backward applies the loss scale.
 
 - kernel: sdpa_flash_cpu
   op: attention

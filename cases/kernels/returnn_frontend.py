@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 rf.select_backend_torch()
+rf.init_train_step_run_ctx(train_flag=True)  # or cuDNN keeps nothing for backward
 if not BehaviorVersion.is_set():
     # Every config names a version. Without one, RETURNN keeps old behaviour that it has since put right.
     BehaviorVersion.set(BehaviorVersion._latest_behavior_version)

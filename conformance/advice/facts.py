@@ -9,6 +9,7 @@ class Facts:
     case_file: str
     store_name: str  # what the reference calls its Store
     kernel_import: str
+    stock: str | None  # the target of the op's stock kernel
     is_module: bool
     is_loss: bool
     settings: dict[str, Any]

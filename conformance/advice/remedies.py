@@ -50,6 +50,10 @@ def remedies(cell: CellResult, facts: Facts) -> Iterator[Workaround]:
         call = textwrap.indent(_call_in("torch.float32", facts), "    ")
         body = f"with torch.autocast({device}, enabled=False):\n{call}\n{cast_back}"
         yield _remedy("fp32", "when run in fp32 with autocast disabled", body)
+    if (facts.stock or "").endswith(":scaled_dot_product_attention"):
+        body = f"with sdpa_kernel(SDPBackend.MATH):\n    {_CALL}"
+        imports = "from torch.nn.attention import SDPBackend, sdpa_kernel\n"
+        yield _remedy("math_backend", "with attention's math back end", body, imports)
 
 
 def _call_in(dtype: str, facts: Facts) -> str:

@@ -7,7 +7,7 @@ _IN_WHEEL = (_HERE / "matrix.yaml").exists()
 
 FOLDER = _HERE if _IN_WHEEL else _HERE.parents[1] / "cases"
 DEFAULT_MATRIX = (FOLDER if _IN_WHEEL else FOLDER.parent) / "matrix.yaml"
-KNOWN_ISSUES = [FOLDER / name for name in ("known_issues.yaml", "known_issues_xla.yaml", "kernels/known_issues.yaml")]
+KNOWN_ISSUES = [*sorted(FOLDER.glob("known_issues*.yaml")), FOLDER / "kernels/known_issues.yaml"]
 
 __path__ = [str(FOLDER)]
 

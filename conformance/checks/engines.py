@@ -57,7 +57,10 @@ class Sharded(DataParallel):
         return model
 
     def whole(self, gradient: Any) -> Any:
-        return gradient.full_tensor()
+        # Not full_tensor(), which crashes on CUDA tensors over gloo.
+        shards: list[Any] = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(shards, gradient.to_local().cpu())
+        return torch.cat(shards)
 
 
 class ScaledStep(DataParallel):

@@ -32,6 +32,7 @@ def describe_failure(job: JudgeCell, profile_name: str | None) -> Facts:
         case_file=str(import_source(job.op).__file__),
         store_name=list(inspect.signature(op.reference).parameters)[1],
         kernel_import=_import_lines(job.kernel.source or Source(str(op.stock), job.op.folder, "")),
+        stock=op.stock,
         is_module=is_module(kernel, op),
         is_loss=op.dtypes.loss,
         settings={**profile.settings, "rerun": profile.rerun},
