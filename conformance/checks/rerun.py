@@ -33,7 +33,7 @@ def new_faults(
         only_cancels = error.limit < first.limit / 2 and error.rms < first.limit
         if (
             asked_for
-            and error.budget_used > max(1, 2 * (baseline[key] if baseline else first).budget_used)
+            and error.budget_used > max(1, 2 * (baseline or {}).get(key, first).budget_used)
             and not only_cancels
         ):
             findings += [trial.wrong_values(key, error, likely, variant), trial.measurement(key[1], error)]

@@ -1,6 +1,5 @@
 """`conformance list`."""
 
-import contextlib
 import sys
 from argparse import Namespace
 
@@ -11,14 +10,12 @@ from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix
 from conformance.running.plan import Settings, make_plan
 from conformance.running.shards import take_shard
-from conformance.workers.launcher import Launcher
 
 
 def execute(arguments: Namespace) -> int:
     matrix = load_matrix(arguments.matrix)
     filters = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS})
-    with contextlib.closing(Launcher()) as launcher:
-        plan = make_plan(matrix, filters, Settings(), launcher)
+    plan = make_plan(matrix, filters, Settings(), arguments.launcher)
     plan = take_shard(plan, *arguments.shard) if arguments.shard else plan
     rows = [(cell.id, ": ".join(plan.settled.get(cell, ()))) for cell in plan.cells]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)

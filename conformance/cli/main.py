@@ -1,14 +1,20 @@
 """The entry point. Each command is imported only when it is called, which keeps --help quick."""
 
+import contextlib
+import gc
 import importlib
 import os
+import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 from conformance.cli.arguments import build_parser
 from conformance.errors import UsageError
 
 _MODULES = {"check": "run", "list": "listing"}
+_WITH_WORKERS = ("run", "check", "list", "bench")
+_BRIEF = ("gate", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,8 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     try:
         arguments = build_parser().parse_args(argv)
-        module = importlib.import_module(f"conformance.cli.{_MODULES.get(arguments.command, arguments.command)}")
-        status: int = module.execute(arguments)
+        status = _execute(arguments)
         sys.stdout.flush()
     except UsageError as error:
         print(f"conformance: error: {error}", file=sys.stderr)
@@ -32,4 +37,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:  # such as a full disk under the temporary folder
         print(f"conformance: error: {error}", file=sys.stderr)
         return 2
+    return status
+
+
+def _execute(arguments: Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        if arguments.command in _WITH_WORKERS:
+            from conformance.workers.launcher import Launcher
+
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
+            arguments.launcher = stack.enter_context(contextlib.closing(Launcher()))
+            arguments.launcher.address()  # torch loads there while the command loads here
+        if arguments.command in _BRIEF:
+            gc.disable()  # it would walk every cell of the results, many times
+            stack.callback(gc.enable)
+            stack.callback(gc.freeze)
+        module = importlib.import_module(f"conformance.cli.{_MODULES.get(arguments.command, arguments.command)}")
+        status: int = module.execute(arguments)
     return status

@@ -1,8 +1,6 @@
 """`conformance run` and `conformance check`."""
 
-import contextlib
 import functools
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -33,7 +31,6 @@ from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.recorder import Recorder
 from conformance.running.shards import take_shard
 from conformance.workers.cluster import Cluster, under_torchrun
-from conformance.workers.launcher import Launcher
 
 
 def execute(arguments: Namespace) -> int:
@@ -41,9 +38,8 @@ def execute(arguments: Namespace) -> int:
         matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
     else:
         matrix = load_matrix(arguments.matrix)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
     run = functools.partial(_run, matrix, arguments)
-    return take_part(matrix, run) if under_torchrun() else run(None)
+    return take_part(matrix, run, arguments.launcher) if under_torchrun() else run(None)
 
 
 def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
@@ -59,8 +55,8 @@ def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
         out=out.absolute(),
         engines=tuple(arguments.engine),
     )
-    with contextlib.closing(Launcher()) as launcher, ProgressBar(live=settings.isolate) as progress:
-        whole = make_plan(matrix, filters, settings, launcher, cluster.machines if cluster else 1)
+    with ProgressBar(live=settings.isolate) as progress:
+        whole = make_plan(matrix, filters, settings, arguments.launcher, cluster.machines if cluster else 1)
         plan = take_shard(whole, *arguments.shard) if arguments.shard else whole
         require_writable(out)
         results, interrupted = _run_cells(plan, arguments, progress, cluster)

@@ -1,6 +1,5 @@
 """`conformance run` as one of torchrun's processes."""
 
-import contextlib
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -14,14 +13,13 @@ from conformance.workers.lifetime import die_with_parent
 from conformance.workers.remote import serve_as_agent
 
 
-def take_part(matrix: Matrix, run: Callable[[Cluster], int]) -> int:
+def take_part(matrix: Matrix, run: Callable[[Cluster], int], launcher: Launcher) -> int:
     """Rank 0 calls `run`, and the others lend it their machines. All return its exit status."""
     die_with_parent()
     agreement = {"matrix": matrix.digest, "suite version": conformance.__version__, "torch version": version("torch")}
     member = Member.this(matrix.folder, agreement)
     if member.rank:
-        with contextlib.closing(Launcher()) as launcher:
-            return serve_as_agent(member, launcher)
+        return serve_as_agent(member, launcher)
     cluster, status = Cluster(member), 2
     try:
         cluster.gather_agents()

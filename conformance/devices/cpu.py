@@ -50,7 +50,8 @@ class Device:
     def seed(self, seed: int) -> None:
         random.seed(seed)
         numpy.random.seed(seed)
-        torch.manual_seed(seed)
+        # torch.manual_seed takes a millisecond, to note a stack for each kind of device that has not started.
+        (torch.default_generator if self.kind == "cpu" else torch).manual_seed(seed)
 
     def side_stream(self) -> Elsewhere | None:
         """Makes a stream current that is not the default one, and that is still busy with earlier work."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from conformance import checks
@@ -47,6 +47,8 @@ def judge_cell(job: JudgeCell, device: Device, link: Link) -> Iterator[ProfileRe
             trial.check = name
             if check.applies(trial) and (findings := _run_check(check, trial)) is not None:
                 results[name] = _check_result(findings)
+            if job.remedy and name == "backward" and _any_rank_failed(results, link):
+                break
         raised = trial.first.raised
         yield ProfileReport(
             profile=profile.name,
@@ -59,8 +61,12 @@ def judge_cell(job: JudgeCell, device: Device, link: Link) -> Iterator[ProfileRe
             refused=raised is not None and raised.phase == "forward" and raised.may_refuse_dtypes,
             uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
         )
-        if job.remedy and any(link.gather(any(result.failures for result in results.values()), None)):
+        if job.remedy and _any_rank_failed(results, link):
             return
+
+
+def _any_rank_failed(results: Mapping[str, CheckResult], link: Link) -> bool:
+    return any(link.gather(any(result.failures for result in results.values()), None))
 
 
 def _run_check(check: checks.Check, trial: ProfileTrial) -> list[Finding] | None:

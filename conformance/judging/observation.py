@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from conformance.judging.subject import NotADropInError, Subject
 from conformance.judging.variant import Variant
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.workers.messages import Link
+
+_FEW = 4096  # elements
 
 
 class DeviceLostError(Exception):
@@ -108,6 +111,15 @@ def snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True)
 
 
+def equal(one: Tensor, other: Tensor) -> bool:
+    """As torch.equal, which looks at one element at a time. Tensors that hold NaN may count as either."""
+    if one.numel() > _FEW and (one.shape, one.dtype) == (other.shape, other.dtype):
+        bits = [each.flatten().contiguous().view(torch.uint8).numpy() for each in (one, other)]
+        if numpy.array_equal(*bits):
+            return True
+    return torch.equal(one, other)
+
+
 def _is_the_ops_own_typo(error: Exception, op: Op) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     callers = [getattr(each, "__code__", None) for each in (op.call_function, op.build_module, op.call_module)]
@@ -118,7 +130,7 @@ def _note_overwritten(seen: Observation, phase: str, now: Mapping[str, Tensor], 
     for name, tensor in now.items():
         held = tensor.detach().cpu()
         # A device may itself round what is put on it.
-        if not torch.equal(held, before[name]) and not torch.equal(held, before[name].to(tensor.device).cpu()):
+        if not equal(held, before[name]) and not equal(held, before[name].to(tensor.device).cpu()):
             seen.overwritten.setdefault(name, phase)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.api.op import Profile
-from conformance.judging.observation import Bench, Observation
+from conformance.judging.observation import Bench, Observation, equal
 from conformance.judging.variant import Replaced, Variant
 from conformance.oracle.compare import Error, compare
 from conformance.oracle.floor import Due, Exact, Key, evaluate
@@ -75,8 +75,11 @@ class ProfileTrial:
         return self.errors(self.first, self.problem)
 
     def errors(self, seen: Observation, problem: Problem) -> dict[Key, Error]:
-        """The error of each tensor that `seen` got as far as computing."""
+        """The error of each tensor that `seen` got as far as computing, unless it repeats the first run's."""
         if seen.misshapen or not seen.outputs:
+            return {}
+        repeated = set() if seen is self.first else self._repeated(seen, problem)
+        if repeated and repeated >= self.first_errors.keys():
             return {}
         if recover := problem.op.recover:
             due = self._oracle(problem.with_values(recover(problem.profile, seen)))
@@ -84,6 +87,8 @@ class ProfileTrial:
             due = self._due_for(problem)
         errors = {}
         for (kind, name), expected in due.items():
+            if (kind, name) in repeated:
+                continue
             if kind == "output":
                 got = seen.outputs[name]
                 errors[kind, name] = compare(got, expected, problem.precision.largest_output(got.dtype))
@@ -93,16 +98,32 @@ class ProfileTrial:
                 errors[kind, name] = compare(got, expected, problem.precision.largest_gradient(operand.dtype))
         return errors
 
+    def _repeated(self, seen: Observation, problem: Problem) -> set[Key]:
+        """The tensors that have the first run's values and floor, and so its error. Most runs have no others."""
+        if problem.operands is not self.problem.operands or problem.repeated_upstream:
+            return set()
+        first, scale = self.first, problem.loss_scale
+        found = {("output", name) for name, got in seen.outputs.items() if _same(got, first.outputs[name])}
+        if problem.op.recover and len(found) < len(seen.outputs):
+            return set()
+        if scale == 1 or not self._underflows:
+            both = [
+                (name, got, first.gradients[name]) for name, got in seen.gradients.items() if name in first.gradients
+            ]
+            found |= {("gradient", name) for name, got, before in both if _same(got, before, scale)}
+        return found
+
     def _due_for(self, problem: Problem) -> dict[Key, Due]:
         if self._due and problem is self.problem:
             return self._due
         # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
-        if self._due and problem.loss_scale != 1 and not self._underflows():
+        if self._due and problem.loss_scale != 1 and not self._underflows:
             return {
                 key: due.times(problem.loss_scale) if key[0] == "gradient" else due for key, due in self._due.items()
             }
         return self._oracle(problem)
 
+    @cached_property
     def _underflows(self) -> bool:
         in_fp16 = torch.float16 in self.problem.precision.working
         return in_fp16 and any(0 < each.abs().mean() < _NEARLY_SUBNORMAL for each in self.true_gradients)
@@ -136,6 +157,12 @@ class ProfileTrial:
             not_finite=NotFinite(elements=count, rest=float(f"{rest:.3g}")) if count else None,
             **rounded,
         )
+
+
+def _same(got: Tensor, before: Tensor, scale: float = 1) -> bool:
+    if got.dtype != before.dtype:
+        return False
+    return equal(got, before) if scale == 1 else equal(got.float() / scale, before.float())
 
 
 def label(key: Key) -> str:

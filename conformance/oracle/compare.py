@@ -53,8 +53,8 @@ def compare(got: Tensor, due: Due, largest: float) -> Error:
 
 
 def _measure(got: Tensor, due: Due, largest: float) -> Error:
-    got, truth, variance = got.double(), due.truth, due.variance
-    error, plain = got - truth, got - due.fp32
+    got, truth, variance, fp32 = got.double(), due.truth, due.variance, due.fp32.double()
+    error, plain = got - truth, got - fp32
     if not error.sum().isfinite():
         overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest
         excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
@@ -67,7 +67,7 @@ def _measure(got: Tensor, due: Due, largest: float) -> Error:
             return Error(math.inf, math.inf, math.inf, math.inf, example, limit=limit, not_finite=not_finite)
         error, plain = error.masked_fill(excused, 0), plain.masked_fill(excused, 0)
         variance = variance.masked_fill(excused, 0)
-    squared, mean_variance = error.square(), variance.mean().item()
+    squared, mean_variance = error.square_(), variance.mean().item()
     if not mean_variance > 0:  # every element is excused, or there is none
         return Error(0.0, 0.0, 0.0, 0.0, "")
     whole = math.sqrt(squared.mean().item() / mean_variance)
@@ -75,7 +75,8 @@ def _measure(got: Tensor, due: Due, largest: float) -> Error:
     row_variances = _row_means(variance, size).clamp(min=mean_variance)
     worst, row = (_row_means(squared, size) / row_variances).max(0)
     part = math.sqrt(worst.item())
-    norm, distance = due.fp32.double().nan_to_num(0, 0, 0).norm().item(), plain.norm().item()
+    norm, distance = _norm(fp32), _norm(plain)
+    norm = norm if math.isfinite(norm) else _norm(fp32.nan_to_num(0, 0, 0))
     relative = distance / norm if norm else math.inf if distance else 0.0
     fails = budget_used(whole, part) > 1
     example = _example(got, truth, squared / variance.clamp(min=mean_variance)) if fails else ""
@@ -84,8 +85,13 @@ def _measure(got: Tensor, due: Due, largest: float) -> Error:
         start = min(int(row) * size, got.numel() - size)
         limit, elements = PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size)
     return Error(
-        whole, part, relative, plain.abs().max().item(), example, whole * math.sqrt(mean_variance), limit, elements
+        whole, part, relative, plain.abs_().max().item(), example, whole * math.sqrt(mean_variance), limit, elements
     )
+
+
+def _norm(values: Tensor) -> float:
+    flat = values.flatten()
+    return math.sqrt(flat.dot(flat).item())
 
 
 def _row_size(values: Tensor) -> int:
@@ -95,8 +101,11 @@ def _row_size(values: Tensor) -> int:
 
 
 def _row_means(values: Tensor, size: int) -> Tensor:
+    """A last row that would be short reaches back into the one before."""
     flat = values.flatten()
-    return torch.cat([flat.unfold(0, size, size).mean(1), flat[-size:].mean(0, keepdim=True)])
+    rest = flat.numel() % size
+    means = flat[: flat.numel() - rest].view(-1, size) @ flat.new_full((size,), 1 / size)
+    return torch.cat([means, flat[-size:].mean(0, keepdim=True)]) if rest else means
 
 
 def _example(got: Tensor, truth: Tensor, badness: Tensor) -> str:

@@ -1,6 +1,7 @@
 """The reference's results, and the rounding floor around them. docs/oracle.md gives the formula."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -68,24 +69,28 @@ class Draw(Exact):
         value = value * self.scale
         for dtype in self.working:
             value = value.to(dtype)
-        return value.float() / self.scale  # autograd rounds the gradient through the same casts
+        return value.float().div_(self.scale)  # autograd rounds the gradient through the same casts
 
     def fp32(self, value: Tensor) -> Tensor:
         return self._shake(value, LEAST_JITTER)
 
     def operand(self, name: str, value: Tensor) -> Tensor:
-        """Autocast may round any operand of an op that it lowers, and any kernel may round its parameters."""
-        operand = self.problem.operands[name]
-        may_be_cast = operand.role == "parameter" or self.problem.precision.lowered is not None
         value = self.jitter(value)
-        return self(value) if may_be_cast and self.working != (operand.value.dtype,) else value
+        return self(value) if may_be_rounded(self.problem, name) else value
 
     def jitter(self, value: Tensor) -> Tensor:
         return self._shake(value, jitter_width(self.problem))
 
     def _shake(self, value: Tensor, roundoffs: float) -> Tensor:
         width = roundoffs * UNIT_ROUNDOFF
-        return value * (1 - width + 2 * width * torch.rand(value.shape, generator=self.generator))
+        return value * torch.rand(value.shape, generator=self.generator).mul_(2 * width).add_(1 - width)
+
+
+def may_be_rounded(problem: Problem, name: str) -> bool:
+    """Autocast may round any operand of an op that it lowers, and any kernel may round its parameters."""
+    operand, precision = problem.operands[name], problem.precision
+    may_be_cast = operand.role == "parameter" or precision.lowered is not None
+    return may_be_cast and precision.working != (operand.value.dtype,)
 
 
 def jitter_width(problem: Problem) -> float:
@@ -103,10 +108,12 @@ def compute_due(problem: Problem) -> dict[Key, Due]:
     due = {}
     for key, value in truth.items():
         finite = value.nan_to_num(0, 0, 0)
-        spacing = torch.stack([ulp(finite, dtype) for dtype in problem.precision.working]).amax(0)
-        scatter = sum((draw[key] - value).nan_to_num_(0, 0, 0).square_() for draw in draws) / DRAWS
+        spacing = functools.reduce(torch.maximum, (ulp(finite, dtype) for dtype in problem.precision.working))
         roundings = 1 if value.dim() else 3  # a mean rounds its sum, its count and their quotient
-        variance = scatter + roundings * spacing.square() / 12 + (relative * finite).square() / 3
+        variance = spacing.square_().mul_(roundings / 12).addcmul_(finite, finite, value=relative**2 / 3)
+        for draw in draws:
+            miss = draw[key].to(torch.float64, copy=True).sub_(value).nan_to_num_(0, 0, 0)
+            variance.addcmul_(miss, miss, value=1 / DRAWS)
         due[key] = Due(value, variance, fp32[key])
     return due
 

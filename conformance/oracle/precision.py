@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The spacing of `dtype` at each of the fp64 `values`, subnormals counted."""
     info = torch.finfo(dtype)
-    exponent_bits = values.abs().clamp_(min=info.smallest_normal).view(torch.int64) & 0x7FF0_0000_0000_0000
-    return exponent_bits.view(torch.float64) * info.eps
+    exponent_bits = values.abs().clamp_(min=info.smallest_normal).view(torch.int64).bitwise_and_(0x7FF0 << 48)
+    return exponent_bits.view(torch.float64).mul_(info.eps)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Precision:
         """The dtype that autocast casts this op's operands to, if it does."""
         return self.autocast if self.policy in ("lower", "promote") else None
 
-    @property
+    @cached_property
     def working(self) -> tuple[torch.dtype, ...]:
         """The coarsest dtypes in play. With both halves, bf16 limits the digits and fp16 the range."""
         halves = tuple(half for half in (torch.bfloat16, torch.float16) if half in (self.a, self.b, self.lowered))

@@ -34,7 +34,7 @@ class Problem:
         first_seed = derive_seed(seed, profile.name)
         own_seed = first_seed + RANK_STRIDE * rank
         operands = draw_operands(op, profile, own_seed)
-        if rank:
+        if rank and any(each.role in ("parameter", "buffer") for each in operands.values()):
             shared = draw_operands(op, profile, first_seed)
             operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
         dtypes = {"A": precision.a, "B": precision.b}
@@ -61,7 +61,16 @@ class Problem:
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
-        noise = _noise(self.seed + upstream_offset(output), tuple(shape))
+        if (key := (output, tuple(shape))) not in self._upstreams:
+            self._upstreams[key] = self._draw_upstream(*key)
+        return self._upstreams[key]
+
+    @cached_property
+    def _upstreams(self) -> dict[tuple[str, tuple[int, ...]], Tensor]:
+        return {}
+
+    def _draw_upstream(self, output: str, shape: tuple[int, ...]) -> Tensor:
+        noise = _noise(self.seed + upstream_offset(output), shape)
         # A scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored.
         gradient = noise + (self.profile.upstream_mean if shape else 1.5)
         if shape and self.repeated_upstream:
@@ -98,4 +107,6 @@ def _round(value: Tensor, dtype: torch.dtype, largest: float) -> Tensor:
     """Finite values stay finite, so that fp32's most negative number stands for that of any dtype."""
     if not value.is_floating_point():
         return value
+    if value.numel() and value.abs().max() <= largest:
+        return value.to(dtype)
     return torch.where(value.isinf(), value, value.clamp(-largest, largest)).to(dtype)

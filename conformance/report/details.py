@@ -1,6 +1,7 @@
 """What a cell opens to."""
 
 import base64
+import functools
 import gzip
 import json
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.report.table import Entry
-from conformance.results.model import CellResult, Measurement
+from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, Measurement
 
 _PLOTTED = {"forward": "", "backward": ".grad"}
 
@@ -43,8 +44,9 @@ def errors_by_tensor(cell: CellResult) -> dict[str, list[Measurement]]:
     return errors
 
 
-def worst_error(cell: CellResult) -> tuple[str, Measurement] | None:
-    named = ((tensor, each) for tensor, errors in errors_by_tensor(cell).items() for each in errors)
+@functools.cache
+def worst_error(entry: Entry) -> tuple[str, Measurement] | None:
+    named = ((tensor, each) for tensor, errors in errors_by_tensor(entry.cell).items() for each in errors)
     return max(named, key=lambda pair: pair[1].budget_used, default=None)
 
 
@@ -56,7 +58,7 @@ def packed(entries: Iterable[Entry]) -> str:
 
 def _figures(error: Measurement) -> list[object]:
     """Most of a page's bytes are these, so one that passes gets only what its bar shows."""
-    if error.whole is not None and error.budget_used <= 1:
+    if error.whole is not None and error.part is not None and error.whole <= WHOLE_LIMIT and error.part <= PART_LIMIT:
         return [error.profile, round(error.whole, 1)]
     return [error.profile, error.whole, error.part, error.relative]
 

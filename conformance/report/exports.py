@@ -77,7 +77,7 @@ def _csv_row(entry: Entry) -> Iterator[object]:
     yield cell.reason or (failures[0][1].message if failures else "")
     yield " ".join(known.reason for known in cell.known or ())
     yield cell.workaround.name if cell.workaround else ""
-    if worst := worst_error(cell):
+    if worst := worst_error(entry):
         tensor, error = worst
         yield from ("inf" if error.whole is None else error.whole, tensor, error.profile)
     else:

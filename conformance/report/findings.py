@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from conformance.matrix.schema import STOCK
 from conformance.report.diagnosis import explain, faults
@@ -130,6 +130,7 @@ class Finding:
         return "with or without autocast" if len(modes) == 3 else f"without autocast or under {halves}"
 
 
+@lru_cache(maxsize=1)
 def findings_of(table: Table) -> list[Finding]:
     """The unexpected ones first; then stock PyTorch's, device by device."""
     found: dict[object, Finding] = {}

@@ -28,7 +28,8 @@ def anonymous(text: str, folders: Iterable[str] = ()) -> str:
             text = re.sub(rf"{_PATH_START}{re.escape(root)}(?![\w.@+-])", roots[root][:1] or ".", text)
         text = _ABSOLUTE_PATH.sub("…/", text)
     for name, placeholder in _own_names().items():
-        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", placeholder, text)
+        if name in text:
+            text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", placeholder, text)
     return text
 
 

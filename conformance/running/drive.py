@@ -4,11 +4,13 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from conformance.errors import RankLostError, UsageError
+from conformance.matrix.cell import Cell
 from conformance.results.model import CellResult
 from conformance.results.privacy import anonymise
 from conformance.running import capacity
@@ -66,7 +68,7 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
         contextlib.redirect_stdout(chatter) if plan.settings.isolate else contextlib.nullcontext(),
     ):
         try:
-            status = pytest.main(arguments, plugins=[CellPlugin(plan, cluster), collected])
+            status = pytest.main(arguments, plugins=[CellPlugin(_sharing_references(plan), cluster), collected])
         except KeyboardInterrupt:
             status = pytest.ExitCode.INTERRUPTED
     if collected.failure:
@@ -76,6 +78,15 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
     for cell_id in list(collected.unheard):
         collected.lose(cell_id, f"pytest stopped before this cell:\n{chatter.getvalue()}")
     return False
+
+
+def _sharing_references(plan: Plan) -> Plan:
+    """An op's kernels take turns, dtype by dtype, so that they meet the references while those are still cached."""
+    turns: dict[tuple[str, str, str], list[Cell]] = {}
+    for cell in plan.cells:
+        # Elsewhere a worker is slow to start, and few stay warm.
+        turns.setdefault((cell.op, cell.device, cell.dtype if cell.device == "cpu" else ""), []).append(cell)
+    return replace(plan, cells=[cell for turn in turns.values() for cell in turn])
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
 """A warm group of ranks, and the supervision of one request to it."""
 
+import selectors
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +28,7 @@ from conformance.workers.remote import RemoteHandle
 SUITE_TIMEOUT = 1800.0  # for the suite's own share of a cell
 _START_TIMEOUT = 300.0
 _GRACE = 10.0  # how long the other ranks may stay in a kernel that one rank has raised in
-_LONGEST_WAIT = 0.5  # between looks at how much a kernel has printed
+_LONGEST_WAIT = 0.1  # between looks at what a kernel is doing, and how much it has printed
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ class Group:
         for agent, seat in seats:
             own = f"{name}-{seat.rank}"
             worker = RemoteHandle(agent, env, own) if agent else WorkerHandle(site.servers[env], site.scratch / own)
-            worker.send(Start(seat, device, rendezvous, str(worker.output), str(worker.stacks)))
+            files = (str(worker.output), str(worker.stacks), str(worker.signboard) if worker.signboard else None)
+            worker.send(Start(seat, device, rendezvous, *files))
             self.workers.append(worker)
         self._failed_start = Supervision(self.workers, _START_TIMEOUT, _START_TIMEOUT).finish().mishap
 
@@ -107,25 +108,36 @@ class Supervision:
         self.limits = {"kernel": kernel_timeout, "suite": suite_timeout}
         self.spent = {"kernel": 0.0, "suite": 0.0}
         self.grace_left = _GRACE
+        self.last_look = time.monotonic()
 
     def finish(self) -> Outcome:
-        while len(self.done) < len(self.workers) and self.outcome.mishap is None:
-            self.outcome.mishap = self._step()
+        with selectors.PollSelector() as ends:
+            for rank, worker in enumerate(self.workers):
+                for end in {worker.line, worker.exit_line}:
+                    ends.register(end, selectors.EVENT_READ, rank)
+            while len(self.done) < len(self.workers) and self.outcome.mishap is None:
+                self.outcome.mishap = self._step(ends)
         return self.outcome
 
-    def _step(self) -> Mishap | None:
+    def _step(self, ends: selectors.BaseSelector) -> Mishap | None:
+        ready = {(key.data, key.fileobj) for key, _ in ends.select(_LONGEST_WAIT)}
+        now = time.monotonic()
+        for rank in sorted({rank for rank, _ in ready}):
+            if mishap := self._hear(rank, (rank, self.workers[rank].line) in ready):
+                return mishap
+        return self._keep_time(now) if now >= self.last_look + _LONGEST_WAIT else None
+
+    def _keep_time(self, now: float) -> Mishap | None:
+        """Charge the time since the last look to whatever is running now."""
+        for worker in self.workers:
+            worker.limit_output()
+        self._read_stages()
         in_kernel = [rank for rank, stage in enumerate(self.stages) if stage.activity]
         troubled = [rank for rank, gather in self.gathered.items() if gather.trouble] if in_kernel else []
         clock = "kernel" if in_kernel else "suite"
-        left = min(self.limits[clock] - self.spent[clock], self.grace_left, _LONGEST_WAIT)
-        started = time.monotonic()
-        ready = wait({end for worker in self.workers for end in (worker.line, worker.exit_line)}, max(left, 0))
-        self.spent[clock] += time.monotonic() - started
-        self.grace_left -= time.monotonic() - started if troubled else 0
-        for rank, worker in enumerate(self.workers):
-            worker.limit_output()
-            if (worker.line in ready or worker.exit_line in ready) and (mishap := self._hear(rank)):
-                return mishap
+        self.spent[clock] += now - self.last_look
+        self.grace_left -= now - self.last_look if troubled else 0
+        self.last_look = now
         overdue = self.spent[clock] >= self.limits[clock]
         if troubled and (overdue or self.grace_left <= 0):
             message = f"{self.gathered[troubled[0]].trouble}; that left rank {in_kernel[0]} waiting"
@@ -137,12 +149,17 @@ class Supervision:
             )
         return None
 
-    def _hear(self, rank: int) -> Mishap | None:
+    def _read_stages(self) -> None:
+        self.stages = [worker.shown_stage() or stage for worker, stage in zip(self.workers, self.stages, strict=True)]
+
+    def _hear(self, rank: int, spoke: bool) -> Mishap | None:
         worker = self.workers[rank]
         try:
-            message = worker.line.recv() if worker.line.poll() else None
+            message = worker.line.recv() if spoke or worker.line.poll() else None
         except (EOFError, OSError):
             message = None
+        if message is None or isinstance(message, SuiteFault | DeviceLost):
+            self._read_stages()
         if message is None:
             return self._lost("crash", rank, worker.cause_of_death(), worker.last_words())
         if isinstance(message, SuiteFault):
@@ -180,7 +197,7 @@ class Supervision:
                 status, f"{who} {what}, in {stage.activity}", detail, rank, stage.profile, recipe=stage.recipe
             )
         # Memory that a kernel corrupts may bring the process down only after the kernel has returned.
-        if status == "crash" and self.spent["kernel"] and stage.profile:
+        if status == "crash" and stage.profile:
             return Mishap(status, f"{who} {what}, after the kernel returned", detail, rank, stage.profile)
         return Mishap("error", f"{who} {what}", detail, rank, stage.profile)
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Protocol
 
 from conformance.errors import UsageError
+from conformance.workers.messages import Stage
+from conformance.workers.signboard import Signboard
 
 _TAIL = 4000
 _MOST_OUTPUT = 2**24  # bytes
@@ -22,8 +24,11 @@ class Handle(Protocol):
     exit_line: Connection  # readable once the worker has ended
     output: Path
     stacks: Path
+    signboard: Path | None
 
     def send(self, message: object) -> None: ...
+
+    def shown_stage(self) -> Stage | None: ...
 
     def forget_output(self) -> None: ...
 
@@ -42,6 +47,8 @@ class WorkerHandle:
     def __init__(self, server: str, files: Path, far_end: Connection | None = None) -> None:
         """`far_end` is the worker's end of a line to a supervisor elsewhere."""
         self.output, self.stacks = files.with_suffix(".output"), files.with_suffix(".stacks")
+        self.signboard: Path | None = files.with_suffix(".stage")
+        self._signboard = Signboard.create(files.with_suffix(".stage"))
         self.line: Connection
         self.line, own_far_end = Pipe()
         far_end = far_end or own_far_end
@@ -58,6 +65,9 @@ class WorkerHandle:
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # its death shows on exit_line
             self.line.send(message)
+
+    def shown_stage(self) -> Stage | None:
+        return self._signboard.read()
 
     def forget_output(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -102,8 +112,9 @@ class WorkerHandle:
         """The fork server kills a worker whose supervisor hangs up."""
         self.exit_line.close()
         self.line.close()
-        self.output.unlink(missing_ok=True)
-        self.stacks.unlink(missing_ok=True)
+        self._signboard.close()
+        for file in filter(None, (self.output, self.stacks, self.signboard)):
+            file.unlink(missing_ok=True)
 
 
 def _tail(path: Path) -> str:

@@ -36,6 +36,7 @@ class Start:
     rendezvous: str | StoreAddress | None  # a file that the ranks share, or torchrun's store; None for a lone process
     output: str  # where its stdout and stderr go
     stacks: str  # where its stack goes on a fatal signal or on request
+    signboard: str | None  # where it shows its stage; without one, it sends each
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import contextlib
 from dataclasses import replace
+from pathlib import Path
 
 from conformance.errors import RankLostError
 from conformance.matrix.cell import Source
 from conformance.workers.cluster import Agent, Meeting, Member
 from conformance.workers.handle import WorkerHandle
 from conformance.workers.launcher import Env, Launcher
-from conformance.workers.messages import Ask, JudgeCell
+from conformance.workers.messages import Ask, JudgeCell, Stage
 
 _WATCH = 0.5  # seconds between looks at how much the workers have printed
 
@@ -18,6 +19,7 @@ class RemoteHandle:
         self._agent, self._name = agent, name
         self.line, (self.output, self.stacks, self._cache) = agent.spawn(env, name)
         self.exit_line = self.line  # which ends when the worker does
+        self.signboard: Path | None = None
 
     def send(self, message: object) -> None:
         if isinstance(message, JudgeCell):
@@ -27,6 +29,10 @@ class RemoteHandle:
             message = replace(message, arguments=tuple(arguments))
         with contextlib.suppress(OSError):
             self.line.send(message)
+
+    def shown_stage(self) -> Stage | None:
+        """It sends its stages."""
+        return None
 
     def forget_output(self) -> None:
         self._agent.call("forget_output", self._name)

@@ -100,8 +100,10 @@ def main(listener: int, scratch: str) -> NoReturn:
     lifetime.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
+        gc.disable()  # importing makes many objects and little garbage
         preload()
         gc.freeze()  # or the workers' collections would copy every page that torch's objects lie on
+        gc.enable()
         Server(socket.socket(fileno=listener)).serve()
     except Exception:
         traceback.print_exc()

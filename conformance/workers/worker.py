@@ -36,6 +36,7 @@ from conformance.workers.messages import (
     StoreAddress,
     SuiteFault,
 )
+from conformance.workers.signboard import Signboard
 
 Value = TypeVar("Value")
 _QUESTIONS: dict[str, Callable[..., object]] = {
@@ -52,11 +53,12 @@ _QUESTIONS: dict[str, Callable[..., object]] = {
 class SupervisedLink:
     """Gathers go through the supervisor, which still works when a kernel has wrecked the process group."""
 
-    def __init__(self, line: Connection, world_size: int) -> None:
-        self.line, self.world_size = line, world_size
+    def __init__(self, line: Connection, start: Start) -> None:
+        self.line, self.world_size = line, start.seat.world_size if start.rendezvous else 1
+        self._show: Callable[[Stage], None] = Signboard(Path(start.signboard)).show if start.signboard else line.send
 
     def enter(self, profile: str | None, activity: str | None, recipe: Mapping[str, Any] | None = None) -> None:
-        self.line.send(Stage(profile, activity, recipe))
+        self._show(Stage(profile, activity, recipe))
 
     def gather(self, value: Value, trouble: str | None) -> list[Value]:
         if self.world_size == 1:
@@ -67,7 +69,7 @@ class SupervisedLink:
 
 def serve(line: Connection) -> None:
     start: Start = line.recv()
-    link = SupervisedLink(line, start.seat.world_size if start.rendezvous else 1)
+    link = SupervisedLink(line, start)
     device, folder = device_named(start.device, start.seat), Path.cwd()
     watcher = provenance.FileWatcher(Path(start.output).parent)
     request: Start | Ask | JudgeCell = start
@@ -90,6 +92,7 @@ def serve(line: Connection) -> None:
             bad_input = isinstance(error, UsageError)
             line.send(SuiteFault(str(error) if bad_input else repr(error), traceback.format_exc(), bad_input))
         else:
+            link.enter(None, None)
             line.send(done)
         request = line.recv()
 
