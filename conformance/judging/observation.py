@@ -114,8 +114,8 @@ def snapshot(tensor: Tensor) -> Tensor:
 def equal(one: Tensor, other: Tensor) -> bool:
     """As torch.equal, which looks at one element at a time. Tensors that hold NaN may count as either."""
     if one.numel() > _FEW and (one.shape, one.dtype) == (other.shape, other.dtype):
-        bits = [each.flatten().contiguous().view(torch.uint8).numpy() for each in (one, other)]
-        if numpy.array_equal(*bits):
+        ones, others = (each.flatten().contiguous().view(torch.uint8).numpy() for each in (one, other))
+        if numpy.array_equal(ones, others):
             return True
     return torch.equal(one, other)
 
