@@ -73,6 +73,12 @@ def conformance(session: nox.Session) -> None:
 
 
 @nox.session
+def benchmark(session: nox.Session) -> None:
+    """Judge and time the matrix. Arguments after -- go to `conformance bench`."""
+    session.run(python(session), "-m", "conformance", "bench", *session.posargs)
+
+
+@nox.session
 def gate(session: nox.Session) -> None:
     """Compare two results files: nox -s gate -- BASE NEW"""
     session.run(python(session), "-m", "conformance", "gate", *session.posargs)

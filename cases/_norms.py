@@ -7,6 +7,11 @@ from conformance import Operand, Profile
 SIZES = {"rows": 37, "width": 96}
 OPTIONS = {"eps": 1e-5, "elementwise_affine": True, "dims": 1, "batch_dims": 1}
 DATA = {"mean": 0.0, "std": 1.0, "zero_rows": 0}
+BENCH_SIZES = {
+    "small": {"rows": 128, "width": 256},
+    "typical": {"rows": 1024, "width": 768},
+    "large": {"rows": 512, "width": 4096},
+}
 PROFILES = [
     Profile("typical"),
     Profile("batched", rows=7, batch_dims=2, rerun=True, finds="an input with more than two dimensions mishandled"),

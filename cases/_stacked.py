@@ -80,6 +80,11 @@ OPTIONS = {
     "packed": False,
     "initial_state": "none",
 }
+BENCH_SIZES = {
+    "small": {"batch": 8, "steps": 20, "features": 128, "hidden": 128},
+    "typical": {"batch": 16, "steps": 24, "features": 256, "hidden": 512},
+    "large": {"batch": 8, "steps": 16, "features": 1024, "hidden": 1024},
+}
 PROFILES = [
     Profile("typical"),
     Profile("state_a", initial_state="A", finds="the initial state ignored"),

@@ -55,6 +55,11 @@ OP = Op(
     sizes={"batch": 2, "heads": 3, "queries": 24, "keys": 24, "head_size": 16},
     options={"is_causal": False, "attn_mask": "none", "scale": None},
     data={"mean": 0.0, "std": 1.0, "masked_rows": 0, "fill": "-inf"},
+    bench_sizes={
+        "small": {"batch": 2, "heads": 4, "queries": 128, "keys": 128, "head_size": 64},
+        "typical": {"batch": 1, "heads": 12, "queries": 512, "keys": 512, "head_size": 64},
+        "large": {"batch": 1, "heads": 4, "queries": 1024, "keys": 1024, "head_size": 128, "is_causal": True},
+    },
     profiles=[
         Profile("typical"),
         Profile("causal", is_causal=True, rerun=True, finds="the causal mask misplaced"),

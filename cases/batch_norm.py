@@ -52,6 +52,11 @@ OP = Op(
     sizes={"batch": 37, "channels": 48, "length": 5},
     options={"eps": 1e-5, "momentum": 0.1, "affine": True, "track_running_stats": True, "training": True, "dims": 2},
     data={"mean": 0.0, "std": 1.0, "dead_channels": 0},
+    bench_sizes={
+        "small": {"batch": 64, "channels": 256},
+        "typical": {"batch": 16, "channels": 256, "length": 200, "dims": 3},
+        "large": {"batch": 8, "channels": 512, "length": 500, "dims": 3},
+    },
     profiles=[
         Profile("typical"),
         Profile("sequence", batch=7, channels=33, dims=3, rerun=True, finds="the length dimension mishandled"),

@@ -51,6 +51,11 @@ OP = Op(
     sizes={"rows": 37, "classes": 50},
     options={"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0, "weight": False, "dims": 2},
     data={"mean": 0.0, "std": 2.0, "margin": 0, "ignored": 0.0, "masked": 0.0},
+    bench_sizes={
+        "small": {"rows": 256, "classes": 1000},
+        "typical": {"rows": 32, "classes": 32000},
+        "large": {"rows": 16, "classes": 128256},
+    },
     profiles=[
         Profile("typical"),
         Profile("per_sample", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),

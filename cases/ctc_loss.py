@@ -78,6 +78,11 @@ OP = Op(
     sizes={"batch": 4, "frames": 16, "labels": 5, "classes": 6},
     options={"blank": 0, "reduction": "mean", "zero_infinity": False},
     data={"std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    bench_sizes={
+        "small": {"batch": 4, "frames": 100, "labels": 20, "classes": 29},
+        "typical": {"batch": 4, "frames": 400, "labels": 80, "classes": 29},
+        "large": {"batch": 4, "frames": 500, "labels": 100, "classes": 1024},
+    },
     profiles=[
         Profile("typical"),
         Profile("per_sample", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),

@@ -81,6 +81,11 @@ OP = Op(
     sizes={"rows": 67, "width": 131},
     options={"p": 0.3, "training": True},
     data={"scale": 1.0},
+    bench_sizes={
+        "small": {"rows": 128, "width": 256},
+        "typical": {"rows": 1024, "width": 768},
+        "large": {"rows": 512, "width": 4096},
+    },
     profiles=[
         Profile("typical"),
         Profile("even", p=0.5, rows=66000, width=4),

@@ -7,7 +7,7 @@ from torch import Tensor
 from conformance import DtypeRule, Op, Store
 
 from ._recurrent import DATA, POLICY, SIZES, sigmoid, tanh
-from ._stacked import OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
+from ._stacked import BENCH_SIZES, OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
 
 
 def gru_step(store: Store, from_input: Tensor, from_hidden: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -26,5 +26,6 @@ OP = Op(
     sizes=SIZES,
     options=OPTIONS,
     data=DATA,
+    bench_sizes=BENCH_SIZES,
     profiles=PROFILES,
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Operand, Profile, Store
 
-from ._norms import DATA, OPTIONS, PROFILES, SIZES, input_and_weight, shape
+from ._norms import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZES, input_and_weight, shape
 
 
 def inputs(p: Profile) -> dict[str, Operand]:
@@ -43,5 +43,6 @@ OP = Op(
     sizes=SIZES,
     options=OPTIONS | {"bias": True},
     data=DATA,
+    bench_sizes=BENCH_SIZES,
     profiles=[*PROFILES, Profile("no_bias", bias=False)],
 )

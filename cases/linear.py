@@ -33,6 +33,11 @@ OP = Op(
     sizes={"rows": 37, "in_features": 96, "out_features": 40},
     options={"bias": True, "batch_dims": 1},
     data={"mean": 0.0, "scale": 1.0},
+    bench_sizes={
+        "small": {"rows": 128, "in_features": 256, "out_features": 256},
+        "typical": {"rows": 256, "in_features": 768, "out_features": 3072},
+        "large": {"rows": 64, "in_features": 4096, "out_features": 4096},
+    },
     profiles=[
         Profile("typical"),
         Profile("batched", rows=7, batch_dims=2, rerun=True, finds="an input with more than two dimensions mishandled"),

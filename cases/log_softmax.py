@@ -24,6 +24,11 @@ OP = Op(
     sizes={"rows": 37, "width": 96},
     options={"dim": -1, "dims": 2},
     data={"mean": 0.0, "std": 2.0, "masked": 0.0},
+    bench_sizes={
+        "small": {"rows": 256, "width": 1000},
+        "typical": {"rows": 32, "width": 32000},
+        "large": {"rows": 16, "width": 128256},
+    },
     profiles=[
         Profile("typical"),
         Profile("first_dim", dim=0, finds="dim ignored"),

@@ -3,7 +3,7 @@
 from conformance import DtypeRule, Op
 
 from ._recurrent import DATA, POLICY, SIZES, lstm_step
-from ._stacked import OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
+from ._stacked import BENCH_SIZES, OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
 
 OP = Op(
     stock="torch.nn:LSTM",
@@ -15,5 +15,6 @@ OP = Op(
     sizes=SIZES,
     options=OPTIONS,
     data=DATA,
+    bench_sizes=BENCH_SIZES,
     profiles=PROFILES,
 )

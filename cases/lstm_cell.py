@@ -54,6 +54,11 @@ OP = Op(
     sizes=SIZES | {"steps": 1},
     options={"bias": True, "initial_state": "A"},
     data=DATA,
+    bench_sizes={
+        "small": {"batch": 16, "features": 128, "hidden": 128},
+        "typical": {"batch": 32, "features": 512, "hidden": 512},
+        "large": {"batch": 64, "features": 1024, "hidden": 1024},
+    },
     profiles=[
         Profile("typical"),
         Profile("no_state", initial_state="none"),

@@ -27,6 +27,11 @@ OP = Op(
     sizes={"rows": 37, "width": 29},
     options={"reduction": "mean"},
     data={"mean": 0.0, "gap": 1.0},
+    bench_sizes={
+        "small": {"rows": 256, "width": 80},
+        "typical": {"rows": 8000, "width": 80},
+        "large": {"rows": 128, "width": 16384},
+    },
     profiles=[
         Profile("typical"),
         Profile("per_element", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Profile, Store
 
-from ._norms import DATA, OPTIONS, PROFILES, SIZES, input_and_weight, shape
+from ._norms import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZES, input_and_weight, shape
 
 
 def reference(p: Profile, store: Store, input: Tensor, weight: Tensor | float = 1) -> Tensor:
@@ -30,5 +30,6 @@ OP = Op(
     sizes=SIZES,
     options=OPTIONS,
     data=DATA,
+    bench_sizes=BENCH_SIZES,
     profiles=PROFILES,
 )

@@ -66,6 +66,11 @@ OP = Op(
     sizes={"batch": 4, "frames": 12, "labels": 5, "classes": 11},
     options={"blank": 0, "reduction": "mean"},
     data={"mean": 0.0, "std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    bench_sizes={
+        "small": {"batch": 2, "frames": 50, "labels": 10, "classes": 128},
+        "typical": {"batch": 1, "frames": 100, "labels": 20, "classes": 512},
+        "large": {"batch": 1, "frames": 150, "labels": 30, "classes": 1024},
+    },
     profiles=[
         Profile("typical"),
         Profile("per_sample", reduction="none", rerun=True, finds="the upstream gradient read as a scalar"),

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     from conformance.api.protocols import Run, Trial
 
+BENCH_SIZES = ("small", "typical", "large")
+
 
 class Profile:
     """A named input aimed at one way of going wrong.
@@ -79,6 +81,7 @@ class Op:
     stock: str | None = None
     recover: Callable[[Profile, Run], Mapping[str, Tensor]] | None = None
     checks: Mapping[str, Callable[[Trial], Sequence[str] | None]] = field(default_factory=dict)
+    bench_sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.call_function is None and self.build_module is None:
@@ -91,3 +94,11 @@ class Op:
             for setting in profile.settings:
                 if setting not in declared:
                     raise ValueError(f"profile {profile.name!r}: {unknown('setting', setting, declared)}")
+        for size, settings in self.bench_sizes.items():
+            if size not in BENCH_SIZES:
+                raise ValueError(f"bench_sizes: {unknown('size', size, BENCH_SIZES)}")
+            for index, setting in enumerate(settings):
+                if setting not in declared:
+                    raise ValueError(f"bench_sizes[{size!r}]: {unknown('setting', setting, declared)}")
+                if index == 0 and setting not in self.sizes:
+                    raise ValueError(f"bench_sizes[{size!r}] must start with the size that counts the batch")

@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import conformance
+from conformance.api.op import BENCH_SIZES
 from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix import axes
 
@@ -43,33 +45,46 @@ def build_parser() -> Parser:
     run = commands.add_parser("run", help="run a matrix, and write its results and table")
     check = commands.add_parser("check", help="the same for one kernel, with no configuration")
     listing = commands.add_parser("list", help="show the cells of a matrix")
+    bench = commands.add_parser("bench", help="judge and time a matrix, or one kernel, at the sizes of real models")
     report = commands.add_parser("report", help="draw one table from results files")
     gate = commands.add_parser("gate", help="compare two results files, and exit 1 on a regression")
     accept = commands.add_parser("accept", help="add a run's unexpected failures to your known issues")
     init = commands.add_parser("init", help="write a matrix, a kernel wrapper and a CI workflow into this folder")
 
-    check.add_argument("op_name", metavar="OP", help="a built-in op such as layer_norm, or a case module")
-    check.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name")
-    check.add_argument("--supports", metavar="YAML", help="the kernel's limits, such as '{dtypes: [fp16, bf16]}'")
+    for command in (check, bench):
+        needed: dict[str, Any] = {"nargs": "?"} if command is bench else {}
+        command.add_argument(
+            "op_name", metavar="OP", help="a built-in op such as layer_norm, or a case module", **needed
+        )
+        command.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name", **needed)
+        command.add_argument("--supports", metavar="YAML", help="the kernel's limits, such as '{dtypes: [fp16, bf16]}'")
     report.add_argument("results", metavar="RESULTS", type=Path, nargs="+", help="results.json files, or their folders")
-    for command in (run, listing):
+    for command in (run, listing, bench):
         command.add_argument(
             "--matrix", metavar="FILE", type=Path, help="default: ./matrix.yaml, else the built-in one"
         )
-    for command in (run, check, report):
-        command.add_argument("--out", metavar="DIR", type=Path, default=DEFAULT_OUT, help="default: %(default)s")
-    for command in (run, check, listing):
+    for command, below in ((run, ""), (check, ""), (report, ""), (bench, "bench")):
+        command.add_argument(
+            "--out", metavar="DIR", type=Path, default=DEFAULT_OUT / below, help="default: %(default)s"
+        )
+    for command in (run, check, listing, bench):
         filters = command.add_argument_group("filters", "Each may be repeated or comma-separated.")
         for axis in FILTERS:
             filters.add_argument("--" + axis.replace("_", "-"), action="append")
-    for command in (run, check):
+    for command in (run, check, bench):
         command.add_argument(
-            "-n", dest="workers", metavar="N", type=_workers, help="cells at once (default: one per core, up to 8)"
+            "-n",
+            dest="workers",
+            metavar="N",
+            type=_workers,
+            help="cells judged at once (default: one per core, up to 8)",
         )
         command.add_argument("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
         command.add_argument(
             "--timeout", metavar="SECONDS", type=_seconds, help="a kernel's time in one cell (default: 300)"
         )
+        command.add_argument("--resume", action="store_true", help="reuse the verdicts in --out that still stand")
+    for command in (run, check):
         command.add_argument(
             "--no-isolate", action="store_true", help="run one-rank cells in this process, for a debugger"
         )
@@ -81,10 +96,9 @@ def build_parser() -> Parser:
             default=[],
             help=f"also check several ranks under: {', '.join(axes.ENGINES)}",
         )
-        command.add_argument("--resume", action="store_true", help="reuse the finished cells in --out that still stand")
-    for command in (run, check, listing):
+    for command in (run, check, listing, bench):
         command.add_argument("--shard", metavar="I/N", type=_shard, help="only the Ith of N parts, counted from 1")
-    for command in (run, check, gate):
+    for command in (run, check, gate, bench):
         command.add_argument(
             "--require",
             metavar="DEVICE",
@@ -94,11 +108,19 @@ def build_parser() -> Parser:
             help="fail unless it ran",
         )
     run.add_argument("--strict", action="store_true", help="exit 1 if one of your known issues is stale")
+    bench.add_argument(
+        "--size", type=_each(_size), action="extend", default=[], help=f"only these of: {', '.join(BENCH_SIZES)}"
+    )
+    bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
+    bench.set_defaults(no_isolate=False, no_advice=True, engine=[])
 
     gate.add_argument("base", metavar="BASE", type=Path, help="the results before the change, or their folder")
     gate.add_argument("new", metavar="NEW", type=Path, help="the results after it")
     gate.add_argument("--allow", metavar="FILE", type=Path, help="the changes that are intended")
     gate.add_argument("--spent", metavar="FILE", type=Path, help="BASE's allow file, whose entries no longer count")
+    gate.add_argument(
+        "--slowdown", metavar="FACTOR", type=_factor, help="fail on a benchmark slower by this (default: 1.15)"
+    )
     gate.add_argument("--markdown", metavar="FILE", type=Path, help="write a summary for a pull request")
     gate.add_argument("--junitxml", metavar="FILE", type=Path, help="write JUnit XML")
     accept.add_argument(
@@ -125,6 +147,25 @@ def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return comma_separated
+
+
+def _size(text: object) -> str:
+    if (word := str(text).strip().lower()) not in BENCH_SIZES:
+        raise ValueError(unknown("size", text, BENCH_SIZES))
+    return word
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 4096:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to 4096, got {text!r}")
+    return int(text)
+
+
+def _factor(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a factor above 1, such as 1.25, or inf, got {text!r}")
 
 
 def _workers(text: str) -> int | None:

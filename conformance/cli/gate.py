@@ -10,6 +10,7 @@ from conformance.errors import UsageError
 from conformance.gate import summary
 from conformance.gate.allow import apply_allow_file
 from conformance.gate.compare import compare
+from conformance.gate.speed import DEFAULT_SLOWDOWN
 from conformance.report.terminal import say
 from conformance.results.files import read_results, results_file, write_atomically
 
@@ -19,7 +20,8 @@ def execute(arguments: Namespace) -> int:
     for output in filter(None, (arguments.junitxml, arguments.markdown)):
         if output.resolve() in read:
             raise UsageError(f"{output} is one of the gate's inputs; write the summary to another file")
-    comparison = compare(read_results(arguments.base), read_results(arguments.new), arguments.require)
+    base, new = read_results(arguments.base), read_results(arguments.new)
+    comparison = compare(base, new, arguments.require, arguments.slowdown or DEFAULT_SLOWDOWN)
     if arguments.allow:
         apply_allow_file(comparison, arguments.allow, arguments.spent)
     console = Console()

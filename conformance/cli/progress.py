@@ -16,6 +16,7 @@ class ProgressBar:
         self._bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
         self._task = self._bar.add_task("loading torch", total=None)
         self._total = self._done = self._unexpected = 0
+        self._verb = ""
 
     def __enter__(self) -> "ProgressBar":
         if self._live:
@@ -26,14 +27,15 @@ class ProgressBar:
         if self._live:
             self._bar.stop()
 
-    def begin(self, total: int) -> None:
-        self._total = total
-        self._bar.update(self._task, description="judging", total=total)
+    def begin(self, total: int, verb: str = "judged") -> None:
+        self._total, self._verb = total, verb
+        self._done = self._unexpected = 0
+        self._bar.update(self._task, description=f"{verb} so far", total=total, completed=0)
 
     def count(self, result: CellResult) -> None:
         self._done += 1
         self._unexpected += result.unexpected
         done, total, status = self._done, self._total, f"{self._unexpected} unexpected failures"
-        self._bar.update(self._task, completed=done, description=status)
+        self._bar.update(self._task, completed=done, description=f"{self._verb}, {status}")
         if not self._live and done * 10 // total > (done - 1) * 10 // total:
-            print(f"[{'#' * (done * 20 // total):<20}] {done}/{total} cells, {status}", file=sys.stderr)
+            print(f"[{'#' * (done * 20 // total):<20}] {done}/{total} cells {self._verb}, {status}", file=sys.stderr)

@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -32,17 +31,24 @@ from conformance.running.recorder import Recorder
 from conformance.running.shards import take_shard
 from conformance.workers.cluster import Cluster, under_torchrun
 
+# Runs a plan's cells, and returns their results and whether it was interrupted.
+Work = Callable[[Plan, Namespace, ProgressBar, Cluster | None], tuple[Results, bool]]
+
 
 def execute(arguments: Namespace) -> int:
     if arguments.command == "check":
         matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
     else:
         matrix = load_matrix(arguments.matrix)
-    run = functools.partial(_run, matrix, arguments)
+    return run_matrix(matrix, arguments, _judge)
+
+
+def run_matrix(matrix: Matrix, arguments: Namespace, work: Work) -> int:
+    run = functools.partial(_run, matrix, arguments, work)
     return take_part(matrix, run, arguments.launcher) if under_torchrun() else run(None)
 
 
-def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
+def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | None) -> int:
     filters, out = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS}), arguments.out
     for device in arguments.require:
         if device not in select_axes(matrix, filters)[2]:
@@ -59,7 +65,7 @@ def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
         whole = make_plan(matrix, filters, settings, arguments.launcher, cluster.machines if cluster else 1)
         plan = take_shard(whole, *arguments.shard) if arguments.shard else whole
         require_writable(out)
-        results, interrupted = _run_cells(plan, arguments, progress, cluster)
+        results, interrupted = work(plan, arguments, progress, cluster)
 
     write_page(Table([gather_scripts(results, out)]), out / "index.html")
     console = Console()
@@ -70,7 +76,7 @@ def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
     remove_old_repros(out, keep={cell.repro for cell in results.cells if cell.repro})
     other_shards = list(set(whole.cells) - set(plan.cells) - set(whole.settled))
     # A narrowed run may leave out just the cells that a built-in entry is about.
-    everything = matrix.built_in and not any(getattr(filters, axis) for axis in FILTERS)
+    everything = matrix.built_in and not matrix.file.exclude and not any(getattr(filters, axis) for axis in FILTERS)
     judged = [issue for issue in plan.known_issues if not any(map(issue.entry.selects, other_shards))]
     stale = stale_issues([issue for issue in judged if everything or not issue.built_in], results.cells)
     _show_stale(console, stale)
@@ -81,16 +87,19 @@ def _run(matrix: Matrix, arguments: Namespace, cluster: Cluster | None) -> int:
     return int(strictly_stale or any(cell.unexpected for cell in results.cells))
 
 
-def _run_cells(
-    plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None
-) -> tuple[Results, bool]:
-    out: Path = arguments.out
-    journal = Journal(plan, out)
+def open_journal(plan: Plan, arguments: Namespace) -> tuple[Journal, list[CellResult]]:
+    """With the results that --resume reuses."""
+    journal = Journal(plan, arguments.out)
     reused, causes = journal.reusable() if arguments.resume else ([], [])
     if arguments.resume:
         print("; ".join([f"Resuming with {len(reused)} finished cells", *causes]), file=sys.stderr)
     journal.start()
-    with Recorder(plan, out, reused) as recorder:
+    return journal, reused
+
+
+def _judge(plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None) -> tuple[Results, bool]:
+    journal, reused = open_journal(plan, arguments)
+    with Recorder(plan, arguments.out, reused) as recorder:
 
         def record(result: CellResult) -> None:
             journal.add(result)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -48,6 +48,17 @@ class Accelerator(Device):
 
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self._index)
+
+    @contextlib.contextmanager
+    def watch_memory(self, report: Callable[[int], None]) -> Iterator[None]:
+        module = torch.get_device_module(self.kind)
+        if not hasattr(module, "reset_peak_memory_stats"):
+            yield
+            return
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        yield
+        report(module.max_memory_allocated() - before)
 
     def lasting_error(self) -> str | None:
         try:

@@ -1,8 +1,10 @@
 """The CPU, and the base of the other devices."""
 
 import random
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import accumulate
+from typing import Any
 
 import numpy
 import torch
@@ -42,6 +44,15 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for queued work, so that its errors are charged to the call that queued it."""
+
+    @contextmanager
+    def watch_memory(self, report: Callable[[int], None]) -> Iterator[None]:
+        """Report the most bytes that the tensors made inside held at once, if the device tells."""
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            yield
+        assert profile.kineto_results is not None
+        events: list[Any] = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        report(max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0)))
 
     def lasting_error(self) -> str | None:
         """After an exception: the error that every later call in this process would get, if there is one."""

@@ -1,9 +1,11 @@
 """XLA. One process drives all the devices of a world size, through SPMD: gloo leaves XLA tensors unreduced."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,6 +39,10 @@ class Xla(Device):
 
     def synchronize(self) -> None:
         self._module().sync(wait=True)
+
+    @contextlib.contextmanager
+    def watch_memory(self, report: Callable[[int], None]) -> Iterator[None]:
+        yield  # its runtimes have no peak that can be reset
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

@@ -5,7 +5,9 @@ from typing import Literal
 
 from conformance.results.model import CellResult, Results
 
-Regression = Literal["regressed", "new_failure", "fails_differently", "dtype_changed", "error_grew", "coverage_lost"]
+Regression = Literal[
+    "regressed", "new_failure", "fails_differently", "dtype_changed", "error_grew", "coverage_lost", "slower"
+]
 Kind = Regression | Literal["not_judged", "fixed", "improved", "added", "not_compared"]
 
 HEADINGS: dict[Kind, str] = {
@@ -15,6 +17,7 @@ HEADINGS: dict[Kind, str] = {
     "dtype_changed": "A dtype changed",
     "error_grew": "An error grew",
     "coverage_lost": "Tested before, and not now",
+    "slower": "Slower",
     "not_judged": "The suite could not judge it",
     "fixed": "Fixed",
     "improved": "Fails in fewer ways",

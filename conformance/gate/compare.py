@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from conformance.errors import UsageError
 from conformance.gate.changes import Change, Comparison, Kind
 from conformance.gate.growth import grown_errors, only_noise
+from conformance.gate.speed import DEFAULT_SLOWDOWN, compare_speed
 from conformance.report.diagnosis import explain, gist
 from conformance.results.merge import differences
 from conformance.results.model import CellResult, Failure, Results
@@ -28,7 +29,9 @@ class Shared:
         return all(name is None or names is None or name in names for name, names in pairs)
 
 
-def compare(base: Results, new: Results, required: Sequence[str] = ()) -> Comparison:
+def compare(
+    base: Results, new: Results, required: Sequence[str] = (), slowdown: float = DEFAULT_SLOWDOWN
+) -> Comparison:
     if base.seed != new.seed:
         raise UsageError(f"BASE has seed {base.seed} and NEW has seed {new.seed}; run both with the same --seed")
     if base.shard and not (new.shard and (new.shard.index, new.shard.count) == (base.shard.index, base.shard.count)):
@@ -41,6 +44,7 @@ def compare(base: Results, new: Results, required: Sequence[str] = ()) -> Compar
         for name in after | before
         for finding in _findings(before.get(name), after.get(name), shared[(after.get(name) or before[name]).op])
     ]
+    slower, speed_notes = compare_speed(base, new, slowdown)
     objections = [] if new.complete else ["NEW is incomplete: its run stopped early. Finish it with --resume."]
     objections += [
         f"--require {device}: no {device} cell ran in NEW."
@@ -49,7 +53,7 @@ def compare(base: Results, new: Results, required: Sequence[str] = ()) -> Compar
     ]
     if not any(cell.ran for cell in new.cells):
         objections.append("Nothing was tested: no cell ran in NEW.")
-    return Comparison(base, new, changes, objections, list(_notes(base, new)))
+    return Comparison(base, new, changes + slower, objections, [*_notes(base, new), *speed_notes])
 
 
 def _notes(base: Results, new: Results) -> Iterator[str]:

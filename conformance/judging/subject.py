@@ -42,11 +42,12 @@ class Subject(nn.Module):
         if self.module is None:
             assert op.call_function is not None
             parameters = dict(zip(self.problem.named("parameter"), self.owned, strict=True))  # FSDP swaps them
-            return op.call_function(self._remedied(kernel), profile, **inputs, **self.held | parameters)
-        module = self._remedied(self.module)
+            return op.call_function(self.reach(kernel), profile, **inputs, **self.held | parameters)
+        module = self.reach(self.module)
         return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
 
-    def _remedied(self, kernel: Any) -> Any:
+    def reach(self, kernel: Any) -> Any:
+        """What the op calls in the kernel's place."""
         return functools.partial(_compile(self.remedy), kernel) if self.remedy else kernel
 
     def _build(self, module: object, device: torch.device) -> None:

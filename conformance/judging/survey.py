@@ -40,6 +40,7 @@ def summarise_op(source: Source) -> OpSummary:
         checks=tuple(checks.for_op(op)),
         sizes=tuple(op.sizes),
         options=tuple(op.options),
+        bench_sizes=tuple(op.bench_sizes) or ("typical",),
     )
 
 

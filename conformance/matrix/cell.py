@@ -48,6 +48,7 @@ class OpSummary:
     checks: tuple[str, ...]
     sizes: tuple[str, ...]
     options: tuple[str, ...]
+    bench_sizes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from conformance.report import details, diagnosis, escape, terminal
+from conformance.report import details, diagnosis, escape, scatter, speed, terminal
 from conformance.report.findings import Finding, faultless, findings_of
 from conformance.report.grid import count
 from conformance.report.table import Entry, Table
@@ -19,6 +19,7 @@ _KERNELS_PER_BLOCK = 32  # the browser lays out only the blocks that are in view
 def write_page(table: Table, path: Path) -> None:
     templates = templates_of("conformance.report", html=True)
     templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
+    templates.globals.update(speed=speed, scatter=scatter)
     templates.tests["web_address"] = escape.is_web_address
     templates.filters["fragment"] = lambda anchor: quote(anchor, safe="+@", errors="backslashreplace")
     findings = findings_of(table)
@@ -27,6 +28,7 @@ def write_page(table: Table, path: Path) -> None:
         table=table,
         findings=findings,
         faultless=faultless(table),
+        boards=speed.boards_of(table),
         topics=topics,
         facts={"messages": messages, "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT}, "columns": table.columns},
         kernels_per_block=_KERNELS_PER_BLOCK,

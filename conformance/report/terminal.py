@@ -10,7 +10,7 @@ from rich.text import Text
 from tabulate import tabulate
 
 from conformance.matrix.catalog import built_in_names
-from conformance.report import escape
+from conformance.report import escape, speed
 from conformance.report.diagnosis import diagnose, group_alike
 from conformance.report.grid import Grid, count, grids, legend, mark
 from conformance.results.model import CellResult, Environment, Results
@@ -47,6 +47,10 @@ def show_results(console: Console, results: Results, out: Path | None) -> None:
     if shown:
         say(console, "Columns: dtype, then autocast. A dot means that there is no such cell.", "dim")
     say(console, "   ".join(f"{text} = {meaning}" for text, meaning in legend(shown).items()) + "\n", "dim")
+    for title, table_text, left_out in speed.as_text(results):
+        say(console, title, "bold")
+        say(console, table_text)
+        say(console, "".join(f"{line}\n" for line in left_out), "dim")
     for first, *rest in group_alike([cell for cell in results.cells if cell.unexpected or cell.status == "error"]):
         heading, _, body = diagnose(first, out).partition("\n")
         say(console, heading, "bold red")

@@ -57,7 +57,9 @@ def _join(files: Mapping[str, Results]) -> Results:
             earlier_name, earlier = cells.setdefault(cell.id, (name, cell))
             if earlier.status == "not_run":
                 cells[cell.id] = name, cell
-            elif cell.status != "not_run" and _verdict(cell) != _verdict(earlier):
+            elif _verdict(cell) == _verdict(earlier):
+                cells[cell.id] = earlier_name, _with_both(earlier, cell)
+            elif cell.status != "not_run":
                 raise UsageError(
                     f"conflicting results: {cell.id} is {_verdict(earlier)} in {earlier_name} and {_verdict(cell)} in "
                     f"{name}, with the same environment and seed; report them separately"
@@ -73,6 +75,17 @@ def _join(files: Mapping[str, Results]) -> Results:
             "cells": joined,
         }
     )
+
+
+def _with_both(earlier: CellResult, later: CellResult) -> CellResult:
+    """`run` finds workarounds, and `bench` timings."""
+    if not (earlier.timings or later.timings):
+        return earlier
+    timings = {(each.size, each.phase, each.threads): each for each in (*earlier.timings, *later.timings)}
+    timed = {f"{size} {phase}" for size, phase, _ in timings}
+    untimed = {name: reason for name, reason in (earlier.untimed | later.untimed).items() if name not in timed}
+    advised = earlier if earlier.repro or earlier.workaround else later
+    return advised.model_copy(update={"timings": list(timings.values()), "untimed": untimed})
 
 
 def _verdict(cell: CellResult) -> str:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.json_schema import SkipJsonSchema
 
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
+Phase = Literal["forward", "forward+backward", "step"]
 FAILING = ("fail", "crash", "timeout")
 
 # How many times the floor an error may be, over a whole tensor and in its worst row.
@@ -98,6 +99,30 @@ class Workaround(Record):
     code: str
 
 
+class Footprint(Record):
+    """A figure is null where the device does not tell, or the phase has none."""
+
+    peak_bytes: NonNegativeInt | None
+    saved_bytes: NonNegativeInt | None
+
+
+class Timing(Record):
+    """Seconds are those of one call."""
+
+    size: str
+    phase: str
+    sizes: dict[str, int]
+    threads: PositiveInt
+    median: PositiveFloat
+    iqr: NonNegativeFloat
+    speedup: PositiveFloat
+    control: str
+    seconds: list[PositiveFloat] = Field(min_length=2)  # by round
+    control_seconds: list[PositiveFloat] = Field(min_length=2)
+    memory: Footprint
+    control_memory: Footprint
+
+
 class CellResult(Record):
     id: str
     op: str
@@ -117,6 +142,8 @@ class CellResult(Record):
     known: list[KnownAs] | None = None
     workaround: Workaround | None = None
     repro: str | None = None
+    timings: list[Timing] = []
+    untimed: dict[str, str] = {}  # why a size and phase has no timing
     # The files that the verdict rests on, with their signatures. Their paths are not for publishing.
     sources: SkipJsonSchema[dict[str, str]] = Field(default_factory=dict, exclude=True)
 

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from unittest import mock
 
@@ -54,23 +54,13 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
     if not plan.cells:
         return False
     workers = 0 if cluster else capacity.workers(plan, workers)
-    empty = plan.scratch / "pytest"
-    empty.mkdir()
-    (empty / "pytest.ini").touch()
-    arguments = [str(empty), "-c", str(empty / "pytest.ini"), "--noconftest", "--assert=plain", "--capture=no"]
-    arguments += ["-p", "conformance.plugin", "-p", "no:cacheprovider", "--basetemp", str(plan.scratch / "temp")]
+    arguments = [str(plan.scratch / "pytest"), "-p", "conformance.plugin"]
     if plan.settings.isolate and workers:
         arguments += ["-p", "xdist.plugin", "-n", str(workers), "--dist", "worksteal"]
 
     collected, chatter = Collected(plan, on_result), io.StringIO()
-    with (
-        _own_configuration(),
-        contextlib.redirect_stdout(chatter) if plan.settings.isolate else contextlib.nullcontext(),
-    ):
-        try:
-            status = pytest.main(arguments, plugins=[CellPlugin(_sharing_references(plan), cluster), collected])
-        except KeyboardInterrupt:
-            status = pytest.ExitCode.INTERRUPTED
+    with contextlib.redirect_stdout(chatter) if plan.settings.isolate else contextlib.nullcontext():
+        status = isolated_pytest(plan, arguments, [CellPlugin(_sharing_references(plan), cluster), collected])
     if collected.failure:
         raise collected.failure
     if status == pytest.ExitCode.INTERRUPTED:
@@ -89,7 +79,13 @@ def _sharing_references(plan: Plan) -> Plan:
     return replace(plan, cells=[cell for turn in turns.values() for cell in turn])
 
 
-@contextlib.contextmanager
-def _own_configuration() -> Iterator[None]:
+def isolated_pytest(plan: Plan, arguments: Sequence[str], plugins: Sequence[object]) -> int:
+    (empty := plan.scratch / "pytest").mkdir(exist_ok=True)
+    (empty / "pytest.ini").touch()
+    own = ["-c", str(empty / "pytest.ini"), "--noconftest", "--assert=plain", "--capture=no"]
+    own += ["-p", "no:cacheprovider", "--basetemp", str(plan.scratch / "temp")]
     with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS=""):
-        yield
+        try:
+            return pytest.main([*arguments, *own], plugins=plugins)
+        except KeyboardInterrupt:
+            return pytest.ExitCode.INTERRUPTED

@@ -42,6 +42,7 @@ class Plan:
     matrix_digest: str
     installation: str  # a digest
     rooms: dict[str, int]  # how many processes fit on each device that sets a limit
+    bench_sizes: dict[str, tuple[str, ...]]  # by op
     shard: Shard | None = None
 
     def kernel_of(self, cell: Cell) -> Kernel:
@@ -91,4 +92,5 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         matrix_digest=matrix.digest,
         installation=surveyor.ask("environment", "installation"),
         rooms=available.rooms,
+        bench_sizes={name: op.bench_sizes for name, op in ops.items()},
     )

@@ -26,17 +26,15 @@ from conformance.workers.pool import Pool
 class Runner:
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
         self.plan = plan
-        self._cache = plan.scratch / "references"
         self._pool = Pool(Site(plan.servers, plan.scratch, cluster), plan.settings.timeout, warm_groups(plan))
 
     def run(self, cell: Cell) -> CellResult:
         if cell in self.plan.settled:
             return result_of(cell, *self.plan.settled[cell])
-        started, kernel, settings = time.monotonic(), self.plan.kernel_of(cell), self.plan.settings
-        job = JudgeCell(cell, self.plan.ops[cell.op], kernel, settings.seed, str(self._cache), settings.engines)
+        started, job, settings = time.monotonic(), job_for(self.plan, cell), self.plan.settings
         in_process = not settings.isolate and cell.world_size == 1
         outcome = _judge_here(job) if in_process else self._pool.request(job, job)
-        result = decide(cell, kernel, outcome)
+        result = decide(cell, job.kernel, outcome)
         result.sources = {} if outcome.mishap else outcome.files
         mark_known(result, self.plan.known_issues)
         anonymise(result, [job.op.folder])
@@ -82,6 +80,11 @@ class Runner:
                 if verdict.status == "timeout":
                     break
         return None
+
+
+def job_for(plan: Plan, cell: Cell) -> JudgeCell:
+    cache, settings = str(plan.scratch / "references"), plan.settings
+    return JudgeCell(cell, plan.ops[cell.op], plan.kernel_of(cell), settings.seed, cache, settings.engines)
 
 
 def _judge_here(job: JudgeCell) -> Outcome:

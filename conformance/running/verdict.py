@@ -35,7 +35,9 @@ def decide(cell: Cell, kernel: Kernel, outcome: Outcome) -> CellResult:
         *(f"profile {name} ({message})" for name, message in refusals.items()),
     ]
     if mishap:
-        _record_mishap(result, mishap)
+        # A check that did not see every profile has not passed.
+        result.checks = {name: check for name, check in result.checks.items() if check.failures}
+        add_mishap(result, mishap)
     elif any(result.failures()):
         result.status = "fail"
         _drop_unfounded_hints(result)
@@ -77,10 +79,8 @@ def _add_failure(result: CellResult, name: str, failure: Failure) -> None:
     check.failures.append(failure)
 
 
-def _record_mishap(result: CellResult, mishap: Mishap) -> None:
+def add_mishap(result: CellResult, mishap: Mishap) -> None:
     result.status, result.reason = mishap.status, mishap.message
-    # A check that did not see every profile has not passed.
-    result.checks = {name: check for name, check in result.checks.items() if check.failures}
     failure = Failure(
         message=mishap.message,
         profile=mishap.profile,

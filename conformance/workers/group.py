@@ -16,6 +16,7 @@ from conformance.workers.messages import (
     DeviceLost,
     Done,
     Gather,
+    GaveUp,
     ProfileReport,
     Seat,
     Stage,
@@ -166,6 +167,8 @@ class Supervision:
             return Mishap("error", message.message, message.detail, rank, self.stages[rank].profile, message.bad_input)
         if isinstance(message, DeviceLost):
             return self._lost("crash", rank, f"left its device unusable ({message.message})", message.detail)
+        if isinstance(message, GaveUp):
+            return Mishap("fail" if message.kernels_fault else "error", message.message, message.detail, rank, None)
         if isinstance(message, Stage):
             self.stages[rank] = message
         elif isinstance(message, ProfileReport):

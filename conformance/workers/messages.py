@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from conformance.matrix.cell import Cell, Kernel, Source
-from conformance.results.model import CheckResult, ProfileResult
+from conformance.results.model import CheckResult, Footprint, Phase, ProfileResult
 
 Value = TypeVar("Value")
 
@@ -57,6 +57,47 @@ class JudgeCell:
     engines: tuple[str, ...] = ()
     remedy: str | None = None  # a workaround's code; the job then stops at its first failure
     first_profile: str | None = None  # the one to start with
+
+
+@dataclass(frozen=True)
+class Heat:
+    """One timing of one cell."""
+
+    job: JudgeCell
+    size: str
+    phase: Phase
+    threads: int
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    heat: Heat
+    slowdown: float | None  # against the control at a smaller size, if this size may be left out as too slow
+
+
+@dataclass(frozen=True)
+class Ready:
+    sizes: dict[str, int]
+    control: str
+    round_seconds: float
+    memory: Footprint
+    control_memory: Footprint
+
+
+@dataclass(frozen=True)
+class Round:
+    """Time what was warmed up last."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """Something raised while it was being timed."""
+
+    message: str
+    detail: str
+    kernels_fault: bool
 
 
 @dataclass(frozen=True)

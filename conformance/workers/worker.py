@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from conformance.benchmarking.contest import Contest, GiveUpError
 from conformance.devices import device_named
 from conformance.devices.cpu import Device
 from conformance.errors import UsageError
@@ -31,10 +32,12 @@ from conformance.workers.messages import (
     Done,
     Gather,
     JudgeCell,
+    Round,
     Stage,
     Start,
     StoreAddress,
     SuiteFault,
+    WarmUp,
 )
 from conformance.workers.signboard import Signboard
 
@@ -72,7 +75,8 @@ def serve(line: Connection) -> None:
     link = SupervisedLink(line, start)
     device, folder = device_named(start.device, start.seat), Path.cwd()
     watcher = provenance.FileWatcher(Path(start.output).parent)
-    request: Start | Ask | JudgeCell = start
+    contest = Contest(device, link)
+    request: Start | Ask | JudgeCell | WarmUp | Round = start
     while True:
         done = Done()
         try:
@@ -82,12 +86,18 @@ def serve(line: Connection) -> None:
                 _start(request, device)
             elif isinstance(request, Ask):
                 done = Done(_QUESTIONS[request.question](*request.arguments))
+            elif isinstance(request, WarmUp):
+                done = Done(contest.warm_up(request))
+            elif isinstance(request, Round):
+                done = Done(contest.round(request))
             else:
                 for report in judge_cell(request, device, link):
                     line.send(report)
                 done = Done(files=watcher.files(), bloated=memory.is_bloated())
         except DeviceLostError as error:
             line.send(DeviceLost(*error.args))
+        except GiveUpError as error:
+            line.send(*error.args)
         except Exception as error:
             bad_input = isinstance(error, UsageError)
             line.send(SuiteFault(str(error) if bad_input else repr(error), traceback.format_exc(), bad_input))

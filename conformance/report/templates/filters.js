@@ -36,6 +36,7 @@ function applyFilters() {
   const columnTexts = facts.columns.map(([dtype, mode]) => ` ${dtype} ${mode === "off" ? mode : `autocast ${mode}`}`);
   const tally = new Map();
   const relevant = new Set();
+  const matched = new Set();
   for (const { element, axes, text } of rows) {
     let any = false;
     if (Object.entries(axes).every(([axis, value]) => !wanted[axis] || wanted[axis] === value)) {
@@ -48,6 +49,7 @@ function applyFilters() {
         link.classList.toggle("faded", !match);
         if (!match) return;
         any = true;
+        if (speedView) matched.add(link.getAttribute("href"));
         tally.set(link.classList[1], (tally.get(link.classList[1]) ?? 0) + 1);
         const messages = topics.filter((topic) => topic[0] === "m");
         for (const topic of topics) if (matches(ownText, [topic, ...messages])) relevant.add(topic);
@@ -62,6 +64,7 @@ function applyFilters() {
   const filtered = Object.keys(wanted).length > 0;
   document.getElementById("no-findings").hidden = !tally.size || findings.some((finding) => !finding.hidden);
   document.getElementById("faultless")?.toggleAttribute("hidden", filtered);
+  if (speedView) showTimings(matched);
   showAnswer(tally, filtered);
   return wanted;
 }

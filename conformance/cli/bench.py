@@ -1,0 +1,73 @@
+"""`conformance bench`."""
+
+import contextlib
+from argparse import Namespace
+from dataclasses import replace
+
+from conformance.benchmarking.session import time_cells
+from conformance.benchmarking.timer import Timer
+from conformance.cli.progress import ProgressBar
+from conformance.cli.run import open_journal, run_matrix
+from conformance.errors import UsageError
+from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
+from conformance.matrix.schema import Selector
+from conformance.results.model import CellResult, Results
+from conformance.running.drive import drive
+from conformance.running.plan import Plan
+from conformance.running.recorder import Recorder
+from conformance.workers.cluster import Cluster
+
+# Without these, what is left is each dtype alone, autocast over fp32, and bf16 activations under bf16 autocast.
+_UNUSUAL = [
+    Selector(dtype=["fp16+fp32"]),
+    Selector(dtype=["fp16", "bf16"], autocast=["fp16", "bf16"]),
+    Selector(dtype=["bf16+fp32"], autocast=["off", "fp16"]),
+]
+
+
+def execute(arguments: Namespace) -> int:
+    matrix = _matrix(arguments)
+    if matrix.built_in and not (arguments.dtype or arguments.autocast):
+        matrix = replace(matrix, file=matrix.file.model_copy(update={"exclude": _UNUSUAL}))
+    return run_matrix(matrix, arguments, _judge_and_time)
+
+
+def _matrix(arguments: Namespace) -> Matrix:
+    if arguments.op_name is None:
+        if arguments.supports:
+            raise UsageError("--supports describes the kernel of `bench OP TARGET`; in a matrix, use `supports`")
+        return load_matrix(arguments.matrix)
+    if arguments.target is None:
+        raise UsageError(f"give a kernel after the op, or write --op {arguments.op_name} for the matrix's kernels")
+    if arguments.matrix:
+        raise UsageError("give either OP TARGET or --matrix")
+    return single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
+
+
+def _judge_and_time(
+    plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None
+) -> tuple[Results, bool]:
+    offered = {size for sizes in plan.bench_sizes.values() for size in sizes}
+    if missing := [size for size in arguments.size if size not in offered]:
+        raise UsageError(f"--size {missing[0]}: no selected op has that size in its bench_sizes")
+    journal, reused = open_journal(plan, arguments)
+    verdicts = {result.id: result for result in reused}
+
+    def judged(result: CellResult) -> None:
+        journal.add(result)
+        verdicts[result.id] = result
+        progress.count(result)
+
+    def timed(result: CellResult) -> None:
+        recorder.add(result)
+        progress.count(result)
+
+    with Recorder(plan, arguments.out, []) as recorder:
+        remaining = [cell for cell in plan.cells if cell.id in recorder.waiting - verdicts.keys()]
+        progress.begin(len(remaining))
+        interrupted = drive(replace(plan, cells=remaining, settled={}), arguments.workers, judged, cluster)
+        if not interrupted:
+            progress.begin(len(verdicts), "timed")
+            with contextlib.closing(Timer(plan, arguments.size, arguments.threads, cluster)) as timer:
+                interrupted = time_cells(plan, timer, verdicts, timed, arguments.out)
+    return recorder.results, interrupted
