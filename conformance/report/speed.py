@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from textwrap import shorten
 
 from tabulate import tabulate
 
@@ -159,7 +160,7 @@ def as_text(results: Results) -> Iterator[tuple[str, str, list[str]]]:
         ]
         below = [f"{race.size}: {race.shape}; threads {race.threads}" for race in board.races]
         below += [
-            f"Not timed at {race.size}, {each.entry.cell.kernel} in {each.setting}: {each.untimed.partition(chr(10))[0]}"
+            f"Not timed at {race.size}, {each.entry.cell.kernel} in {each.setting}: {shorten(each.untimed, 160)}"
             for race in board.races
             for each in race.entrants
             if each.untimed
