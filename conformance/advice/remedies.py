@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from conformance.advice.facts import Facts
 from conformance.results.model import CellResult, Workaround
@@ -24,48 +25,85 @@ return result"""
 _INPUT_DTYPE = "args[0].data.dtype"  # .data, since the input may be a PackedSequence
 
 
-def remedies(cell: CellResult, facts: Facts) -> Iterator[Workaround]:
-    """Those that could bear on how `cell` failed."""
-    failed, device = {name for name, _ in cell.failures()}, repr(cell.device)
+@dataclass(frozen=True, kw_only=True)
+class Trouble:
+    """What failed, and in which setting."""
+
+    failed: set[str]  # checks
+    device: str
+    autocast: bool
+    half: bool
+    mixed: bool
+    is_module: bool
+    is_loss: bool
+    is_attention: bool
+    has_parameters: bool
+    has_buffers: bool
+
+    @classmethod
+    def of(cls, cell: CellResult, facts: Facts) -> "Trouble":
+        return cls(
+            failed={name for name, _ in cell.failures()},
+            device=cell.device,
+            autocast=bool(facts.autocast),
+            half=cell.dtype != "fp32",
+            mixed="+" in cell.dtype,
+            is_module=facts.is_module,
+            is_loss=facts.is_loss,
+            is_attention=(facts.stock or "").endswith(":scaled_dot_product_attention"),
+            has_parameters=bool(facts.named("parameter")),
+            has_buffers=bool(facts.named("buffer")),
+        )
+
+
+def remedies(trouble: Trouble) -> Iterator[Workaround]:
+    """Those that could bear on it."""
+    failed, device = trouble.failed, repr(trouble.device)
     if "strided" in failed:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
         yield _remedy("contiguous", "with contiguous inputs and upstream gradients", _CONTIGUOUS, imports)
     if "dtype" in failed:
         body = f"return cast(kernel(*args, **kwargs), {_INPUT_DTYPE})"
         yield _remedy("cast_result", "with its result cast to the input's dtype", body)
-    if facts.autocast and facts.named("parameter") and "backward" in failed:
+    if trouble.autocast and trouble.has_parameters and "backward" in failed:
         block = f"torch.autocast({device}, torch.get_autocast_dtype({device}), cache_enabled=False)"
         yield _remedy("cache_off", "with autocast's weight cache off", f"with {block}:\n    {_CALL}")
-    if "+" in cell.dtype:
-        body = f"{_call_in(_INPUT_DTYPE, facts)}\nreturn result"
+    if trouble.mixed:
+        body = f"{_call_in(_INPUT_DTYPE, trouble)}\nreturn result"
         yield _remedy("cast_parameters", "with its parameters cast to the input's dtype", body)
-    if backend := {"cpu": ("mkldnn", "oneDNN"), "cuda": ("cudnn", "cuDNN")}.get(cell.device):
+    if backend := {"cpu": ("mkldnn", "oneDNN"), "cuda": ("cudnn", "cuDNN")}.get(trouble.device):
         body = f"with torch.backends.{backend[0]}.flags(enabled=False):\n    {_CALL}"
         yield _remedy("backend_off", f"with {backend[1]} off", body)
-    cast_back = "return result" if facts.is_loss else f"return cast(result, {_INPUT_DTYPE})"
-    if facts.autocast and "runs" in failed:
-        body = f"{_call_in(f'torch.get_autocast_dtype({device})', facts)}\n{cast_back}"
+    cast_back = "return result" if trouble.is_loss else f"return cast(result, {_INPUT_DTYPE})"
+    if trouble.autocast and "runs" in failed:
+        body = f"{_call_in(f'torch.get_autocast_dtype({device})', trouble)}\n{cast_back}"
         yield _remedy("cast_in_and_out", "when cast to the autocast dtype and back", body)
-    if facts.autocast or cell.dtype != "fp32":
-        call = textwrap.indent(_call_in("torch.float32", facts), "    ")
+    if trouble.autocast or trouble.half:
+        call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
         body = f"with torch.autocast({device}, enabled=False):\n{call}\n{cast_back}"
         yield _remedy("fp32", "when run in fp32 with autocast disabled", body)
-    if (facts.stock or "").endswith(":scaled_dot_product_attention"):
+    if trouble.is_attention:
         body = f"with sdpa_kernel(SDPBackend.MATH):\n    {_CALL}"
         imports = "from torch.nn.attention import SDPBackend, sdpa_kernel\n"
         yield _remedy("math_backend", "with attention's math back end", body, imports)
 
 
-def _call_in(dtype: str, facts: Facts) -> str:
+def in_half(dtype: str, trouble: Trouble) -> Workaround:
+    """For a kernel that takes one half dtype and nothing else."""
+    body = f"{_call_in(dtype, trouble)}\nreturn cast(result, {_INPUT_DTYPE})"
+    return _remedy("half", f"when cast to {dtype} and back", body)
+
+
+def _call_in(dtype: str, trouble: Trouble) -> str:
     lines = [f"dtype = {dtype}"]
-    if not facts.is_module:
+    if not trouble.is_module:
         return "\n".join([*lines, "result = kernel(*cast(args, dtype), **cast(kwargs, dtype))"])
     lines += [
         # Not state_dict(), which makes FSDP2 shard the parameters again.
         "state = cast(dict([*kernel.named_parameters(), *kernel.named_buffers()]), dtype)",
         "result = torch.func.functional_call(kernel, state, cast(args, dtype), cast(kwargs, dtype))",
     ]
-    if facts.named("buffer"):
+    if trouble.has_buffers:
         lines += ["for name, buffer in kernel.named_buffers():", "    buffer.data.copy_(state[name])"]
     return "\n".join(lines)
 

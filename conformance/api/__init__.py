@@ -1,1 +1,1 @@
-"""The types that case modules are written against. Importing them does not import torch."""
+"""The public API. Importing it does not import torch."""

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import conformance
 from conformance.api.op import BENCH_SIZES
+from conformance.auditing.recipes import DEFAULT_BUDGET, DEFAULT_RECIPE, RECIPES, recipe_named
 from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix import axes
 
@@ -46,6 +47,7 @@ def build_parser() -> Parser:
     check = commands.add_parser("check", help="the same for one kernel, with no configuration")
     listing = commands.add_parser("list", help="show the cells of a matrix")
     bench = commands.add_parser("bench", help="judge and time a matrix, or one kernel, at the sizes of real models")
+    audit = commands.add_parser("audit", help="find the layer of a model that breaks, and those to keep in fp32")
     report = commands.add_parser("report", help="draw one table from results files")
     gate = commands.add_parser("gate", help="compare two results files, and exit 1 on a regression")
     accept = commands.add_parser("accept", help="add a run's unexpected failures to your known issues")
@@ -63,7 +65,7 @@ def build_parser() -> Parser:
         command.add_argument(
             "--matrix", metavar="FILE", type=Path, help="default: ./matrix.yaml, else the built-in one"
         )
-    for command, below in ((run, ""), (check, ""), (report, ""), (bench, "bench")):
+    for command, below in ((run, ""), (check, ""), (report, ""), (audit, ""), (bench, "bench")):
         command.add_argument(
             "--out", metavar="DIR", type=Path, default=DEFAULT_OUT / below, help="default: %(default)s"
         )
@@ -114,6 +116,20 @@ def build_parser() -> Parser:
     bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
     bench.set_defaults(no_isolate=False, no_advice=True, engine=[])
 
+    audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
+    audit.add_argument(
+        "--recipe", type=_recipe, default=DEFAULT_RECIPE, help=f"one of: {', '.join(RECIPES)} (default: %(default)s)"
+    )
+    audit.add_argument(
+        "--budget",
+        metavar="ERROR",
+        type=_budget,
+        default=DEFAULT_BUDGET,
+        help="the relative error allowed in outputs and in gradients (default: %(default)s)",
+    )
+    audit.add_argument("--no-search", action="store_true", help="do not look for modules to keep in fp32")
+    audit.add_argument("--seed", type=int, default=0, help="seed of the factory and of dropout (default: 0)")
+
     gate.add_argument("base", metavar="BASE", type=Path, help="the results before the change, or their folder")
     gate.add_argument("new", metavar="NEW", type=Path, help="the results after it")
     gate.add_argument("--allow", metavar="FILE", type=Path, help="the changes that are intended")
@@ -153,6 +169,20 @@ def _size(text: object) -> str:
     if (word := str(text).strip().lower()) not in BENCH_SIZES:
         raise ValueError(unknown("size", text, BENCH_SIZES))
     return word
+
+
+def _recipe(text: str) -> str:
+    try:
+        return recipe_named(text).name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _budget(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (budget := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < math.inf:
+            return budget
+    raise argparse.ArgumentTypeError(f"expected a relative error above 0, such as 0.05 or 5%, got {text!r}")
 
 
 def _count(text: str) -> int:

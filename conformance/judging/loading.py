@@ -36,12 +36,7 @@ def load_op(source: Source) -> Op:
 def load_kernel(source: Source | None, op: Op) -> Any:
     """The function or class at `source`; without one, the op's stock kernel."""
     source = source or Source(str(op.stock), ".", "stock kernel")
-    found: Any = import_source(source)
-    for name in source.target.rpartition(":")[2].split("."):
-        if not hasattr(found, name):
-            hint = suggestion(name, [each for each in dir(found) if not each.startswith("__")])
-            raise UsageError(f"{source.place}: {source.module} has no {name!r}{hint}")
-        found = getattr(found, name)
+    found = load_target(source)
     if not callable(found):
         problem = f"is not callable: it is of type {type(found).__name__}"
     elif isinstance(found, type) and issubclass(found, torch.autograd.Function):
@@ -51,6 +46,16 @@ def load_kernel(source: Source | None, op: Op) -> Any:
     else:
         return found
     raise UsageError(f"{source.place}: {source.target} {problem}")
+
+
+def load_target(source: Source) -> Any:
+    found: Any = import_source(source)
+    for name in source.target.rpartition(":")[2].split("."):
+        if not hasattr(found, name):
+            hint = suggestion(name, [each for each in dir(found) if not each.startswith("__")])
+            raise UsageError(f"{source.place}: {source.module} has no {name!r}{hint}")
+        found = getattr(found, name)
+    return found
 
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -48,7 +48,7 @@ class Subject(nn.Module):
 
     def reach(self, kernel: Any) -> Any:
         """What the op calls in the kernel's place."""
-        return functools.partial(_compile(self.remedy), kernel) if self.remedy else kernel
+        return functools.partial(compile_remedy(self.remedy), kernel) if self.remedy else kernel
 
     def _build(self, module: object, device: torch.device) -> None:
         if not isinstance(module, nn.Module):
@@ -70,7 +70,7 @@ class Subject(nn.Module):
 
 
 @functools.cache
-def _compile(remedy: str) -> Any:
+def compile_remedy(remedy: str) -> Any:
     """A workaround is run from the very text that is shown to the user."""
     namespace: dict[str, Any] = {}
     exec(compile(remedy, "<workaround>", "exec"), namespace)

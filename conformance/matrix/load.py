@@ -67,7 +67,7 @@ def single_kernel_matrix(op: str, target: str, supports: str | None) -> Matrix:
     """The matrix of `conformance check OP TARGET`."""
     name, op_source = _op_source(op, Path.cwd(), "OP")
     limits = Document.parse("--supports", supports or "").validate(Supports, empty={})
-    source = _kernel_source(target, Path.cwd(), "TARGET")
+    source = target_source(target, Path.cwd(), "TARGET")
     kernel_name = target.rpartition(":")[2]
     kernel = Kernel(target if kernel_name == STOCK else kernel_name, name, source, (), (), limits, "--supports")
     return Matrix("the default matrix", MatrixFile(), {name: op_source}, [kernel], [], built_in=True)
@@ -93,7 +93,7 @@ def _op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:
     return name, _existing(Source(entry, str(folder), place))
 
 
-def _kernel_source(target: str, folder: Path, place: str) -> Source:
+def target_source(target: str, folder: Path, place: str) -> Source:
     module, _, attribute = target.rpartition(":")
     if not module or not attribute or module.endswith(":"):
         raise UsageError(f"{place}: write the target {target!r} as file.py:name or package.module:name")
@@ -141,7 +141,7 @@ def _kernels(file: MatrixFile, document: Document, folder: Path, ops: dict[str, 
             kernels[op, entry.name] = Kernel(
                 name=entry.name,
                 op=op,
-                source=None if full.target is None else _kernel_source(full.target, folder, place),
+                source=None if full.target is None else target_source(full.target, folder, place),
                 requires=tuple(full.requires),
                 env=tuple(sorted(full.env.items())),
                 supports=full.supports,

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from jinja2 import Environment
+
 from conformance.report import details, diagnosis, escape, scatter, speed, terminal
 from conformance.report.findings import Finding, faultless, findings_of
 from conformance.report.grid import count
@@ -16,12 +18,17 @@ from conformance.templating import templates_of
 _KERNELS_PER_BLOCK = 32  # the browser lays out only the blocks that are in view
 
 
-def write_page(table: Table, path: Path) -> None:
+def page_templates() -> Environment:
     templates = templates_of("conformance.report", html=True)
-    templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
-    templates.globals.update(speed=speed, scatter=scatter)
     templates.tests["web_address"] = escape.is_web_address
     templates.filters["fragment"] = lambda anchor: quote(anchor, safe="+@", errors="backslashreplace")
+    return templates
+
+
+def write_page(table: Table, path: Path) -> None:
+    templates = page_templates()
+    templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
+    templates.globals.update(speed=speed, scatter=scatter)
     findings = findings_of(table)
     messages, topics = _topics(table, findings)
     page = templates.get_template("index.html").render(

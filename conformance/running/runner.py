@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from conformance.advice.excerpt import NotLiftableError
 from conformance.advice.facts import Facts
-from conformance.advice.remedies import remedies
+from conformance.advice.remedies import Trouble, remedies
 from conformance.advice.repro import failure_to_show, render_repro, repro_path
 from conformance.errors import UsageError
 from conformance.matrix.cell import Cell
@@ -69,7 +69,7 @@ class Runner:
         return None
 
     def _find_workaround(self, job: JudgeCell, result: CellResult, facts: Facts) -> Workaround | None:
-        for remedy in remedies(result, facts):
+        for remedy in remedies(Trouble.of(result, facts)):
             attempt = replace(job, remedy=remedy.code)
             outcome = self._pool.request(attempt, attempt)
             # A refusal is no cure, though it would not fail the cell.

@@ -1,0 +1,1 @@
+"""Auditing a whole model. docs/audit.md describes the method."""

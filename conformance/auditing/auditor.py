@@ -1,0 +1,128 @@
+"""An audit from start to end: the fp32 run, the run in the recipe, the replays and the search."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+import conformance
+from conformance.auditing.baseline import Baseline
+from conformance.auditing.casting import Casting, like
+from conformance.auditing.cells import cells_of, with_known_issues
+from conformance.auditing.flow import Flow
+from conformance.auditing.own_error import Judge
+from conformance.auditing.ranking import rank
+from conformance.auditing.recipes import RECIPES, Recipe
+from conformance.auditing.record import Audit, FirstNotFinite, ModuleAudit, TotalError, Underflow, label
+from conformance.auditing.run import Run
+from conformance.auditing.sandbox import borrowed, plain_surroundings
+from conformance.auditing.search import Search
+from conformance.auditing.step import Step
+from conformance.auditing.totals import total_error, underflow_share
+from conformance.auditing.watch import Patch
+from conformance.auditing.workarounds import Patched, run_patched
+from conformance.judging.survey import describe_environment
+from conformance.oracle.precision import dtype_name
+from conformance.report.grid import count
+
+_BACK_OFF = 16  # what a loss scale that overflows is divided by
+
+
+def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: int) -> Audit:
+    casting = Casting(step, recipe)
+    with plain_surroundings(step.devices):
+        fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
+        baseline = fp32.run
+        with casting.applied():
+            scale = baseline.loss_scale(casting.recipe.weights) if casting.working == torch.float16 else 1.0
+            mixed = run_patched(functools.partial(_flow, casting, baseline, scale), step, recipe.name)
+            flow, finished = mixed.run, not (mixed.run.breakdown or baseline.breakdown)
+            error = total_error(flow, baseline, flow.loss_scale) if finished else None
+            underflow = _underflow(casting, baseline, mixed) if finished else None
+            not_finite = _not_finite(flow, error)
+            flow.gradients = {}
+            judge, own = Judge(baseline, flow, fp32.patches, mixed.patches, casting.working), defaultdict(list)
+            for key in flow.calls:
+                own[key.name].append(judge.own_error(key))
+            modules = rank(flow, own)
+        baseline.forget_activations()
+        keep = None
+        if search and error and not error.within(budget) and recipe.working != "fp32":
+            keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own)
+        environment = describe_environment([])
+    raises = fp32.raises + ([] if recipe.name == "fp32" else mixed.raises)
+    environment.threads = torch.get_num_threads()
+    return Audit(
+        suite_version=conformance.__version__,
+        environment=environment,
+        model=step.type_of(""),
+        recipe=recipe.name,
+        device=step.device.type,
+        seed=seed,
+        loss=step.loss_source,
+        budget=budget,
+        ok=not raises and error is not None and error.within(budget) and not any(each.accused for each in modules),
+        raises=raises,
+        not_finite=not_finite,
+        underflow=underflow,
+        error=error,
+        keep_in_fp32=keep,
+        notes=list(_notes(baseline, modules, finished)),
+        cells=list(with_known_issues(cells_of(flow.calls.values(), step.device.type), environment)),
+        modules=modules,
+    )
+
+
+def _baseline(step: Step, seed: int, patches: Sequence[Patch]) -> Baseline:
+    baseline, casting = Baseline(step, patches, seed), Casting(step, RECIPES["fp32"])
+    with casting.applied():
+        baseline.execute(step.fresh_arguments(casting.input_dtype), None)
+    return baseline
+
+
+def _flow(casting: Casting, baseline: Baseline, loss_scale: float, patches: Sequence[Patch]) -> Flow:
+    flow = Flow(baseline, patches, loss_scale)
+    _execute(flow, casting, loss_scale)
+    flow.look_at_gradients()
+    if flow.first_not_finite and flow.first_not_finite.phase == "backward" and loss_scale > 1:
+        return _flow(casting, baseline, max(1, loss_scale / _BACK_OFF), patches)
+    return flow
+
+
+def _execute(run: Run, casting: Casting, loss_scale: float) -> None:
+    """With the recipe's parameters, and with state that this run may change as it likes."""
+    with borrowed(casting.step, lambda parameter: parameter, lambda buffer: like(buffer, torch.clone)):
+        run.execute(casting.step.fresh_arguments(casting.input_dtype), casting.autocast, loss_scale)
+
+
+def _underflow(casting: Casting, baseline: Baseline, mixed: Patched[Flow]) -> Underflow | None:
+    if casting.working != torch.float16 or not baseline.gradients:
+        return None
+    scaled, mixed.run.gradients = underflow_share(mixed.run, baseline), {}
+    _execute(unscaled := Run(casting.step, mixed.patches, baseline.seed), casting, 1.0)
+    return Underflow(unscaled=underflow_share(unscaled, baseline), scaled=scaled, loss_scale=mixed.run.loss_scale)
+
+
+def _not_finite(flow: Flow, error: TotalError | None) -> FirstNotFinite | None:
+    if (seen := flow.first_not_finite) is None:
+        return None
+    return FirstNotFinite(
+        module=seen.name,
+        phase=seen.phase,
+        tensor=seen.tensor,
+        kind=seen.kind,
+        dtype=dtype_name(seen.dtype),
+        in_fp32_too=seen.in_fp32_too,
+        reaches_result=error is None or None in (error.output, error.gradient),
+    )
+
+
+def _notes(baseline: Baseline, modules: Sequence[ModuleAudit], finished: bool) -> Iterator[str]:
+    if baseline.breakdown:
+        yield "The model does not run in fp32, so there is nothing to measure its errors against."
+    if finished and not baseline.gradients:
+        yield "The loss has no gradient, so only the forward pass was audited."
+    if finished and (unjudged := [module for module in modules if module.reason]):
+        example = f"{label(unjudged[0].name)}: {unjudged[0].reason}"
+        yield f"Calls of {count(len(unjudged), 'module')} were not judged, such as {example}"

@@ -1,0 +1,61 @@
+"""The fp32 run, which keeps all that entered and left each module."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from conformance.auditing.distance import largest
+from conformance.auditing.nested import Path, rebuild, tensors_in
+from conformance.auditing.run import Call, Run
+from conformance.auditing.step import Step
+from conformance.auditing.watch import Key, Patch
+
+_LARGEST_LOSS_SCALE = 2.0**16  # where GradScaler starts
+_ROOM = 2.0**14  # for the largest scaled gradient
+
+
+class Baseline(Run):
+    def __init__(self, step: Step, patches: Sequence[Patch], seed: int) -> None:
+        super().__init__(step, patches, seed)
+        self.values: dict[tuple[Key, str], Any] = {}  # each call's arguments ("in") and result ("out")
+        self.differentiable: set[tuple[Key, Path]] = set()
+        self.upstream: dict[tuple[Key, Path], Tensor] = {}
+        # A tensor crosses many boundaries unchanged, and is copied once.
+        self._copies: dict[int, tuple[weakref.ref[Tensor], int, Tensor]] = {}
+
+    def passed(self, call: Call, side: str, value: Any) -> None:
+        def keep(path: Path, tensor: Tensor) -> Tensor:
+            if tensor.requires_grad:
+                self.differentiable.add((call.key, (side, *path)))
+            return self._copy_of(tensor)
+
+        self.values[call.key, side] = rebuild(value, keep, lambda _, tensor: self._copy_of(tensor))
+
+    def cloned(self, original: Tensor, clone: Tensor) -> None:
+        self._copies[id(clone)] = (weakref.ref(clone), clone._version, self._copy_of(original))
+
+    def flowed_back(self, call: Call, path: Path, gradient: Tensor) -> None:
+        self.upstream[call.key, path] = self._copy_of(gradient)
+
+    def value_at(self, key: Key, path: Path) -> Tensor:
+        return tensors_in(self.values[key, str(path[0])])[path[1:]]
+
+    def loss_scale(self, weights: str) -> float:
+        """The power of two that GradScaler would settle near."""
+        gradients = {id(each): each for each in (*self.upstream.values(), *self.gradients.values()) if each.dim()}
+        most, scale = max(map(largest, gradients.values()), default=0.0), _LARGEST_LOSS_SCALE
+        scale = _ROOM if weights == "fp16" else scale  # the loss itself is then in fp16
+        while scale * most > _ROOM:
+            scale /= 2
+        return scale
+
+    def forget_activations(self) -> None:
+        self.values, self.upstream, self._copies = {}, {}, {}
+
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        known = self._copies.get(id(tensor))
+        if known is None or known[0]() is not tensor or known[1] != tensor._version:
+            known = self._copies[id(tensor)] = (weakref.ref(tensor), tensor._version, tensor.detach().clone())
+        return known[2]

@@ -1,0 +1,144 @@
+"""A call's own error, against the floor of what rounding its operands and results must cost."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.auditing.baseline import Baseline
+from conformance.auditing.distance import largest, one_rounding, relative, squares
+from conformance.auditing.flow import Flow
+from conformance.auditing.record import LIMIT, LOSS, Verdict
+from conformance.auditing.replay import DivergedError, Manner, Name, Replay
+from conformance.auditing.watch import Key, Patch
+from conformance.oracle.floor import LEAST_JITTER, UNIT_ROUNDOFF, Rounding
+
+# Draws are dear, so each further batch is only for a call that is still this many times its floor.
+_DRAWS_ABOVE = ((2.0, 1), (LIMIT / 2, 3), (LIMIT, 12))
+
+
+@dataclass(frozen=True)
+class OwnError:
+    verdict: Verdict
+    times_floor: float = 0.0
+    relative: float = 0.0
+    tensor: str | None = None
+    reason: str | None = None
+    # For the search: how much it is expected to move the loss, and its gradients' relative error; both squared.
+    forward_harm: float = 0.0
+    backward_harm: float = 0.0
+
+
+class Judge:
+    def __init__(
+        self,
+        baseline: Baseline,
+        flow: Flow,
+        fp32_patches: Sequence[Patch],
+        patches: Sequence[Patch],
+        dtype: torch.dtype,
+    ) -> None:
+        self._baseline, self._flow, self._working = baseline, flow, dtype
+        self._fp32_patches = fp32_patches
+        wide = torch.float64 if dtype == torch.float32 else torch.float32
+        self._in_recipe = Manner(patches, flow, lambda tensor: tensor)
+        self._exact = Manner(fp32_patches, baseline, lambda tensor: tensor.to(wide))
+        self._generator = torch.Generator().manual_seed(0)
+
+    def own_error(self, key: Key) -> OwnError:
+        calls = [run.calls.get(key) for run in (self._baseline, self._flow)]
+        if not all(call and call.finished for call in calls):
+            return OwnError("not_judged", reason="it did not finish in both runs")
+        if any(key.name in patch.modules and patch.remedy.name == "half" for patch in self._fp32_patches):
+            return OwnError("not_judged", reason="it does not run in fp32, so it has no reference")
+        if self._flow.calls[key].children and not any(call and call.functions for call in calls):
+            return OwnError("sound")  # it only hands tensors on
+        try:
+            replay = self._replay(key, self._in_recipe)
+            got, due = replay.run(), self._replay(key, self._exact).run()
+        except DivergedError as error:
+            return OwnError("not_judged", reason=f"replayed alone, {error}")
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return OwnError("not_judged", reason=f"replayed alone, it raised {type(error).__name__}: {error}"[:300])
+        return self._judge(key, got, due, replay.given_too_much) if due else OwnError("sound")
+
+    def _judge(self, key: Key, got: dict[Name, Tensor], due: dict[Name, Tensor], given_too_much: bool) -> OwnError:
+        # None is autograd's way to say zero.
+        sums = {name: squares(got[name] if name in got else torch.zeros_like(each), each) for name, each in due.items()}
+        if lost := [name for name, (error, _) in sums.items() if math.isinf(error)]:
+            if given_too_much:
+                return OwnError("not_judged", reason="what it is given does not fit in fp16")
+            too_large = largest(due[lost[0]]) > torch.finfo(self._working).max
+            verdict: Verdict = "overflows" if too_large else "inaccurate"
+            return OwnError(verdict, math.inf, math.inf, _describe(key, lost[0]), None, math.inf, math.inf)
+        ratios = self._times_floor(key, sums, due)
+        worst = max(ratios, key=ratios.__getitem__)
+        return OwnError(
+            "inaccurate" if ratios[worst] > LIMIT else "sound",
+            ratios[worst],
+            relative([sums[worst]]),
+            _describe(key, worst),
+            forward_harm=sum(self._harm(name, tensor) for name, tensor in got.items() if name[0] == "output"),
+            backward_harm=min(1.0, relative(each for name, each in sums.items() if name[0] == "gradient")) ** 2,
+        )
+
+    def _times_floor(
+        self, key: Key, sums: dict[Name, tuple[float, float]], due: dict[Name, Tensor]
+    ) -> dict[Name, float]:
+        stored = {name: self._one_rounding(due[name], norm) for name, (_, norm) in sums.items()}
+        missed, draws = dict.fromkeys(sums, 0.0), 0
+
+        def ratios() -> dict[Name, float]:
+            # Until a draw says more, rounding the operands is taken to cost as much as rounding the result.
+            floors = {name: each + max(each, missed[name] / max(draws, 1)) for name, each in stored.items()}
+            return {name: min(1e30, math.sqrt(error / (floors[name] or 1e-300))) for name, (error, _) in sums.items()}
+
+        for bar, count in _DRAWS_ABOVE:
+            for _ in range(count if max(ratios().values()) > bar else 0):
+                with contextlib.suppress(Exception):  # its rounding may have changed the module's course
+                    drawn = self._draw(key)
+                    misses = {name: squares(drawn[name], due[name])[0] for name in missed}
+                    missed = {name: missed[name] + (miss if miss < math.inf else 0) for name, miss in misses.items()}
+                    draws += 1
+        return ratios()
+
+    def _one_rounding(self, due: Tensor, norm: float) -> float:
+        if self._working == torch.float32:
+            return norm * (LEAST_JITTER * UNIT_ROUNDOFF) ** 2 / 3 + one_rounding(due, 0, torch.float32)
+        return one_rounding(due, norm, self._working)
+
+    def _draw(self, key: Key) -> dict[Name, Tensor]:
+        rounding = Rounding((self._working,), self._generator)
+        lose = rounding.fp32 if self._working == torch.float32 else rounding
+        return self._replay(key, Manner(self._fp32_patches, self._baseline, lambda t: lose(t.float()), lose)).run()
+
+    def _replay(self, key: Key, manner: Manner) -> Replay:
+        return Replay(self._baseline, self._flow, key, manner, self._flow.loss_scale)
+
+    def _harm(self, name: Name, got: Tensor) -> float:
+        """Against the fp32 run itself, so that rounding the operands and the weights counts too."""
+        assert isinstance(name[1], tuple)
+        due, gradient = self._baseline.value_at(*name[1]), self._baseline.upstream.get(name[1])
+        if gradient is None:
+            return 0.0 if self._baseline.upstream else min(1.0, relative([squares(got, due)])) ** 2
+        return float((got - due).mul_(gradient).nan_to_num_(0, 0, 0).double().norm()) ** 2
+
+
+def _describe(key: Key, name: Name) -> str:
+    kind, place = name
+    if isinstance(place, str):
+        return f"{place}.grad"
+    assert isinstance(place, tuple)
+    whose, (side, *path) = place
+    path = path[1:] if side == "in" else path  # past "args" or "kwargs"
+    index = "".join(f"[{part!r}]" for part in path)
+    if whose == key:
+        noun = f"input{index}" if side == "in" else "loss" if key.name == LOSS else f"output{index}"
+    else:
+        noun = f"{whose.name.removeprefix(f'{key.name}.')}'s {'input' if side == 'in' else 'output'}{index}"
+    return noun if kind == "output" else f"{noun}.grad"

@@ -1,0 +1,147 @@
+"""What an audit returns, which is also the contents of audit.json. docs/audit.md describes each field."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from conformance.results.files import write_atomically
+from conformance.results.model import Environment, KnownAs, Record, Workaround
+
+LOSS = "(loss)"
+LIMIT = 8.0  # times the floor: twice the matrix's, since nobody has marked where this module may round
+Verdict = Literal["overflows", "inaccurate", "sound", "not_judged"]
+
+
+def label(name: str) -> str:
+    """named_modules() calls the model itself ""."""
+    return name or "(model)"
+
+
+class Dtypes(Record):
+    inputs: list[str]
+    parameters: list[str]
+    outputs: list[str]
+    output_gradients: list[str]
+    input_gradients: list[str]
+    parameter_gradients: list[str]
+
+
+class ModuleAudit(Record):
+    """An error is null where it is not finite, or was not measured."""
+
+    name: str
+    type: str
+    order: int  # of its first call
+    parent: str | None  # the module that called it
+    calls: int
+    verdict: Verdict
+    reason: str | None  # why a call was not judged
+    times_floor: float | None
+    own_error: float | None
+    tensor: str | None  # the one with the largest `times_floor`
+    output_error: float | None  # its own and inherited
+    gradient_error: float | None
+    dtypes: Dtypes
+    cells: list[str]
+
+    @property
+    def accused(self) -> bool:
+        return self.verdict in ("overflows", "inaccurate")
+
+
+class Raise(Record):
+    recipe: str
+    phase: str
+    module: str
+    type: str
+    function: str | None
+    dtypes: list[str]
+    gradient_dtypes: list[str]
+    autocast: str | None
+    message: str
+    location: str | None
+    workaround: Workaround | None = None
+    apply_to: str | None = None  # what the workaround goes around
+
+
+class FirstNotFinite(Record):
+    module: str
+    phase: str
+    tensor: str
+    kind: str
+    dtype: str
+    in_fp32_too: bool
+    reaches_result: bool
+
+
+class Underflow(Record):
+    """The share of the gradients' elements that are zero in fp16 and not in fp32."""
+
+    unscaled: float
+    scaled: float
+    loss_scale: float
+
+
+class TotalError(Record):
+    output: float | None
+    gradient: float | None
+
+    def within(self, budget: float) -> bool:
+        return all(error is not None and error <= budget for error in (self.output, self.gradient))
+
+
+class KeepInFp32(Record):
+    found: bool
+    modules: list[str]
+    error: TotalError  # measured with `code`; if nothing was found, the least that was seen
+    parameter_share: float
+    runs: int
+    code: str | None
+
+
+class KnownCell(Record):
+    id: str
+    command: str
+    known: list[KnownAs]
+
+
+class Audit(Record):
+    format: int = 1
+    suite_version: str
+    environment: Environment
+    model: str
+    recipe: str
+    device: str
+    seed: int
+    loss: str
+    budget: float
+    ok: bool
+    raises: list[Raise]
+    not_finite: FirstNotFinite | None
+    underflow: Underflow | None
+    error: TotalError | None
+    keep_in_fp32: KeepInFp32 | None
+    notes: list[str]
+    cells: list[KnownCell]
+    modules: list[ModuleAudit]
+
+    def assert_ok(self) -> None:
+        """Raise AssertionError with the report, unless nothing raises, nothing is accused and the budget holds."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """Write audit.json and audit.html."""
+        from conformance.report.audit_page import write_audit_page
+
+        write_atomically(Path(folder, "audit.json"), self.model_dump_json(indent=1) + "\n")
+        write_audit_page(self, Path(folder, "audit.html"))
+
+    def __str__(self) -> str:
+        from conformance.report.audit_text import as_text
+        from conformance.report.escape import plain
+
+        return plain("\n".join(text for text, _ in as_text(self)))
+
+    __repr__ = __str__

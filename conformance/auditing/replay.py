@@ -1,0 +1,132 @@
+"""One call's own code, run again alone.
+
+Its children are not run. Each returns what it returned in fp32, and what it is passed counts as a result of the call,
+with the gradient that it had in fp32. So every operation of the model is in exactly one replay.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conformance.auditing.baseline import Baseline
+from conformance.auditing.casting import like
+from conformance.auditing.distance import rounded
+from conformance.auditing.nested import Path, rebuild, tensors_in
+from conformance.auditing.run import Run
+from conformance.auditing.sandbox import borrowed
+from conformance.auditing.watch import Arguments, Key, Patch, Watch
+
+Place = tuple[Key, Path]
+Name = tuple[str, object]  # ("output" or "gradient", a place or a parameter's name)
+# Their results must be stored in the working precision. Plain arithmetic could have been fused, or done in fp32.
+_STORING = ("linear", "matmul", "mm", "einsum", "conv", "softmax", "attention", "norm", "tanh", "sigmoid")
+
+
+class DivergedError(Exception):
+    """The call does not take the course that it took in fp32."""
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a replay treats the values that the module has in the recipe."""
+
+    patches: Sequence[Patch]
+    like: Run  # whose autocast state to take
+    operand: Callable[[Tensor], Tensor]
+    store: Callable[[Tensor], Tensor] | None = None
+
+
+class Replay(Watch):
+    def __init__(self, baseline: Baseline, flow: Run, key: Key, manner: Manner, loss_scale: float) -> None:
+        super().__init__(baseline.step, manner.patches, baseline.seed)
+        self._baseline, self._flow, self._key, self._manner, self._scale = baseline, flow, key, manner, loss_scale
+        self._children = iter(baseline.calls[key].children)
+        self._leaves: dict[object, Tensor] = {}
+        self._results: dict[Place, Tensor] = {}
+        self.given_too_much = False  # an operand did not fit its dtype
+
+    def run(self) -> dict[Name, Tensor]:
+        """The step must be borrowed, with the recipe's weights."""
+        key, module = self._key, self.step.module_named(self._key.name)
+        call, convert = self._manner.like.calls[key], self._manner.operand
+        # A module may use its children's parameters too, but converting all at every level would cost too much.
+        used = self._flow.calls[key].parameters | set(map(id, module.parameters(recurse=False)))
+        autocast = torch.autocast(self.step.device.type, call.autocast, enabled=call.autocast is not None)
+
+        def weight(tensor: Tensor) -> Tensor:
+            return self._leaves.setdefault(names[id(tensor)], like(tensor, convert)) if id(tensor) in used else tensor
+
+        names = {id(each): name for name, each in module.named_parameters()}
+        with borrowed(module, weight, lambda buffer: like(buffer, lambda value: convert(value.clone()))):
+            arguments = self._hand(key, "in")
+            with autocast, torch.set_grad_enabled(call.with_grad), self.over(module):
+                result = self.proceed(module, key, arguments)
+            if next(self._children, None):
+                raise DivergedError("it calls fewer modules than in fp32")
+            self._collect(key, "out", result)
+            outputs = {("output", place): tensor.detach() for place, tensor in self._results.items()}
+            return outputs | self._gradients()
+
+    def call_module(self, module: nn.Module, arguments: Arguments) -> Any:
+        child = next(self._children, None)
+        if child is None or child.name != self.step.names[module] or child not in self._flow.calls:
+            raise DivergedError("it calls other modules than in fp32")
+        self._collect(child, "in", arguments)
+        result = self._hand(child, "out")
+        self.reseed(child, "after")
+        return result
+
+    def call_function(self, function: Callable[..., Any], arguments: Arguments, call: Callable[[], Any]) -> Any:
+        result, store = call(), self._manner.store
+        if store and isinstance(result, Tensor) and result.is_floating_point():
+            return store(result) if any(word in getattr(function, "__name__", "") for word in _STORING) else result
+        return result
+
+    def _hand(self, key: Key, side: str) -> Any:
+        handed: dict[int, Tensor] = {}
+        dtypes = self._flow.calls[key].dtypes
+
+        def operand(path: Path, value: Tensor) -> Tensor:
+            if id(value) not in handed:
+                dtype = dtypes.get((side, *path), value.dtype)
+                handed[id(value)] = leaf = self._manner.operand(self._fitted(value, dtype))
+                if (key, (side, *path)) in self._baseline.differentiable:
+                    self._leaves[key, (side, *path)] = leaf.requires_grad_()
+                    handed[id(value)] = leaf.clone()  # the module may work in place
+            return handed[id(value)]
+
+        def state(path: Path, value: Tensor) -> Tensor:
+            dtype = self._flow.calls[key].state_dtypes.get((side, *path), value.dtype)
+            return self._manner.operand(rounded(value, dtype)) if value.is_floating_point() else value.clone()
+
+        return rebuild(self._baseline.values[key, side], operand, state)
+
+    def _fitted(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        fitted = rounded(value, dtype)
+        if dtype == torch.float16 and value.numel():
+            self.given_too_much |= bool(fitted.max() == torch.finfo(dtype).max)
+        return fitted
+
+    def _collect(self, key: Key, side: str, value: Any) -> None:
+        due = tensors_in(self._baseline.values[key, side])
+        for path, tensor in tensors_in(value).items():
+            if path in due and tensor.shape != due[path].shape:
+                raise DivergedError("its shapes differ from those in fp32")
+            if path in due:
+                self._results[key, (side, *path)] = tensor.clone()
+
+    def _gradients(self) -> dict[Name, Tensor]:
+        upstream = self._baseline.upstream
+        roots = {place: each for place, each in self._results.items() if each.requires_grad and place in upstream}
+        leaves = {name: each for name, each in self._leaves.items() if each.requires_grad}
+        if not (roots and leaves):
+            return {}
+        given = [
+            self._manner.operand(rounded(upstream[key, path] * self._scale, self._flow.calls[key].dtypes[path]))
+            for key, path in roots
+        ]
+        found = torch.autograd.grad(list(roots.values()), list(leaves.values()), given, allow_unused=True)
+        return {("gradient", name): each for name, each in zip(leaves, found, strict=True) if each is not None}

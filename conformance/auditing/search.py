@@ -1,0 +1,136 @@
+"""Looking for a small set of modules whose running in fp32 brings the error within the budget."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from conformance.auditing.casting import Casting, norms_of
+from conformance.auditing.own_error import OwnError
+from conformance.auditing.recipes import RECIPES
+from conformance.auditing.record import LOSS, KeepInFp32, TotalError
+from conformance.auditing.run import Run
+from conformance.auditing.totals import total_error
+from conformance.auditing.watch import Patch
+from conformance.report.audit_text import errors_in_words
+from conformance.report.escape import plain
+from conformance.report.grid import count
+from conformance.templating import templates_of
+
+_MOST_RUNS = 48
+
+
+class Search:
+    def __init__(
+        self, casting: Casting, baseline: Run, patches: Sequence[Patch], loss_scale: float, budget: float
+    ) -> None:
+        self._casting, self._baseline, self._patches = casting, baseline, patches
+        self._step, self._scale, self._budget = casting.step, loss_scale, budget
+        self._tried: dict[tuple[str, ...], TotalError] = {}
+        self._template = templates_of("conformance.auditing").get_template("keep_in_fp32.py.jinja")
+        self._leaves = [
+            call.key.name for call in baseline.calls.values() if not call.children and call.key.name != LOSS
+        ]
+
+    def find(self, own: Mapping[str, Sequence[OwnError]]) -> KeepInFp32:
+        """Take twice as many of the most harmful until they suffice, then drop those that are not needed."""
+        candidates, size = self._by_harm(own), 1
+        while not self._suffices(chosen := candidates[:size]):
+            # With everything in fp32 still over the budget, no part of it can do.
+            if size >= len(candidates) or (size == 2 and not self._suffices(candidates)):
+                return self._result(min(self._tried, key=lambda names: _worse(self._tried[names])), found=False)
+            size *= 2
+        kept = self._closed(self._pruned(chosen))
+        return self._result(kept, found=not all(_within(leaf, kept) for leaf in self._leaves))
+
+    def _by_harm(self, own: Mapping[str, Sequence[OwnError]]) -> list[str]:
+        harm = dict.fromkeys(own, 0.0)
+        for side in ("forward_harm", "backward_harm"):
+            sums = {name: sum(getattr(each, side) for each in errors) for name, errors in own.items()}
+            total = sum(each for each in sums.values() if each < math.inf) or 1.0
+            harm = {name: harm[name] + sums[name] / total for name in own}
+
+        def priority(name: str) -> tuple[bool, float]:
+            accused = any(each.verdict in ("overflows", "inaccurate") for each in own[name])
+            # A module brings all that is inside it along.
+            return accused, harm[name] / max(1, sum(_within(leaf, [name]) for leaf in set(self._leaves)))
+
+        return sorted((name for name in own if name), key=priority, reverse=True)
+
+    def _pruned(self, chosen: list[str]) -> list[str]:
+        """Least harmful first, in blocks that shrink to one."""
+        block = max(1, len(chosen) // 4)
+        while block:
+            end = len(chosen)
+            while end > 0 and len(self._tried) < _MOST_RUNS:
+                rest = chosen[: max(0, end - block)] + chosen[end:]
+                # A module within another costs no run to drop, but must stay in case that one goes.
+                if rest and self._closed(rest) != self._closed(chosen) and self._suffices(rest):
+                    chosen = rest
+                end -= block
+            block //= 2
+        return chosen
+
+    def _suffices(self, names: Iterable[str]) -> bool:
+        if (kept := self._closed(names)) not in self._tried:
+            self._tried[kept] = error = self._measure(kept)
+            which = ", ".join(kept) if 0 < len(kept) <= 3 else count(len(kept), "module")
+            print(
+                plain(f"Search, run {len(self._tried)}: {errors_in_words(error)} with {which} in fp32"), file=sys.stderr
+            )
+        return self._tried[kept].within(self._budget)
+
+    def _measure(self, kept: Sequence[str]) -> TotalError:
+        """By running the very code that the user is given."""
+        code: dict[str, Any] = {}
+        exec(compile(self._code(kept), "<keep_in_fp32>", "exec"), code)
+        run = Run(self._step, self._patches, self._baseline.seed)
+        with Casting(self._step, RECIPES["fp32"]).applied():
+            code["keep_in_fp32"](self._step.model)
+            if self._step.loss and LOSS in kept:
+                vars(self._step.loss)["forward"] = code["in_fp32"](self._step.loss.forward)
+            run.execute(self._step.fresh_arguments(self._casting.input_dtype), self._casting.autocast, self._scale)
+        return total_error(run, self._baseline, self._scale)
+
+    def _closed(self, names: Iterable[str]) -> tuple[str, ...]:
+        """With the modules whose half weights are tied to theirs, and without those that lie within another."""
+        kept = set(names)
+        if self._casting.autocast is None:
+            tied = {id(each) for name in kept for each in self._step.module_named(name).parameters()}
+            holders = self._step.names.items()
+            kept |= {name for module, name in holders if name and tied & set(map(id, module.parameters(recurse=False)))}
+        return tuple(name for name in self._step.names.values() if name in kept and not _within(name, kept - {name}))
+
+    def _code(self, kept: Sequence[str]) -> str:
+        recipe, last = self._casting.recipe, self._leaves[-1]
+        return self._template.render(
+            names=[name for name in kept if name != LOSS],
+            loss=LOSS in kept,
+            device=self._step.device.type,
+            half=None if recipe.autocast else self._casting.working,
+            norms=norms_of(self._step.model) if recipe.fp32_norms else [],
+            last=next((name for name in kept if _within(last, [name]) and self._leaves.count(last) == 1), None),
+        )
+
+    def _result(self, kept: tuple[str, ...], *, found: bool) -> KeepInFp32:
+        def size(modules: Iterable[torch.nn.Module]) -> int:
+            return sum(each.numel() for each in {each for module in modules for each in module.parameters()})
+
+        return KeepInFp32(
+            found=found,
+            modules=list(kept) if found else [],
+            error=self._tried[kept],
+            parameter_share=round(size(map(self._step.module_named, kept)) / (size([self._step.model]) or 1), 4),
+            runs=len(self._tried),
+            code=self._code(kept) if found else None,
+        )
+
+
+def _within(name: str, modules: Iterable[str]) -> bool:
+    return any(name == module or name.startswith(f"{module}.") for module in modules)
+
+
+def _worse(error: TotalError) -> float:
+    return max(math.inf if each is None else each for each in (error.output, error.gradient))

@@ -1,0 +1,35 @@
+"""A whole run against the fp32 run."""
+
+import math
+
+from conformance.auditing.distance import relative, squares
+from conformance.auditing.record import TotalError
+from conformance.auditing.run import Run
+
+
+def total_error(run: Run, baseline: Run, loss_scale: float) -> TotalError:
+    """That of the worst output, and that of all the gradients taken as one vector."""
+    if run.breakdown or run.loss is None or baseline.loss is None:
+        return TotalError(output=None, gradient=None)
+    outputs = [
+        relative([squares(run.outputs[path], due)]) for path, due in baseline.outputs.items() if path in run.outputs
+    ]
+    gradients = (
+        squares(run.gradients[name] if name in run.gradients else due * 0, due, loss_scale)
+        for name, due in baseline.gradients.items()
+    )
+    output = max(outputs, default=0.0) if run.loss.isfinite() else math.inf
+    return TotalError(output=finite(output), gradient=finite(relative(gradients)))
+
+
+def underflow_share(run: Run, baseline: Run) -> float:
+    lost = due = 0
+    for name in (name for name in baseline.gradients if name in run.gradients):
+        present = baseline.gradients[name].to_dense() != 0
+        due += int(present.count_nonzero())
+        lost += int(present.logical_and_(run.gradients[name].to_dense() == 0).count_nonzero())
+    return lost / due if due else 0.0
+
+
+def finite(value: float | None) -> float | None:
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None

@@ -1,0 +1,49 @@
+"""An audit as one self-contained HTML page."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from conformance.auditing.record import LIMIT, Audit, ModuleAudit, label
+from conformance.report import audit_text
+from conformance.report.chart import Chart, Series
+from conformance.report.page import page_templates
+from conformance.results.files import write_atomically
+
+
+def write_audit_page(audit: Audit, path: Path) -> None:
+    tree = list(_tree(audit))
+    page = page_templates().get_template("audit.html")
+    facts = {"audit": audit, "tree": tree, "chart": _chart([module for module, _ in tree]), "limit": LIMIT}
+    write_atomically(
+        path, page.render(facts, text=audit_text, label=label, has_table=path.with_name("index.html").exists())
+    )
+
+
+def _tree(audit: Audit) -> Iterator[tuple[ModuleAudit, int]]:
+    """Each module with its depth, after the one that called it."""
+    called = defaultdict(list)
+    for module in sorted(audit.modules, key=lambda module: -module.order):
+        called[module.parent].append(module)
+    waiting = [(module, 0) for module in called[None]]
+    while waiting:
+        module, depth = waiting.pop()
+        yield module, depth
+        waiting += [(child, depth + 1) for child in called[module.name]]
+
+
+def _chart(modules: list[ModuleAudit]) -> Chart | None:
+    """Only the innermost modules are on the lines, since one around them starts early and ends late."""
+    callers = {module.parent for module in modules}
+
+    def points(field: str, *, innermost: bool) -> list[tuple[float, float]]:
+        shown = (each for each in modules if not (innermost and each.name in callers))
+        return [(each.order, value) for each in shown if (value := getattr(each, field))]
+
+    series = [
+        Series("output, with what it inherits", points("output_error", innermost=True)),
+        Series("gradient, with what it inherits", points("gradient_error", innermost=True)),
+    ]
+    names = {module.order: module for module in modules}
+    own = Series("own error", points("own_error", innermost=False), marks=names)
+    return Chart([*series, own], "modules, in the order of their first call", width=900) if own.points else None

@@ -1,0 +1,148 @@
+"""An audit in sentences, for the terminal and for the page."""
+
+import textwrap
+from collections.abc import Iterator
+
+from tabulate import tabulate
+
+from conformance.auditing.record import LIMIT, Audit, FirstNotFinite, ModuleAudit, Raise, TotalError, label
+from conformance.report.escape import plain
+from conformance.report.grid import count
+from conformance.results.model import times
+
+_ROWS = 8
+
+
+def as_text(audit: Audit) -> Iterator[tuple[str, str]]:
+    """Paragraphs, with their styles."""
+    yield f"{title(audit)}\n", "bold"
+    for each in audit.raises:
+        yield raise_in_words(each), "bold red"
+        yield (
+            textwrap.indent("\n".join(filter(None, [each.message, each.location and f"at {each.location}"])), "  "),
+            "",
+        )
+        yield f"  {workaround_in_words(each)}", "yellow"
+        yield _code(each.workaround.code) if each.workaround else "", ""
+    yield from ((sentence, "bold red" if bad else "") for sentence, bad in findings(audit))
+    shown = [each for each in audit.modules if each.verdict != "not_judged"]
+    shown = shown[: max(_ROWS, min(3 * _ROWS, sum(each.accused for each in shown)))]
+    if shown:
+        rows = [
+            [plain(label(each.name)), plain(each.type), dtype_flow(each), ratio(each), own_error(each), each.verdict]
+            for each in shown
+        ]
+        yield f"\nThe worst {len(shown)} of {count(len(audit.modules), 'module')}, by their own error:", "bold"
+        headers = ["module", "type", "dtypes", "× floor", "own error", "verdict"]
+        yield tabulate(rows, headers, disable_numparse=True) + "\n", ""
+    listed = {cell for each in shown for cell in each.cells}
+    for cell in (cell for cell in audit.cells if cell.id in listed):
+        yield from ((f"Known issue of {cell.id}: {known.reason}", "dim") for known in cell.known)
+    yield from ((note, "yellow") for note in audit.notes)
+    if keep := audit.keep_in_fp32:
+        yield keep_in_words(audit), "bold"
+        yield _code(keep.code) if keep.code else "", ""
+    yield verdict(audit), "bold green" if audit.ok else "bold red"
+
+
+def title(audit: Audit) -> str:
+    return f"{audit.model} · {audit.recipe} · {audit.device} · torch {audit.environment.packages['torch']}"
+
+
+def verdict(audit: Audit) -> str:
+    if audit.ok:
+        return "The audit passes: nothing raises, no module is accused, and the error is within the budget."
+    accused = [label(each.name) for each in audit.modules if each.accused]
+    causes = [f"{label(each.module)} raises in {each.recipe}" for each in audit.raises[:1]]
+    causes += (
+        [f"{accused[0]} is accused" + (f", with {len(accused) - 1} more" if accused[1:] else "")] if accused else []
+    )
+    causes += ["the error is over the budget"] if audit.error and not audit.error.within(audit.budget) else []
+    return f"The audit fails: {'; '.join(causes)}."
+
+
+def findings(audit: Audit) -> Iterator[tuple[str, bool]]:
+    """Sentences, each with whether it is bad news."""
+    if audit.not_finite:
+        yield _not_finite_in_words(audit.not_finite), audit.not_finite.reaches_result
+    if audit.error:
+        against = f"Against fp32: {errors_in_words(audit.error)}. The budget is {share(audit.budget)}."
+        yield f"{against} The loss is {audit.loss}.", not audit.error.within(audit.budget)
+    if lost := audit.underflow:
+        scaled = f"{share(lost.scaled)} with a scale of {lost.loss_scale:g}"
+        yield f"Gradients that underflow to zero: {share(lost.unscaled)} without a loss scale, and {scaled}.", False
+    for module in [each for each in audit.modules if each.accused][:3]:
+        if module.verdict == "overflows":
+            fault = "is too large for the dtype"
+        elif module.times_floor is None:
+            fault = "is not finite, though its true value fits"
+        else:
+            fault = f"is {times(module.times_floor)} the rounding floor, and the limit is {LIMIT:g}×"
+        yield f"{label(module.name)} ({module.type}), replayed on fp32's values: {module.tensor} {fault}.", True
+
+
+def raise_in_words(each: Raise) -> str:
+    place = f"{label(each.module)} ({each.type})" + (f", in {each.function}" if each.function else "")
+    met = f" It had {' and '.join(each.dtypes)}" if each.dtypes else " It had no floating-point tensor"
+    met += f" under {each.autocast} autocast" if each.autocast else ""
+    met += f", and a gradient in {' and '.join(each.gradient_dtypes)}" if each.gradient_dtypes else ""
+    return f"In {each.recipe}, {each.phase} raises in {place}.{met}."
+
+
+def workaround_in_words(each: Raise) -> str:
+    if each.workaround is None:
+        return "None of the workarounds gets the model through."
+    return f"It runs {each.workaround.description}, and the audit went on so. Call {each.apply_to} through safely:"
+
+
+def keep_in_words(audit: Audit) -> str:
+    keep = audit.keep_in_fp32
+    assert keep is not None
+    runs = count(keep.runs, "run")
+    if keep.found:
+        which = ", ".join(keep.modules) if len(keep.modules) <= 6 else count(len(keep.modules), "module")
+        confirmed = f"Run with this code, the model has {errors_in_words(keep.error)}"
+        return f"Keep {which} in fp32 ({share(keep.parameter_share)} of the parameters; {runs}). {confirmed}:"
+    if keep.error.within(audit.budget):
+        return f"No set short of the whole model meets the budget ({runs})."
+    return f"No set of modules in fp32 meets the budget ({runs}). The best gave {errors_in_words(keep.error)}."
+
+
+def errors_in_words(error: TotalError) -> str:
+    return f"output error {share(error.output)}, gradient error {share(error.gradient)}"
+
+
+def share(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return (
+        f"{100 * value:,.0f}%"
+        if value >= 0.1
+        else f"{100 * value:.2g}%"
+        if value >= 1e-5 or not value
+        else f"{value:.1e}"
+    )
+
+
+def ratio(module: ModuleAudit) -> str:
+    return "" if module.verdict == "not_judged" else "inf" if module.times_floor is None else times(module.times_floor)
+
+
+def own_error(module: ModuleAudit) -> str:
+    return f"{share(module.own_error)} in {plain(module.tensor)}" if module.tensor else ""
+
+
+def dtype_flow(module: ModuleAudit) -> str:
+    dtypes = module.dtypes
+    held = f" ({', '.join(dtypes.parameters)})" if dtypes.parameters else ""
+    return f"{', '.join(dtypes.inputs)}{held} → {', '.join(dtypes.outputs)}".strip()
+
+
+def _not_finite_in_words(seen: FirstNotFinite) -> str:
+    text = f"The first {seen.kind} is in {label(seen.module)}, in {seen.phase}: {seen.tensor}, in {seen.dtype}."
+    text += " It is there in fp32 too." if seen.in_fp32_too else ""
+    return text + ("" if seen.reaches_result else " It reaches neither the outputs nor the gradients.")
+
+
+def _code(code: str) -> str:
+    return "\n" + textwrap.indent(code, "    ")
