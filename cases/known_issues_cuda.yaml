@@ -64,7 +64,7 @@
   autocast: off
   check: [forward, backward]
   message: the rounding floor
-  reason: cuDNN approximates its gate functions, which costs fp32 results about 5e-6. That is tens of ulps.
+  reason: In small layers cuDNN approximates its gate functions, which costs fp32 results about 5e-6, or tens of ulps.
 
 - kernel: torch
   op: rnnt_loss

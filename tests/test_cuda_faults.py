@@ -59,13 +59,11 @@ def returns_fp16(kind):
 
 
 def gates_are_approximate(kind):
-    """With no weights, a step has no products: only its gate functions can be off."""
-    module, x = kind(1, 256).cuda(), torch.zeros(1, 1, 1, device="cuda")
-    for name, parameter in module.named_parameters():
-        parameter.data.normal_(0, 1 if name == "bias_ih_l0" else 0)
+    """A first step on zeros has no products: only its gate functions can be off. Without cuDNN that is by 2e-8."""
+    module, x = kind(12, 16).cuda(), torch.zeros(1, 5, 12, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         got = module(x)[0]
-    return (got - module.double()(x.double())[0]).abs().max() > 1e-6
+    return (got - module.double()(x.double())[0]).abs().max() > 2e-7
 
 
 def rnnt_of_an_empty_target_is_wrong():
