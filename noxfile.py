@@ -79,6 +79,12 @@ def benchmark(session: nox.Session) -> None:
 
 
 @nox.session
+def training(session: nox.Session) -> None:
+    """Train two tiny models in each recipe. Arguments after -- go to `conformance train`."""
+    session.run(python(session), "-m", "conformance", "train", *session.posargs)
+
+
+@nox.session
 def gate(session: nox.Session) -> None:
     """Compare two results files: nox -s gate -- BASE NEW"""
     session.run(python(session), "-m", "conformance", "gate", *session.posargs)

@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from conformance.api.op import BENCH_SIZES
 from conformance.auditing.recipes import DEFAULT_BUDGET, DEFAULT_RECIPE, RECIPES, recipe_named
 from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix import axes
+from conformance.training.plan import DEFAULT_STEPS, MODELS, TRAINING_RECIPES
 
 FILTERS = ("op", "kernel", "dtype", "autocast", "device", "world_size")
 DEFAULT_OUT = Path("reports/latest")
@@ -48,6 +50,7 @@ def build_parser() -> Parser:
     listing = commands.add_parser("list", help="show the cells of a matrix")
     bench = commands.add_parser("bench", help="judge and time a matrix, or one kernel, at the sizes of real models")
     audit = commands.add_parser("audit", help="find the layer of a model that breaks, and those to keep in fp32")
+    train = commands.add_parser("train", help="train two tiny models in each recipe, and judge them against fp32")
     report = commands.add_parser("report", help="draw one table from results files")
     gate = commands.add_parser("gate", help="compare two results files, and exit 1 on a regression")
     accept = commands.add_parser("accept", help="add a run's unexpected failures to your known issues")
@@ -65,7 +68,7 @@ def build_parser() -> Parser:
         command.add_argument(
             "--matrix", metavar="FILE", type=Path, help="default: ./matrix.yaml, else the built-in one"
         )
-    for command, below in ((run, ""), (check, ""), (report, ""), (audit, ""), (bench, "bench")):
+    for command, below in ((run, ""), (check, ""), (report, ""), (audit, ""), (bench, "bench"), (train, "training")):
         command.add_argument(
             "--out", metavar="DIR", type=Path, default=DEFAULT_OUT / below, help="default: %(default)s"
         )
@@ -110,9 +113,17 @@ def build_parser() -> Parser:
             help="fail unless it ran",
         )
     run.add_argument("--strict", action="store_true", help="exit 1 if one of your known issues is stale")
-    bench.add_argument(
-        "--size", type=_each(_size), action="extend", default=[], help=f"only these of: {', '.join(BENCH_SIZES)}"
-    )
+    for command, kind, valid in (
+        (bench, "size", BENCH_SIZES),
+        (train, "model", MODELS),
+        (train, "recipe", TRAINING_RECIPES),
+    ):
+        parse = _each(functools.partial(_one_of, kind, valid))
+        command.add_argument(
+            f"--{kind}", type=parse, action="extend", default=[], help=f"only these of: {', '.join(valid)}"
+        )
+    train.add_argument("--steps", metavar="N", type=_count, default=DEFAULT_STEPS, help="default: %(default)s")
+    train.add_argument("--seed", type=int, default=0, help="seed of the weights and the batches (default: 0)")
     bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
     bench.set_defaults(no_isolate=False, no_advice=True, engine=[])
 
@@ -165,9 +176,9 @@ def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
     return comma_separated
 
 
-def _size(text: object) -> str:
-    if (word := str(text).strip().lower()) not in BENCH_SIZES:
-        raise ValueError(unknown("size", text, BENCH_SIZES))
+def _one_of(kind: str, valid: Collection[str], text: object) -> str:
+    if (word := str(text).strip().lower()) not in valid:
+        raise ValueError(unknown(kind, text, valid))
     return word
 
 

@@ -13,7 +13,7 @@ from conformance.cli.arguments import build_parser
 from conformance.errors import UsageError
 
 _MODULES = {"check": "run", "list": "listing"}
-_WITH_WORKERS = ("run", "check", "list", "bench")
+_WITH_WORKERS = ("run", "check", "list", "bench", "train")
 _BRIEF = ("gate", "report")
 
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from rich.console import Console
 
+from conformance.report import training
 from conformance.report.exports import as_csv, as_markdown
 from conformance.report.page import write_page
 from conformance.report.table import Table
@@ -39,6 +40,9 @@ def execute(arguments: Namespace) -> int:
     write_atomically(out / "table.csv", as_csv(table))
     console = Console()
     for run in runs:
-        show_results(console, run, None)
+        if run.cells or not run.training:
+            show_results(console, run, None)
+        for text, style in training.as_text(run):
+            say(console, text, style)
     say(console, f"Wrote {', '.join(written)} to {out}")
     return 0

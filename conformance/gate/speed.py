@@ -51,7 +51,9 @@ def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Ch
 def _slower(pairs: list[Pair], slowdown: float) -> list[Pair]:
     """Among thousands of timings some stray, so it takes half of a cell's, or one that is far slower."""
     slower = [pair for pair in pairs if pair.slower_by(slowdown)]
-    convincing = len(slower) >= min(len(pairs), max(2, len(pairs) / 2)) or any(pair.slower_by(slowdown**3) for pair in slower)
+    convincing = len(slower) >= min(len(pairs), max(2, len(pairs) / 2)) or any(
+        pair.slower_by(slowdown**3) for pair in slower
+    )
     return slower if convincing else []
 
 

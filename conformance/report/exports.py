@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from conformance.report import speed
+from conformance.report import speed, training
 from conformance.report.details import worst_error
 from conformance.report.escape import is_web_address, markdown, markdown_table, plain, spreadsheet
 from conformance.report.findings import Finding, faultless, findings_of
@@ -31,7 +31,7 @@ def as_markdown(table: Table) -> str:
     for section in table.sections:
         blocks.append(f"### {markdown(section.title)}")
         blocks.append(f"Not run: {markdown(section.absence)}." if section.absence else _grid(table, section))
-    blocks += speed.as_markdown(table)
+    blocks += speed.as_markdown(table) + training.as_markdown(table)
     remedies = {each.code: each for finding in findings for each, _ in finding.remedies if each}
     if remedies:
         blocks += ["## Workarounds", "Replace `kernel(x, ...)` with `safely(kernel, x, ...)`."]

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment
 
-from conformance.report import details, diagnosis, escape, scatter, speed, terminal
+from conformance.report import details, diagnosis, escape, scatter, speed, terminal, training
 from conformance.report.findings import Finding, faultless, findings_of
 from conformance.report.grid import count
 from conformance.report.table import Entry, Table
@@ -28,7 +28,7 @@ def page_templates() -> Environment:
 def write_page(table: Table, path: Path) -> None:
     templates = page_templates()
     templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
-    templates.globals.update(speed=speed, scatter=scatter)
+    templates.globals.update(speed=speed, scatter=scatter, training=training)
     findings = findings_of(table)
     messages, topics = _topics(table, findings)
     page = templates.get_template("index.html").render(
@@ -36,6 +36,7 @@ def write_page(table: Table, path: Path) -> None:
         findings=findings,
         faultless=faultless(table),
         boards=speed.boards_of(table),
+        studies=training.studies_of(table),
         topics=topics,
         facts={"messages": messages, "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT}, "columns": table.columns},
         kernels_per_block=_KERNELS_PER_BLOCK,

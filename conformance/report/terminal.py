@@ -72,7 +72,9 @@ def tally(results: Results) -> str:
         if counts[status]
     ]
     cells = count(len(results.cells), "cell")
-    return f"{cells}: {', '.join(parts)}" + ("" if results.complete else "; the run is incomplete")
+    told = [f"{cells}: {', '.join(parts)}"] if results.cells or not results.training else []
+    told += [count(len(results.training), "training")] if results.training else []
+    return "; ".join(told) + ("" if results.complete else "; the run is incomplete")
 
 
 def _table(grid: Grid) -> str:

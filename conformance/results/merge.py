@@ -64,6 +64,8 @@ def _join(files: Mapping[str, Results]) -> Results:
                     f"conflicting results: {cell.id} is {_verdict(earlier)} in {earlier_name} and {_verdict(cell)} in "
                     f"{name}, with the same environment and seed; report them separately"
                 )
+    trainings = (run for results in files.values() for run in results.training)
+    training = {(run.model, run.recipe, run.steps, run.world_size, run.accumulation): run for run in trainings}
     joined = [cell for _, cell in cells.values()]
     if any(results.shard for results in files.values()):
         joined.sort(key=lambda cell: (cell.op, cell.kernel))
@@ -72,6 +74,7 @@ def _join(files: Mapping[str, Results]) -> Results:
             "complete": all(results.complete for results in files.values()),
             "shard": None,
             "scripts": {path: code for results in files.values() for path, code in results.scripts.items()},
+            "training": list(training.values()),
             "cells": joined,
         }
     )

@@ -188,6 +188,34 @@ class Shard(Record):
     matrix: str  # a digest that all shards of one run share
 
 
+class TrainingResult(Record):
+    """Losses are on held-out data, and null where they are not finite."""
+
+    model: str
+    recipe: str
+    description: str
+    device: str
+    world_size: PositiveInt
+    accumulation: PositiveInt
+    steps: PositiveInt
+    seed: int
+    status: Literal["pass", "fail", "error"]
+    reason: str | None = None
+    planted: bool
+    known: str | None
+    final_loss: float | None
+    fp32_losses: list[float] = Field(min_length=2)  # by seed
+    limit: float
+    curve: list[tuple[int, float | None]] = []
+    lost_updates: float = 0.0
+    skipped_steps: int = 0
+    notes: list[str] = []
+
+    @property
+    def unexpected(self) -> bool:
+        return self.status != ("fail" if self.planted else "pass") and not self.known
+
+
 class Results(Record):
     format: int
     suite_version: str
@@ -196,4 +224,5 @@ class Results(Record):
     shard: Shard | None = None
     environment: Environment
     scripts: dict[str, str] = {}  # repro scripts by path, in a file that travels without its folder
+    training: list[TrainingResult] = []
     cells: list[CellResult]

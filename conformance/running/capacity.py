@@ -15,11 +15,14 @@ def warm_groups(plan: Plan) -> int:
     return min([_MOST_WARM_GROUPS, *(min(2, groups) for groups in _groups_that_fit(plan))])
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def workers(plan: Plan, asked_for: int | None) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     in_memory = memory.most_ranks() // max(cell.world_size for cell in plan.cells)
     on_devices = [groups // warm_groups(plan) for groups in _groups_that_fit(plan)]
-    wanted = min(cores, _MOST_DEFAULT_WORKERS) if asked_for is None else asked_for
+    wanted = min(cores(), _MOST_DEFAULT_WORKERS) if asked_for is None else asked_for
     return min(wanted, len(plan.cells), in_memory, *on_devices)
 
 

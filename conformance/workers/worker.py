@@ -25,6 +25,7 @@ from conformance.judging.describe import describe_failure
 from conformance.judging.global_state import pin_global_state
 from conformance.judging.judge import judge_cell
 from conformance.judging.observation import DeviceLostError
+from conformance.training.loop import train
 from conformance.workers import memory, provenance
 from conformance.workers.messages import (
     Ask,
@@ -50,6 +51,7 @@ _QUESTIONS: dict[str, Callable[..., object]] = {
     "describe_environment": survey.describe_environment,
     "describe_failure": describe_failure,
     "installation": provenance.installation,
+    "train": train,
 }
 
 

@@ -1,0 +1,55 @@
+"""`conformance train`."""
+
+import sys
+from argparse import Namespace
+
+from rich.console import Console
+
+import conformance
+from conformance.report import training as training_view
+from conformance.report.page import write_page
+from conformance.report.table import Table
+from conformance.report.terminal import describe, say
+from conformance.results.files import RESULTS, require_writable, write_results
+from conformance.results.model import FORMAT, Results
+from conformance.running.availability import Surveyor
+from conformance.running.plan import DEFAULT_TIMEOUT
+from conformance.training.plan import MODELS, TRAINING_RECIPES, contenders, yardstick
+from conformance.training.study import judge, train_all
+from conformance.workers.group import Site
+
+
+def execute(arguments: Namespace) -> int:
+    require_writable(out := arguments.out)
+    launcher, steps, seed = arguments.launcher, arguments.steps, arguments.seed
+    environment = Surveyor(launcher, DEFAULT_TIMEOUT).ask("environment", "describe_environment", [])
+    models, recipes = (
+        dict.fromkeys(arguments.model or MODELS),
+        list(dict.fromkeys(arguments.recipe or TRAINING_RECIPES)),
+    )
+    judged = [training for model in models for training in contenders(model, recipes, steps, seed)]
+    every = list(dict.fromkeys([*(each for model in models for each in yardstick(model, steps, seed)), *judged]))
+    outcomes = {}
+    for training, outcome in train_all(every, Site(launcher.addresses, launcher.scratch)):
+        outcomes[training] = outcome
+        print(f"{len(outcomes)}/{len(every)} trained: {training.model} in {training.recipe}", file=sys.stderr)
+    results = Results(
+        format=FORMAT,
+        suite_version=conformance.__version__,
+        seed=seed,
+        complete=True,
+        environment=environment,
+        training=[
+            judge(each, outcomes[each], [outcomes[other] for other in yardstick(each.model, steps, seed)])
+            for each in judged
+        ],
+        cells=[],
+    )
+    write_results(results, out / RESULTS)
+    write_page(Table([results]), out / "index.html")
+    console = Console()
+    say(console, f"{describe(environment)} · seed {seed}\n")
+    for text, style in training_view.as_text(results):
+        say(console, text, style)
+    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
+    return int(any(each.unexpected for each in results.training))
