@@ -26,6 +26,8 @@ STACKS = {
     "libraries": ("libraries", [*TORCH_2_14, "liger-kernel", "warprnnt_numba", "numba"]),
     "compile": ("compile", [*TORCH_2_14, "setuptools"]),
 }
+NEWEST = "torch-2.16.0"
+OTHER_COMMANDS = {"bench": ["bench", "--device", "cpu"], "training": ["train"]}  # on the newest torch
 # Without these, torch_xla may look for a TPU on the network.
 XLA_ON_THE_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 
@@ -101,15 +103,18 @@ def report(session: nox.Session) -> None:
 
 @nox.session
 def publish(session: nox.Session) -> None:
-    """Regenerate reports/: every run, or with `-- NAME [OPTIONS]` only that one, and then the table."""
-    names, options = session.posargs[:1] or list(STACKS), session.posargs[1:]
-    if names[0] not in STACKS:
-        session.error(f"There is no run named {names[0]!r}. There are: {', '.join(STACKS)}")
+    """Regenerate reports/: every run on the CPU, or with `-- NAME [OPTIONS]` only that one, and then the table."""
+    known = [*STACKS, *OTHER_COMMANDS]
+    names, options = session.posargs[:1] or known, session.posargs[1:]
+    if names[0] not in known:
+        session.error(f"There is no run named {names[0]!r}. There are: {', '.join(known)}")
     for name in names:
-        interpreter, out = stack(session, name), str(REPORTS / "latest" / name)
-        run = ["-m", "conformance", "run", "--matrix", matrix_of(name), "--out", out, "--timeout", "1200", *options]
+        interpreter = stack(session, name if name in STACKS else NEWEST)
+        out, matrix = str(REPORTS / "latest" / name), matrix_of(name) if name in STACKS else str(ROOT / "matrix.yaml")
+        command = OTHER_COMMANDS.get(name, ["run", "--matrix", matrix, "--timeout", "1200"])
+        run = ["-m", "conformance", *command, "--out", out, *options]
         session.run(interpreter, *run, env=XLA_ON_THE_CPU, success_codes=[0, 1])  # a new fault is published too
-        session.run(interpreter, "scripts/pack_results.py", matrix_of(name), out, f"{REPORTS}/results/{name}.json.gz")
+        session.run(interpreter, "scripts/pack_results.py", matrix, out, f"{REPORTS}/results/{name}.json.gz")
     draw_table(session, interpreter)
 
 

@@ -137,6 +137,9 @@ def measure(folder):
     default = watch(out, "run", "--matrix", ROOT / "matrix.yaml", memory_every=5, env=sampled)
     yield "The default matrix: time", "60 T", in_units(default.seconds)
     yield "The default matrix: memory", "4 GB", f"{default.total_memory / 1e9:.1f} GB"
+    cells = json.loads((out / "results.json").read_text())["cells"]
+    advice, verdicts = (sum(cell[key] for cell in cells) for key in ("advice_seconds", "seconds"))
+    yield "The default matrix: time on workarounds and repro scripts", "", f"{advice / (advice + verdicts):.0%}"
     yield "`gate` on its results", "0.5 T", in_units(seconds(*CONFORMANCE, "gate", out, out))
     yield "`report` on its results", "0.5 T", in_units(seconds(*CONFORMANCE, "report", out, "--out", folder / "table"))
     spent = profile(samples)

@@ -98,7 +98,9 @@ class ShiftedAndBack(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, dtype, in_backward):
-        ctx.lose = lambda t: ((t + (shift := 48 * t.float().square().mean().sqrt())).to(dtype) - shift).to(t.dtype)
+        ctx.lose = lambda t: ((t + (shift := 48 * t[t != 0].float().square().mean().sqrt())).to(dtype) - shift).to(
+            t.dtype
+        )
         ctx.in_backward = in_backward
         return x.clone() if in_backward else ctx.lose(x)
 

@@ -1,6 +1,6 @@
 """Made-up results, for the code that only reads them."""
 
-from conformance.results.model import CellResult, CheckResult, Environment, Failure, Measurement, Results
+from conformance.results.model import CellResult, CheckResult, Environment, Failure, Measurement, Results, Timing
 
 ENVIRONMENT = Environment(
     python="3.11.0",
@@ -55,6 +55,14 @@ def idle_cell(status="not_run", **fields):
 def raising_cell(error, **fields):
     failure = Failure(message=f"forward raised RuntimeError: {error}", profile="tall", rank=0)
     return failing_cell(checks={"runs": CheckResult(status="fail", failures=[failure])}, **fields)
+
+
+def timing(speedup, size="typical", phase="forward+backward", noise=0.01, **fields):
+    seconds = [0.001 / speedup * (1 + noise * step) for step in (-2, -1, 0, 1, 2)]
+    memory = {"peak_bytes": 4_000_000, "saved_bytes": 1_000_000}
+    figures = {"median": seconds[2], "iqr": seconds[3] - seconds[1], "seconds": seconds, "control_seconds": [0.001] * 5}
+    defaults = {"sizes": {"rows": 1024}, "threads": 1, "control": "stock", "memory": memory, "control_memory": memory}
+    return Timing(size=size, phase=phase, speedup=speedup, **figures | defaults | fields)
 
 
 def results_of(*cells, torch=None, **fields):

@@ -7,7 +7,7 @@ from conformance.report.page import write_page
 from conformance.report.table import Table
 
 from .browser import CHROMIUM, chromium
-from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of
+from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of, timing
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH, or in CHROMIUM")
 WORKAROUND = {"name": "fp32", "description": "when run in fp32", "code": "def safely(): ..."}
@@ -18,8 +18,8 @@ ERROR = "Expected logits.scalar_type() == Half: logits must be float32 or float1
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
     shared = [
-        failing_cell(repro="repro/a.py"),
-        passing_cell(dtype="fp32"),
+        failing_cell(repro="repro/a.py", timings=[timing(9), timing(8, "large")]),
+        passing_cell(dtype="fp32", timings=[timing(1), timing(1.5, "large")]),
         idle_cell("unsupported", dtype="fp16", reason="forward raised TypeError: mixed dtype is not supported here"),
         raising_cell(HOSTILE, kernel=HOSTILE, repro="repro/a.py"),
     ]
@@ -110,6 +110,19 @@ def test_the_keyboard_reaches_opens_and_closes_a_cell(visit):
     page.keyboard.press("Escape")
     expect(page.locator("#panel")).to_be_hidden()
     expect(page.locator(":focus")).to_have_attribute("href", "#layer_norm-mine-fp16-off-cpu-1@2.10.0")
+
+
+def test_the_benchmarks_follow_the_size_and_the_filters(visit):
+    page = visit("?torch=2.10.0")
+    rows = page.locator("#speed tbody tr:visible")
+    expect(rows).to_contain_text(["1.00×", "9.00×"])
+    expect(page.locator("#speed .plot:visible [data-cell]")).to_have_count(2)
+    page.get_by_label("large").check()
+    expect(rows).to_contain_text(["1.50×", "8.00×"])
+    page.select_option("[name=dtype]", "bf16")
+    expect(rows).to_have_class(["unsound"])
+    rows.get_by_role("link").click()
+    expect(page.locator("#panel")).to_contain_text("Fails backward")
 
 
 def test_without_scripts(visit):

@@ -29,6 +29,7 @@ class Search:
         self._casting, self._baseline, self._patches = casting, baseline, patches
         self._step, self._scale, self._budget = casting.step, loss_scale, budget
         self._tried: dict[tuple[str, ...], TotalError] = {}
+        self._still_mixed: set[tuple[str, ...]] = set()  # the sets that leave some work in half precision
         self._template = templates_of("conformance.auditing").get_template("keep_in_fp32.py.jinja")
         self._leaves = [
             call.key.name for call in baseline.calls.values() if not call.children and call.key.name != LOSS
@@ -43,7 +44,7 @@ class Search:
                 return self._result(min(self._tried, key=lambda names: _worse(self._tried[names])), found=False)
             size *= 2
         kept = self._closed(self._pruned(chosen))
-        return self._result(kept, found=not all(_within(leaf, kept) for leaf in self._leaves))
+        return self._result(kept, found=kept in self._still_mixed)
 
     def _by_harm(self, own: Mapping[str, Sequence[OwnError]]) -> list[str]:
         harm = dict.fromkeys(own, 0.0)
@@ -82,7 +83,7 @@ class Search:
             )
         return self._tried[kept].within(self._budget)
 
-    def _measure(self, kept: Sequence[str]) -> TotalError:
+    def _measure(self, kept: tuple[str, ...]) -> TotalError:
         """By running the very code that the user is given."""
         code: dict[str, Any] = {}
         exec(compile(self._code(kept), "<keep_in_fp32>", "exec"), code)
@@ -92,6 +93,9 @@ class Search:
             if self._step.loss and LOSS in kept:
                 vars(self._step.loss)["forward"] = code["in_fp32"](self._step.loss.forward)
             run.execute(self._step.fresh_arguments(self._casting.input_dtype), self._casting.autocast, self._scale)
+        others = (call for call in run.calls.values() if call.functions and not _within(call.key.name, kept))
+        if any(self._casting.working in call.dtypes.values() for call in others):
+            self._still_mixed.add(kept)
         return total_error(run, self._baseline, self._scale)
 
     def _closed(self, names: Iterable[str]) -> tuple[str, ...]:

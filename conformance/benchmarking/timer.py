@@ -7,7 +7,7 @@ from conformance.api.op import BENCH_SIZES
 from conformance.matrix.cell import Cell
 from conformance.matrix.known_issues import mark_known
 from conformance.results.model import CellResult, Phase, Timing
-from conformance.results.privacy import anonymise, anonymous
+from conformance.results.privacy import anonymise
 from conformance.running.plan import Plan
 from conformance.running.runner import job_for
 from conformance.running.verdict import add_mishap
@@ -79,11 +79,11 @@ class Timer:
         if _is_a_new_fault(outcome.mishap, result):
             add_mishap(result, outcome.mishap)
             mark_known(result, self._plan.known_issues)
-            anonymise(result, [heat.job.op.folder])
         raise self._left_out(heat, result, outcome.mishap.message)
 
     def _left_out(self, heat: Heat, result: CellResult, reason: str) -> NotTimedError:
-        result.untimed = result.untimed | {f"{heat.size} {heat.phase}": anonymous(reason, [heat.job.op.folder])}
+        result.untimed = result.untimed | {f"{heat.size} {heat.phase}": reason}
+        anonymise(result, [heat.job.op.folder])
         return NotTimedError(reason)
 
 

@@ -1,6 +1,8 @@
 """Telling a kernel that got slower from a machine that was busy. docs/bench.md has the calibration."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
@@ -9,13 +11,15 @@ from conformance.report.grid import count
 from conformance.results.model import CellResult, Results, Timing
 
 DEFAULT_SLOWDOWN = 1.15
-_BETWEEN_RUNS = 0.02  # the noise that rounds cannot show, such as where the tensors happen to lie
+_TIMINGS_PER_CELL = 6
 _SURE = 3.0  # standard errors
-_MAD_TO_ERROR = 1.4826 * 1.2533  # from a normal sample's median deviation to its median's error, times sqrt(n)
+_MAD_TO_DEVIATION = 1.4826
+_MEDIANS_ERROR = 1.2533  # times that of the mean
 
 
 @dataclass(frozen=True)
 class Pair:
+    cell: CellResult
     old: Timing
     new: Timing
 
@@ -23,9 +27,9 @@ class Pair:
     def growth(self) -> float:
         return self.old.speedup / self.new.speedup
 
-    def slower_by(self, factor: float) -> bool:
-        noise = math.hypot(_standard_error(self.old), _standard_error(self.new), _BETWEEN_RUNS)
-        return self.growth > factor and math.log(self.growth) > _SURE * noise
+    @property
+    def noise(self) -> float:
+        return math.hypot(_standard_error(self.old), _standard_error(self.new))
 
 
 def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Change], list[str]]:
@@ -35,46 +39,66 @@ def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Ch
         return [], [f"Speed is not compared: {'NEW' if before else 'BASE'} has no timings."] if before or after else []
     if _hardware(base) != _hardware(new):
         return [], ["Speed is not compared, since ratios differ between processors. Time both on one machine."]
-    pairs = {name: _pairs(before[name], cell) for name, cell in after.items() if name in before}
-    changes = [
-        Change(after[name], "slower", _describe(slower, len(timed)))
-        for name, timed in pairs.items()
-        if (slower := _slower(timed, slowdown))
-    ]
-    compared, earlier = sum(map(len, pairs.values())), sum(len(cell.timings) for cell in before.values())
-    note = f"Speed is compared in {count(compared, 'timing')}."
-    if compared < earlier:
-        note += f" For {earlier - compared:,} more of BASE's, NEW has none with the same sizes and threads."
-    return changes, [note]
+    pairs = [pair for name, cell in after.items() if name in before for pair in _pairs(before[name], cell)]
+    changes: dict[str, Change] = {}
+    for name, group in _groups(pairs):
+        if _is_slower(group, len(pairs), slowdown, least_power=1 if name == "overall" else 1.25):
+            changes = {change.cell.id: change for change in _changes(name, group)} | changes
+    note = f"Speed is compared in {count(len(pairs), 'timing')}."
+    if (missing := sum(len(cell.timings) for cell in before.values()) - len(pairs)) > 0:
+        note += f" For {missing:,} more of BASE's, NEW has none with the same sizes and threads."
+    return [changes[name] for name in after if name in changes], [note]
 
 
-def _slower(pairs: list[Pair], slowdown: float) -> list[Pair]:
-    """Among thousands of timings some stray, so it takes half of a cell's, or one that is far slower."""
-    slower = [pair for pair in pairs if pair.slower_by(slowdown)]
-    convincing = len(slower) >= min(len(pairs), max(2, len(pairs) / 2)) or any(
-        pair.slower_by(slowdown**3) for pair in slower
-    )
-    return slower if convincing else []
+def _groups(pairs: list[Pair]) -> Iterator[tuple[str, list[Pair]]]:
+    """The timings that one change in a kernel's code might slow down together, largest first."""
+    groups = defaultdict(list)
+    for pair in pairs:
+        cell, size, phase = pair.cell, f"at the {pair.new.size} size", f"in {pair.new.phase}"
+        setting = f"in {cell.dtype} with autocast {cell.autocast}"
+        for name in ("overall", phase, size, f"in {cell.dtype}", f"with autocast {cell.autocast}", setting):
+            groups[name, cell.op, cell.kernel, cell.device, cell.world_size].append(pair)
+        groups[f"{phase} {size}, {setting}", cell.op, cell.kernel, cell.device, cell.world_size].append(pair)
+    return ((name, group) for (name, *_), group in sorted(groups.items(), key=lambda each: -len(each[1])))
+
+
+def _is_slower(group: list[Pair], compared: int, slowdown: float, least_power: float) -> bool:
+    """A busy neighbour can move a ratio for seconds, so a few timings among many must be slower by more."""
+    power = (1 + math.log(compared / len(group)) / 3) * math.sqrt(min(compared, _TIMINGS_PER_CELL) / len(group))
+    noise = _MEDIANS_ERROR * median(pair.noise for pair in group) / math.sqrt(len(group))
+    return math.log(_growth(group)) > max(max(least_power, power) * math.log(slowdown), _SURE * noise)
+
+
+def _changes(name: str, group: list[Pair]) -> Iterator[Change]:
+    """For the group's cells that share in its slowdown."""
+    cells = defaultdict(list)
+    for pair in group:
+        cells[pair.cell.id].append(pair)
+    growth = _growth(group)
+    for own in cells.values():
+        if max(pair.growth for pair in own) >= growth or _growth(own) > math.sqrt(growth):
+            detail = f"the kernel is {growth:.2f}× slower {name}, in the median of {count(len(group), 'timing')}"
+            yield Change(
+                own[0].cell, "slower", detail + (f"; {_growth(own):.2f}× in this cell" if len(cells) > 1 else "")
+            )
+
+
+def _growth(pairs: list[Pair]) -> float:
+    return median(pair.growth for pair in pairs)
 
 
 def _pairs(old: CellResult, new: CellResult) -> list[Pair]:
     def conditions(timing: Timing) -> object:
         return timing.size, timing.phase, timing.sizes, timing.threads, timing.control
 
-    return [Pair(was, now) for was in old.timings for now in new.timings if conditions(was) == conditions(now)]
+    return [Pair(new, was, now) for was in old.timings for now in new.timings if conditions(was) == conditions(now)]
 
 
 def _standard_error(timing: Timing) -> float:
     ratios = [math.log(own / control) for own, control in zip(timing.seconds, timing.control_seconds, strict=False)]
     middle = median(ratios)
-    return _MAD_TO_ERROR * median(abs(ratio - middle) for ratio in ratios) / math.sqrt(len(ratios))
-
-
-def _describe(slower: list[Pair], timed: int) -> str:
-    worst = max(slower, key=lambda pair: pair.growth)
-    speedups = f"its speed-up over the control went from {worst.old.speedup:.2f}× to {worst.new.speedup:.2f}×"
-    place = f"{worst.new.phase} at the {worst.new.size} size"
-    return f"{worst.growth:.2f}× slower in {place}: {speedups}; slower in {len(slower)} of {count(timed, 'timing')}"
+    deviation = _MAD_TO_DEVIATION * median(abs(ratio - middle) for ratio in ratios)
+    return _MEDIANS_ERROR * deviation / math.sqrt(len(ratios))
 
 
 def _hardware(results: Results) -> object:

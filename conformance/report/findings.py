@@ -93,7 +93,8 @@ class Finding:
     @property
     def remedies(self) -> list[tuple[Workaround | None, str]]:
         """Each workaround that was seen to pass, or None, with the share of the cells that this is true of."""
-        found = [entry.cell.workaround for entry in self.failures]
+        cells = (entry.cell for entry in self.failures)
+        found = [cell.workaround for cell in cells if cell.workaround or cell.advice_seconds]  # `bench` tries none
         counts = Counter(each and each.name for each in found)
         newest = {each and each.name: each for each in found}
         return [

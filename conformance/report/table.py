@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -164,7 +164,7 @@ def _sortable(version: str) -> Version:
 def _name(editions: Sequence[Edition]) -> None:
     """Environments need telling apart only where they share a cell, and so a row."""
     tested = {each: {cell.id for cell in each.results.cells if cell.status != "not_run"} for each in editions}
-    several_machines = len({edition.hardware for edition in editions}) > 1
+    machines = Counter(edition.hardware for edition in editions)
     taken: dict[str, set[str]] = defaultdict(set)  # the cell ids under each anchor
     for edition in editions:
         own = setting(edition.results)
@@ -174,12 +174,20 @@ def _name(editions: Sequence[Edition]) -> None:
             if (other.torch, other.hardware) == (edition.torch, edition.hardware) and tested[other] & tested[edition]
         ]
         apart = [f"{key} {value}" for key, value in own.items() if any(rival.get(key) != value for rival in rivals)]
-        edition.label = ", ".join([edition.torch, *([edition.hardware] if several_machines else []), *apart])
+        usual = machines[edition.hardware] > len(editions) / 2
+        edition.label = ", ".join([edition.torch, *([] if usual else [_short_hardware(edition, machines)]), *apart])
         if len(editions) > 1:
             ids = {cell.id for cell in edition.results.cells}
             anchors = (f"@{edition.torch}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
             edition.anchor = next(anchor for anchor in anchors if not taken[anchor] & ids)
             taken[edition.anchor] |= ids
+
+
+def _short_hardware(edition: Edition, machines: Iterable[str]) -> str:
+    """The GPU or else the processor, if that tells the machines apart."""
+    name = edition.results.environment.gpu or edition.results.environment.cpu
+    unique = sum(name in machine for machine in machines) == 1
+    return re.sub(r"\((R|TM)\)| Processor| CPU(?= @)", "", name) if unique else edition.hardware
 
 
 def _mark_changes(entries: Sequence[Entry]) -> None:

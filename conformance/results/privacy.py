@@ -38,6 +38,7 @@ def anonymise(cell: CellResult, folders: Iterable[str] = ()) -> CellResult:
     clean = functools.partial(anonymous, folders=tuple(folders))
     cell.reason = cell.reason and clean(cell.reason)
     cell.skipped = [clean(note) for note in cell.skipped]
+    cell.untimed = {name: clean(reason) for name, reason in cell.untimed.items()}
     for _, failure in cell.failures():
         failure.message, failure.detail = clean(failure.message), failure.detail and clean(failure.detail)
     return cell
