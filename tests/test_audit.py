@@ -128,10 +128,7 @@ def test_where_it_raises_and_what_gets_it_through(middle, loss_fn, recipe, expec
 
 def test_a_model_that_never_runs_gets_no_workaround_and_no_verdicts():
     result = conformance.audit(*around(nn.Linear(7, 32)))
-    assert [(each.recipe, each.module, each.workaround) for each in result.raises] == [
-        ("fp32", "1", None),
-        ("autocast-bf16", "1", None),
-    ]
+    assert [(each.recipe, each.module, each.workaround) for each in result.raises] == [("fp32", "1", None)]
     assert (result.ok, result.error, accused(result)) == (False, None, [])
 
 

@@ -108,7 +108,7 @@ def test_another_processor_is_no_change_in_torch(report):
     other.environment.cpu = "Another CPU"
     page = report(results_of(failing_cell()), other)
     assert page.marks == ["fail unexpected", "pass"]
-    assert "2.11.0, Another CPU (AVX2)" in page.text
+    assert "2.11.0, Another CPU" in page.text
 
 
 def test_a_results_file_cannot_get_another_file_published(project):

@@ -37,4 +37,6 @@ def audit(
 
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
         raise ValueError(f"budget must be a relative error above 0, such as 0.05; got {budget!r}")
+    if not isinstance(seed, int):
+        raise ValueError(f"seed must be a whole number; got {seed!r}")
     return audit_step(checked_step(model, args, kwargs, loss_fn), recipe_named(recipe), budget, search, seed)

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -11,7 +12,7 @@ from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, like
 from conformance.auditing.cells import cells_of, with_known_issues
 from conformance.auditing.flow import Flow
-from conformance.auditing.own_error import Judge
+from conformance.auditing.own_error import Evidence, Judge, OwnError
 from conformance.auditing.ranking import rank
 from conformance.auditing.recipes import RECIPES, Recipe
 from conformance.auditing.record import Audit, FirstNotFinite, ModuleAudit, TotalError, Underflow, label
@@ -42,16 +43,17 @@ def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: in
             underflow = _underflow(casting, baseline, mixed) if finished else None
             not_finite = _not_finite(flow, error)
             flow.gradients = {}
-            judge, own = Judge(baseline, flow, fp32.patches, mixed.patches, casting.working), defaultdict(list)
-            for key in flow.calls:
-                own[key.name].append(judge.own_error(key))
+            own = _own_errors(casting, fp32, mixed)
             modules = rank(flow, own)
-        baseline.forget_activations()
         keep = None
-        if search and error and not error.within(budget) and recipe.working != "fp32":
+        if search and error and not error.within(budget) and recipe.working != "fp32" and baseline.is_finite:
             keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own)
         environment = describe_environment([])
-    raises = fp32.raises + ([] if recipe.name == "fp32" else mixed.raises)
+    hopeless = [(each.module, each.function) for each in fp32.raises if not each.workaround]
+    raises = fp32.raises + [
+        each for each in mixed.raises if recipe.name != "fp32" and (each.module, each.function) not in hopeless
+    ]
+    over_budget = error is not None and not error.within(budget)
     environment.threads = torch.get_num_threads()
     return Audit(
         suite_version=conformance.__version__,
@@ -60,15 +62,15 @@ def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: in
         recipe=recipe.name,
         device=step.device.type,
         seed=seed,
-        loss=step.loss_source,
+        loss=baseline.loss_source,
         budget=budget,
-        ok=not raises and error is not None and error.within(budget) and not any(each.accused for each in modules),
+        ok=not raises and not over_budget and not any(each.accused for each in modules),
         raises=raises,
         not_finite=not_finite,
         underflow=underflow,
         error=error,
         keep_in_fp32=keep,
-        notes=list(_notes(baseline, modules, finished)),
+        notes=list(_notes(baseline, modules, finished, over_budget and not not_finite)),
         cells=list(with_known_issues(cells_of(flow.calls.values(), step.device.type), environment)),
         modules=modules,
     )
@@ -92,8 +94,32 @@ def _flow(casting: Casting, baseline: Baseline, loss_scale: float, patches: Sequ
 
 def _execute(run: Run, casting: Casting, loss_scale: float) -> None:
     """With the recipe's parameters, and with state that this run may change as it likes."""
-    with borrowed(casting.step, lambda parameter: parameter, lambda buffer: like(buffer, torch.clone)):
+    with _own_state(casting.step):
         run.execute(casting.step.fresh_arguments(casting.input_dtype), casting.autocast, loss_scale)
+
+
+def _own_state(step: Step) -> AbstractContextManager[None]:
+    return borrowed(step, lambda parameter: parameter, lambda buffer: like(buffer, torch.clone))
+
+
+def _own_errors(casting: Casting, fp32: Patched[Baseline], mixed: Patched[Flow]) -> dict[str, list[OwnError]]:
+    flow, step = mixed.run, casting.step
+    judge = Judge(Evidence(fp32.run, flow, flow.loss_scale), fp32, mixed, casting.working)
+    found = {key: judge.own_error(key) for key in flow.calls}
+    fp32.run.forget_activations()
+    unjudged = [key for key, error in found.items() if error.verdict == "not_judged"]
+    # A router may choose otherwise in fp32, and a module may need what its caller set on it. The recipe's own values
+    # then serve, in the state that its run leaves.
+    if unjudged and not (flow.breakdown or fp32.run.breakdown or flow.first_not_finite):
+        with _own_state(step):
+            values = Baseline(step, mixed.patches, flow.seed)
+            values.execute(step.fresh_arguments(casting.input_dtype), casting.autocast, flow.loss_scale)
+            judge = Judge(Evidence(values, values, 1.0), fp32, mixed, casting.working)
+            found |= {key: judge.own_error(key) for key in unjudged}
+    by_name = defaultdict(list)
+    for key, error in found.items():
+        by_name[key.name].append(error)
+    return by_name
 
 
 def _underflow(casting: Casting, baseline: Baseline, mixed: Patched[Flow]) -> Underflow | None:
@@ -118,11 +144,16 @@ def _not_finite(flow: Flow, error: TotalError | None) -> FirstNotFinite | None:
     )
 
 
-def _notes(baseline: Baseline, modules: Sequence[ModuleAudit], finished: bool) -> Iterator[str]:
+def _notes(baseline: Baseline, modules: Sequence[ModuleAudit], finished: bool, over_budget: bool) -> Iterator[str]:
     if baseline.breakdown:
         yield "The model does not run in fp32, so there is nothing to measure its errors against."
     if finished and not baseline.gradients:
         yield "The loss has no gradient, so only the forward pass was audited."
+    if over_budget and not any(module.accused for module in modules):
+        yield (
+            "No module is at fault: the model or its loss amplifies ordinary rounding. A gradient near zero does that,"
+            " as at convergence, and so do ReLU and max, where a rounding can flip the choice."
+        )
     if finished and (unjudged := [module for module in modules if module.reason]):
         example = f"{label(unjudged[0].name)}: {unjudged[0].reason}"
         yield f"Calls of {count(len(unjudged), 'module')} were not judged, such as {example}"

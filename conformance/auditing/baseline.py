@@ -1,7 +1,8 @@
-"""The fp32 run, which keeps all that entered and left each module."""
+"""A run that keeps all that entered and left each module, for the replays. It is usually the fp32 run."""
 
 import weakref
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +39,11 @@ class Baseline(Run):
 
     def flowed_back(self, call: Call, path: Path, gradient: Tensor) -> None:
         self.upstream[call.key, path] = self._copy_of(gradient)
+
+    @cached_property
+    def is_finite(self) -> bool:
+        results = [self.loss, *self.gradients.values()]
+        return all(each is not None and each.to_dense().sum().isfinite() for each in results)
 
     def value_at(self, key: Key, path: Path) -> Tensor:
         return tensors_in(self.values[key, str(path[0])])[path[1:]]

@@ -18,7 +18,9 @@ def norms_of(model: nn.Module) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if any("norm" in kind.__name__.lower() for kind in type(module).__mro__) and not any(module.children())
+        if any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
+        and next(module.children(), None) is None
+        and "parametrizations" not in name.split(".")  # weight_norm and spectral_norm
     ]
 
 

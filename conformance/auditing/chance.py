@@ -33,8 +33,13 @@ def without_fused_dropout(model: nn.Module, device: torch.device) -> None:
             module.dropout = 0.0
 
 
+def is_random(function: object) -> bool:
+    return getattr(function, "__name__", "") in (_DRAWS | _FILLS) - {"bernoulli", "bernoulli_"}
+
+
 def call_repeatably(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Call a torch function, with its random numbers drawn in fp32 and in one layout."""
+    """Call a torch function, with its random numbers drawn in fp32, in one layout and from torch's own generator."""
+    kwargs = {key: value for key, value in kwargs.items() if not isinstance(value, torch.Generator)}
     name, first = getattr(function, "__name__", ""), next(iter([*args, *kwargs.values()]), None)
     floating = isinstance(first, Tensor) and first.is_floating_point()
     if name in _DROPOUTS and floating and args:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _MASK = -6e4  # at or below this a value is a mask's fill, which each dtype spells in its own way
-_MEAN_SPACING = 0.736  # the root mean square of ulp(x) / (eps × x), over mantissas that are uniform in their logarithm
+MEAN_SPACING = 0.736  # the root mean square of ulp(x) / (eps × x), over mantissas that are uniform in their logarithm
 _CHUNK = 2**18  # elements, which then stay in the processor's cache
 
 
@@ -45,7 +45,7 @@ def one_rounding(due: Tensor, norm: float, dtype: torch.dtype) -> float:
     """The sum of squares that rounding `due` to `dtype` is expected to cost, subnormals counted."""
     info = torch.finfo(dtype)
     subnormal = int(due.detach().to_dense().count_nonzero()) if dtype == torch.float16 else due.numel()
-    return (norm * (_MEAN_SPACING * info.eps) ** 2 + subnormal * (info.smallest_normal * info.eps) ** 2) / 12
+    return (norm * (MEAN_SPACING * info.eps) ** 2 + subnormal * (info.smallest_normal * info.eps) ** 2) / 12
 
 
 def largest(tensor: Tensor) -> float:

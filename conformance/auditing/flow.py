@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.distance import relative, squares
-from conformance.auditing.nested import Path, rebuild, tensors_in
+from conformance.auditing.nested import Path, tensors_in
 from conformance.auditing.record import LOSS, label
 from conformance.auditing.run import Call, Run
 from conformance.auditing.watch import Key, Patch
@@ -30,19 +30,12 @@ class Flow(Run):
     def __init__(self, baseline: Baseline, patches: Sequence[Patch], loss_scale: float) -> None:
         super().__init__(baseline.step, patches, baseline.seed)
         self._baseline, self.loss_scale = baseline, loss_scale
-        self._fp32_is_finite = baseline.loss is not None and bool(baseline.loss.isfinite())
-        self._fp32_is_finite &= all(each.to_dense().sum().isfinite() for each in baseline.gradients.values())
         self.output_errors: dict[Key, float] = {}  # in the order in which the calls ended
         self.gradient_errors: dict[Key, float] = {}  # of what flowed into each
         self.gradient_dtypes: dict[str, torch.dtype] = {}  # of the parameters
         self.first_not_finite: Sighting | None = None
 
     def passed(self, call: Call, side: str, value: Any) -> None:
-        def note_state(path: Path, tensor: Tensor) -> Tensor:
-            call.state_dtypes[(side, *path)] = tensor.dtype
-            return tensor
-
-        rebuild(value, lambda _, tensor: tensor, note_state)
         due, found = tensors_in(self._baseline.values.get((call.key, side))), []
         for path, tensor in tensors_in(value).items():
             if side == "in":
@@ -79,7 +72,7 @@ class Flow(Run):
         if due is not None and due.shape == tensor.shape:
             wrong |= tensor.isneginf() & ((due := due.to_dense()) > -1e8)
             in_fp32_too = not bool(due[wrong].isfinite().all())
-            if in_fp32_too and self._fp32_is_finite:  # the model means it
+            if in_fp32_too and self._baseline.is_finite:  # the model means it
                 wrong, in_fp32_too = wrong & due.isfinite(), False
         else:
             in_fp32_too = False

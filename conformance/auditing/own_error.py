@@ -2,19 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from conformance.auditing.baseline import Baseline
-from conformance.auditing.distance import largest, one_rounding, relative, squares
+from conformance.auditing.distance import MEAN_SPACING, largest, one_rounding, relative, squares
 from conformance.auditing.flow import Flow
 from conformance.auditing.record import LIMIT, LOSS, Verdict
 from conformance.auditing.replay import DivergedError, Manner, Name, Replay
-from conformance.auditing.watch import Key, Patch
-from conformance.oracle.floor import LEAST_JITTER, UNIT_ROUNDOFF, Rounding
+from conformance.auditing.run import Run
+from conformance.auditing.watch import Key
+from conformance.auditing.workarounds import Patched
+from conformance.oracle.floor import LEAST_JITTER, UNIT_ROUNDOFF, shake
 
 # Draws are dear, so each further batch is only for a call that is still this many times its floor.
 _DRAWS_ABOVE = ((2.0, 1), (LIMIT / 2, 3), (LIMIT, 12))
@@ -32,27 +33,29 @@ class OwnError:
     backward_harm: float = 0.0
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """What the replays start from."""
+
+    values: Baseline
+    in_recipe: Run
+    loss_scale: float  # for the gradients among `values`
+
+
 class Judge:
-    def __init__(
-        self,
-        baseline: Baseline,
-        flow: Flow,
-        fp32_patches: Sequence[Patch],
-        patches: Sequence[Patch],
-        dtype: torch.dtype,
-    ) -> None:
-        self._baseline, self._flow, self._working = baseline, flow, dtype
-        self._fp32_patches = fp32_patches
+    def __init__(self, evidence: Evidence, fp32: Patched[Baseline], mixed: Patched[Flow], dtype: torch.dtype) -> None:
+        self._baseline, self._flow, self._scale = evidence.values, evidence.in_recipe, evidence.loss_scale
+        self._working, self._fp32, self._mixed = dtype, fp32, mixed
         wide = torch.float64 if dtype == torch.float32 else torch.float32
-        self._in_recipe = Manner(patches, flow, lambda tensor: tensor)
-        self._exact = Manner(fp32_patches, baseline, lambda tensor: tensor.to(wide))
+        self._in_recipe = Manner(mixed.patches, self._flow, lambda tensor: tensor)
+        self._exact = Manner(fp32.patches, fp32.run, lambda tensor: tensor.to(wide))
         self._generator = torch.Generator().manual_seed(0)
 
     def own_error(self, key: Key) -> OwnError:
         calls = [run.calls.get(key) for run in (self._baseline, self._flow)]
         if not all(call and call.finished for call in calls):
             return OwnError("not_judged", reason="it did not finish in both runs")
-        if any(key.name in patch.modules and patch.remedy.name == "half" for patch in self._fp32_patches):
+        if any(key.name in patch.modules and patch.remedy.name == "half" for patch in self._fp32.patches):
             return OwnError("not_judged", reason="it does not run in fp32, so it has no reference")
         if self._flow.calls[key].children and not any(call and call.functions for call in calls):
             return OwnError("sound")  # it only hands tensors on
@@ -74,6 +77,8 @@ class Judge:
             if given_too_much:
                 return OwnError("not_judged", reason="what it is given does not fit in fp16")
             too_large = largest(due[lost[0]]) > torch.finfo(self._working).max
+            if too_large and not self._mixed.run.first_not_finite:
+                return OwnError("not_judged", reason="it overflows on fp32's values, though not in the real run")
             verdict: Verdict = "overflows" if too_large else "inaccurate"
             return OwnError(verdict, math.inf, math.inf, _describe(key, lost[0]), None, math.inf, math.inf)
         ratios = self._times_floor(key, sums, due)
@@ -113,12 +118,13 @@ class Judge:
         return one_rounding(due, norm, self._working)
 
     def _draw(self, key: Key) -> dict[Name, Tensor]:
-        rounding = Rounding((self._working,), self._generator)
-        lose = rounding.fp32 if self._working == torch.float32 else rounding
-        return self._replay(key, Manner(self._fp32_patches, self._baseline, lambda t: lose(t.float()), lose)).run()
+        """In fp32, with each operand's elements off by a rounding. Real rounding would leave equal ones equal."""
+        roundoffs = max(LEAST_JITTER, MEAN_SPACING * torch.finfo(self._working).eps / 2 / UNIT_ROUNDOFF)
+        shaken = replace(self._exact, operand=lambda tensor: shake(tensor.float(), roundoffs, self._generator))
+        return self._replay(key, shaken).run()
 
     def _replay(self, key: Key, manner: Manner) -> Replay:
-        return Replay(self._baseline, self._flow, key, manner, self._flow.loss_scale)
+        return Replay(self._baseline, self._flow, key, manner, self._scale)
 
     def _harm(self, name: Name, got: Tensor) -> float:
         """Against the fp32 run itself, so that rounding the operands and the weights counts too."""
@@ -126,7 +132,8 @@ class Judge:
         due, gradient = self._baseline.value_at(*name[1]), self._baseline.upstream.get(name[1])
         if gradient is None:
             return 0.0 if self._baseline.upstream else min(1.0, relative([squares(got, due)])) ** 2
-        return float((got - due).mul_(gradient).nan_to_num_(0, 0, 0).double().norm()) ** 2
+        scale = self._mixed.run.loss_scale / self._scale
+        return float((got.float() - due).mul_(gradient).nan_to_num_(0, 0, 0).double().norm() / scale) ** 2
 
 
 def _describe(key: Key, name: Name) -> str:

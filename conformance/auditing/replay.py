@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import like
+from conformance.auditing.chance import is_random
 from conformance.auditing.distance import rounded
 from conformance.auditing.nested import Path, rebuild, tensors_in
 from conformance.auditing.run import Run
@@ -21,8 +22,6 @@ from conformance.auditing.watch import Arguments, Key, Patch, Watch
 
 Place = tuple[Key, Path]
 Name = tuple[str, object]  # ("output" or "gradient", a place or a parameter's name)
-# Their results must be stored in the working precision. Plain arithmetic could have been fused, or done in fp32.
-_STORING = ("linear", "matmul", "mm", "einsum", "conv", "softmax", "attention", "norm", "tanh", "sigmoid")
 
 
 class DivergedError(Exception):
@@ -35,8 +34,7 @@ class Manner:
 
     patches: Sequence[Patch]
     like: Run  # whose autocast state to take
-    operand: Callable[[Tensor], Tensor]
-    store: Callable[[Tensor], Tensor] | None = None
+    operand: Callable[[Tensor], Tensor]  # random numbers count as operands
 
 
 class Replay(Watch):
@@ -51,18 +49,23 @@ class Replay(Watch):
     def run(self) -> dict[Name, Tensor]:
         """The step must be borrowed, with the recipe's weights."""
         key, module = self._key, self.step.module_named(self._key.name)
-        call, convert = self._manner.like.calls[key], self._manner.operand
+        call, convert = self._manner.like.calls.get(key), self._manner.operand
+        lowered, children = call and call.autocast, self._baseline.calls[key].children
         # A module may use its children's parameters too, but converting all at every level would cost too much.
         used = self._flow.calls[key].parameters | set(map(id, module.parameters(recurse=False)))
-        autocast = torch.autocast(self.step.device.type, call.autocast, enabled=call.autocast is not None)
+        autocast = torch.autocast(self.step.device.type, lowered or None, enabled=lowered is not None)
 
         def weight(tensor: Tensor) -> Tensor:
             return self._leaves.setdefault(names[id(tensor)], like(tensor, convert)) if id(tensor) in used else tensor
 
+        def state(tensor: Tensor) -> Tensor:
+            return like(tensor, lambda value: convert(value.clone()))
+
         names = {id(each): name for name, each in module.named_parameters()}
-        with borrowed(module, weight, lambda buffer: like(buffer, lambda value: convert(value.clone()))):
+        watched = [*module.modules(), *(self.step.module_named(child.name) for child in children)]
+        with borrowed(module, weight, state, state):
             arguments = self._hand(key, "in")
-            with autocast, torch.set_grad_enabled(call.with_grad), self.over(module):
+            with autocast, torch.set_grad_enabled(self._flow.calls[key].with_grad), self.over(watched):
                 result = self.proceed(module, key, arguments)
             if next(self._children, None):
                 raise DivergedError("it calls fewer modules than in fp32")
@@ -80,9 +83,9 @@ class Replay(Watch):
         return result
 
     def call_function(self, function: Callable[..., Any], arguments: Arguments, call: Callable[[], Any]) -> Any:
-        result, store = call(), self._manner.store
-        if store and isinstance(result, Tensor) and result.is_floating_point():
-            return store(result) if any(word in getattr(function, "__name__", "") for word in _STORING) else result
+        result = call()
+        if is_random(function) and result.is_floating_point() and not result.requires_grad:
+            result.copy_(self._manner.operand(result))
         return result
 
     def _hand(self, key: Key, side: str) -> Any:
@@ -121,7 +124,7 @@ class Replay(Watch):
     def _gradients(self) -> dict[Name, Tensor]:
         upstream = self._baseline.upstream
         roots = {place: each for place, each in self._results.items() if each.requires_grad and place in upstream}
-        leaves = {name: each for name, each in self._leaves.items() if each.requires_grad}
+        leaves = {name: each for name, each in self._leaves.items() if each.requires_grad and each.is_floating_point()}
         if not (roots and leaves):
             return {}
         given = [

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.auditing.nested import Path, swap, tensors_in
+from conformance.auditing.nested import Path, rebuild, swap, tensors_in
 from conformance.auditing.record import LOSS
 from conformance.auditing.step import BadModelError, Step
 from conformance.auditing.watch import Arguments, Key, Patch, Watch, float_dtypes, floats_in
@@ -58,6 +58,7 @@ class Run(Watch):
         super().__init__(step, patches, seed)
         self.calls: dict[Key, Call] = {}
         self.outputs: dict[Path, Tensor] = {}
+        self.loss_source = "not reached"
         self.loss: Tensor | None = None
         self.gradients: dict[str, Tensor] = {}  # of the parameters and inputs, times the loss scale
         self.breakdown: Breakdown | None = None
@@ -78,10 +79,13 @@ class Run(Watch):
         """The step must be borrowed."""
         leaves: dict[str, Tensor] = dict(self.step.model.named_parameters())
         leaves |= {f"(input {' '.join(map(str, path[1:]))})": each for path, each in tensors_in(arguments).items()}
-        leaves = {name: each for name, each in leaves.items() if each.requires_grad}
+        leaves = {name: each for name, each in leaves.items() if each.requires_grad and each.is_floating_point()}
         with self._noting_failure(self._forward_breakdown):
-            with torch.autocast(self.step.device.type, autocast, enabled=autocast is not None), self.over(self.step):
-                self.outputs, loss = self.step.forward(*arguments)
+            with (
+                torch.autocast(self.step.device.type, autocast, enabled=autocast is not None),
+                self.over(self.step.names),
+            ):
+                self.outputs, loss, self.loss_source = self.step.forward(*arguments)
             self.loss = loss.detach()
         if self.breakdown is None and loss.requires_grad and leaves:
             self._follow_nodes(loss)
@@ -136,11 +140,16 @@ class Run(Watch):
                 copies[id(tensor)] = (tensor, clone, clone._version)
             return copies[id(tensor)][1]
 
+        def state(path: Path, tensor: Tensor) -> Tensor:
+            call.state_dtypes[(side, *path)] = tensor.dtype
+            return tensor
+
+        rebuild(value, lambda _, tensor: tensor, state)
         self.passed(call, side, value)
         return swap(value, tapped), list(copies.values())
 
     def _hook(self, call: Call, path: Path, gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if gradient is not None and self.loss is not None:  # or it is one that the model takes itself, in forward
             call.gradient_dtypes[path] = gradient.dtype
             self.flowed_back(call, path, gradient)
 

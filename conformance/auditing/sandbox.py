@@ -17,14 +17,14 @@ Weights = Callable[[Tensor], Tensor]  # from a parameter or buffer to its stand-
 
 
 @contextlib.contextmanager
-def borrowed(model: nn.Module, parameter: Weights, buffer: Weights) -> Iterator[None]:
+def borrowed(model: nn.Module, parameter: Weights, buffer: Weights, attribute: Weights = torch.clone) -> Iterator[None]:
     """Inside, `model` holds stand-ins, tied as the originals are. Whatever is then done to it is undone."""
     stand_ins: dict[int, Tensor] = {}
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             state = dict(vars(module))
             undo.callback(_restore, module, state)
-            vars(module).update({name: _copied(value) for name, value in state.items()})
+            vars(module).update({name: _copied(value, attribute) for name, value in state.items()})
             tables: list[tuple[Any, Weights]] = [(module._parameters, parameter), (module._buffers, buffer)]
             for table, make in tables:
                 for name, tensor in list(table.items()):
@@ -40,9 +40,11 @@ def borrowed(model: nn.Module, parameter: Weights, buffer: Weights) -> Iterator[
         yield
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any, attribute: Weights) -> Any:
     if isinstance(value, Tensor):
-        return value.detach().clone().requires_grad_(value.requires_grad and value.is_leaf)
+        return attribute(value.detach()).requires_grad_(value.requires_grad and value.is_leaf)
+    if type(value) in (random.Random, numpy.random.Generator, numpy.random.RandomState):
+        return copy.deepcopy(value)
     return copy.copy(value) if isinstance(value, dict | list | set) else value
 
 
@@ -66,6 +68,7 @@ def plain_surroundings(devices: set[torch.device]) -> Iterator[None]:
         for name in {device.type for device in devices}:
             stack.enter_context(torch.autocast(name, enabled=False))
         stack.callback(torch.clear_autocast_cache)
+        stack.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize(False))
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if any(device.type == "cuda" for device in devices):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, norms_of
 from conformance.auditing.own_error import OwnError
 from conformance.auditing.recipes import RECIPES
@@ -24,7 +25,7 @@ _MOST_RUNS = 48
 
 class Search:
     def __init__(
-        self, casting: Casting, baseline: Run, patches: Sequence[Patch], loss_scale: float, budget: float
+        self, casting: Casting, baseline: Baseline, patches: Sequence[Patch], loss_scale: float, budget: float
     ) -> None:
         self._casting, self._baseline, self._patches = casting, baseline, patches
         self._step, self._scale, self._budget = casting.step, loss_scale, budget

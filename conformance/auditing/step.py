@@ -31,7 +31,6 @@ class Step(nn.Module):
         super().__init__()
         self.model, self.loss = model, loss_fn and Loss(loss_fn)
         self.arguments = (tuple(args), dict(kwargs))
-        self.loss_source = "loss_fn"
         self.names = {module: name for name, module in model.named_modules()}
         if self.loss:
             self.names[self.loss] = LOSS
@@ -61,32 +60,30 @@ class Step(nn.Module):
         copies: dict[int, Tensor] = {}
         return rebuild(self.arguments, fresh, fresh)
 
-    def forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[Any, Tensor], Tensor]:
-        """The model's outputs, and the loss."""
+    def forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[Any, Tensor], Tensor, str]:
+        """The model's outputs, the loss, and where that came from."""
         output = self.model(*args, **kwargs)
         outputs = {path: tensor.detach().clone() for path, tensor in tensors_in(output).items()}
         if self.loss is None:
-            return outputs, self._default_loss(output)
+            return outputs, *self._default_loss(output)
         loss = self.loss(output)
         if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.numel() == 1):
             got = f"a {loss.dtype} tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
             raise BadModelError(f"loss_fn must return one floating-point number as a tensor, and returned {got}")
-        return outputs, loss
+        return outputs, loss, "loss_fn's"
 
     @cached_property
     def _modules_by_name(self) -> dict[str, nn.Module]:
         return {name: module for module, name in self.names.items()}
 
-    def _default_loss(self, output: Any) -> Tensor:
+    def _default_loss(self, output: Any) -> tuple[Tensor, str]:
         tensors = tensors_in(output)
         if not tensors:
-            raise BadModelError(f"the model returned no floating-point tensor in its {type(output).__name__}")
+            raise BadModelError("the model returned no floating-point tensor, so there is no error to measure")
         own = tensors.get(("loss",), tensors.get(()))
         if own is not None and own.numel() == 1:
-            self.loss_source = "the model's own"
-            return own
-        self.loss_source = "a random projection of the outputs"
-        return sum(_projections(list(tensors.values())), torch.zeros(()))
+            return own, "the model's own"
+        return sum(_projections(list(tensors.values())), torch.zeros(())), "a random projection of the outputs"
 
 
 def checked_step(model: object, args: Any, kwargs: Any, loss_fn: Any) -> Step:

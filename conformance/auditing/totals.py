@@ -2,14 +2,15 @@
 
 import math
 
+from conformance.auditing.baseline import Baseline
 from conformance.auditing.distance import relative, squares
 from conformance.auditing.record import TotalError
 from conformance.auditing.run import Run
 
 
-def total_error(run: Run, baseline: Run, loss_scale: float) -> TotalError:
+def total_error(run: Run, baseline: Baseline, loss_scale: float) -> TotalError:
     """That of the worst output, and that of all the gradients taken as one vector."""
-    if run.breakdown or run.loss is None or baseline.loss is None:
+    if run.breakdown or run.loss is None or not baseline.is_finite:
         return TotalError(output=None, gradient=None)
     outputs = [
         relative([squares(run.outputs[path], due)]) for path, due in baseline.outputs.items() if path in run.outputs

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,13 +48,18 @@ class Watch(TorchFunctionMode):
         self._in_remedy: set[nn.Module] = set()
 
     @contextlib.contextmanager
-    def over(self, root: nn.Module) -> Iterator[None]:
-        """`root` must be borrowed, since this is what undoes the interception."""
-        for module in (module for module in root.modules() if module in self.step.names):
-            # Unlike a hook, this can stand in for a module; unlike `forward`, it takes in the user's own hooks.
-            vars(module)["_compiled_call_impl"] = functools.partial(self._intercept, module)
-        with self:
-            yield
+    def over(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """The step must be borrowed, or a module that was compiled in place would lose that."""
+        watched = {module for module in modules if module in self.step.names}
+        try:
+            for module in watched:
+                # Unlike a hook, this can stand in for a module; unlike `forward`, it takes in the user's own hooks.
+                vars(module)["_compiled_call_impl"] = functools.partial(self._intercept, module)
+            with self:
+                yield
+        finally:
+            for module in watched:
+                vars(module).pop("_compiled_call_impl", None)
 
     def call_module(self, module: nn.Module, arguments: Arguments) -> Any:
         raise NotImplementedError
@@ -98,7 +103,8 @@ class Watch(TorchFunctionMode):
         return self.call_function(function, (args, kwargs), call)
 
     def _intercept(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if module in self._in_remedy:
+        # Under vmap its tensors cannot be looked at, so it counts as its caller's own code.
+        if module in self._in_remedy or torch._C._are_functorch_transforms_active():
             return module._call_impl(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             return self.call_module(module, (args, kwargs))

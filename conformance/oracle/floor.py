@@ -53,11 +53,12 @@ class Exact:
         return value
 
 
-class Rounding(Exact):
-    """How one imagined sound kernel rounds."""
+class Draw(Exact):
+    """The `Store` of one imagined sound kernel."""
 
-    def __init__(self, working: tuple[torch.dtype, ...], generator: torch.Generator) -> None:
-        self.working = working
+    def __init__(self, problem: Problem, generator: torch.Generator) -> None:
+        self.problem = problem
+        self.working = problem.precision.working
         self.generator = generator
         # A scale moves the rounding grid, so that each draw rounds differently.
         self.scale = 2 ** (torch.rand((), generator=generator) - 0.5)
@@ -71,28 +72,20 @@ class Rounding(Exact):
         return value.float().div_(self.scale)  # autograd rounds the gradient through the same casts
 
     def fp32(self, value: Tensor) -> Tensor:
-        return self._shake(value, LEAST_JITTER)
-
-    def _shake(self, value: Tensor, roundoffs: float) -> Tensor:
-        width = roundoffs * UNIT_ROUNDOFF
-        return value * torch.rand(value.shape, generator=self.generator).mul_(2 * width).add_(1 - width).to(
-            value.device
-        )
-
-
-class Draw(Rounding):
-    """The `Store` of such a kernel, for one problem."""
-
-    def __init__(self, problem: Problem, generator: torch.Generator) -> None:
-        super().__init__(problem.precision.working, generator)
-        self.problem = problem
+        return shake(value, LEAST_JITTER, self.generator)
 
     def operand(self, name: str, value: Tensor) -> Tensor:
         value = self.jitter(value)
         return self(value) if may_be_rounded(self.problem, name) else value
 
     def jitter(self, value: Tensor) -> Tensor:
-        return self._shake(value, jitter_width(self.problem))
+        return shake(value, jitter_width(self.problem), self.generator)
+
+
+def shake(value: Tensor, roundoffs: float, generator: torch.Generator) -> Tensor:
+    """Each element moves on its own, by up to so many of fp32's roundoffs."""
+    width = roundoffs * UNIT_ROUNDOFF
+    return value * torch.rand(value.shape, generator=generator).mul_(2 * width).add_(1 - width).to(value.device)
 
 
 def may_be_rounded(problem: Problem, name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tabulate import tabulate
 
-from conformance.auditing.record import LIMIT, Audit, FirstNotFinite, ModuleAudit, Raise, TotalError, label
+from conformance.auditing.record import LIMIT, LOSS, Audit, FirstNotFinite, ModuleAudit, Raise, TotalError, label
 from conformance.report.escape import plain
 from conformance.report.grid import count
 from conformance.results.model import times
@@ -51,7 +51,9 @@ def title(audit: Audit) -> str:
 
 def verdict(audit: Audit) -> str:
     if audit.ok:
-        return "The audit passes: nothing raises, no module is accused, and the error is within the budget."
+        unjudged = sum(each.reason is not None for each in audit.modules)
+        but = f" But {count(unjudged, 'module')} could not be judged." if unjudged else ""
+        return f"The audit passes: nothing raises, no module is accused, and the error is within the budget.{but}"
     accused = [label(each.name) for each in audit.modules if each.accused]
     causes = [f"{label(each.module)} raises in {each.recipe}" for each in audit.raises[:1]]
     causes += (
@@ -78,7 +80,7 @@ def findings(audit: Audit) -> Iterator[tuple[str, bool]]:
             fault = "is not finite, though its true value fits"
         else:
             fault = f"is {times(module.times_floor)} the rounding floor, and the limit is {LIMIT:g}×"
-        yield f"{label(module.name)} ({module.type}), replayed on fp32's values: {module.tensor} {fault}.", True
+        yield f"{label(module.name)} ({module.type}), replayed alone: {module.tensor} {fault}.", True
 
 
 def raise_in_words(each: Raise) -> str:
@@ -92,7 +94,7 @@ def raise_in_words(each: Raise) -> str:
 def workaround_in_words(each: Raise) -> str:
     if each.workaround is None:
         return "None of the workarounds gets the model through."
-    return f"It runs {each.workaround.description}, and the audit went on so. Call {each.apply_to} through safely:"
+    return f"It passes {each.workaround.description}, and the audit went on so. Call {each.apply_to} through safely:"
 
 
 def keep_in_words(audit: Audit) -> str:
@@ -101,11 +103,16 @@ def keep_in_words(audit: Audit) -> str:
     runs = count(keep.runs, "run")
     if keep.found:
         which = ", ".join(keep.modules) if len(keep.modules) <= 6 else count(len(keep.modules), "module")
-        confirmed = f"Run with this code, the model has {errors_in_words(keep.error)}"
+        also = " and the workarounds above" if any(each.recipe == audit.recipe for each in audit.raises) else ""
+        also += ", and with in_fp32 around loss_fn" if LOSS in keep.modules else ""
+        confirmed = f"Run with this code{also}, the model has {errors_in_words(keep.error)}"
         return f"Keep {which} in fp32 ({share(keep.parameter_share)} of the parameters; {runs}). {confirmed}:"
     if keep.error.within(audit.budget):
         return f"No set short of the whole model meets the budget ({runs})."
-    return f"No set of modules in fp32 meets the budget ({runs}). The best gave {errors_in_words(keep.error)}."
+    best = (
+        f"The best gave {errors_in_words(keep.error)}; the inputs and the model's own code stay as the recipe has them."
+    )
+    return f"No set of modules in fp32 meets the budget ({runs}). {best}"
 
 
 def errors_in_words(error: TotalError) -> str:

@@ -7,7 +7,12 @@ from conformance.report.speed import Entrant, Race
 
 LEFT, RIGHT, TOP, BOTTOM = 38, 322, 10, 170
 _LEAST_ERROR = 1e-8  # an exact result is drawn here
-_LABEL_WIDTH = 13
+_LABEL_WIDTH, _LABEL_HEIGHT = 14, 9
+# Where a label may go, from its point, nearest first.
+_OFFSETS = sorted(
+    ((across, down * _LABEL_HEIGHT) for across in (11, -11, 25, -25) for down in range(-4, 5)),
+    key=lambda offset: math.hypot(*offset),
+)
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class Point:
     number: int  # its row in the table
     x: float
     y: float
-    label_x: float
+    label: tuple[float, float]  # its middle
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,10 @@ def plot(race: Race) -> Plot | None:
     def down(speed: float) -> float:
         return round(BOTTOM - (speed - slowest) / (fastest - slowest) * (BOTTOM - TOP), 1)
 
+    dots = [(across(error), down(speed)) for *_, error, speed in placed]
     points: list[Point] = []
-    for entrant, number, error, speed in placed:
-        x, y = across(error), down(speed)
-        label_x = x + 6
-        while any(abs(other.label_x - label_x) < _LABEL_WIDTH and abs(other.y - y) < 9 for other in points):
-            label_x += _LABEL_WIDTH / 2
-        points.append(Point(entrant, number, x, y, label_x))
+    for (entrant, number, *_), (x, y) in zip(placed, dots, strict=True):
+        points.append(Point(entrant, number, x, y, _free_place(x, y, dots, [each.label for each in points])))
     x_step, y_step = math.ceil((most - least) / 4), math.ceil((fastest - slowest) / 6)
     return Plot(
         points,
@@ -61,3 +63,15 @@ def plot(race: Race) -> Plot | None:
             if power % y_step == 0
         ],
     )
+
+
+def _free_place(
+    x: float, y: float, dots: list[tuple[float, float]], labels: list[tuple[float, float]]
+) -> tuple[float, float]:
+    def is_free(place: tuple[float, float]) -> bool:
+        taken = [(dot, 10) for dot in dots] + [(label, _LABEL_WIDTH) for label in labels]
+        clear = all(abs(at[0] - place[0]) >= width or abs(at[1] - place[1]) >= _LABEL_HEIGHT for at, width in taken)
+        return clear and TOP <= place[1] <= BOTTOM and place[0] <= RIGHT + 11
+
+    places = [(round(x + across, 1), round(y + down, 1)) for across, down in _OFFSETS]
+    return next(filter(is_free, places), places[0])

@@ -84,7 +84,8 @@ def isolated_pytest(plan: Plan, arguments: Sequence[str], plugins: Sequence[obje
     (empty / "pytest.ini").touch()
     own = ["-c", str(empty / "pytest.ini"), "--noconftest", "--assert=plain", "--capture=no"]
     own += ["-p", "no:cacheprovider", "--basetemp", str(plan.scratch / "temp")]
-    with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS=""):
+    unset = dict.fromkeys(["PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_XDIST_WORKER"], "")
+    with mock.patch.dict(os.environ, unset, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
         try:
             return pytest.main([*arguments, *own], plugins=plugins)
         except KeyboardInterrupt:

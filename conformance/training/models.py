@@ -14,7 +14,7 @@ def _grammar(symbols: int) -> Tensor:
     """How likely each symbol is after each pair. It is the same for every seed."""
     generator = torch.Generator().manual_seed(symbols)
     after_last, after_one_before = 2 * torch.randn(2, symbols, symbols, generator=generator)
-    return (after_one_before[:, None] + after_last).softmax(-1)
+    return torch.softmax(after_one_before[:, None] + after_last, -1)
 
 
 def _sentences(count: int, length: int, symbols: int, generator: torch.Generator) -> Tensor:
@@ -36,7 +36,7 @@ class Block(nn.Module):
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)  # type: ignore[no-any-return]
+        return x.add(self.mlp(x))
 
 
 class Gpt(nn.Module):
