@@ -129,7 +129,11 @@ def measure(folder):
     one_more = (many.seconds - few.seconds) / (9 * 9 * FEW_KERNELS)
     yield "One more two-rank cell, against `mp.spawn`", "1/50", f"1/{spawn / one_more:.0f}"
     yield "Ten times the cells: time", "11×", f"{many.seconds / few.seconds:.1f}×"
-    yield "Ten times the cells: a worker's memory", "flat", f"{many.worker_memory / few.worker_memory:.2f}×"
+    yield (
+        "Ten times the cells: a worker's private memory",
+        "flat",
+        f"{few.worker_memory / 1e6:.0f} to {many.worker_memory / 1e6:.0f} MB",
+    )
 
     (samples := folder / "samples").mkdir()
     sampled = {**os.environ, "SAMPLES": str(samples), "PYTHONPATH": f"{ROOT}/benchmarks/sampler{os.pathsep}{ROOT}"}

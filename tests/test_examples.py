@@ -40,4 +40,7 @@ def test_the_docs_name_every_profile_setting_and_check(name):
     op = importlib.import_module(f"conformance.cases.{name}").OP
     rows = [line for line in (ROOT / "docs/ops.md").read_text().splitlines() if line.startswith(f"| `{name}` |")]
     assert re.findall(r"\w+", rows[-1]) == [name, *op.sizes, *op.options, *(profile.name for profile in op.profiles)]
+    timed = next(line for line in (ROOT / "docs/bench.md").read_text().splitlines() if line.startswith(f"| `{name}` |"))
+    sizes = [value for size in op.bench_sizes.values() for key, value in size.items() if key in op.sizes]
+    assert list(map(int, re.findall(r"\d+", timed))) == sizes
     assert all(f"`{check}`" in (ROOT / "docs/checks.md").read_text() for check in checks.for_op(op))

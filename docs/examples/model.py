@@ -1,0 +1,18 @@
+"""A model with one faulty layer, for `conformance audit`."""
+
+import torch
+from torch import nn
+
+
+class OnePassNorm(nn.Module):
+    def forward(self, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x * x).mean(-1, keepdim=True) - mean * mean
+        return (x - mean) * torch.rsqrt(variance.abs() + 1e-5)
+
+
+def factory():
+    model = nn.Sequential(nn.Linear(32, 64), OnePassNorm(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+    nn.init.constant_(model[0].bias, 4.0)
+    labels = torch.randint(10, (128,))
+    return model, (torch.randn(128, 32),), lambda logits: nn.functional.cross_entropy(logits.float(), labels)
