@@ -64,6 +64,15 @@ def test_a_planted_fault_ranks_first_and_alone(factory, place, in_backward):
         result.assert_ok()
 
 
+def test_a_fault_in_a_containers_hook_is_its_own():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            (y := super().forward(x)).register_hook(lambda gradient: (gradient + 0.5) - 0.5)
+            return y
+
+    assert accused(conformance.audit(*around(Block(nn.Tanh())), search=False)) == ["1"]
+
+
 def test_the_dtype_flow_and_the_cells():
     result = conformance.audit(*around(nn.LayerNorm(32)), recipe="bf16-fp32-norms")
     (norm,) = (module for module in result.modules if module.name == "1")

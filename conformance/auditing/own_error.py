@@ -57,8 +57,6 @@ class Judge:
             return OwnError("not_judged", reason="it did not finish in both runs")
         if any(key.name in patch.modules and patch.remedy.name == "half" for patch in self._fp32.patches):
             return OwnError("not_judged", reason="it does not run in fp32, so it has no reference")
-        if self._flow.calls[key].children and not any(call and call.functions for call in calls):
-            return OwnError("sound")  # it only hands tensors on
         try:
             replay = self._replay(key, self._in_recipe)
             got, due = replay.run(), self._replay(key, self._exact).run()
@@ -82,7 +80,8 @@ class Judge:
             verdict: Verdict = "overflows" if too_large else "inaccurate"
             return OwnError(verdict, math.inf, math.inf, _describe(key, lost[0]), None, math.inf, math.inf)
         ratios = self._times_floor(key, sums, due)
-        worst = max(ratios, key=ratios.__getitem__)
+        if not ratios[worst := max(ratios, key=ratios.__getitem__)] and self._flow.calls[key].children:
+            return OwnError("sound")  # it only hands tensors on
         return OwnError(
             "inaccurate" if ratios[worst] > LIMIT else "sound",
             ratios[worst],
