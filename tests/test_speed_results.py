@@ -3,6 +3,7 @@
 import pytest
 
 from conformance.cli.main import main
+from conformance.errors import UsageError
 from conformance.gate.compare import compare
 from conformance.report import speed
 from conformance.report.exports import as_markdown
@@ -60,11 +61,29 @@ def test_a_run_and_a_benchmark_of_the_same_cell_are_joined():
         (timed([0.5] * 6), False),
         (timed([1.25, 1, 1.25, 1, 1, 1]), False),
         (timed([1.3] * 6, noise=0.4), False),
-        (timed([3] * 6, threads=2), False),
     ],
 )
 def test_the_gate_on_speed(new, fires):
     assert [change.kind for change in compare(timed([1] * 6), new).changes] == ["slower"] * fires
+
+
+def test_two_timings_of_one_cell_are_not_joined():
+    with pytest.raises(UsageError, match="both time"):
+        merge({"before": timed([1]), "after": timed([2])})
+
+
+def test_the_gate_refuses_other_threads():
+    with pytest.raises(UsageError, match="--threads 1 and NEW with 2"):
+        compare(timed([1]), timed([1], threads=2))
+
+
+@pytest.mark.parametrize(("reason", "kinds"), [("no room", ["coverage_lost"]), ("a call would take about 1 s", [])])
+def test_a_size_that_is_no_longer_timed_is_shown_and_may_fail_the_gate(reason, kinds):
+    new = timed([1] * 4)
+    new.cells[0].untimed = {"large forward": reason, "large forward+backward": reason}
+    assert [change.kind for change in compare(timed([1] * 6), new).changes] == kinds
+    ((_, _, below),) = speed.as_text(new)
+    assert f"Not timed at large, mine in bf16: {reason}" in below
 
 
 def test_among_many_cells_one_must_be_slower_by_more_than_a_whole_kernel():

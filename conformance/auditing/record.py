@@ -13,8 +13,8 @@ Verdict = Literal["overflows", "inaccurate", "sound", "not_judged"]
 
 
 def label(name: str) -> str:
-    """named_modules() calls the model itself ""."""
-    return name or "(model)"
+    """named_modules() calls the model itself "", and a Sequential's layers by numbers, which would read as counts."""
+    return f'"{name}"' if name.isdecimal() else name or "(model)"
 
 
 class Dtypes(Record):

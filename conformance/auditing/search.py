@@ -11,7 +11,7 @@ from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, norms_of
 from conformance.auditing.own_error import OwnError
 from conformance.auditing.recipes import RECIPES
-from conformance.auditing.record import LOSS, KeepInFp32, TotalError
+from conformance.auditing.record import LOSS, KeepInFp32, TotalError, label
 from conformance.auditing.run import Run
 from conformance.auditing.totals import total_error
 from conformance.auditing.watch import Patch
@@ -78,7 +78,7 @@ class Search:
     def _suffices(self, names: Iterable[str]) -> bool:
         if (kept := self._closed(names)) not in self._tried:
             self._tried[kept] = error = self._measure(kept)
-            which = ", ".join(kept) if 0 < len(kept) <= 3 else count(len(kept), "module")
+            which = ", ".join(map(label, kept)) if 0 < len(kept) <= 3 else count(len(kept), "module")
             print(
                 plain(f"Search, run {len(self._tried)}: {errors_in_words(error)} with {which} in fp32"), file=sys.stderr
             )

@@ -21,7 +21,7 @@ from conformance.matrix.cell import Source
 from conformance.oracle.floor import Exact
 from conformance.oracle.precision import Precision
 from conformance.oracle.problem import Problem
-from conformance.results.model import Footprint
+from conformance.results.model import TOO_SLOW, Footprint
 from conformance.workers.messages import GaveUp, Heat, Link, Ready, Round, WarmUp
 
 _BATCH_SECONDS = 0.002  # of calls in a row, before the other takes its turn
@@ -57,7 +57,7 @@ class Contest:
         control_memory, control_seconds = self._warm_controls[self._control, heat.phase]
         expected = control_seconds * (request.slowdown or 0)
         if expected > _LONGEST_CALL:
-            return f"a call would take about {expected:.1f} s; --size {heat.size} times it even so"
+            return f"{TOO_SLOW} about {expected:.1f} s; --size {heat.size} times it even so"
         if self._built_for != replace(heat, phase="forward"):
             self._build(op, profile)
         with self._working(kernel=True):

@@ -81,7 +81,6 @@ def time_cells(
     benchmarks, draft = Benchmarks(plan, timer, verdicts, on_result), plan.scratch / BENCHMARK_JSON
     for result in (result for result in verdicts.values() if result.id not in benchmarks.left):
         on_result(result)
-    (out / BENCHMARK_JSON).unlink(missing_ok=True)
     if not benchmarks.heats:
         return False
     here = Path(__file__).parent

@@ -125,7 +125,8 @@ def build_parser() -> Parser:
     train.add_argument("--steps", metavar="N", type=_count, default=DEFAULT_STEPS, help="default: %(default)s")
     train.add_argument("--seed", type=int, default=0, help="seed of the weights and the batches (default: 0)")
     bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
-    bench.set_defaults(no_isolate=False, no_advice=True, engine=[])
+    bench.add_argument("--no-advice", action="store_true", default=True, help="always so; taken as `run` takes it")
+    bench.set_defaults(no_isolate=False, engine=[])
 
     audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
     audit.add_argument(

@@ -1,10 +1,11 @@
 """`conformance bench`."""
 
 import contextlib
+import os
 from argparse import Namespace
 from dataclasses import replace
 
-from conformance.benchmarking.session import time_cells
+from conformance.benchmarking.session import BENCHMARK_JSON, time_cells
 from conformance.benchmarking.timer import Timer
 from conformance.cli.progress import ProgressBar
 from conformance.cli.run import open_journal, run_matrix
@@ -29,7 +30,10 @@ def execute(arguments: Namespace) -> int:
     matrix = _matrix(arguments)
     if matrix.built_in and not (arguments.dtype or arguments.autocast):
         matrix = replace(matrix, file=matrix.file.model_copy(update={"exclude": _UNUSUAL}))
-    return run_matrix(matrix, arguments, _judge_and_time)
+    status = run_matrix(matrix, arguments, _judge_and_time)
+    if (kept := arguments.out / BENCHMARK_JSON).exists() and os.environ.get("RANK", "0") == "0":
+        print(f"pytest-benchmark's own results are in {kept}")
+    return status
 
 
 def _matrix(arguments: Namespace) -> Matrix:
@@ -51,6 +55,7 @@ def _judge_and_time(
     if missing := [size for size in arguments.size if size not in offered]:
         raise UsageError(f"--size {missing[0]}: no selected op has that size in its bench_sizes")
     journal, reused = open_journal(plan, arguments)
+    (arguments.out / BENCHMARK_JSON).unlink(missing_ok=True)
     verdicts = {result.id: result for result in reused}
 
     def judged(result: CellResult) -> None:

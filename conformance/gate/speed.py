@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
+from conformance.errors import UsageError
 from conformance.gate.changes import Change
 from conformance.report.grid import count
-from conformance.results.model import CellResult, Results, Timing
+from conformance.results.model import TOO_SLOW, CellResult, Results, Timing
 
 DEFAULT_SLOWDOWN = 1.15
 _TIMINGS_PER_CELL = 6
@@ -34,11 +35,15 @@ class Pair:
 
 def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Change], list[str]]:
     """The cells that got slower, and notes on what was not compared."""
-    before, after = ({cell.id: cell for cell in results.cells if cell.timings} for results in (base, new))
+    before, after = ({c.id: c for c in results.cells if c.timings or c.untimed} for results in (base, new))
     if not (before and after):
         return [], [f"Speed is not compared: {'NEW' if before else 'BASE'} has no timings."] if before or after else []
     if _hardware(base) != _hardware(new):
         return [], ["Speed is not compared, since ratios differ between processors. Time both on one machine."]
+    was, now = ({each.threads for cell in side.values() for each in cell.timings} for side in (before, after))
+    if was and now and not was & now:
+        raise UsageError(f"BASE was timed with --threads {min(was)} and NEW with {min(now)}; time both alike")
+    lost = [change for name, cell in after.items() if name in before for change in _lost(before[name], cell)]
     pairs = [pair for name, cell in after.items() if name in before for pair in _pairs(before[name], cell)]
     changes: dict[str, Change] = {}
     for name, group in _groups(pairs):
@@ -47,7 +52,14 @@ def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Ch
     note = f"Speed is compared in {count(len(pairs), 'timing')}."
     if (missing := sum(len(cell.timings) for cell in before.values()) - len(pairs)) > 0:
         note += f" For {missing:,} more of BASE's, NEW has none with the same sizes and threads."
-    return [changes[name] for name in after if name in changes], [note]
+    return [changes[name] for name in after if name in changes] + lost, [note]
+
+
+def _lost(old: CellResult, new: CellResult) -> list[Change]:
+    """Such as a size at which it now runs out of memory. One that is left out as too slow shows at a smaller size."""
+    names = [f"{each.size} {each.phase}" for each in old.timings if old.status == new.status]
+    lost = [name for name in names if not new.untimed.get(name, TOO_SLOW).startswith(TOO_SLOW)]
+    return [Change(new, "coverage_lost", f"it is no longer timed: {new.untimed[name]}") for name in lost[:1]]
 
 
 def _groups(pairs: list[Pair]) -> Iterator[tuple[str, list[Pair]]]:

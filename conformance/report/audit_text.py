@@ -102,7 +102,7 @@ def keep_in_words(audit: Audit) -> str:
     assert keep is not None
     runs = count(keep.runs, "run")
     if keep.found:
-        which = ", ".join(keep.modules) if len(keep.modules) <= 6 else count(len(keep.modules), "module")
+        which = ", ".join(map(label, keep.modules)) if len(keep.modules) <= 6 else count(len(keep.modules), "module")
         also = " and the workarounds above" if any(each.recipe == audit.recipe for each in audit.raises) else ""
         also += ", and with in_fp32 around loss_fn" if LOSS in keep.modules else ""
         confirmed = f"Run with this code{also}, the model has {errors_in_words(keep.error)}"

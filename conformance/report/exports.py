@@ -10,7 +10,7 @@ from conformance.report import speed, training
 from conformance.report.details import worst_error
 from conformance.report.escape import is_web_address, markdown, markdown_table, plain, spreadsheet
 from conformance.report.findings import Finding, faultless, findings_of
-from conformance.report.table import Entry, Section, Table
+from conformance.report.table import Edition, Entry, Section, Table
 from conformance.report.terminal import tally
 
 _AXES = ("id", "op", "kernel", "dtype", "autocast", "device", "world_size", "status")
@@ -19,7 +19,7 @@ _AXES = ("id", "op", "kernel", "dtype", "autocast", "device", "world_size", "sta
 def as_markdown(table: Table) -> str:
     findings = findings_of(table)
     blocks = ["# Mixed-precision conformance"]
-    runs = [f"torch {each.label} on {each.hardware}: {tally(each.results)}" for each in table.editions]
+    runs = [_run_in_words(each) for each in table.editions]
     blocks += ["\n".join(f"- {markdown(run)}" for run in runs), "## Findings"]
     if findings:
         headers = ["Op", "Kernel", "Fault", "Where", "torch", "Passes"]
@@ -49,6 +49,14 @@ def as_csv(table: Table) -> str:
     writer.writerow([*_AXES, "torch", "hardware", "seed", "failed_checks", "message", "known", "workaround", *figures])
     writer.writerows([spreadsheet(str(value)) for value in _csv_row(entry)] for entry in table.entries)
     return text.getvalue()
+
+
+def _run_in_words(edition: Edition) -> str:
+    run = edition.results
+    others = ", ".join(f"{name} {version}" for name, version in run.environment.packages.items() if name != "torch")
+    return (
+        f"torch {edition.torch}{f' ({others})' if others else ''} on {edition.hardware}, seed {run.seed}: {tally(run)}"
+    )
 
 
 def _finding_row(finding: Finding) -> list[str]:

@@ -10,13 +10,14 @@ from tabulate import tabulate
 
 from conformance.api.op import BENCH_SIZES
 from conformance.report.escape import markdown, markdown_table, plain
-from conformance.report.grid import mark, ranks
+from conformance.report.grid import count, mark, ranks
 from conformance.report.table import Edition, Entry, Table
 from conformance.results.model import Results, Timing
 
 _WIDEST_BAR = 16  # times faster, or slower
 _EXPLANATION = (
     "Speed-up is over stock PyTorch in fp32, timed in turns with the kernel. "
+    "Times are medians, ± half the interquartile range. "
     "The best is the fastest, with backward, of the kernels that pass."
 )
 
@@ -59,7 +60,7 @@ class Race:
     """The entrants at one size, fastest first, with those that fail after all that pass."""
 
     size: str
-    threads: int
+    threads: int  # 0 if nothing was timed
     entrants: list[Entrant] = field(default_factory=list)
 
     @property
@@ -73,7 +74,11 @@ class Race:
     @cached_property
     def shape(self) -> str:
         shapes = [shape_of(timing) for each in self.entrants for timing in each.timings.values()]
-        return max(shapes, key=shapes.count)
+        return max(shapes, key=shapes.count, default="")
+
+    @property
+    def caption(self) -> str:
+        return f"{self.size}: {self.shape}; {count(self.threads, 'thread')}" if self.threads else self.size
 
     def oddity(self, entrant: Entrant) -> str:
         """What sets an entrant's figures apart from the caption's."""
@@ -97,7 +102,7 @@ class Board:
 
     @property
     def typical(self) -> Race:
-        return next((race for race in self.races if race.size == "typical"), self.races[0])
+        return max(self.races, key=lambda race: (race.threads > 0, race.size == "typical"))
 
 
 def boards_of(table: Table) -> list[Board]:
@@ -110,6 +115,8 @@ def boards_of(table: Table) -> list[Board]:
 
 def _races(entries: list[Entry]) -> Iterator[Race]:
     timed = {(timing.size, timing.threads) for entry in entries for timing in entry.cell.timings}
+    left_out = {name.partition(" ")[0] for entry in entries for name in entry.cell.untimed}
+    timed |= {(size, 0) for size in left_out - {size for size, _ in timed}}
     order = {size: index for index, size in enumerate(BENCH_SIZES)}
     for size, threads in sorted(timed, key=lambda each: (order.get(each[0], len(order)), each)):
         entrants = []
@@ -150,7 +157,7 @@ def bar(speedup: float) -> str:
 
 def as_text(results: Results) -> Iterator[tuple[str, str, list[str]]]:
     """For each board, its title, its table, and the lines below it."""
-    boards = boards_of(Table([results])) if any(cell.timings for cell in results.cells) else []
+    boards = boards_of(Table([results])) if any(cell.timings or cell.untimed for cell in results.cells) else []
     for board in boards:
         rows = [
             [race.size, *map(plain, _row(race, entrant, mark(entrant.entry.cell)))]
@@ -158,7 +165,7 @@ def as_text(results: Results) -> Iterator[tuple[str, str, list[str]]]:
             for entrant in race.entrants
             if entrant.timings
         ]
-        below = [f"{race.size}: {race.shape}; threads {race.threads}" for race in board.races]
+        below = [race.caption for race in board.races if race.threads]
         below += [
             f"Not timed at {race.size}, {each.entry.cell.kernel} in {each.setting}: {shorten(each.untimed, 160)}"
             for race in board.races
@@ -172,7 +179,7 @@ def as_text(results: Results) -> Iterator[tuple[str, str, list[str]]]:
 def as_markdown(table: Table) -> list[str]:
     boards = boards_of(table)
     blocks = ["## Speed", f"{_EXPLANATION} These are the typical sizes; the page has all."] if boards else []
-    for board in boards:
+    for board in (board for board in boards if board.typical.threads):
         race = board.typical
         rows = [list(map(markdown, _row(race, each, each.entry.sign))) for each in race.entrants if each.timings]
         blocks.append(f"### {markdown(f'{board.op} · {board.place}')}")

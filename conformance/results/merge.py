@@ -57,6 +57,10 @@ def _join(files: Mapping[str, Results]) -> Results:
             earlier_name, earlier = cells.setdefault(cell.id, (name, cell))
             if earlier.status == "not_run":
                 cells[cell.id] = name, cell
+            elif _timed_twice(earlier, cell):
+                raise UsageError(
+                    f"{earlier_name} and {name} both time {cell.id}; report one, or compare them with gate"
+                )
             elif _verdict(cell) == _verdict(earlier):
                 cells[cell.id] = earlier_name, _with_both(earlier, cell)
             elif cell.status != "not_run":
@@ -78,6 +82,11 @@ def _join(files: Mapping[str, Results]) -> Results:
             "cells": joined,
         }
     )
+
+
+def _timed_twice(earlier: CellResult, later: CellResult) -> bool:
+    first = {(each.size, each.phase, each.threads): each for each in earlier.timings}
+    return any(first.get((each.size, each.phase, each.threads), each) != each for each in later.timings)
 
 
 def _with_both(earlier: CellResult, later: CellResult) -> CellResult:

@@ -10,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
 Phase = Literal["forward", "forward+backward", "step"]
+TOO_SLOW = "a call would take"  # how the reason begins when a size is left out to save time
 FAILING = ("fail", "crash", "timeout")
 
 # How many times the floor an error may be, over a whole tensor and in its worst row.

@@ -1,5 +1,7 @@
 """A model with one faulty layer, for `conformance audit`."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 
@@ -12,7 +14,8 @@ class OnePassNorm(nn.Module):
 
 
 def factory():
-    model = nn.Sequential(nn.Linear(32, 64), OnePassNorm(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
-    nn.init.constant_(model[0].bias, 4.0)
+    layers = OrderedDict(first=nn.Linear(32, 64), norm=OnePassNorm(), hidden=nn.Linear(64, 64), gelu=nn.GELU())
+    model = nn.Sequential(layers | {"head": nn.Linear(64, 10)})
+    nn.init.constant_(model.first.bias, 4.0)
     labels = torch.randint(10, (128,))
     return model, (torch.randn(128, 32),), lambda logits: nn.functional.cross_entropy(logits.float(), labels)
