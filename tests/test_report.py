@@ -103,6 +103,13 @@ def test_a_fault_is_told_once_with_the_version_that_fixed_it(report, tmp_path):
     assert "| 2.9.1 fails; 2.10.0 passes |" in (tmp_path / "table.md").read_text()
 
 
+def test_a_machine_with_no_gpu_adds_no_empty_rows_beside_one_that_has_one():
+    without = results_of(passing_cell(), idle_cell(device="cuda"), idle_cell(device="xla"), torch="2.9.1")
+    table = Table([without, results_of(passing_cell(device="cuda"))])
+    shown = [(entry.cell.device, entry.cell.status) for entry in table.entries]
+    assert shown == [("cpu", "pass"), ("xla", "not_run"), ("cuda", "pass")]
+
+
 def test_another_processor_is_no_change_in_torch(report):
     other = results_of(passing_cell(), torch="2.11.0")
     other.environment.cpu = "Another CPU"

@@ -100,7 +100,7 @@ class Table:
         versions = (Edition(run, _torch_version(run)) for run in runs)
         self.editions = sorted(versions, key=_age)
         _name(self.editions)
-        self.entries = [Entry(cell, edition) for edition in self.editions for cell in edition.results.cells]
+        self.entries = _entries(self.editions)
         _mark_changes(self.entries)
         self.by_id: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
@@ -138,6 +138,18 @@ class Table:
     def _values(self, axis: str, usual: Sequence[str]) -> list[str]:
         used = dict.fromkeys(getattr(entry.cell, axis) for entry in self.entries)
         return [value for value in dict.fromkeys([*usual, *used]) if value in used]
+
+
+def _entries(editions: Sequence[Edition]) -> list[Entry]:
+    """Without the cells of a device that one machine lacked, where another has run on it."""
+    used = {edition: {cell.device for cell in edition.results.cells if was_called(cell)} for edition in editions}
+    elsewhere = {cell.id for edition in editions for cell in edition.results.cells if cell.device in used[edition]}
+    return [
+        Entry(cell, edition)
+        for edition in editions
+        for cell in edition.results.cells
+        if cell.device in used[edition] or cell.id not in elsewhere or not edition.results.complete
+    ]
 
 
 def row_order(op: str, kernel: str) -> tuple[object, ...]:
