@@ -12,10 +12,10 @@ from markdown_it import MarkdownIt
 from conformance.cli.main import main
 from conformance.errors import UsageError
 from conformance.report.grid import mark
-from conformance.report.table import STATES
+from conformance.report.table import STATES, Table
 from conformance.results.files import gather_scripts, read_results, write_results
 
-from .samples import HOSTILE, failing_cell, passing_cell, raising_cell, results_of
+from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of
 from .support import ROOT
 
 
