@@ -59,13 +59,14 @@ def test_a_killed_run_resumes_until_a_module_that_its_kernel_imports_changes(pro
     assert (len(called), "the matrix has changed" in said) == (3, True)
 
 
-def test_a_full_disk_spoils_no_earlier_results(project):
+@pytest.mark.parametrize("room", [10_000, 20_000])  # too little for a worker's files, and for the results
+def test_a_full_disk_spoils_no_earlier_results(project, room):
     project.norm("")
     project.write("matrix.yaml", MATRIX)
     earlier = project.folder / "reports/latest/results.json"
     write_results(results_of(failing_cell()), earlier)
     content = earlier.read_bytes()
-    done = project.run("run", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
+    done = project.run("run", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
     assert (done.returncode, "cannot write" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
     assert earlier.read_bytes() == content
 

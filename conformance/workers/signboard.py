@@ -7,9 +7,10 @@ import struct
 import zlib
 from pathlib import Path
 
+from conformance.errors import WriteError
 from conformance.workers.messages import Stage
 
-_SIZE = 2**16
+_SIZE = 2**14
 _HEADER = struct.Struct("II")  # the length and the checksum
 
 
@@ -22,7 +23,10 @@ class Signboard:
 
     @classmethod
     def create(cls, path: Path) -> "Signboard":
-        path.write_bytes(bytes(_SIZE))  # on a full disk, a sparse file would fail later, with SIGBUS
+        try:
+            path.write_bytes(bytes(_SIZE))  # on a full disk, a sparse file would fail later, with SIGBUS
+        except OSError as error:
+            raise WriteError(f"cannot write {path}: {error.strerror}") from None
         return cls(path)
 
     def show(self, stage: Stage) -> None:
