@@ -1,6 +1,6 @@
 """Errors that are the user's to fix: shown as one message, with exit status 2."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 
@@ -14,6 +14,13 @@ class WriteError(UsageError):
 
 class RankLostError(UsageError):
     """One of torchrun's processes is gone, so the run cannot go on."""
+
+
+def one_of(kind: str, valid: Collection[str], name: object) -> str:
+    """`name` as `valid` spells it, or else a ValueError."""
+    if (word := str(name).strip().lower()) not in valid:
+        raise ValueError(unknown(kind, name, valid))
+    return word
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:

@@ -45,15 +45,14 @@ def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: in
             flow.gradients = {}
             own = _own_errors(casting, fp32, mixed)
             modules = rank(flow, own)
-        keep = None
-        if search and error and not error.within(budget) and recipe.working != "fp32" and baseline.is_finite:
+        keep, over_budget = None, error is not None and not error.within(budget)
+        if search and over_budget and recipe.working != "fp32" and baseline.is_finite:
             keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own)
         environment = describe_environment([])
     hopeless = [(each.module, each.function) for each in fp32.raises if not each.workaround]
     raises = fp32.raises + [
         each for each in mixed.raises if recipe.name != "fp32" and (each.module, each.function) not in hopeless
     ]
-    over_budget = error is not None and not error.within(budget)
     environment.threads = torch.get_num_threads()
     return Audit(
         suite_version=conformance.__version__,

@@ -24,9 +24,9 @@ def swap(value: Any, change: Change) -> Any:
     return _Walk(change, None).visit(value, (), 0)
 
 
-def rebuild(value: Any, change: Change, state: Change | None = None) -> Any:
+def rebuild(value: Any, change: Change, state: Change) -> Any:
     """The same in a copy. `state` gets the other tensors: integers, and those deep in an object such as a cache."""
-    return _Walk(change, state or (lambda _, tensor: tensor)).visit(value, (), 0)
+    return _Walk(change, state).visit(value, (), 0)
 
 
 class _Walk:

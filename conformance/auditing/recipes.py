@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from conformance.errors import unknown
+from conformance.errors import one_of
 
 DEFAULT_RECIPE = "autocast-bf16"
 DEFAULT_BUDGET = 0.05
@@ -33,6 +33,4 @@ RECIPES = {
 
 
 def recipe_named(name: object) -> Recipe:
-    if (word := str(name).strip().lower()) not in RECIPES:
-        raise ValueError(unknown("recipe", name, RECIPES))
-    return RECIPES[word]
+    return RECIPES[one_of("recipe", RECIPES, name)]

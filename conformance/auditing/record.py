@@ -10,6 +10,7 @@ from conformance.results.model import Environment, KnownAs, Record, Workaround
 LOSS = "(loss)"
 LIMIT = 8.0  # times the floor: twice the matrix's, since nobody has marked where this module may round
 Verdict = Literal["overflows", "inaccurate", "sound", "not_judged"]
+ACCUSING = ("overflows", "inaccurate")
 
 
 def label(name: str) -> str:
@@ -46,7 +47,7 @@ class ModuleAudit(Record):
 
     @property
     def accused(self) -> bool:
-        return self.verdict in ("overflows", "inaccurate")
+        return self.verdict in ACCUSING
 
 
 class Raise(Record):

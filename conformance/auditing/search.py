@@ -11,7 +11,7 @@ from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, norms_of
 from conformance.auditing.own_error import OwnError
 from conformance.auditing.recipes import RECIPES
-from conformance.auditing.record import LOSS, KeepInFp32, TotalError, label
+from conformance.auditing.record import ACCUSING, LOSS, KeepInFp32, TotalError, label
 from conformance.auditing.run import Run
 from conformance.auditing.totals import total_error
 from conformance.auditing.watch import Patch
@@ -55,7 +55,7 @@ class Search:
             harm = {name: harm[name] + sums[name] / total for name in own}
 
         def priority(name: str) -> tuple[bool, float]:
-            accused = any(each.verdict in ("overflows", "inaccurate") for each in own[name])
+            accused = any(each.verdict in ACCUSING for each in own[name])
             # A module brings all that is inside it along.
             return accused, harm[name] / max(1, sum(_within(leaf, [name]) for leaf in set(self._leaves)))
 

@@ -14,6 +14,7 @@ from conformance.auditing.record import LOSS, Raise, label
 from conformance.auditing.run import Breakdown, Run
 from conformance.auditing.step import Step
 from conformance.auditing.watch import Patch, name_of
+from conformance.judging.raised import error_text
 from conformance.oracle.precision import dtype_name
 from conformance.results.privacy import anonymous
 
@@ -105,7 +106,6 @@ def _describe(breakdown: Breakdown, step: Step, recipe: str) -> Raise:
     frames = [
         each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_NOT_THE_USERS)
     ]
-    message = f"{type(error).__name__}: {str(error).strip()}"[:500].encode(errors="backslashreplace").decode()
     function = None if spot.function is None else name_of(spot.function)
     return Raise(
         recipe=recipe,
@@ -116,6 +116,6 @@ def _describe(breakdown: Breakdown, step: Step, recipe: str) -> Raise:
         dtypes=list(dict.fromkeys(map(dtype_name, spot.dtypes))),
         gradient_dtypes=list(dict.fromkeys(map(dtype_name, breakdown.gradient_dtypes))),
         autocast=dtype_name(breakdown.autocast) if breakdown.autocast else None,
-        message=anonymous(message),
+        message=anonymous(error_text(error)),
         location=anonymous(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else None,
     )

@@ -6,7 +6,7 @@ from statistics import median, quantiles
 from conformance.api.op import BENCH_SIZES
 from conformance.matrix.cell import Cell
 from conformance.matrix.known_issues import mark_known
-from conformance.results.model import CellResult, Phase, Timing
+from conformance.results.model import CellResult, Timing, phases_at
 from conformance.results.privacy import anonymise
 from conformance.running.plan import Plan
 from conformance.running.runner import job_for
@@ -43,10 +43,9 @@ class Timer:
 
     def heats(self, cell: Cell, verdict: CellResult) -> Iterator[Heat]:
         if verdict.status in ("pass", "fail"):
-            phases: list[Phase] = ["step"] if cell.world_size > 1 else ["forward", "forward+backward"]
-            offered = self._plan.bench_sizes[cell.op]
+            job, offered = job_for(self._plan, cell), self._plan.bench_sizes[cell.op]
             for size in (size for size in BENCH_SIZES if size in offered and size in (self._sizes or offered)):
-                yield from (Heat(job_for(self._plan, cell), size, phase, self._threads) for phase in phases)
+                yield from (Heat(job, size, phase, self._threads) for phase in phases_at(cell.world_size))
 
     def time(self, heat: Heat, result: CellResult, repeat: Callable[[Callable[[], None], int], object]) -> Timing:
         """Add a timing to `result`. `repeat` calls a round so many times."""

@@ -5,14 +5,14 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import conformance
 from conformance.api.op import BENCH_SIZES
 from conformance.auditing.recipes import DEFAULT_BUDGET, DEFAULT_RECIPE, RECIPES, recipe_named
-from conformance.errors import UsageError, suggestion, unknown
+from conformance.errors import UsageError, one_of, suggestion, unknown
 from conformance.matrix import axes
 from conformance.training.plan import DEFAULT_STEPS, MODELS, TRAINING_RECIPES
 
@@ -118,7 +118,7 @@ def build_parser() -> Parser:
         (train, "model", MODELS),
         (train, "recipe", TRAINING_RECIPES),
     ):
-        parse = _each(functools.partial(_one_of, kind, valid))
+        parse = _each(functools.partial(one_of, kind, valid))
         command.add_argument(
             f"--{kind}", type=parse, action="extend", default=[], help=f"only these of: {', '.join(valid)}"
         )
@@ -175,12 +175,6 @@ def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return comma_separated
-
-
-def _one_of(kind: str, valid: Collection[str], text: object) -> str:
-    if (word := str(text).strip().lower()) not in valid:
-        raise ValueError(unknown(kind, text, valid))
-    return word
 
 
 def _recipe(text: str) -> str:

@@ -68,7 +68,7 @@ def _judge_and_time(
         progress.count(result)
 
     with Recorder(plan, arguments.out, []) as recorder:
-        remaining = [cell for cell in plan.cells if cell.id in recorder.waiting - verdicts.keys()]
+        remaining = [cell for cell in plan.cells if cell.id in recorder.waiting and cell.id not in verdicts]
         progress.begin(len(remaining))
         interrupted = drive(replace(plan, cells=remaining, settled={}), arguments.workers, judged, cluster)
         if not interrupted:

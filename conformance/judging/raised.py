@@ -26,11 +26,7 @@ class Raised:
 
     @classmethod
     def of(cls, error: Exception, phase: str, description: str) -> "Raised":
-        text = (
-            f"{type(error).__name__}: {str(error).strip()}"[:_LONGEST_MESSAGE]
-            .encode(errors="backslashreplace")
-            .decode()
-        )
+        text = error_text(error)
         # With no frame of the kernel's, it was the call itself that failed, so that is what to show.
         frames = users_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]
         detail = "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in frames[-_MOST_FRAMES:])
@@ -39,6 +35,12 @@ class Raised:
         return cls(
             phase, " ".join(filter(None, [phase, description, "raised", text])), detail, deliberate, about_dtypes
         )
+
+
+def error_text(error: Exception) -> str:
+    """Short, and fit to be written as UTF-8."""
+    text = f"{type(error).__name__}: {str(error).strip()}"
+    return text[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
 
 
 def _from_a_raise_statement(error: Exception) -> bool:

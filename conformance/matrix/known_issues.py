@@ -96,6 +96,10 @@ def read_known_issues(path: Path, op_names: Sequence[str], *, built_in: bool) ->
     return [KnownIssue(entry, f"{name}:{document.lines[index,]}", built_in) for index, entry in enumerate(entries)]
 
 
+def built_in_issues(op_names: Sequence[str]) -> list[KnownIssue]:
+    return [issue for file in cases.KNOWN_ISSUES for issue in read_known_issues(file, op_names, built_in=True)]
+
+
 def check_names(issue: KnownIssue, ops: Mapping[str, OpSummary]) -> None:
     """Refuse a check or profile that none of the entry's ops has."""
     if any(op not in ops for op in issue.entry.op):

@@ -10,7 +10,7 @@ from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix.catalog import built_in_names, catalog, completed_entry
 from conformance.matrix.cell import Kernel, Source
 from conformance.matrix.document import Document, Location
-from conformance.matrix.known_issues import KnownIssue, read_known_issues
+from conformance.matrix.known_issues import KnownIssue, built_in_issues, read_known_issues
 from conformance.matrix.schema import STOCK, KernelEntry, MatrixFile, Supports
 
 
@@ -53,8 +53,7 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
         _require_known(document, ("exclude", index, "kernel"), "kernel", rule.kernel, kernel_names)
     # A user's kernel may share its name with a built-in one, but not its known issues.
     wanted = {kernel.name for kernel in kernels if kernel.built_in} - {k.name for k in kernels if not k.built_in}
-    listed = [issue for each in cases.KNOWN_ISSUES for issue in read_known_issues(each, op_names, built_in=True)]
-    known_issues = [issue for issue in listed if wanted.intersection(issue.entry.kernel)]
+    known_issues = [issue for issue in built_in_issues(op_names) if wanted.intersection(issue.entry.kernel)]
     if file.known_issues is not None and (folder / file.known_issues).is_file():
         known_issues += read_known_issues(path.parent / file.known_issues, op_names, built_in=False)
     elif file.known_issues is not None and not known_issues_may_be_absent:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from textwrap import shorten
 
@@ -12,7 +12,7 @@ from conformance.api.op import BENCH_SIZES
 from conformance.report.escape import markdown, markdown_table, plain
 from conformance.report.grid import count, mark, ranks
 from conformance.report.table import Edition, Entry, Table
-from conformance.results.model import Results, Timing
+from conformance.results.model import Results, Timing, phases_at
 
 _WIDEST_BAR = 16  # times faster, or slower
 _EXPLANATION = (
@@ -61,7 +61,7 @@ class Race:
 
     size: str
     threads: int  # 0 if nothing was timed
-    entrants: list[Entrant] = field(default_factory=list)
+    entrants: list[Entrant]
 
     @property
     def best(self) -> Entrant | None:
@@ -109,7 +109,7 @@ def boards_of(table: Table) -> list[Board]:
     groups: dict[tuple[Edition, str, str, int], list[Entry]] = {}
     for entry in (entry for entry in table.entries if entry.cell.timings or entry.cell.untimed):
         groups.setdefault((entry.edition, entry.cell.op, entry.cell.device, entry.cell.world_size), []).append(entry)
-    boards = [Board(*key, races) for key, entries in groups.items() if (races := list(_races(entries)))]
+    boards = [Board(*key, list(_races(entries))) for key, entries in groups.items()]
     return sorted(boards, key=lambda board: (table.devices.index(board.device), board.world_size, board.op))
 
 
@@ -188,18 +188,14 @@ def as_markdown(table: Table) -> list[str]:
     return blocks
 
 
-def _phases(world_size: int) -> list[str]:
-    return ["step"] if world_size > 1 else ["forward", "forward+backward"]
-
-
 def _headers(world_size: int) -> list[str]:
-    timed = [heading for phase in _phases(world_size) for heading in (phase, "speed-up")]
+    timed = [heading for phase in phases_at(world_size) for heading in (phase, "speed-up")]
     return ["kernel", "setting", "verdict", *timed, "peak", "saved", ""]
 
 
 def _row(race: Race, entrant: Entrant, verdict: str) -> list[str]:
     row = [entrant.entry.cell.kernel, entrant.setting, verdict]
-    for timing in map(entrant.timings.get, _phases(entrant.entry.cell.world_size)):
+    for timing in map(entrant.timings.get, phases_at(entrant.entry.cell.world_size)):
         row += [duration(timing), factor(timing.speedup)] if timing else ["", ""]
     memory = entrant.with_backward.memory if entrant.with_backward else None
     row += [in_bytes(memory.peak_bytes), in_bytes(memory.saved_bytes)] if memory else ["", ""]

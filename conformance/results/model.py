@@ -22,6 +22,10 @@ def budget_used(whole: float, part: float) -> float:
     return max(whole / WHOLE_LIMIT, part / PART_LIMIT)
 
 
+def phases_at(world_size: int) -> list[Phase]:
+    return ["step"] if world_size > 1 else ["forward", "forward+backward"]
+
+
 def times(ratio: float) -> str:
     if ratio < 10:
         return f"{ratio:.1f}×"
