@@ -49,13 +49,14 @@ def python(session: nox.Session) -> str:
     return str(interpreter)
 
 
-def stack(session: nox.Session, name: str) -> str:
+def stack(session: nox.Session, name: str, *more: str) -> str:
     """An interpreter with other packages. uv links each torch from one cache instead of copying it."""
     if not shutil.which("uv"):
         session.error("This session installs another torch with uv: pip install uv")
-    interpreter = str(ROOT / ".nox" / name / "bin" / "python")
-    session.run("uv", "venv", "--quiet", "--allow-existing", "--python", sys.executable, str(ROOT / ".nox" / name))
-    session.run("uv", "pip", "install", "--quiet", "--python", interpreter, "--editable", ".", *STACKS[name][1])
+    folder = ROOT / ".nox" / "+".join([name, *more])
+    interpreter, packages = str(folder / "bin" / "python"), [*STACKS[name][1], *more]
+    session.run("uv", "venv", "--quiet", "--allow-existing", "--python", sys.executable, str(folder))
+    session.run("uv", "pip", "install", "--quiet", "--python", interpreter, "--editable", ".", *packages)
     return interpreter
 
 
@@ -142,6 +143,14 @@ def returnn(session: nox.Session) -> None:
 
 
 @nox.session
+def libraries(session: nox.Session) -> None:
+    """Run the tests that need other libraries, or that compile. Arguments after -- go to pytest."""
+    files = ["tests/test_library_faults.py", "tests/test_compile_faults.py"]
+    interpreter = stack(session, "libraries", "returnn", "dm-tree", "setuptools")
+    session.run(interpreter, "-m", "pytest", "-q", "-rs", *files, *session.posargs, env={"CONFORMANCE_SLOW": "1"})
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run the suite's own tests. Arguments after -- go to pytest."""
     session.run(python(session), "-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs)
@@ -155,8 +164,9 @@ def score(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code, and mypy on the source."""
+    """Run ruff on all code, and mypy and import-linter on the source."""
     interpreter = python(session)
     session.run(interpreter, "-m", "ruff", "check")
     session.run(interpreter, "-m", "ruff", "format", "--check")
     session.run(interpreter, "-m", "mypy", "--strict")
+    session.run(str(Path(interpreter).with_name("lint-imports")), "--no-cache")

@@ -14,8 +14,7 @@ import psutil
 import torch
 
 import conformance
-from conformance.auditing.recipes import recipe_named
-from conformance.oracle.precision import DTYPES
+from conformance.spec.precision import NAMED
 from tests.outside_models import PLACES, bert, gpt2, plant
 
 
@@ -47,10 +46,10 @@ def measured(work, recipe, layers):
     bert()  # loads the library
     before = psutil.Process().memory_info().rss
     model, args, kwargs, _ = built(bert, num_hidden_layers=layers)
-    settings = recipe_named(recipe)
+    settings = NAMED[recipe]
 
     def step():
-        with torch.autocast("cpu", DTYPES.get(settings.autocast), enabled=bool(settings.autocast)):
+        with settings.autocasting("cpu"):
             loss = model(*args, **kwargs).loss
         loss.backward()
         model.zero_grad()
@@ -61,7 +60,7 @@ def measured(work, recipe, layers):
         return time.perf_counter() - started
 
     if work == "step":
-        model.to(DTYPES[settings.weights])
+        model.to(settings.weights.dtype)
     spent = median(seconds() for _ in range(5 if work == "step" else 1))
     return spent, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 

@@ -36,13 +36,13 @@ LIKE_THE_SPAWN_TEST = {
 FEW_KERNELS = 15  # of 9 cells each
 # A sample counts for the first of these that its innermost frames name.
 ACTIVITIES = {
-    "kernels": ("judging.subject:forward", ":backward"),
+    "kernels": ("checking.subject:forward", ":backward"),
     "references": ("oracle.floor:",),
-    "comparisons": ("oracle.compare:", "judging.observation:equal", "judging.trial:_same", "checks:_own_check"),
-    "inputs": ("oracle.problem:", "judging.subject:__init__"),
+    "comparisons": ("oracle.compare:", "checking.observation:equal", "checking.trial:_same", "checks:_own_check"),
+    "inputs": ("oracle.problem:", "checking.subject:__init__"),
     "the cache": ("oracle.cache:",),
-    "copies and resets": ("judging.observation:",),
-    "messages": ("workers.worker:gather", "workers.worker:enter"),
+    "copies and resets": ("checking.observation:",),
+    "messages": ("isolation.worker:gather", "isolation.worker:enter"),
 }
 USEFUL = ("kernels", "references", "comparisons")
 

@@ -41,6 +41,7 @@ def padding_problems(trial: Trial, padding: Tensor) -> list[str] | None:
 
 
 def check_bad_lengths(trial: Trial) -> list[str] | None:
+    """Swapped lengths, and lengths that exceed the tensor, raise."""
     p = trial.profile
     if not p.rerun or p.fewest_frames is not None:
         return None

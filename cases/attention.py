@@ -1,4 +1,4 @@
-"""torch.nn.functional.scaled_dot_product_attention. The values and an additive mask are the B tensors."""
+"""torch.nn.functional.scaled_dot_product_attention."""
 
 from typing import Any
 

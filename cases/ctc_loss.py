@@ -1,4 +1,4 @@
-"""torch.nn.functional.ctc_loss, or nn.CTCLoss.
+"""torch.nn.functional.ctc_loss, or nn.CTCLoss, with padded targets.
 
 Log-probabilities come from a log_softmax, whose backward removes any multiple of the probabilities from their
 gradient. Libraries differ in that multiple, so both gradients are compared without it.
@@ -62,6 +62,7 @@ def call_module(loss: Any, p: Profile, log_probs: Tensor, **rest: Tensor) -> Any
 
 
 def check_padding(trial: Trial) -> list[str] | None:
+    """Finite garbage in the padding does not move the loss, and gets a gradient of exactly zero."""
     frame = torch.arange(trial.profile.frames)[:, None, None]
     return padding_problems(trial, frame >= trial.first.inputs["input_lengths"][:, None])
 

@@ -41,6 +41,7 @@ def recover(p: Profile, run: Run) -> dict[str, Tensor]:
 
 
 def check_gain(trial: Trial) -> list[str]:
+    """Kept values are scaled by 1 / (1 - p), to one eps of the dtype (two in fp32)."""
     applied, least, most = gains(trial.profile, trial.first)
     return (
         [] if least <= applied <= most else [f"kept values are scaled by {applied:.7g}, due {(least + most) / 2:.7g}"]
@@ -48,6 +49,7 @@ def check_gain(trial: Trial) -> list[str]:
 
 
 def check_mask(trial: Trial) -> list[str]:
+    """The rate is `p`, for `p` from 0 through 0.001 to 1, and nothing is dropped in eval mode."""
     mask, due = dropped(trial.first), rate(trial.profile)
     count = int(mask.sum())
     if improbable_count(torch.tensor(count), mask.numel(), due):
@@ -56,10 +58,12 @@ def check_mask(trial: Trial) -> list[str]:
 
 
 def check_pattern(trial: Trial) -> list[str] | None:
+    """No row or column has a rate of its own, and elements are independent at every distance."""
     return patterns(dropped(trial.first)) if 0 < rate(trial.profile) < 1 else None
 
 
 def check_fresh(trial: Trial) -> list[str] | None:
+    """Masks are independent across calls, and across differently seeded ranks."""
     if not 0 < rate(trial.profile) < 1 or not trial.profile.rerun:
         return None
     mask = dropped(trial.first)

@@ -1,4 +1,4 @@
-"""nn.GRU."""
+"""nn.GRU, with its gate order: r, z, n. The input may be packed, and it returns (output, h_n)."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""nn.LSTM."""
+"""nn.LSTM, with its gate order: i, f, g, o. The input may be packed, and it returns (output, (h_n, c_n))."""
 
 from conformance import DtypeRule, Op
 

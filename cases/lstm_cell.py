@@ -1,4 +1,4 @@
-"""nn.LSTMCell, for one step and unrolled over many inside one autocast block."""
+"""nn.LSTMCell, with its gate order: i, f, g, o. It is called on one step at a time, within one autocast block."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""torch.nn.functional.mse_loss, or nn.MSELoss. The target is the B tensor, and gets a gradient too."""
+"""torch.nn.functional.mse_loss, or nn.MSELoss. The target gets a gradient too."""
 
 import torch
 from torch import Tensor

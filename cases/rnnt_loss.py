@@ -1,4 +1,4 @@
-"""torchaudio.functional.rnnt_loss, or torchaudio.transforms.RNNTLoss."""
+"""torchaudio.functional.rnnt_loss, or torchaudio.transforms.RNNTLoss. `blank` is never negative."""
 
 from typing import Any
 
@@ -45,6 +45,7 @@ def reference(
 
 
 def check_padding(trial: Trial) -> list[str] | None:
+    """Finite garbage in the padding does not move the loss, and gets a gradient of exactly zero."""
     logits, _, frames, labels = trial.first.inputs.values()
     late = torch.arange(logits.shape[1])[:, None] >= frames[:, None, None]
     return padding_problems(trial, (late | (torch.arange(logits.shape[2]) > labels[:, None, None]))[..., None])

@@ -5,9 +5,10 @@ private.
 """
 
 from conformance.api.audit import audit
-from conformance.api.dtype_rule import DtypeRule
-from conformance.api.op import Op, Operand, Profile
-from conformance.api.protocols import Run, Store, Trial
+from conformance.spec.dtype_rule import DtypeRule
+from conformance.spec.op import Op, Operand, Profile
+from conformance.spec.protocols import Run, Store, Trial
+from conformance.version import VERSION
 
-__version__ = "0.2.0"
+__version__ = VERSION
 __all__ = ["DtypeRule", "Op", "Operand", "Profile", "Run", "Store", "Trial", "audit"]

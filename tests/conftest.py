@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from conformance.workers.launcher import Launcher
+from conformance.running.launch import new_launcher
 
 from .support import Lab, Project
 
@@ -13,7 +13,7 @@ os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
 
 @pytest.fixture(scope="session")
 def lab():
-    with contextlib.closing(Launcher()) as launcher:
+    with contextlib.closing(new_launcher()) as launcher:
         launcher.address()  # before a test changes the working folder
         yield Lab(launcher)
 

@@ -1,6 +1,13 @@
 """Made-up results, for the code that only reads them."""
 
-from conformance.results.model import CellResult, CheckResult, Environment, Failure, Measurement, Results, Timing
+import itertools
+import json
+import tempfile
+from pathlib import Path
+
+from conformance.results.failure import Failure, Raised
+from conformance.results.files import read_results, write_results
+from conformance.results.model import CellResult, CheckResult, Environment, Measurement, Results, Timing
 
 ENVIRONMENT = Environment(
     python="3.11.0",
@@ -18,7 +25,7 @@ def failing_cell(message="bias.grad is over the floor", **fields):
     place = {"profile": "tall", "tensor": "bias", "rank": 0}
     backward = CheckResult(
         status="fail",
-        failures=[Failure(message=message, **place)],
+        failures=[Failure(kind="wrong_values", phase="backward", message=message, **place)],
         measurements=[Measurement(whole=452, part=500, relative=0.9, max_abs=7936, **place)],
     )
     axes = {"op": "layer_norm", "kernel": "mine", "dtype": "bf16", "autocast": "off", "device": "cpu", "world_size": 1}
@@ -53,7 +60,9 @@ def idle_cell(status="not_run", **fields):
 
 
 def raising_cell(error, **fields):
-    failure = Failure(message=f"forward raised RuntimeError: {error}", profile="tall", rank=0)
+    failure = Failure(
+        kind="raised", phase="forward", raised=Raised(type="RuntimeError", text=error), profile="tall", rank=0
+    )
     return failing_cell(checks={"runs": CheckResult(status="fail", failures=[failure])}, **fields)
 
 
@@ -71,4 +80,19 @@ def results_of(*cells, torch=None, **fields):
     return Results(**defaults | fields, cells=cells)
 
 
+def reworded(results):
+    """The same results through a file, in which no two of the suite's own sentences are alike any more."""
+
+    def reword(fields):
+        if "workaround" in fields:
+            fields |= {"skipped": [next(NONSENSE)], "untimed": {"x": next(NONSENSE)}, "notes": [next(NONSENSE)]}
+        return fields | {key: next(NONSENSE) for key in ("message", "reason", "remark", "likely") if fields.get(key)}
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_results(results, path := Path(folder, "results.json"))
+        path.write_text(json.dumps(json.loads(path.read_text(), object_hook=reword)))
+        return read_results(path)
+
+
+NONSENSE = (" ".join(words) for words in itertools.product(["profile", "raised", "check", "SIGSEGV"], repeat=12))
 HOSTILE = '=cmd|"><img src=x onerror=alert(1)></noscript></script>[a](b) *{{7*7}}* `x` &amp;'

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 from conformance.cases import layer_norm
+from conformance.checking.engine import Task
+from conformance.checking.verdict import Terms
 from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix, single_kernel_matrix
 from conformance.running.plan import Settings, make_plan
@@ -19,6 +21,10 @@ from conformance.running.runner import Runner
 
 ROOT = Path(__file__).parents[1]
 ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
+
+
+def problem_of(op, precision, seed=0, profile=None):
+    return Task(op, Terms(precision, seed=seed)).problem(profile or op.profiles[0], "cpu")
 
 
 class Lab:

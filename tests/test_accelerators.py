@@ -1,48 +1,39 @@
 """What can be shown of the CUDA path without a GPU. Those marked `needs_cuda` show the rest, where there is one."""
 
-import contextlib
+import functools
+import os
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from conformance.cases import layer_norm
+from conformance.checking.checks import placement
+from conformance.checking.engine import Task, check_kernel
+from conformance.checking.observation import DeviceLostError
+from conformance.checking.verdict import Terms
 from conformance.devices import device_named
-from conformance.devices.cpu import Device
-from conformance.judging.judge import judge_cell
-from conformance.judging.observation import DeviceLostError
-from conformance.matrix import axes
+from conformance.devices.cpu import Cpu
 from conformance.matrix.load import single_kernel_matrix
 from conformance.running import capacity
-from conformance.running.verdict import decide
-from conformance.workers.group import Outcome
-from conformance.workers.messages import JudgeCell, LocalLink, Seat
+from conformance.spec import axes
+from conformance.spec.cell import Seat
+from conformance.spec.profiles import Limits
 
 from .support import ROOT, failed_checks, messages
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-FIRST_PROFILE = "{skip_checks: [strided, frozen], skip_profiles: [tall, many_rows, wide]}"
+LIGHT = Limits(skip_checks=["strided", "frozen"], skip_profiles=["tall", "many_rows", "wide"])
 
 
-class Pretender(Device):
+class Pretender(Cpu):
     """The CPU, with a current stream and device that a kernel can read from the environment."""
 
-    def __init__(self, monkeypatch):
-        super().__init__("cpu", Seat())
-        self.monkeypatch = monkeypatch
-
-    @contextlib.contextmanager
-    def _moved(self, what):
-        with self.monkeypatch.context() as patch:
-            patch.setenv("ELSEWHERE", what)
-            yield
-
-    def side_stream(self):
-        return lambda: self._moved("side_stream")
-
-    def other_device(self):
-        return lambda: self._moved("other_device")
+    has_side_stream = has_neighbour = True
 
     def synchronize(self):
         if late := vars(torch).pop("queued_error", None):
@@ -53,18 +44,13 @@ class Pretender(Device):
 
 
 @pytest.fixture
-def pretend(lab, project, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def pretend(project, monkeypatch):
+    for name, check in (("on_a_busy_stream", "side_stream"), ("on_the_next_device", "other_device")):
+        monkeypatch.setattr(placement, name, functools.partial(mock.patch.dict, os.environ, ELSEWHERE=check))
 
     def judge(body):
-        file = project.write(
-            f"{project.folder.name}.py", (project.folder / project.norm(body).rpartition(":")[0]).read_text()
-        )
-        matrix = single_kernel_matrix("layer_norm", f"{file}:norm", FIRST_PROFILE)
-        plan = lab.plan(matrix, dtype="fp32", autocast="off", device="cpu", world_size=1)
-        (cell,) = plan.cells
-        job = JudgeCell(cell, plan.ops[cell.op], plan.kernel_of(cell), 0, str(plan.scratch / "references"))
-        return decide(cell, job.kernel, Outcome(list(judge_cell(job, Pretender(monkeypatch), LocalLink()))))
+        kernel = runpy.run_path(project.norm(body).rpartition(":")[0])["norm"]
+        return check_kernel(kernel, Task(layer_norm.OP, Terms(limits=LIGHT)), Pretender("cpu", Seat()), advise=False)
 
     return judge
 
@@ -91,7 +77,7 @@ def test_a_sticky_error_ends_the_cell(pretend):
 
 def test_a_lost_device_is_a_crash_and_the_next_cell_gets_a_new_worker(lab, project):
     body = """
-        from conformance.devices.cpu import Device
+        from conformance.devices.base import Device
         if x.dtype == torch.float16:
             Device.lasting_error = lambda self: "device-side assert"
         if Device.lasting_error(None):
@@ -106,8 +92,9 @@ def test_the_fork_server_never_starts_cuda():
     code = """if True:
         import os, torch
         torch._C._cuda_init = torch._C._cuda_getDeviceCount = lambda: os._exit(1)
-        from conformance.workers.server import preload
-        preload()
+        from conformance.isolation.server import preload
+        from conformance.running.launch import PRELOADED
+        preload(PRELOADED)
     """
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode == 0
 
@@ -123,7 +110,7 @@ def test_the_fork_server_never_starts_cuda():
 def test_the_back_end_follows_the_number_of_gpus_and_is_recorded(monkeypatch, gpus, seat, note):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.distributed, "is_backend_available", lambda name: True)
-    assert device_named("cuda", seat).take_notes()[-1] == note
+    assert device_named("cuda", seat).notes()[-1] == note
 
 
 @pytest.mark.parametrize(("room", "workers", "warm"), [(100, 2, 2), (4, 1, 2), (3, 1, 1), (0, 1, 1)])

@@ -7,6 +7,7 @@ from conformance.results.files import write_results
 
 from .samples import HOSTILE, failing_cell, raising_cell, results_of
 
+pytestmark = pytest.mark.quick
 MATRIX = "# Mine.\nkernels: [{name: mine, op: layer_norm, target: 'torch:relu'}]"
 OLD = "{kernel: mine, op: layer_norm, check: dtype, reason: Old.}"
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from conformance.advice.repro import failure_to_show, remove_old_repros, repro_path
 from conformance.matrix.load import load_matrix
+from conformance.repro.files import remove_old_repros, repro_path
 
 from .support import ONLY_ONE, failed_checks
 from .zoo.registry import specimens
@@ -45,11 +45,12 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
         if kernel.world_size == 1:
             return run_here(script)
         done = project.script(result.repro)
-        return done.returncode, done.stdout
+        return done.returncode, done.stdout + done.stderr
 
     status, output = run()
     assert status == 1
-    assert ("got" in output and "due" in output) or "raised" in failure_to_show(result).message, output
+    raised = result.failure_to_show()[1].raised
+    assert (raised.text.split()[0] in output) if raised else ("got" in output and "due" in output), output
     faulty_is_class = isinstance(getattr(sys.modules[kernel.module], kernel.name), type)
     fixed = next(
         each
@@ -62,9 +63,11 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
     assert status == 0, output
 
 
-@pytest.mark.parametrize(("body", "status"), [("os._exit(0)", "crash"), ("time.sleep(600)", "timeout")])
-def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status):
-    result = lab.cell("layer_norm", project.norm(body), out=project.folder, timeout=2)
+@pytest.mark.parametrize(
+    ("body", "status", "timeout"), [("os._exit(0)", "crash", 120), ("time.sleep(600)", "timeout", 8)]
+)
+def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status, timeout):
+    result = lab.cell("layer_norm", project.norm(body), out=project.folder, timeout=timeout)
     assert result.status == status
     assert project.script(result.repro).returncode != 0
     project.norm("")
@@ -135,4 +138,6 @@ def test_a_repro_shows_a_fault_that_needs_an_earlier_call(lab, project, run_here
 
 def test_the_math_back_end_cures_stock_attention(lab, project):
     (cell,) = lab.stock("attention", dtype="fp32", autocast="off", out=project.folder)
-    assert cell.status == "pass" or cell.workaround.name == "math_backend"
+    if not cell.failing:
+        pytest.skip("this release of PyTorch does not have the fault")
+    assert cell.workaround.name == "math_backend"

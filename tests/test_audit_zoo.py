@@ -1,5 +1,7 @@
 """The audit on models that were written without sight of it."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ import conformance
 from .zoo.models import FAULTY, SOUND
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-UNDER_THE_LIMIT = {"short_sum_in_half"}  # at 7× the floor
+KNOWN_MISSES = {"short_sum_in_half": pytest.mark.xfail(strict=True, reason="at 7× the floor, it is under the limit")}
 
 
 def audited(factory, recipe):
@@ -28,9 +30,17 @@ def test_no_sound_module_is_accused(name):
         assert any(module.reason for module in result.modules) == (name == "input_gradient")
 
 
+@functools.cache
+def ranking(name):
+    return audited(*FAULTY[name][:2]).modules
+
+
 @pytest.mark.parametrize("name", FAULTY)
-def test_the_faulty_module_ranks_first_and_is_the_only_one_accused(name):
-    factory, recipe, faulty = FAULTY[name]
-    modules = audited(factory, recipe).modules
-    assert modules[0].name == faulty
-    assert name in UNDER_THE_LIMIT or [module.name for module in modules if module.accused] == [faulty]
+def test_the_faulty_module_ranks_first_and_no_other_is_accused(name):
+    first, *others = ranking(name)
+    assert (first.name, [module.name for module in others if module.accused]) == (FAULTY[name][2], [])
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=KNOWN_MISSES.get(name, ())) for name in FAULTY])
+def test_the_faulty_module_is_accused(name):
+    assert ranking(name)[0].accused

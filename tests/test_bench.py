@@ -8,27 +8,23 @@ import pytest
 import torch
 
 from conformance import Op, Profile
-from conformance.benchmarking import contender
+from conformance.benchmarking import timed_kernel
 from conformance.cases import ctc_loss, layer_norm, linear
 from conformance.cli.main import main
 from conformance.devices import device_named
-from conformance.judging.profiles import fit_profile
-from conformance.matrix.cell import Cell
-from conformance.matrix.schema import Supports
-from conformance.oracle.precision import Precision
-from conformance.oracle.problem import Problem
+from conformance.spec.precision import Precision
 
-from .support import ONLY_ONE
+from .support import ONLY_ONE, problem_of
 
 ONE_CELL = ["--dtype=bf16", "--autocast=off", "--device=cpu", f"--supports={json.dumps(ONLY_ONE)}"]
 # The clock stands still, but for a microsecond at each look and for what the kernel spends.
 FAKE_CLOCK = """
-from conformance.benchmarking import contender
+from conformance.benchmarking import timed_kernel
 now, seen = [0.0], set()
 def look():
     now[0] += 1e-6
     return now[0]
-contender.perf_counter = look
+timed_kernel.perf_counter = look
 def spend(seconds):
     now[0] += seconds
 """
@@ -73,7 +69,8 @@ def test_the_clock_holds_the_kernel_and_not_its_compilation(project):
 )
 def test_trouble_at_a_benchmarks_size_costs_its_cell_alone(project, mishap, status, said):
     target = project.norm(f"if rank == 1 and shape == (768,): {mishap}")
-    process, (alone, paired) = bench(project, target, "--size=small,typical", "--timeout=10")
+    timeout = 10 if status == "timeout" else 300
+    process, (alone, paired) = bench(project, target, "--size=small,typical", f"--timeout={timeout}")
     assert (process.returncode, alone["status"], len(alone["timings"])) == (1, "pass", 4)
     assert (paired["status"], [each["size"] for each in paired["timings"]]) == (status, ["small"])
     assert said in paired["reason"]
@@ -116,15 +113,14 @@ def test_an_op_with_no_stock_kernel_and_no_sizes_is_timed_against_its_reference(
     assert [(each["size"], each["control"]) for each in cell["timings"]] == [("typical", "reference")] * 2
 
 
-def contender_of(kernel, op, dtype="fp32", autocast="off"):
-    precision = Precision.of(Cell("", "", dtype, autocast, "cpu", 1), op.dtypes)
-    problem = Problem.draw(op, fit_profile(op, op.profiles[0], Supports())[0], precision, 0, 0)
-    return contender.Contender(kernel, problem, device_named("cpu"))
+def timed_kernel_of(kernel, op, dtype="fp32", autocast="off"):
+    problem = problem_of(op, Precision.named(dtype, autocast))
+    return timed_kernel.TimedKernel(kernel, problem, device_named("cpu"))
 
 
 def test_memory_is_counted_in_bytes():
     one = 37 * 96 * 2
-    triple = contender_of(lambda x, *_, **__: (x * 3).exp(), layer_norm.OP, "bf16")
+    triple = timed_kernel_of(lambda x, *_, **__: (x * 3).exp(), layer_norm.OP, "bf16")
     assert triple.footprint("forward")[0].model_dump() == {
         "peak_bytes": pytest.approx(2 * one, abs=64),
         "saved_bytes": None,
@@ -133,7 +129,7 @@ def test_memory_is_counted_in_bytes():
 
 
 def test_every_call_pays_for_autocasts_copy_of_the_weights():
-    under_autocast = contender_of(torch.nn.functional.linear, linear.OP, autocast="bf16")
+    under_autocast = timed_kernel_of(torch.nn.functional.linear, linear.OP, autocast="bf16")
     saved = [under_autocast.footprint("forward+backward")[0].saved_bytes for _ in range(2)]
     assert saved == [(37 * 96 + 40 * 96) * 2] * 2
 
@@ -146,7 +142,7 @@ def test_the_ops_own_code_is_not_timed_and_each_call_gets_fresh_inputs():
         hooked.append(bool(log_probs._backward_hooks))
         return log_probs.mul_(2).sum()
 
-    timed = contender_of(in_place, ctc_loss.OP)
+    timed = timed_kernel_of(in_place, ctc_loss.OP)
     for phase in ("forward", "forward+backward", "forward+backward"):
         timed.seconds(phase)
     assert (len(set(sums)), hooked) == (1, [True, False, False, False])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-pytestmark = pytest.mark.skipif(not os.environ.get("CONFORMANCE_SLOW"), reason="compiles; set CONFORMANCE_SLOW=1")
+pytestmark = pytest.mark.skipif(not os.environ.get("CONFORMANCE_SLOW"), reason="compiles; nox -s libraries runs it")
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from conformance import checks
-from conformance.matrix.axes import ENGINES
+from conformance.checking import checks
+from conformance.spec.axes import ENGINES
 
 from .support import ONLY_ONE, failed_checks, messages
 

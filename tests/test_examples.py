@@ -1,11 +1,12 @@
 """The examples in the docs."""
 
-import importlib
 import re
+import runpy
 
 import pytest
 
-from conformance import cases, checks
+from conformance import cases
+from conformance.checking import checks
 from conformance.matrix.load import load_matrix
 
 from .support import ROOT, failed_checks
@@ -35,12 +36,17 @@ def test_the_example_in_the_docs_is_the_file():
         assert (EXAMPLES / name).read_text() in (ROOT / "docs" / page).read_text()
 
 
-@pytest.mark.parametrize("name", cases.op_names())
-def test_the_docs_name_every_profile_setting_and_check(name):
-    op = importlib.import_module(f"conformance.cases.{name}").OP
-    rows = [line for line in (ROOT / "docs/ops.md").read_text().splitlines() if line.startswith(f"| `{name}` |")]
-    assert re.findall(r"\w+", rows[-1]) == [name, *op.sizes, *op.options, *(profile.name for profile in op.profiles)]
-    timed = next(line for line in (ROOT / "docs/bench.md").read_text().splitlines() if line.startswith(f"| `{name}` |"))
-    sizes = [value for size in op.bench_sizes.values() for key, value in size.items() if key in op.sizes]
-    assert list(map(int, re.findall(r"\d+", timed))) == sizes
-    assert all(f"`{check}`" in (ROOT / "docs/checks.md").read_text() for check in checks.for_op(op))
+@pytest.mark.quick
+def test_the_docs_have_todays_ops_and_checks():
+    """After a change, run `python scripts/op_tables.py`."""
+    page = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
+    assert runpy.run_path(ROOT / "scripts/op_tables.py")["rewritten"](page) == page
+    assert [name for name in checks.BUILT_IN if f"`{name}`" not in (ROOT / "docs/checks.md").read_text()] == []
+
+
+@pytest.mark.quick
+def test_the_library_names_no_op():
+    named = re.compile(rf"""["']({"|".join(cases.op_names())})["']""")
+    library = [path for path in (ROOT / "conformance").rglob("*.*") if path.suffix in (".py", ".jinja", ".yaml")]
+    found = {path.relative_to(ROOT / "conformance").as_posix() for path in library if named.search(path.read_text())}
+    assert found == {"cases/__init__.py", "auditing/chance.py"}  # the default of `init`, and torch's random functions

@@ -5,12 +5,14 @@ from markdown_it import MarkdownIt
 
 from conformance.cli.main import main
 from conformance.gate.compare import compare
+from conformance.results.failure import Failure, Skip
 from conformance.results.files import read_results, write_results
-from conformance.results.model import CheckResult, Failure, NotFinite, Shard
+from conformance.results.model import CheckResult, NotFinite, Shard
 
-from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of
+from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of, reworded
 from .support import ROOT
 
+pytestmark = pytest.mark.quick
 STEADY = passing_cell(kernel="steady")
 KNOWN = {"known": [{"reason": "Why."}]}
 
@@ -38,15 +40,23 @@ def returning(cell, dtype):
     return cell
 
 
-def stopped(status, message, profile="tall"):
-    runs = CheckResult(status="fail", failures=[Failure(message=message, profile=profile, fatal=True)])
+def stopped(status, message, profile="tall", signal=None):
+    kind = "crash" if status == "crash" else "hang"
+    failure = Failure(kind=kind, remark=message, signal=signal, profile=profile, fatal=True)
+    runs = CheckResult(status="fail", failures=[failure])
     return failing_cell(status=status, checks={"runs": runs})
+
+
+def verdict(base, new):
+    comparison = compare(base, new)
+    return [change.kind for change in comparison.changes], comparison.passes
 
 
 def kinds(old, new, **fields):
     base, changed = results_of(STEADY, *filter(None, [old])), results_of(STEADY, *filter(None, [new]), **fields)
-    comparison = compare(base, changed)
-    return [change.kind for change in comparison.changes], comparison.passes
+    outcome = verdict(base, changed)
+    assert verdict(reworded(base), reworded(changed)) == outcome
+    return outcome
 
 
 @pytest.mark.parametrize(
@@ -54,7 +64,7 @@ def kinds(old, new, **fields):
     [
         (passing_cell(), failing_cell(), "regressed"),
         (passing_cell(), failing_cell(**KNOWN), "regressed"),
-        (passing_cell(), stopped("crash", "killed by SIGSEGV"), "regressed"),
+        (passing_cell(), stopped("crash", "killed", signal="SIGSEGV"), "regressed"),
         (passing_cell(), idle_cell("unsupported"), "regressed"),
         (passing_cell(), idle_cell(), "regressed"),
         (None, failing_cell(), "new_failure"),
@@ -63,10 +73,19 @@ def kinds(old, new, **fields):
         (failing_cell(), also_failing(failing_cell(), "strided"), "fails_differently"),
         (failing_cell(), also_failing(failing_cell(), "backward", tensor="weight"), "fails_differently"),
         (failing_cell(), also_failing(failing_cell(), "backward", "odd", tensor="bias"), "fails_differently"),
-        (failing_cell(), stopped("crash", "killed by SIGABRT"), "fails_differently"),
-        (stopped("crash", "killed by SIGSEGV"), stopped("crash", "killed by SIGABRT"), "fails_differently"),
+        (failing_cell(), stopped("crash", "killed", signal="SIGABRT"), "fails_differently"),
+        (
+            stopped("crash", "killed", signal="SIGSEGV"),
+            stopped("crash", "killed", signal="SIGABRT"),
+            "fails_differently",
+        ),
         (raising_cell("no such kernel"), raising_cell("out of bounds"), "fails_differently"),
         (raising_cell("it failed:\ntoo narrow"), raising_cell("it failed:\nillegal access"), "fails_differently"),
+        (
+            also_failing(failing_cell(), "own"),
+            also_failing(also_failing(failing_cell(), "own"), "own"),
+            "fails_differently",
+        ),
         (passing_cell(), returning(passing_cell(), "bf16"), "dtype_changed"),
         (with_nan(1, rest=0.6), with_nan(1, rest=900), "error_grew"),
         (with_nan(1, rest=0.6), with_nan(96, rest=0), "error_grew"),
@@ -77,9 +96,13 @@ def kinds(old, new, **fields):
         (passing_cell(), None, "coverage_lost"),
         (failing_cell(), idle_cell(), "coverage_lost"),
         (failing_cell(), idle_cell("unsupported"), "coverage_lost"),
-        (failing_cell(), passing_cell(skipped=["check backward"]), "coverage_lost"),
+        (failing_cell(), passing_cell(skips=[Skip(kind="check", name="backward")]), "coverage_lost"),
         (passing_cell(), passing_cell({"typical": 0.6}), "coverage_lost"),
-        (passing_cell(), passing_cell(skipped=["width=1031 (ran with 1024)"]), "coverage_lost"),
+        (
+            passing_cell(),
+            passing_cell(skips=[Skip(kind="setting", name="width", wanted="1031", used="1024")]),
+            "coverage_lost",
+        ),
         (idle_cell("error"), idle_cell("error"), "not_judged"),
     ],
 )
@@ -118,13 +141,21 @@ def test_real_results_pass_against_themselves():
 
 
 @pytest.mark.parametrize(
+    ("base", "new"), [("torch-2.9.1", "torch-2.16.0"), ("libraries", "cuda-libraries"), ("bench", "bench")]
+)
+def test_rewording_every_message_of_real_runs_changes_no_verdict(base, new):
+    runs = [read_results(ROOT / f"reports/results/{name}.json.gz") for name in (base, new)]
+    assert verdict(*map(reworded, runs)) == verdict(*runs)
+
+
+@pytest.mark.parametrize(
     ("new", "expected"),
     [
         (also_failing(passing_cell(), "a_new_check"), (["not_compared"], True)),
         (also_failing(passing_cell(), "forward", "a_new_profile"), (["not_compared"], True)),
         (passing_cell({"typical": 0.6}), ([], True)),
         (also_failing(passing_cell(), "forward"), (["regressed"], False)),
-        (passing_cell(skipped=["profile tall"]), (["coverage_lost"], False)),
+        (passing_cell(skips=[Skip(kind="profile", name="tall")]), (["coverage_lost"], False)),
     ],
 )
 def test_across_versions_only_what_both_have_is_compared(new, expected):

@@ -31,6 +31,34 @@ def test_each_wrapper_passes(lab, project, op):
     assert result.status == "pass", messages(result)
 
 
+def test_an_op_of_ones_own_gets_a_wrapper_that_passes(lab, project):
+    project.write(
+        "ops/my op.py",
+        """
+        import torch
+        from conformance import Op, Operand, Profile
+
+        def inputs(p):
+            gain = {"gain": Operand(torch.randn(p.width), "parameter")} if p.scaled else {}
+            return {"x": torch.randn(p.rows, p.width), **gain}
+
+        OP = Op(
+            inputs=inputs,
+            reference=lambda p, store, x, gain=1: store(x.view(p.rows, -1) / p.width + p.shift) * gain,
+            call_function=lambda kernel, p, x, gain=None: kernel(x, gain, offset=p.shift),
+            sizes={"rows": 8, "width": 48},
+            options={"shift": 0.5, "scaled": True},
+            profiles=[Profile("typical"), Profile("other", rows=3, width=70, shift=2.0, scaled=False)],
+        )
+        """,
+    )
+    assert main(["init", "--op", "ops/my op.py"]) == 0
+    wrapper = (project.folder / "conformance_kernels.py").read_text()
+    assert ("def my_op(x, gain, offset):" in wrapper, "x: (rows, width)" in wrapper) == (True, True), wrapper
+    results = lab.run(load_matrix(project.folder / "matrix.yaml"), autocast="bf16", world_size=1)
+    assert {result.status for result in results} == {"pass"}
+
+
 def test_nothing_is_overwritten(project):
     matrix = project.write("matrix.yaml", "mine")
     assert main(["init"]) == 2

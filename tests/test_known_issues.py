@@ -2,10 +2,12 @@ import pytest
 
 from conformance.errors import UsageError
 from conformance.matrix.known_issues import mark_known, read_known_issues, stale_issues
-from conformance.results.model import CheckResult, Failure
+from conformance.results.failure import Failure
+from conformance.results.model import CheckResult
 
 from .samples import ENVIRONMENT, failing_cell
 
+pytestmark = pytest.mark.quick
 ENTRY = "kernel: mine, op: layer_norm, reason: Why."
 
 

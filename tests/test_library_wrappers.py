@@ -13,12 +13,11 @@ from torch.testing import assert_close
 
 from conformance import Profile, cases
 from conformance.cases import rnnt_loss
-from conformance.judging.loading import load_op
-from conformance.judging.profiles import fit_profile
-from conformance.judging.survey import missing_packages, summarise_op
+from conformance.loading import load_op
 from conformance.matrix.expand import check_supports
 from conformance.matrix.known_issues import check_names
 from conformance.matrix.load import load_matrix
+from conformance.running.survey import missing_packages, summarise_op
 
 from .support import ROOT
 
@@ -154,7 +153,7 @@ def test_every_profile_that_apex_supports_fits_its_classes(wrapper):
     for kernel in (kernel for kernel in CATALOG.kernels if kernel.name == "apex"):
         op, target = load_op(CATALOG.ops[kernel.op]), getattr(norms, kernel.source.target.rpartition(":")[2])
         assert target.__name__.lower() == f"fused{kernel.op.replace('_', '')}"
-        for profile in (fit_profile(op, each, kernel.supports)[0] for each in op.profiles):
+        for profile in (kernel.limits_on("cuda").fit(op, each) for each in op.profiles):
             assert op.build_module(target, profile).eps == profile.eps
 
 

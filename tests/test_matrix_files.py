@@ -8,6 +8,7 @@ from conformance.matrix.load import load_matrix
 
 from .support import ROOT
 
+pytestmark = pytest.mark.quick
 KERNEL = "kernels:\n  - name: mine\n    op: layer_norm\n    target: kernels.py:norm\n"
 
 

@@ -11,22 +11,23 @@ from hypothesis import strategies as st
 
 from conformance import Profile, cases
 from conformance.cases import _masks, rnnt_loss
-from conformance.judging.loading import load_kernel
-from conformance.judging.profiles import fit_profile
-from conformance.judging.subject import Subject
-from conformance.matrix.schema import Supports
+from conformance.checking.subject import Subject
+from conformance.loading import load_kernel
 from conformance.oracle.compare import compare
 from conformance.oracle.floor import Due, Exact, compute_due, evaluate
-from conformance.oracle.precision import Precision, ulp
-from conformance.oracle.problem import Problem
+from conformance.oracle.totals import one_rounding
+from conformance.spec.formats import BF16, FORMATS, FP16, FP32, FP64, format_of
+from conformance.spec.precision import Precision
 
+from . import support
+
+pytestmark = pytest.mark.quick
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 OPS = {name: importlib.import_module(f"conformance.cases.{name}").OP for name in cases.op_names()}
 
 
-def problem_of(op, profile, dtype=torch.float32, seed=0):
-    precision = Precision(dtype, dtype, None, op.dtypes, "cpu")
-    return Problem.draw(op, fit_profile(op, profile, Supports())[0], precision, seed, rank=0)
+def problem_of(op, profile, number_format=FP32, seed=0):
+    return support.problem_of(op, Precision(number_format, number_format), seed, profile)
 
 
 def loss_by_enumeration(log_probs, labels, frames, blank):
@@ -61,7 +62,7 @@ def test_the_rnnt_reference_sums_every_alignment(frames, labels, blank, seed):
 def test_references_agree_with_stock_pytorch_in_fp64(name):
     op = OPS[name]
     for profile in op.profiles:
-        problem = problem_of(op, profile, torch.float64)
+        problem = problem_of(op, profile, FP64)
         inputs = {each: problem.tensors[each].clone().requires_grad_() for each in problem.named("input")}
         subject = Subject(load_kernel(None, op), problem, torch.device("cpu"))
         stock = subject(inputs | {each: problem.tensors[each] for each in problem.named("constant")})
@@ -81,13 +82,31 @@ def test_references_agree_with_stock_pytorch_in_fp64(name):
 def test_ulp_is_the_gap_to_the_next_number(dtype, number):
     value = torch.tensor(number).to(dtype)
     above = torch.nextafter(value, torch.tensor(math.inf, dtype=dtype))
-    assert ulp(-value.double(), dtype) == above.double() - value.double()
+    assert format_of(dtype).spacing(-value.double()) == above.double() - value.double()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_rounding_the_truth_once_is_about_the_floor(dtype):
-    for due in compute_due(problem_of(OPS["layer_norm"], Profile("typical"), dtype)).values():
-        assert 0.3 < compare(due.truth.to(dtype), due, math.inf).whole < 1.3
+@pytest.mark.parametrize("each", FORMATS.values(), ids=FORMATS)
+def test_a_format_has_the_digits_and_range_of_its_dtype(each):
+    info = torch.finfo(each.dtype)
+    assert (each.eps, each.smallest_normal, each.largest) == (info.eps, info.smallest_normal, info.max)
+
+
+def test_an_unknown_dtype_gets_no_floor():
+    with pytest.raises(ValueError, match="unknown number format 'complex64'"):
+        format_of(torch.complex64)
+
+
+@pytest.mark.parametrize("half", [FP16, BF16], ids=lambda each: each.name)
+def test_rounding_the_truth_once_is_about_the_floor(half):
+    for due in compute_due(problem_of(OPS["layer_norm"], Profile("typical"), half)).values():
+        assert 0.3 < compare(half.round(due.truth), due, math.inf).whole < 1.3
+
+
+@pytest.mark.parametrize("half", [FP16, BF16], ids=lambda each: each.name)
+def test_the_audits_floor_is_the_sum_of_the_oracles(half):
+    due = compute_due(problem_of(OPS["dropout"], Profile("typical"), half))["output", "output"]
+    summed = one_rounding(due.truth, due.truth.square().sum().item(), half)
+    assert math.sqrt(summed) == pytest.approx(due.variance.sum().sqrt().item(), rel=0.1)
 
 
 def due_of(truth):
@@ -101,7 +120,7 @@ def test_one_bad_row_fails_although_the_whole_is_within_budget():
     error = compare(got, due_of(torch.zeros(1000, 32)), math.inf)
     assert (round(error.whole, 2), error.part) == (0.28, 9)
     assert error.budget_used > 1
-    assert "at [999, 0]" in error.describe()
+    assert error.worst.index == [999, 0]
 
 
 @pytest.mark.parametrize(

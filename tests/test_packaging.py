@@ -1,4 +1,3 @@
-import sys
 import zipfile
 
 from .support import ROOT
@@ -11,6 +10,8 @@ def test_the_wheel_runs_outside_the_checkout(project):
         assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"conformance"}
         wheel.extractall(project.folder / "site")
     project.env["PYTHONPATH"] = str(project.folder / "site")
+    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX"):  # its byte code shows which copy ran
+        project.env.pop(name, None)
     project.write("cases/layer_norm.py", "raise SystemExit('the user has a cases folder too')")
 
     done = project.run(
@@ -24,4 +25,4 @@ def test_the_wheel_runs_outside_the_checkout(project):
     )
     assert done.returncode == 0, done.stderr
     assert len(project.results()["cells"]) == 3
-    assert list((project.folder / "site/conformance/cases").glob("__pycache__/lstm.*")) or sys.dont_write_bytecode
+    assert list((project.folder / "site/conformance/cases").glob("__pycache__/lstm.*"))

@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from conformance.report.page import write_page
 from conformance.report.table import Table
+from conformance.results.failure import Raised
 
 from .browser import CHROMIUM, chromium
 from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of, timing
@@ -12,6 +13,7 @@ from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cel
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH, or in CHROMIUM")
 WORKAROUND = {"name": "fp32", "description": "when run in fp32", "code": "def safely(): ..."}
 RNNT = {"op": "rnnt_loss", "autocast": "bf16"}
+REFUSAL = Raised(type="TypeError", text="mixed dtype is not supported here")
 ERROR = "Expected logits.scalar_type() == Half: logits must be float32 or float16 (half) type"
 
 
@@ -20,7 +22,7 @@ def address(tmp_path_factory):
     shared = [
         failing_cell(repro="repro/a.py", timings=[timing(9), timing(8, "large")]),
         passing_cell(dtype="fp32", timings=[timing(1), timing(1.5, "large")]),
-        idle_cell("unsupported", dtype="fp16", reason="forward raised TypeError: mixed dtype is not supported here"),
+        idle_cell("unsupported", dtype="fp16", reason=f"forward raised {REFUSAL}", refusal=REFUSAL),
         raising_cell(HOSTILE, kernel=HOSTILE, repro="repro/a.py"),
     ]
     scripts = {"repro/a.py": f"print({HOSTILE!r})"}

@@ -4,6 +4,8 @@ import pytest
 
 from conformance.results import privacy
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("text", "published"),

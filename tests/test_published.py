@@ -27,6 +27,15 @@ def test_the_table_is_made_from_these_results(table):
     assert as_markdown(table) == (ROOT / "reports/table.md").read_text(encoding="utf-8")
 
 
+def test_the_page_is_redrawn_only_when_its_content_changes(project):
+    def draw(hash_seed, *files):
+        project.env["PYTHONHASHSEED"] = hash_seed
+        assert project.run("report", *files, "--out=.").returncode == 0
+        return (project.folder / "index.html").stat().st_ino
+
+    assert draw("1", *FILES[:4]) == draw("2", *FILES[:4]) != draw("2", *FILES[:2])
+
+
 def test_mse_loss_raises_in_backward_in_2_9_1_only(table):
     old, *newer = table.by_id["mse_loss-torch-bf16+fp32-off-cpu-1"]
     assert (old.edition.torch, "backward raised" in old.cell.checks["runs"].failures[0].message) == ("2.9.1", True)

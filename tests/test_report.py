@@ -2,7 +2,6 @@
 
 import csv
 import html
-import json
 from html.parser import HTMLParser
 from urllib.parse import unquote
 
@@ -17,6 +16,8 @@ from conformance.results.files import gather_scripts, read_results, write_result
 
 from .samples import HOSTILE, failing_cell, idle_cell, passing_cell, raising_cell, results_of
 from .support import ROOT
+
+pytestmark = pytest.mark.quick
 
 
 class Page(HTMLParser):
@@ -64,7 +65,7 @@ def test_every_cell_opens_to_its_details_and_nothing_is_fetched(report):
 def test_only_a_pass_is_drawn_as_one(report):
     cells = [
         failing_cell(kernel="a", status="pass", checks={}),
-        failing_cell(kernel="b", status="pass", checks={}, skipped=["profile tall"]),
+        failing_cell(kernel="b", status="pass", checks={}, skips=[{"kind": "profile", "name": "tall"}]),
         failing_cell(kernel="c", known=[{"reason": "Why."}]),
         *(failing_cell(kernel=status, status=status) for status in ("fail", "crash", "timeout")),
         *(failing_cell(kernel=status, status=status, checks={}) for status in ("unsupported", "not_run", "error")),
@@ -157,8 +158,6 @@ def test_unreadable_results_are_refused(project, content, expected):
         read_results(project.write("results.json", content))
 
 
-def test_a_format_1_file_opens_whole(report):
-    path = ROOT / "tests/fixtures/results-format-1.json"
-    results, stored = read_results(path), json.loads(path.read_text())
-    assert results.model_dump(exclude_unset=True) == stored
-    assert len(report(results).marks) == len(stored["cells"])
+def test_a_file_of_the_first_release_is_drawn(report):
+    results = read_results(ROOT / "tests/fixtures/results-format-1.json")
+    assert len(report(results).marks) == len(results.cells) > 0

@@ -12,6 +12,8 @@ from conformance.schemas import schemas
 
 from .support import ROOT
 
+pytestmark = pytest.mark.quick
+
 
 def validator(name):
     return Draft202012Validator(json.loads((ROOT / f"schemas/{name}.schema.json").read_text()))

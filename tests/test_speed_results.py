@@ -8,11 +8,13 @@ from conformance.gate.compare import compare
 from conformance.report import speed
 from conformance.report.exports import as_markdown
 from conformance.report.table import Table
+from conformance.results.failure import Untimed
 from conformance.results.files import write_results
 from conformance.results.merge import merge
 
-from .samples import ENVIRONMENT, failing_cell, passing_cell, results_of, timing
+from .samples import ENVIRONMENT, failing_cell, passing_cell, results_of, reworded, timing
 
+pytestmark = pytest.mark.quick
 PLACES = [(size, phase) for size in ("small", "typical", "large") for phase in ("forward", "forward+backward")]
 
 
@@ -32,13 +34,13 @@ def test_a_kernel_that_fails_is_never_the_best():
     table = Table(
         [results_of(fast, passing_cell(kernel="slow", timings=[timing(0.5)]), passing_cell(timings=[timing(2)]))]
     )
-    (race,) = speed.boards_of(table)[0].races
-    assert ([each.entry.cell.kernel for each in race.entrants], race.best) == (
+    (at_size,) = speed.speeds_of(table)[0].sizes
+    assert ([each.entry.cell.kernel for each in at_size.rows], at_size.best) == (
         ["mine", "slow", "fast"],
-        race.entrants[0],
+        at_size.rows[0],
     )
     assert [line.split()[1] for line in as_markdown(table).splitlines() if line.endswith("best |")] == ["mine"]
-    assert speed.boards_of(Table([results_of(fast)]))[0].typical.best is None
+    assert speed.speeds_of(Table([results_of(fast)]))[0].typical.best is None
 
 
 def test_a_run_and_a_benchmark_of_the_same_cell_are_joined():
@@ -77,11 +79,18 @@ def test_the_gate_refuses_other_threads():
         compare(timed([1]), timed([1], threads=2))
 
 
-@pytest.mark.parametrize(("reason", "kinds"), [("no room", ["coverage_lost"]), ("a call would take about 1 s", [])])
-def test_a_size_that_is_no_longer_timed_is_shown_and_may_fail_the_gate(reason, kinds):
-    new = timed([1] * 4)
-    new.cells[0].untimed = {"large forward": reason, "large forward+backward": reason}
-    assert [change.kind for change in compare(timed([1] * 6), new).changes] == kinds
+@pytest.mark.parametrize(
+    ("kind", "reason", "kinds"),
+    [
+        ("failed", "no room", ["coverage_lost"]),
+        ("too_slow", "a call would take about 1.0 s; --size large times it even so", []),
+    ],
+)
+def test_a_size_that_is_no_longer_timed_is_shown_and_may_fail_the_gate(kind, reason, kinds):
+    new, why = timed([1] * 4), {"kind": kind, "reason": "no room", "expected_seconds": 1}
+    new.cells[0].not_timed = [Untimed(size=size, phase=phase, **why) for size, phase in PLACES[4:]]
+    for run in (new, reworded(new)):
+        assert [change.kind for change in compare(timed([1] * 6), run).changes] == kinds
     ((_, _, below),) = speed.as_text(new)
     assert f"Not timed at large, mine in bf16: {reason}" in below
 

@@ -1,5 +1,6 @@
 """Real processes: ranks, crashes, hangs, and cleaning up."""
 
+import contextlib
 import json
 import os
 import signal
@@ -8,9 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from conformance import checks
+from conformance.checking import checks
+from conformance.isolation import memory
+from conformance.matrix.load import single_kernel_matrix
 from conformance.results.files import cell_line
-from conformance.workers import memory
+from conformance.running.runner import Runner
 
 from .support import ONLY_ONE, failed_checks, messages, running, wait_until
 
@@ -68,10 +71,18 @@ def test_a_gradient_that_goes_round_ddp_fails_ranks(lab, project):
 )
 def test_a_dead_or_hung_rank_costs_its_cell_only(lab, project, action, world_size, status, said, stack):
     target = project.norm(f"if x.dtype == torch.float16 and rank == {world_size - 1}:\n    {action}")
-    timeout = 3 if status == "timeout" else 120
-    results = lab.cells(
-        "layer_norm", target, ONLY_ONE, autocast="off", dtype="fp32,fp16,bf16", world_size=world_size, timeout=timeout
+    plan = lab.plan(
+        single_kernel_matrix("layer_norm", target, json.dumps(ONLY_ONE)),
+        autocast="off",
+        dtype="fp32,fp16,bf16",
+        device="cpu",
+        world_size=world_size,
     )
+    results = []
+    with contextlib.closing(Runner(plan)) as runner:
+        for cell in plan.cells:
+            runner._pool._timeout = 3 if (status, cell.dtype) == ("timeout", "fp16") else 120  # short only for the hang
+            results.append(runner.run(cell))
     assert [result.status for result in results] == ["pass", status, "pass"]
     assert said in messages(results[1])
     assert stack in results[1].checks["runs"].failures[-1].detail
@@ -136,9 +147,9 @@ def test_an_unruly_kernel_affects_its_own_cell_only(lab, project, action, status
 def test_a_worker_that_eats_the_memory_is_killed_first(monkeypatch):
     held = psutil.Process().memory_info().rss
     monkeypatch.setattr(memory, "total", lambda: held * 2)
-    assert memory.glutton([os.getpid()]) is None
+    assert memory.worker_to_kill([os.getpid()]) is None
     monkeypatch.setattr(memory, "total", lambda: held)
-    assert memory.glutton([os.getpid()]) == os.getpid()
+    assert memory.worker_to_kill([os.getpid()]) == os.getpid()
 
 
 @pytest.mark.parametrize(("how", "send"), [(signal.SIGKILL, os.kill), (signal.SIGINT, os.killpg)])

@@ -36,4 +36,7 @@ def test_a_sound_kernel_passes(lab, kernel):
 
 def test_the_score_runs(project):
     done = project.run("--op=mse_loss", "--seeds=1", "--fault-seeds=1", module="tests.score", cwd=ROOT)
-    assert (done.returncode, "(100%)" in done.stdout) == (0, True), done.stderr
+    (row,) = (line for line in done.stdout.splitlines() if line.startswith("| amp-conformance"))
+    faults, sound = (sum(each.op == "mse_loss" for each in kernels) for kernels in (FAULTY, SOUND))
+    assert [text.strip() for text in row.split("|")[2:4]] == [f"{faults} of {faults} (100%)", f"0 of {sound} (0%)"]
+    assert done.returncode == 0, done.stderr

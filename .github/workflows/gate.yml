@@ -6,6 +6,16 @@ permissions:
   contents: read
 
 jobs:
+  lint-and-tests:
+    runs-on: ubuntu-latest # it has Chrome, which the page's tests need
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install nox
+      - run: nox -s lint tests
+
   gate:
     runs-on: ubuntu-latest
     env:

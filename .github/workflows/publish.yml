@@ -23,7 +23,7 @@ jobs:
       - name: Make room for three builds of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - run: python -m pip install nox uv
-      - run: nox -s returnn
+      - run: nox -s libraries returnn
       - run: nox -s xla -- --op dropout
       - run: nox -s publish
       - name: Collect the site

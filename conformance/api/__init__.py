@@ -1,1 +1,1 @@
-"""The public API. Importing it does not import torch."""
+"""The public functions. Importing them does not import torch."""

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from conformance.auditing.recipes import DEFAULT_BUDGET, DEFAULT_RECIPE, recipe_named
+from conformance.errors import one_of
+from conformance.spec.budget import DEFAULT_BUDGET
+from conformance.spec.precision import DEFAULT_RECIPE, NAMED
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from conformance.auditing.record import Audit
+    from conformance.auditing.result import Audit
 
 
 def audit(
@@ -39,4 +41,4 @@ def audit(
         raise ValueError(f"budget must be a relative error above 0, such as 0.05; got {budget!r}")
     if not isinstance(seed, int):
         raise ValueError(f"seed must be a whole number; got {seed!r}")
-    return audit_step(checked_step(model, args, kwargs, loss_fn), recipe_named(recipe), budget, search, seed)
+    return audit_step(checked_step(model, args, kwargs, loss_fn), one_of("recipe", NAMED, recipe), budget, search, seed)

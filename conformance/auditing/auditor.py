@@ -7,15 +7,13 @@ from contextlib import AbstractContextManager
 
 import torch
 
-import conformance
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, like
 from conformance.auditing.cells import cells_of, with_known_issues
 from conformance.auditing.flow import Flow
 from conformance.auditing.own_error import Evidence, Judge, OwnError
 from conformance.auditing.ranking import rank
-from conformance.auditing.recipes import RECIPES, Recipe
-from conformance.auditing.record import Audit, FirstNotFinite, ModuleAudit, TotalError, Underflow, label
+from conformance.auditing.result import Audit
 from conformance.auditing.run import Run
 from conformance.auditing.sandbox import borrowed, plain_surroundings
 from conformance.auditing.search import Search
@@ -23,21 +21,24 @@ from conformance.auditing.step import Step
 from conformance.auditing.totals import total_error, underflow_share
 from conformance.auditing.watch import Patch
 from conformance.auditing.workarounds import Patched, run_patched
-from conformance.judging.survey import describe_environment
-from conformance.oracle.precision import dtype_name
-from conformance.report.grid import count
+from conformance.devices.environment import describe_environment
+from conformance.results.audit import FirstNotFinite, ModuleAudit, TotalError, Underflow, label
+from conformance.results.record import count
+from conformance.spec.formats import FP16, dtype_name
+from conformance.spec.precision import NAMED, Precision
+from conformance.version import VERSION
 
 _BACK_OFF = 16  # what a loss scale that overflows is divided by
 
 
-def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: int) -> Audit:
-    casting = Casting(step, recipe)
+def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) -> Audit:
+    casting = Casting(step, NAMED[recipe])
     with plain_surroundings(step.devices):
         fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
         baseline = fp32.run
         with casting.applied():
-            scale = baseline.loss_scale(casting.recipe.weights) if casting.working == torch.float16 else 1.0
-            mixed = run_patched(functools.partial(_flow, casting, baseline, scale), step, recipe.name)
+            scale = baseline.loss_scale(casting.precision.weights) if casting.working == FP16 else 1.0
+            mixed = run_patched(functools.partial(_flow, casting, baseline, scale), step, recipe)
             flow, finished = mixed.run, not (mixed.run.breakdown or baseline.breakdown)
             error = total_error(flow, baseline, flow.loss_scale) if finished else None
             underflow = _underflow(casting, baseline, mixed) if finished else None
@@ -46,19 +47,19 @@ def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: in
             own = _own_errors(casting, fp32, mixed)
             modules = rank(flow, own)
         keep, over_budget = None, error is not None and not error.within(budget)
-        if search and over_budget and recipe.working != "fp32" and baseline.is_finite:
+        if search and over_budget and recipe != "fp32" and baseline.is_finite:
             keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own)
         environment = describe_environment([])
+        cells = list(with_known_issues(cells_of(flow.calls.values(), step.device.type), environment))
     hopeless = [(each.module, each.function) for each in fp32.raises if not each.workaround]
     raises = fp32.raises + [
-        each for each in mixed.raises if recipe.name != "fp32" and (each.module, each.function) not in hopeless
+        each for each in mixed.raises if recipe != "fp32" and (each.module, each.function) not in hopeless
     ]
-    environment.threads = torch.get_num_threads()
     return Audit(
-        suite_version=conformance.__version__,
+        suite_version=VERSION,
         environment=environment,
         model=step.type_of(""),
-        recipe=recipe.name,
+        recipe=recipe,
         device=step.device.type,
         seed=seed,
         loss=baseline.loss_source,
@@ -70,13 +71,13 @@ def audit_step(step: Step, recipe: Recipe, budget: float, search: bool, seed: in
         error=error,
         keep_in_fp32=keep,
         notes=list(_notes(baseline, modules, finished, over_budget and not not_finite)),
-        cells=list(with_known_issues(cells_of(flow.calls.values(), step.device.type), environment)),
+        cells=cells,
         modules=modules,
     )
 
 
 def _baseline(step: Step, seed: int, patches: Sequence[Patch]) -> Baseline:
-    baseline, casting = Baseline(step, patches, seed), Casting(step, RECIPES["fp32"])
+    baseline, casting = Baseline(step, patches, seed), Casting(step, Precision())
     with casting.applied():
         baseline.execute(step.fresh_arguments(casting.input_dtype), None)
     return baseline
@@ -122,7 +123,7 @@ def _own_errors(casting: Casting, fp32: Patched[Baseline], mixed: Patched[Flow])
 
 
 def _underflow(casting: Casting, baseline: Baseline, mixed: Patched[Flow]) -> Underflow | None:
-    if casting.working != torch.float16 or not baseline.gradients:
+    if casting.working != FP16 or not baseline.gradients:
         return None
     scaled, mixed.run.gradients = underflow_share(mixed.run, baseline), {}
     _execute(unscaled := Run(casting.step, mixed.patches, baseline.seed), casting, 1.0)

@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from conformance.auditing.distance import largest
 from conformance.auditing.nested import Path, rebuild, tensors_in
 from conformance.auditing.run import Call, Run
 from conformance.auditing.step import Step
 from conformance.auditing.watch import Key, Patch
+from conformance.oracle.totals import largest
+from conformance.spec.formats import FP16, NumberFormat
+from conformance.torch_compat import times_written
 
 _LARGEST_LOSS_SCALE = 2.0**16  # where GradScaler starts
 _ROOM = 2.0**14  # for the largest scaled gradient
@@ -35,7 +37,7 @@ class Baseline(Run):
         self.values[call.key, side] = rebuild(value, keep, lambda _, tensor: self._copy_of(tensor))
 
     def cloned(self, original: Tensor, clone: Tensor) -> None:
-        self._copies[id(clone)] = (weakref.ref(clone), clone._version, self._copy_of(original))
+        self._copies[id(clone)] = (weakref.ref(clone), times_written(clone), self._copy_of(original))
 
     def flowed_back(self, call: Call, path: Path, gradient: Tensor) -> None:
         self.upstream[call.key, path] = self._copy_of(gradient)
@@ -48,11 +50,11 @@ class Baseline(Run):
     def value_at(self, key: Key, path: Path) -> Tensor:
         return tensors_in(self.values[key, str(path[0])])[path[1:]]
 
-    def loss_scale(self, weights: str) -> float:
+    def loss_scale(self, weights: NumberFormat) -> float:
         """The power of two that GradScaler would settle near."""
         gradients = {id(each): each for each in (*self.upstream.values(), *self.gradients.values()) if each.dim()}
         most, scale = max(map(largest, gradients.values()), default=0.0), _LARGEST_LOSS_SCALE
-        scale = _ROOM if weights == "fp16" else scale  # the loss itself is then in fp16
+        scale = _ROOM if weights == FP16 else scale  # the loss itself is then in fp16
         while scale * most > _ROOM:
             scale /= 2
         return scale
@@ -62,6 +64,6 @@ class Baseline(Run):
 
     def _copy_of(self, tensor: Tensor) -> Tensor:
         known = self._copies.get(id(tensor))
-        if known is None or known[0]() is not tensor or known[1] != tensor._version:
-            known = self._copies[id(tensor)] = (weakref.ref(tensor), tensor._version, tensor.detach().clone())
+        if known is None or known[0]() is not tensor or known[1] != times_written(tensor):
+            known = self._copies[id(tensor)] = (weakref.ref(tensor), times_written(tensor), tensor.detach().clone())
         return known[2]

@@ -1,4 +1,4 @@
-"""A recipe, applied to a model's weights and inputs."""
+"""A precision, applied to a model's weights and inputs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from conformance.auditing.chance import without_fused_dropout
-from conformance.auditing.recipes import Recipe
 from conformance.auditing.sandbox import borrowed
 from conformance.auditing.step import Step
-from conformance.oracle.precision import DTYPES
+from conformance.spec.precision import Precision
 
 
 def norms_of(model: nn.Module) -> list[str]:
@@ -25,19 +24,19 @@ def norms_of(model: nn.Module) -> list[str]:
 
 
 class Casting:
-    def __init__(self, step: Step, recipe: Recipe) -> None:
-        self.step, self.recipe = step, recipe
-        self.autocast = DTYPES.get(recipe.autocast or "")
-        self.working = DTYPES[recipe.working]
-        norms = map(step.model.get_submodule, norms_of(step.model) if recipe.fp32_norms else ())
+    def __init__(self, step: Step, precision: Precision) -> None:
+        self.step, self.precision = step, precision
+        self.autocast = precision.autocast.dtype if precision.autocast else None
+        (self.working,) = precision.working
+        norms = map(step.model.get_submodule, norms_of(step.model) if precision.fp32_norms else ())
         self._in_fp32 = {id(tensor) for norm in norms for tensor in (*norm.parameters(), *norm.buffers())}
 
     def input_dtype(self, given: torch.dtype) -> torch.dtype:
-        return given if self.autocast and given != torch.float64 else DTYPES[self.recipe.weights]
+        return given if self.autocast and given != torch.float64 else self.precision.inputs.dtype
 
     def weight(self, original: Tensor) -> Tensor:
         """A copy of one of the user's parameters or buffers."""
-        dtype = torch.float32 if id(original) in self._in_fp32 else DTYPES[self.recipe.weights]
+        dtype = torch.float32 if id(original) in self._in_fp32 else self.precision.weights.dtype
         return like(original, lambda tensor: tensor.to(dtype, copy=True))
 
     @contextmanager

@@ -1,33 +1,43 @@
 """The matrix's cells for the stock ops that a module calls, with their known issues."""
 
+import functools
+import importlib
 from collections.abc import Iterable, Iterator
 
 from conformance import cases
-from conformance.auditing.record import KnownCell
 from conformance.auditing.run import Call
-from conformance.matrix.cell import Cell
 from conformance.matrix.known_issues import built_in_issues
-from conformance.matrix.schema import STOCK
-from conformance.oracle.precision import DTYPES, dtype_name
+from conformance.oracle.problem import has_b_operand
+from conformance.results.audit import KnownCell
 from conformance.results.model import Environment, KnownAs
+from conformance.spec.axes import DTYPES
+from conformance.spec.cell import STOCK, Cell
+from conformance.spec.formats import dtype_name
 
-_OPS = cases.op_names()
-_OPS_OF_FUNCTIONS = {"scaled_dot_product_attention": "attention", "rnnt_loss_forward": "rnnt_loss"}
-_WITH_ONE_DTYPE = ("dropout", "log_softmax", "cross_entropy", "ctc_loss", "rnnt_loss")
+
+@functools.cache
+def _ops_by_function() -> dict[str, tuple[str, bool]]:
+    """Each built-in op, with whether it has A+B cells, under its own name and that of its stock function."""
+    found = {}
+    for name in cases.op_names():
+        op = importlib.import_module(f"{cases.__name__}.{name}").OP
+        found[name] = found[str(op.stock).rpartition(":")[2]] = (name, has_b_operand(op))
+    return found
 
 
 def cells_of(calls: Iterable[Call], device: str) -> Iterator[Cell]:
     for call in calls:
         for function, dtypes in call.functions:
-            name = getattr(function, "__name__", "").partition(".")[0]
-            op, names = _OPS_OF_FUNCTIONS.get(name, name), list(map(dtype_name, dtypes))
-            if op in _OPS and names and set(names) <= DTYPES.keys():
-                dtype = "+".join(dict.fromkeys([names[0], names[0 if op in _WITH_ONE_DTYPE else -1]]))
+            name = getattr(function, "__name__", "").partition(".")[0].removesuffix("_forward")  # as in torch.ops
+            names = list(map(dtype_name, dtypes))
+            if name in _ops_by_function() and names and set(names) <= set(DTYPES):
+                op, mixed = _ops_by_function()[name]
+                dtype = "+".join(dict.fromkeys([names[0], names[-1 if mixed else 0]]))
                 yield Cell(op, STOCK, dtype, dtype_name(call.autocast) if call.autocast else "off", device, 1)
 
 
 def with_known_issues(cells: Iterable[Cell], environment: Environment) -> Iterator[KnownCell]:
-    entries = [issue.entry for issue in built_in_issues(_OPS) if issue.holds_in(environment)]
+    entries = [issue.entry for issue in built_in_issues(cases.op_names()) if issue.holds_in(environment)]
     for cell in dict.fromkeys(cells):
         flags = f"--op {cell.op} --kernel {cell.kernel} --dtype {cell.dtype} --autocast {cell.autocast}"
         yield KnownCell(

@@ -1,14 +1,13 @@
 """The same random numbers in every run and replay, whatever the dtype."""
 
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from conformance.oracle.problem import derive_seed
+from conformance.torch_state import seed_generators
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal", "bernoulli", "gumbel_softmax", "alpha_dropout"}
@@ -17,13 +16,7 @@ _FILLS = {"normal_", "uniform_", "bernoulli_", "exponential_"}
 
 def reseed(devices: Iterable[torch.device], *place: object) -> None:
     """Each stretch of a module's own code has its own seed, so that it can be replayed alone."""
-    seed = derive_seed(*place)
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    for device in (device for device in devices if device.type != "cpu"):
-        with torch.accelerator.device_index(device.index):
-            torch.get_device_module(device).manual_seed(seed)
+    seed_generators(derive_seed(*place), devices)
 
 
 def without_fused_dropout(model: nn.Module, device: torch.device) -> None:

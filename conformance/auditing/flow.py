@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from conformance.auditing.baseline import Baseline
-from conformance.auditing.distance import relative, squares
 from conformance.auditing.nested import Path, tensors_in
-from conformance.auditing.record import LOSS, label
 from conformance.auditing.run import Call, Run
 from conformance.auditing.watch import Key, Patch
+from conformance.oracle.totals import relative, squares
+from conformance.results.audit import LOSS, label
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from conformance.auditing.baseline import Baseline
-from conformance.auditing.distance import MEAN_SPACING, largest, one_rounding, relative, squares
 from conformance.auditing.flow import Flow
-from conformance.auditing.record import LIMIT, LOSS, Verdict
 from conformance.auditing.replay import DivergedError, Manner, Name, Replay
 from conformance.auditing.run import Run
 from conformance.auditing.watch import Key
 from conformance.auditing.workarounds import Patched
-from conformance.oracle.floor import LEAST_JITTER, UNIT_ROUNDOFF, shake
+from conformance.oracle.rounding import shake
+from conformance.oracle.totals import largest, one_rounding, relative, rounding_as_jitter, squares
+from conformance.results.audit import LIMIT, LOSS, Verdict
+from conformance.spec.formats import FP32, NumberFormat
 
 # Draws are dear, so each further batch is only for a call that is still this many times its floor.
 _DRAWS_ABOVE = ((2.0, 1), (LIMIT / 2, 3), (LIMIT, 12))
@@ -43,10 +44,12 @@ class Evidence:
 
 
 class Judge:
-    def __init__(self, evidence: Evidence, fp32: Patched[Baseline], mixed: Patched[Flow], dtype: torch.dtype) -> None:
+    def __init__(
+        self, evidence: Evidence, fp32: Patched[Baseline], mixed: Patched[Flow], working: NumberFormat
+    ) -> None:
         self._baseline, self._flow, self._scale = evidence.values, evidence.in_recipe, evidence.loss_scale
-        self._working, self._fp32, self._mixed = dtype, fp32, mixed
-        wide = torch.float64 if dtype == torch.float32 else torch.float32
+        self._working, self._fp32, self._mixed = working, fp32, mixed
+        wide = torch.float64 if working == FP32 else torch.float32
         self._in_recipe = Manner(mixed.patches, self._flow, lambda tensor: tensor)
         self._exact = Manner(fp32.patches, fp32.run, lambda tensor: tensor.to(wide))
         self._generator = torch.Generator().manual_seed(0)
@@ -74,7 +77,7 @@ class Judge:
         if lost := [name for name, (error, _) in sums.items() if math.isinf(error)]:
             if given_too_much:
                 return OwnError("not_judged", reason="what it is given does not fit in fp16")
-            too_large = largest(due[lost[0]]) > torch.finfo(self._working).max
+            too_large = largest(due[lost[0]]) > self._working.largest
             if too_large and not self._mixed.run.first_not_finite:
                 return OwnError("not_judged", reason="it overflows on fp32's values, though not in the real run")
             verdict: Verdict = "overflows" if too_large else "inaccurate"
@@ -94,7 +97,7 @@ class Judge:
     def _times_floor(
         self, key: Key, sums: dict[Name, tuple[float, float]], due: dict[Name, Tensor]
     ) -> dict[Name, float]:
-        stored = {name: self._one_rounding(due[name], norm) for name, (_, norm) in sums.items()}
+        stored = {name: one_rounding(due[name], norm, self._working) for name, (_, norm) in sums.items()}
         missed, draws = dict.fromkeys(sums, 0.0), 0
 
         def ratios() -> dict[Name, float]:
@@ -111,14 +114,9 @@ class Judge:
                     draws += 1
         return ratios()
 
-    def _one_rounding(self, due: Tensor, norm: float) -> float:
-        if self._working == torch.float32:
-            return norm * (LEAST_JITTER * UNIT_ROUNDOFF) ** 2 / 3 + one_rounding(due, 0, torch.float32)
-        return one_rounding(due, norm, self._working)
-
     def _draw(self, key: Key) -> dict[Name, Tensor]:
-        """In fp32, with each operand's elements off by a rounding. Real rounding would leave equal ones equal."""
-        roundoffs = max(LEAST_JITTER, MEAN_SPACING * torch.finfo(self._working).eps / 2 / UNIT_ROUNDOFF)
+        """In fp32, with each operand's elements off by a rounding."""
+        roundoffs = rounding_as_jitter(self._working)
         shaken = replace(self._exact, operand=lambda tensor: shake(tensor.float(), roundoffs, self._generator))
         return self._replay(key, shaken).run()
 

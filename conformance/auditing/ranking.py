@@ -8,12 +8,12 @@ import torch
 from conformance.auditing.cells import cells_of
 from conformance.auditing.flow import Flow
 from conformance.auditing.own_error import OwnError
-from conformance.auditing.record import Dtypes, ModuleAudit
 from conformance.auditing.run import Call
 from conformance.auditing.totals import finite
 from conformance.auditing.watch import Key
-from conformance.oracle.precision import dtype_name
+from conformance.results.audit import Dtypes, ModuleAudit
 from conformance.results.privacy import anonymous
+from conformance.spec.formats import dtype_name
 
 
 def rank(flow: Flow, own: Mapping[str, Sequence[OwnError]]) -> list[ModuleAudit]:

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import like
 from conformance.auditing.chance import is_random
-from conformance.auditing.distance import rounded
 from conformance.auditing.nested import Path, rebuild, tensors_in
 from conformance.auditing.run import Run
 from conformance.auditing.sandbox import borrowed
 from conformance.auditing.watch import Arguments, Key, Patch, Watch
+from conformance.oracle.rounding import fitted
 
 Place = tuple[Key, Path]
 Name = tuple[str, object]  # ("output" or "gradient", a place or a parameter's name)
@@ -103,15 +103,15 @@ class Replay(Watch):
 
         def state(path: Path, value: Tensor) -> Tensor:
             dtype = self._flow.calls[key].state_dtypes.get((side, *path), value.dtype)
-            return self._manner.operand(rounded(value, dtype)) if value.is_floating_point() else value.clone()
+            return self._manner.operand(_rounded(value, dtype)) if value.is_floating_point() else value.clone()
 
         return rebuild(self._baseline.values[key, side], operand, state)
 
     def _fitted(self, value: Tensor, dtype: torch.dtype) -> Tensor:
-        fitted = rounded(value, dtype)
+        narrow = _rounded(value, dtype)
         if dtype == torch.float16 and value.numel():
-            self.given_too_much |= bool(fitted.max() == torch.finfo(dtype).max)
-        return fitted
+            self.given_too_much |= bool(narrow.max() == torch.finfo(dtype).max)
+        return narrow
 
     def _collect(self, key: Key, side: str, value: Any) -> None:
         due = tensors_in(self._baseline.values[key, side])
@@ -128,8 +128,13 @@ class Replay(Watch):
         if not (roots and leaves):
             return {}
         given = [
-            self._manner.operand(rounded(upstream[key, path] * self._scale, self._flow.calls[key].dtypes[path]))
+            self._manner.operand(_rounded(upstream[key, path] * self._scale, self._flow.calls[key].dtypes[path]))
             for key, path in roots
         ]
         found = torch.autograd.grad(list(roots.values()), list(leaves.values()), given, allow_unused=True)
         return {("gradient", name): each for name, each in zip(leaves, found, strict=True) if each is not None}
+
+
+def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy. What is finite stays so, or a module would be blamed for an overflow before it."""
+    return value.clone() if value.dtype == dtype else fitted(value, dtype)

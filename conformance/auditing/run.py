@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from conformance.auditing.nested import Path, rebuild, swap, tensors_in
-from conformance.auditing.record import LOSS
 from conformance.auditing.step import BadModelError, Step
 from conformance.auditing.watch import Arguments, Key, Patch, Watch, float_dtypes, floats_in
+from conformance.results.audit import LOSS
+from conformance.torch_compat import next_node_number, node_number, times_written
 
 
 @dataclass
@@ -103,7 +104,7 @@ class Run(Watch):
         self._mark(Spot(key.name))
         result = self.proceed(module, key, arguments)
         for original, clone, version in copies:
-            if clone._version != version:  # the caller may count on what the module did in place
+            if times_written(clone) != version:  # the caller may count on what the module did in place
                 original.copy_(clone)
         result, _ = self._tap(call, "out", result)
         call.finished = True
@@ -137,7 +138,7 @@ class Run(Watch):
             if id(tensor) not in copies:
                 self.cloned(tensor, clone := tensor.clone())
                 clone.register_hook(functools.partial(self._hook, call, (side, *path)))
-                copies[id(tensor)] = (tensor, clone, clone._version)
+                copies[id(tensor)] = (tensor, clone, times_written(clone))
             return copies[id(tensor)][1]
 
         def state(path: Path, tensor: Tensor) -> Tensor:
@@ -154,7 +155,7 @@ class Run(Watch):
             self.flowed_back(call, path, gradient)
 
     def _mark(self, spot: Spot) -> None:
-        self._timeline.append((torch._C._autograd._get_sequence_nr(), spot))
+        self._timeline.append((next_node_number(), spot))
 
     def _follow_nodes(self, loss: Tensor) -> None:
         def entering(number: int, name: str, gradients: Sequence[Tensor | None]) -> None:
@@ -165,7 +166,7 @@ class Run(Watch):
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen and not hasattr(node, "variable"):
                 seen.add(node)
-                node.register_prehook(functools.partial(entering, node._sequence_nr(), node.name()))
+                node.register_prehook(functools.partial(entering, node_number(node), node.name()))
                 waiting += [earlier for earlier, _ in node.next_functions]
 
     @contextlib.contextmanager

@@ -6,12 +6,13 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import numpy
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
+
+from conformance.torch_compat import COMPILER, own_tensors, refresh_weights, without_recomputation
+from conformance.torch_state import BLOCKS, TF32, borrowed_state
 
 Weights = Callable[[Tensor], Tensor]  # from a parameter or buffer to its stand-in
 
@@ -25,8 +26,7 @@ def borrowed(model: nn.Module, parameter: Weights, buffer: Weights, attribute: W
             state = dict(vars(module))
             undo.callback(_restore, module, state)
             vars(module).update({name: _copied(value, attribute) for name, value in state.items()})
-            tables: list[tuple[Any, Weights]] = [(module._parameters, parameter), (module._buffers, buffer)]
-            for table, make in tables:
+            for table, make in zip(own_tensors(module), (parameter, buffer), strict=True):
                 for name, tensor in list(table.items()):
                     if tensor is not None:
                         # A scripted module's tables are not copied above.
@@ -35,8 +35,7 @@ def borrowed(model: nn.Module, parameter: Weights, buffer: Weights, attribute: W
                             stand_ins[id(tensor)] = make(tensor)
                         table[name] = stand_ins[id(tensor)]
         for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                module._init_flat_weights()
+            refresh_weights(module)
         yield
 
 
@@ -55,38 +54,7 @@ def _restore(module: nn.Module, state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def plain_surroundings(devices: set[torch.device]) -> Iterator[None]:
-    """Eager, with gradients, without autocast or TF32, and with every random generator put back afterwards."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in (device for device in devices if device.type != "cpu"):
-            kind = torch.get_device_module(device)
-            stack.callback(kind.set_rng_state, kind.get_rng_state(device), device)
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        for name in {device.type for device in devices}:
-            stack.enter_context(torch.autocast(name, enabled=False))
-        stack.callback(torch.clear_autocast_cache)
-        stack.callback(torch._C._set_graph_executor_optimize, torch._C._get_graph_executor_optimize(False))
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if any(device.type == "cuda" for device in devices):
-            backends: Any = torch.backends
-            for backend in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
-        _without_checkpoints(stack)
+    """Eager, with gradients, and without autocast or TF32. Recomputation would look like further calls of a module."""
+    eager = torch.compiler.set_stance if COMPILER in sys.modules else contextlib.nullcontext
+    with borrowed_state(devices, [*BLOCKS, *TF32]), without_recomputation(), eager("force_eager"):
         yield
-
-
-def _without_checkpoints(stack: contextlib.ExitStack) -> None:
-    """Recomputation gives the same values, and would look like further calls of each module."""
-    checkpoint = torch.utils.checkpoint
-
-    def no_hooks(*args: object, **kwargs: object) -> Iterator[None]:
-        yield
-
-    stack.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
-    for name in [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant")]:
-        stack.enter_context(mock.patch.object(checkpoint, name, no_hooks))

@@ -10,14 +10,14 @@ import torch
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, norms_of
 from conformance.auditing.own_error import OwnError
-from conformance.auditing.recipes import RECIPES
-from conformance.auditing.record import ACCUSING, LOSS, KeepInFp32, TotalError, label
 from conformance.auditing.run import Run
 from conformance.auditing.totals import total_error
 from conformance.auditing.watch import Patch
 from conformance.report.audit_text import errors_in_words
 from conformance.report.escape import plain
-from conformance.report.grid import count
+from conformance.results.audit import ACCUSING, LOSS, KeepInFp32, TotalError, label
+from conformance.results.record import count
+from conformance.spec.precision import Precision
 from conformance.templating import templates_of
 
 _MOST_RUNS = 48
@@ -89,13 +89,13 @@ class Search:
         code: dict[str, Any] = {}
         exec(compile(self._code(kept), "<keep_in_fp32>", "exec"), code)
         run = Run(self._step, self._patches, self._baseline.seed)
-        with Casting(self._step, RECIPES["fp32"]).applied():
+        with Casting(self._step, Precision()).applied():
             code["keep_in_fp32"](self._step.model)
             if self._step.loss and LOSS in kept:
                 vars(self._step.loss)["forward"] = code["in_fp32"](self._step.loss.forward)
             run.execute(self._step.fresh_arguments(self._casting.input_dtype), self._casting.autocast, self._scale)
         others = (call for call in run.calls.values() if call.functions and not _within(call.key.name, kept))
-        if any(self._casting.working in call.dtypes.values() for call in others):
+        if any(self._casting.working.dtype in call.dtypes.values() for call in others):
             self._still_mixed.add(kept)
         return total_error(run, self._baseline, self._scale)
 
@@ -109,13 +109,13 @@ class Search:
         return tuple(name for name in self._step.names.values() if name in kept and not _within(name, kept - {name}))
 
     def _code(self, kept: Sequence[str]) -> str:
-        recipe, last = self._casting.recipe, self._leaves[-1]
+        precision, last = self._casting.precision, self._leaves[-1]
         return self._template.render(
             names=[name for name in kept if name != LOSS],
             loss=LOSS in kept,
             device=self._step.device.type,
-            half=None if recipe.autocast else self._casting.working,
-            norms=norms_of(self._step.model) if recipe.fp32_norms else [],
+            half=None if precision.autocast else self._casting.working.dtype,
+            norms=norms_of(self._step.model) if precision.fp32_norms else [],
             last=next((name for name in kept if _within(last, [name]) and self._leaves.count(last) == 1), None),
         )
 

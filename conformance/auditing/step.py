@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.auditing.nested import rebuild, tensors_in
-from conformance.auditing.record import LOSS
+from conformance.results.audit import LOSS
 
 
 class BadModelError(ValueError):

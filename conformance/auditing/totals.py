@@ -3,9 +3,9 @@
 import math
 
 from conformance.auditing.baseline import Baseline
-from conformance.auditing.distance import relative, squares
-from conformance.auditing.record import TotalError
 from conformance.auditing.run import Run
+from conformance.oracle.totals import relative, squares
+from conformance.results.audit import TotalError
 
 
 def total_error(run: Run, baseline: Baseline, loss_scale: float) -> TotalError:

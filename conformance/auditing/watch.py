@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from conformance import torch_compat
 from conformance.auditing.chance import call_repeatably, reseed
 from conformance.auditing.step import Step
-from conformance.judging.subject import compile_remedy
+from conformance.checking.remedies import compile_remedy
 from conformance.results.model import Workaround
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -50,16 +50,11 @@ class Watch(TorchFunctionMode):
     @contextlib.contextmanager
     def over(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """The step must be borrowed, or a module that was compiled in place would lose that."""
-        watched = {module for module in modules if module in self.step.names}
-        try:
-            for module in watched:
-                # Unlike a hook, this can stand in for a module; unlike `forward`, it takes in the user's own hooks.
-                vars(module)["_compiled_call_impl"] = functools.partial(self._intercept, module)
+        with contextlib.ExitStack() as stack:
+            for module in {module for module in modules if module in self.step.names}:
+                stack.enter_context(torch_compat.intercepted(module, self._intercept))
             with self:
                 yield
-        finally:
-            for module in watched:
-                vars(module).pop("_compiled_call_impl", None)
 
     def call_module(self, module: nn.Module, arguments: Arguments) -> Any:
         raise NotImplementedError
@@ -78,13 +73,13 @@ class Watch(TorchFunctionMode):
         depth = len(self.stack)
         self.stack.append(key)
         self.reseed(key, "before")
-        with torch._C._EnableTorchFunction():
+        with torch_compat.function_modes(enabled=True):
             if code := self._remedies.get((key.name, None)):
                 self._in_remedy.add(module)
-                result = _safely(code, module, *args, **kwargs)
+                result = compile_remedy(code)(module, *args, **kwargs)
                 self._in_remedy.discard(module)
             else:
-                result = module._call_impl(*args, **kwargs)
+                result = torch_compat.call_unintercepted(module, *args, **kwargs)
         del self.stack[depth:]
         self.reseed(key, "after")
         return result
@@ -97,23 +92,23 @@ class Watch(TorchFunctionMode):
         if not self.stack:
             return function(*args, **kwargs)
         if self._remedies and (code := self._remedies.get((self.stack[-1].name, name_of(function)))):
-            call = functools.partial(_safely, code, function, *args, **kwargs)
+            call = functools.partial(compile_remedy(code), function, *args, **kwargs)
         else:
             call = functools.partial(call_repeatably, function, args, kwargs)
         return self.call_function(function, (args, kwargs), call)
 
     def _intercept(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Under vmap its tensors cannot be looked at, so it counts as its caller's own code.
-        if module in self._in_remedy or torch._C._are_functorch_transforms_active():
-            return module._call_impl(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        if module in self._in_remedy or torch_compat.under_vmap():
+            return torch_compat.call_unintercepted(module, *args, **kwargs)
+        with torch_compat.function_modes(enabled=False):
             return self.call_module(module, (args, kwargs))
 
 
 def name_of(function: object) -> str:
     """As a user would write it."""
     name = str(getattr(function, "__name__", function))
-    if isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+    if torch_compat.is_operator(function):
         return f"torch.ops.{function}"
     owners = {"torch.nn.functional": torch.nn.functional, "torch": torch, "torch.linalg": torch.linalg}
     found = (f"{prefix}.{name}" for prefix, owner in owners.items() if vars(owner).get(name) is function)
@@ -121,14 +116,10 @@ def name_of(function: object) -> str:
 
 
 def floats_in(arguments: object) -> list[Tensor]:
-    return [each for each in tree_leaves(arguments) if isinstance(each, Tensor) and each.is_floating_point()]
+    return [
+        each for each in torch_compat.tree_leaves(arguments) if isinstance(each, Tensor) and each.is_floating_point()
+    ]
 
 
 def float_dtypes(arguments: object) -> tuple[torch.dtype, ...]:
     return tuple(each.dtype for each in floats_in(arguments))
-
-
-def _safely(code: str, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if "args[0]" in code and not (args and args[0].data.is_floating_point()):
-        raise TypeError("this workaround takes its dtype from the first argument")
-    return compile_remedy(code)(kernel, *args, **kwargs)

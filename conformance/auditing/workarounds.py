@@ -8,18 +8,18 @@ from typing import Generic, TypeVar
 
 import torch
 
-import conformance
-from conformance.advice.remedies import Trouble, in_half, remedies
-from conformance.auditing.record import LOSS, Raise, label
+from conformance import errors
 from conformance.auditing.run import Breakdown, Run
 from conformance.auditing.step import Step
 from conformance.auditing.watch import Patch, name_of
-from conformance.judging.raised import error_text
-from conformance.oracle.precision import dtype_name
+from conformance.checking.raised import raised
+from conformance.checking.remedies import Trouble, in_half, remedies
+from conformance.results.audit import LOSS, Raise, label
 from conformance.results.privacy import anonymous
+from conformance.spec.formats import dtype_name
 
 _MOST_PLACES = 8
-_NOT_THE_USERS = (*(f"{Path(each.__file__ or '').parent}/" for each in (conformance, torch)), "<")
+_NOT_THE_USERS = (*(f"{Path(each.__file__ or '').parent}/" for each in (errors, torch)), "<")
 SomeRun = TypeVar("SomeRun", bound=Run)
 
 
@@ -85,7 +85,6 @@ def _changes(
             mixed=len(set(stuck.spot.dtypes)) > 1,
             is_module=around is None and stuck.spot.name != LOSS,
             is_loss=stuck.spot.name == LOSS,
-            is_attention=name_of(function).endswith("scaled_dot_product_attention"),
             has_parameters=any(True for _ in module.parameters()),
             has_buffers=any(True for _ in module.buffers()),
         )
@@ -116,6 +115,6 @@ def _describe(breakdown: Breakdown, step: Step, recipe: str) -> Raise:
         dtypes=list(dict.fromkeys(map(dtype_name, spot.dtypes))),
         gradient_dtypes=list(dict.fromkeys(map(dtype_name, breakdown.gradient_dtypes))),
         autocast=dtype_name(breakdown.autocast) if breakdown.autocast else None,
-        message=anonymous(error_text(error)),
+        message=anonymous(str(raised(error))),
         location=anonymous(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else None,
     )

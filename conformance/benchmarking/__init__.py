@@ -1,1 +1,1 @@
-"""Timing a matrix's kernels. `contender` and `contest` run in a worker, and only they import torch."""
+"""Timing a matrix's kernels. `timed_kernel` and `rounds` run in a worker, and only they import torch."""

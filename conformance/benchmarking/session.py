@@ -11,13 +11,13 @@ from typing import Any
 
 import pytest
 
+from conformance.benchmarking.jobs import TimingJob
 from conformance.benchmarking.timer import NotTimedError, Timer
 from conformance.errors import UsageError
 from conformance.results.files import write_atomically
 from conformance.results.model import CellResult
 from conformance.running.drive import isolated_pytest
 from conformance.running.plan import Plan
-from conformance.workers.messages import Heat
 
 BENCHMARK_JSON = "benchmark.json"
 _PARAMETERS = ("op", "kernel", "dtype", "autocast", "device", "world_size", "size", "phase")
@@ -31,23 +31,25 @@ class Benchmarks:
     ) -> None:
         self._plan, self._timer, self._verdicts, self._on_result = plan, timer, verdicts, on_result
         judged = [cell for cell in plan.cells if cell.id in verdicts]
-        self.heats = {_values(heat): heat for cell in judged for heat in timer.heats(cell, verdicts[cell.id])}
-        self.left = Counter(heat.job.cell.id for heat in self.heats.values())
+        self.timing_jobs = {
+            _values(wanted): wanted for cell in judged for wanted in timer.timing_jobs(cell, verdicts[cell.id])
+        }
+        self.left = Counter(wanted.job.cell.id for wanted in self.timing_jobs.values())
         self.failure: BaseException | None = None
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        def parameters(values: tuple[object, ...], heat: Heat) -> Any:
-            cell = heat.job.cell
-            group = f"{cell.op} {cell.device} {heat.size} {heat.phase}"
+        def parameters(values: tuple[object, ...], wanted: TimingJob) -> Any:
+            cell = wanted.job.cell
+            group = f"{cell.op} {cell.device} {wanted.size} {wanted.phase}"
             mark = pytest.mark.benchmark(timer=self._timer.clock, group=group)
-            return pytest.param(*values, id=f"{cell.id}-{heat.size}-{heat.phase}", marks=mark)
+            return pytest.param(*values, id=f"{cell.id}-{wanted.size}-{wanted.phase}", marks=mark)
 
         metafunc.fixturenames.extend(_PARAMETERS)
-        metafunc.parametrize(_PARAMETERS, [parameters(*each) for each in self.heats.items()])
+        metafunc.parametrize(_PARAMETERS, [parameters(*each) for each in self.timing_jobs.items()])
 
     @pytest.fixture
     def timed(self, request: pytest.FixtureRequest) -> Callable[[Any], None]:
-        return functools.partial(self._time, self.heats[tuple(map(request.getfixturevalue, _PARAMETERS))])
+        return functools.partial(self._time, self.timing_jobs[tuple(map(request.getfixturevalue, _PARAMETERS))])
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[object]) -> None:
         if call.excinfo:
@@ -63,10 +65,10 @@ class Benchmarks:
     def pytest_benchmark_generate_commit_info(self) -> dict[str, Any]:
         return {}
 
-    def _time(self, heat: Heat, benchmark: Any) -> None:
-        result = self._verdicts[heat.job.cell.id]
+    def _time(self, wanted: TimingJob, benchmark: Any) -> None:
+        result = self._verdicts[wanted.job.cell.id]
         with contextlib.suppress(NotTimedError):
-            timing = self._timer.time(heat, result, lambda one, rounds: benchmark.pedantic(one, rounds=rounds))
+            timing = self._timer.time(wanted, result, lambda one, rounds: benchmark.pedantic(one, rounds=rounds))
             told = timing.model_dump(include={"sizes", "threads", "speedup", "control", "memory"})
             benchmark.extra_info.update(told, status=result.status)
         self.left[result.id] -= 1
@@ -81,7 +83,7 @@ def time_cells(
     benchmarks, draft = Benchmarks(plan, timer, verdicts, on_result), plan.scratch / BENCHMARK_JSON
     for result in (result for result in verdicts.values() if result.id not in benchmarks.left):
         on_result(result)
-    if not benchmarks.heats:
+    if not benchmarks.timing_jobs:
         return False
     here = Path(__file__).parent
     arguments = [
@@ -103,5 +105,5 @@ def time_cells(
     return status == pytest.ExitCode.INTERRUPTED
 
 
-def _values(heat: Heat) -> tuple[object, ...]:
-    return *asdict(heat.job.cell).values(), heat.size, heat.phase
+def _values(wanted: TimingJob) -> tuple[object, ...]:
+    return *asdict(wanted.job.cell).values(), wanted.size, wanted.phase

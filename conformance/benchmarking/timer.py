@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median, quantiles
+from typing import Any
 
-from conformance.api.op import BENCH_SIZES
-from conformance.matrix.cell import Cell
+from conformance.benchmarking.jobs import Ready, TimingJob
+from conformance.isolation.cluster import Cluster
+from conformance.isolation.group import Site
+from conformance.isolation.messages import Mishap, Request
+from conformance.isolation.pool import Pool
 from conformance.matrix.known_issues import mark_known
+from conformance.results.failure import Untimed
 from conformance.results.model import CellResult, Timing, phases_at
 from conformance.results.privacy import anonymise
 from conformance.running.plan import Plan
-from conformance.running.runner import job_for
-from conformance.running.verdict import add_mishap
-from conformance.workers.cluster import Cluster
-from conformance.workers.group import Mishap, Site
-from conformance.workers.messages import Heat, Ready, Round, WarmUp
-from conformance.workers.pool import Pool
+from conformance.spec.cell import Cell
+from conformance.spec.op import BENCH_SIZES
 
 _SECONDS_PER_TIMING = 0.25
 
@@ -41,49 +42,54 @@ class Timer:
         self._plan, self._sizes, self._threads = plan, sizes, threads
         self._pool = Pool(Site(plan.servers, plan.scratch, cluster), plan.settings.timeout, most_warm_groups=2)
 
-    def heats(self, cell: Cell, verdict: CellResult) -> Iterator[Heat]:
+    def timing_jobs(self, cell: Cell, verdict: CellResult) -> Iterator[TimingJob]:
         if verdict.status in ("pass", "fail"):
-            job, offered = job_for(self._plan, cell), self._plan.bench_sizes[cell.op]
+            job, offered = self._plan.job(cell), self._plan.bench_sizes[cell.op]
             for size in (size for size in BENCH_SIZES if size in offered and size in (self._sizes or offered)):
-                yield from (Heat(job, size, phase, self._threads) for phase in phases_at(cell.world_size))
+                yield from (TimingJob(job, size, phase, self._threads) for phase in phases_at(cell.world_size))
 
-    def time(self, heat: Heat, result: CellResult, repeat: Callable[[Callable[[], None], int], object]) -> Timing:
+    def time(
+        self, wanted: TimingJob, result: CellResult, repeat: Callable[[Callable[[], None], int], object]
+    ) -> Timing:
         """Add a timing to `result`. `repeat` calls a round so many times."""
         if result.status not in ("pass", "fail"):
-            raise self._left_out(heat, result, f"it ended in a {result.status} at an earlier size")
-        may_be_left_out = not self._sizes and any(each.phase == heat.phase for each in result.timings)
+            raise _failed(wanted, result, f"it ended in a {result.status} at an earlier size")
+        may_be_left_out = not self._sizes and any(each.phase == wanted.phase for each in result.timings)
         slowdown = max(1 / each.speedup for each in result.timings[-2:]) if may_be_left_out else None
-        ready = self._ask(heat, result, WarmUp(heat, slowdown))
-        if not isinstance(ready, Ready):
-            raise self._left_out(heat, result, str(ready))
+        ready = self._ask(wanted, result, "warm_up", wanted, slowdown)
+        if isinstance(ready, Untimed):
+            raise _left_out(wanted, result, ready)
         rounds: list[tuple[float, float]] = []
 
         def one_round() -> None:
-            answer = self._ask(heat, result, Round(len(rounds)))
-            assert isinstance(answer, tuple)
-            rounds.append(answer)
-            self.clock.now += answer[0]
+            rounds.append(self._ask(wanted, result, "one_round", len(rounds)))
+            self.clock.now += rounds[-1][0]
 
         repeat(one_round, _rounds(ready.round_seconds))
-        result.timings = [*result.timings, _timing(heat, ready, rounds)]
+        result.timings = [*result.timings, _timing(wanted, ready, rounds)]
         return result.timings[-1]
 
     def close(self) -> None:
         self._pool.close()
 
-    def _ask(self, heat: Heat, result: CellResult, request: WarmUp | Round) -> object:
-        outcome = self._pool.request(heat.job, request)
-        if outcome.mishap is None:
+    def _ask(self, wanted: TimingJob, result: CellResult, handler: str, *arguments: object) -> Any:
+        outcome = self._pool.request(wanted.job.group, Request(f"conformance.benchmarking.rounds:{handler}", arguments))
+        if (mishap := outcome.mishap) is None:
             return outcome.answer
-        if _is_a_new_fault(outcome.mishap, result):
-            add_mishap(result, outcome.mishap)
+        if _is_a_new_fault(mishap, result):
+            result.end(mishap.status, mishap.failure)
             mark_known(result, self._plan.known_issues)
-        raise self._left_out(heat, result, outcome.mishap.message)
+        raise _failed(wanted, result, mishap.failure.message)
 
-    def _left_out(self, heat: Heat, result: CellResult, reason: str) -> NotTimedError:
-        result.untimed = result.untimed | {f"{heat.size} {heat.phase}": reason}
-        anonymise(result, [heat.job.op.folder])
-        return NotTimedError(reason)
+
+def _failed(wanted: TimingJob, result: CellResult, reason: str) -> NotTimedError:
+    return _left_out(wanted, result, Untimed(kind="failed", size=wanted.size, phase=wanted.phase, reason=reason))
+
+
+def _left_out(wanted: TimingJob, result: CellResult, untimed: Untimed) -> NotTimedError:
+    result.not_timed = [*result.not_timed, untimed]
+    anonymise(result, [wanted.job.op.folder])
+    return NotTimedError()
 
 
 def _rounds(round_seconds: float) -> int:
@@ -94,22 +100,22 @@ def _rounds(round_seconds: float) -> int:
 
 def _is_a_new_fault(mishap: Mishap, result: CellResult) -> bool:
     """A kernel that has raised on one of the cell's profiles has been judged for that already."""
-    said = [*result.skipped, *(failure.message for name, failure in result.failures() if name == "runs")]
-    has_raised = any(" raised " in text or "not a drop-in" in text for text in said)
+    stopped = any(name == "runs" and each.kind in ("raised", "not_a_drop_in") for name, each in result.failures())
+    has_raised = stopped or any(skip.refusal for skip in result.skips)
     return mishap.status != "error" and not (mishap.status == "fail" and has_raised)
 
 
-def _timing(heat: Heat, ready: Ready, rounds: Sequence[tuple[float, float]]) -> Timing:
+def _timing(wanted: TimingJob, ready: Ready, rounds: Sequence[tuple[float, float]]) -> Timing:
     def rounded(value: float) -> float:
         return float(f"{value:.4g}")
 
     own, controls = ([rounded(each) for each in side] for side in zip(*rounds, strict=True))
     lower, _, upper = quantiles(own, n=4, method="inclusive")
     return Timing(
-        size=heat.size,
-        phase=heat.phase,
+        size=wanted.size,
+        phase=wanted.phase,
         sizes=ready.sizes,
-        threads=heat.threads,
+        threads=wanted.threads,
         median=rounded(median(own)),
         iqr=rounded(upper - lower),
         speedup=rounded(median(control / seconds for seconds, control in rounds)),

@@ -9,6 +9,8 @@ FOLDER = _HERE if _IN_WHEEL else _HERE.parents[1] / "cases"
 DEFAULT_MATRIX = (FOLDER if _IN_WHEEL else FOLDER.parent) / "matrix.yaml"
 KNOWN_ISSUES = [*sorted(FOLDER.glob("known_issues*.yaml")), FOLDER / "kernels/known_issues.yaml"]
 
+DEFAULT_OP = "layer_norm"  # of `conformance init`
+
 __path__ = [str(FOLDER)]
 
 

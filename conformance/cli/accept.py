@@ -10,9 +10,9 @@ from conformance.gate.accept import entries_for
 from conformance.matrix.append import appended
 from conformance.matrix.known_issues import mark_known
 from conformance.matrix.load import load_matrix
-from conformance.report.grid import count
 from conformance.report.terminal import say
 from conformance.results.files import read_results, write_atomically
+from conformance.results.record import count
 
 _DEFAULT_FILE = "known_issues.yaml"
 

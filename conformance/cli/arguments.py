@@ -9,12 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import conformance
-from conformance.api.op import BENCH_SIZES
-from conformance.auditing.recipes import DEFAULT_BUDGET, DEFAULT_RECIPE, RECIPES, recipe_named
+from conformance import cases
 from conformance.errors import UsageError, one_of, suggestion, unknown
-from conformance.matrix import axes
+from conformance.spec import axes
+from conformance.spec.budget import DEFAULT_BUDGET
+from conformance.spec.op import BENCH_SIZES
+from conformance.spec.precision import DEFAULT_RECIPE, NAMED
 from conformance.training.plan import DEFAULT_STEPS, MODELS, TRAINING_RECIPES
+from conformance.version import VERSION
 
 FILTERS = ("op", "kernel", "dtype", "autocast", "device", "world_size")
 DEFAULT_OUT = Path("reports/latest")
@@ -42,7 +44,7 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     parser = Parser(prog="conformance", description="Judge PyTorch kernels under mixed precision.")
-    parser.add_argument("--version", action="version", version=f"amp-conformance {conformance.__version__}")
+    parser.add_argument("--version", action="version", version=f"amp-conformance {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     run = commands.add_parser("run", help="run a matrix, and write its results and table")
@@ -58,9 +60,7 @@ def build_parser() -> Parser:
 
     for command in (check, bench):
         needed: dict[str, Any] = {"nargs": "?"} if command is bench else {}
-        command.add_argument(
-            "op_name", metavar="OP", help="a built-in op such as layer_norm, or a case module", **needed
-        )
+        command.add_argument("op_name", metavar="OP", help="a built-in op, or an op file", **needed)
         command.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name", **needed)
         command.add_argument("--supports", metavar="YAML", help="the kernel's limits, such as '{dtypes: [fp16, bf16]}'")
     report.add_argument("results", metavar="RESULTS", type=Path, nargs="+", help="results.json files, or their folders")
@@ -130,7 +130,7 @@ def build_parser() -> Parser:
 
     audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
     audit.add_argument(
-        "--recipe", type=_recipe, default=DEFAULT_RECIPE, help=f"one of: {', '.join(RECIPES)} (default: %(default)s)"
+        "--recipe", type=_recipe, default=DEFAULT_RECIPE, help=f"one of: {', '.join(NAMED)} (default: %(default)s)"
     )
     audit.add_argument(
         "--budget",
@@ -156,7 +156,7 @@ def build_parser() -> Parser:
     )
     accept.add_argument("--matrix", metavar="FILE", type=Path, default="matrix.yaml", help="default: %(default)s")
     accept.add_argument("--reason", metavar="TEXT", help="the entries' reason (default: what each failure says)")
-    init.add_argument("--op", default="layer_norm", help="the op to write a wrapper for (default: %(default)s)")
+    init.add_argument("--op", default=cases.DEFAULT_OP, help="the op, or op file, to wrap (default: %(default)s)")
     return parser
 
 
@@ -179,7 +179,7 @@ def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
 
 def _recipe(text: str) -> str:
     try:
-        return recipe_named(text).name
+        return one_of("recipe", NAMED, text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -11,10 +11,9 @@ from rich.console import Console
 
 from conformance.auditing.auditor import audit_step
 from conformance.auditing.chance import reseed
-from conformance.auditing.recipes import recipe_named
 from conformance.auditing.step import BadModelError, Step, checked_step
 from conformance.errors import UsageError
-from conformance.judging.loading import load_target
+from conformance.loading import load_target
 from conformance.matrix.load import target_source
 from conformance.report.audit_text import as_text
 from conformance.report.terminal import say
@@ -32,9 +31,7 @@ def execute(arguments: Namespace) -> int:
     require_writable(out)
     try:
         step = _step(factory, source.target)
-        result = audit_step(
-            step, recipe_named(arguments.recipe), arguments.budget, not arguments.no_search, arguments.seed
-        )
+        result = audit_step(step, arguments.recipe, arguments.budget, not arguments.no_search, arguments.seed)
     except BadModelError as error:
         raise UsageError(f"{source.target}: {error}") from None
     console = Console()

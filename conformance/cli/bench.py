@@ -10,13 +10,13 @@ from conformance.benchmarking.timer import Timer
 from conformance.cli.progress import ProgressBar
 from conformance.cli.run import open_journal, run_matrix
 from conformance.errors import UsageError
+from conformance.isolation.cluster import Cluster
 from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
 from conformance.matrix.schema import Selector
 from conformance.results.model import CellResult, Results
 from conformance.running.drive import drive
 from conformance.running.plan import Plan
 from conformance.running.recorder import Recorder
-from conformance.workers.cluster import Cluster
 
 # Without these, what is left is each dtype alone, autocast over fp32, and bf16 activations under bf16 autocast.
 _UNUSUAL = [

@@ -10,7 +10,7 @@ from conformance.starter.files import WRAPPER, starter_files
 
 
 def execute(arguments: Namespace) -> int:
-    files = starter_files(arguments.op.lower())
+    files = starter_files(arguments.op)
     if taken := [name for name in files if os.path.lexists(name)]:
         raise UsageError(f"init overwrites nothing, and this folder already has {', '.join(taken)}; move them aside")
     for name, content in files.items():

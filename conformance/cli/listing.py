@@ -17,7 +17,8 @@ def execute(arguments: Namespace) -> int:
     filters = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS})
     plan = make_plan(matrix, filters, Settings(), arguments.launcher)
     plan = take_shard(plan, *arguments.shard) if arguments.shard else plan
-    rows = [(cell.id, ": ".join(plan.settled.get(cell, ()))) for cell in plan.cells]
+    reasons = {cell: f"{verdict.status}: {verdict.reason}" for cell, verdict in plan.settled.items()}
+    rows = [(cell.id, reasons.get(cell, "")) for cell in plan.cells]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)
     runnable = sum(cell not in plan.settled for cell in plan.cells)
     print(f"{len(plan.cells)} cells, of which {runnable} would run here", file=sys.stderr)

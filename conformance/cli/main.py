@@ -43,10 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _execute(arguments: Namespace) -> int:
     with contextlib.ExitStack() as stack:
         if arguments.command in _WITH_WORKERS:
-            from conformance.workers.launcher import Launcher
+            from conformance.running.launch import new_launcher
 
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
-            arguments.launcher = stack.enter_context(contextlib.closing(Launcher()))
+            arguments.launcher = stack.enter_context(contextlib.closing(new_launcher()))
             arguments.launcher.address()  # torch loads there while the command loads here
         if arguments.command in _BRIEF:
             gc.disable()  # it would walk every cell of the results, many times

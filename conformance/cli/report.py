@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from rich.console import Console
 
+from conformance.matrix.catalog import built_in_names
 from conformance.report import training
 from conformance.report.exports import as_csv, as_markdown
 from conformance.report.page import write_page
@@ -41,7 +42,7 @@ def execute(arguments: Namespace) -> int:
     console = Console()
     for run in runs:
         if run.cells or not run.training:
-            show_results(console, run, None)
+            show_results(console, run, None, built_in_names())
         for text, style in training.as_text(run):
             say(console, text, style)
     say(console, f"Wrote {', '.join(written)} to {out}")

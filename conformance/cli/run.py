@@ -9,12 +9,12 @@ from typing import Any
 
 from rich.console import Console
 
-from conformance.advice.repro import remove_old_repros
 from conformance.cli.arguments import FILTERS
 from conformance.cli.progress import ProgressBar
 from conformance.cli.torchrun import take_part
 from conformance.errors import UsageError
-from conformance.matrix.cell import Cell
+from conformance.isolation.cluster import Cluster, under_torchrun
+from conformance.matrix.catalog import built_in_names
 from conformance.matrix.expand import parse_filters, select_axes
 from conformance.matrix.known_issues import KnownIssue, stale_issues
 from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
@@ -22,6 +22,7 @@ from conformance.matrix.schema import Selector
 from conformance.report.page import write_page
 from conformance.report.table import Table
 from conformance.report.terminal import say, show_results
+from conformance.repro.files import remove_old_repros
 from conformance.results.files import RESULTS, gather_scripts, require_writable
 from conformance.results.model import CellResult, Results
 from conformance.running.drive import drive
@@ -29,7 +30,7 @@ from conformance.running.journal import Journal
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.recorder import Recorder
 from conformance.running.shards import take_shard
-from conformance.workers.cluster import Cluster, under_torchrun
+from conformance.spec.cell import Cell
 
 # Runs a plan's cells, and returns their results and whether it was interrupted.
 Work = Callable[[Plan, Namespace, ProgressBar, Cluster | None], tuple[Results, bool]]
@@ -69,7 +70,7 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
 
     write_page(Table([gather_scripts(results, out)]), out / "index.html")
     console = Console()
-    show_results(console, results, out)
+    show_results(console, results, out, built_in_names())
     if interrupted:
         say(console, f"Wrote the finished cells to {out / RESULTS}. Add --resume to run the rest.")
         return 130

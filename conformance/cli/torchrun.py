@@ -4,19 +4,19 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import version
 
-import conformance
 from conformance.errors import UsageError
+from conformance.isolation.cluster import Cluster, Member
+from conformance.isolation.launcher import Launcher
+from conformance.isolation.lifetime import die_with_parent
+from conformance.isolation.remote import serve_as_agent
 from conformance.matrix.load import Matrix
-from conformance.workers.cluster import Cluster, Member
-from conformance.workers.launcher import Launcher
-from conformance.workers.lifetime import die_with_parent
-from conformance.workers.remote import serve_as_agent
+from conformance.version import VERSION
 
 
 def take_part(matrix: Matrix, run: Callable[[Cluster], int], launcher: Launcher) -> int:
     """Rank 0 calls `run`, and the others lend it their machines. All return its exit status."""
     die_with_parent()
-    agreement = {"matrix": matrix.digest, "suite version": conformance.__version__, "torch version": version("torch")}
+    agreement = {"matrix": matrix.digest, "suite version": VERSION, "torch version": version("torch")}
     member = Member.this(matrix.folder, agreement)
     if member.rank:
         return serve_as_agent(member, launcher)

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from rich.console import Console
 
-import conformance
+from conformance.isolation.group import Site
 from conformance.report import training as training_view
 from conformance.report.page import write_page
 from conformance.report.table import Table
@@ -14,9 +14,9 @@ from conformance.results.files import RESULTS, require_writable, write_results
 from conformance.results.model import FORMAT, Results
 from conformance.running.availability import Surveyor
 from conformance.running.plan import DEFAULT_TIMEOUT
-from conformance.training.plan import MODELS, TRAINING_RECIPES, contenders, yardstick
+from conformance.training.plan import MODELS, TRAINING_RECIPES, trainings_to_judge, yardstick
 from conformance.training.study import judge, train_all
-from conformance.workers.group import Site
+from conformance.version import VERSION
 
 
 def execute(arguments: Namespace) -> int:
@@ -27,7 +27,7 @@ def execute(arguments: Namespace) -> int:
         dict.fromkeys(arguments.model or MODELS),
         list(dict.fromkeys(arguments.recipe or TRAINING_RECIPES)),
     )
-    judged = [training for model in models for training in contenders(model, recipes, steps, seed)]
+    judged = [training for model in models for training in trainings_to_judge(model, recipes, steps, seed)]
     every = list(dict.fromkeys([*(each for model in models for each in yardstick(model, steps, seed)), *judged]))
     outcomes = {}
     for training, outcome in train_all(every, Site(launcher.addresses, launcher.scratch)):
@@ -35,7 +35,7 @@ def execute(arguments: Namespace) -> int:
         print(f"{len(outcomes)}/{len(every)} trained: {training.model} in {training.recipe}", file=sys.stderr)
     results = Results(
         format=FORMAT,
-        suite_version=conformance.__version__,
+        suite_version=VERSION,
         seed=seed,
         complete=True,
         environment=environment,

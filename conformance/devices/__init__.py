@@ -1,10 +1,13 @@
 """What differs between devices."""
 
 from conformance.devices.accelerator import Accelerator
-from conformance.devices.cpu import Device
+from conformance.devices.base import Device
+from conformance.devices.cpu import Cpu
 from conformance.devices.xla import Xla
-from conformance.workers.messages import Seat
+from conformance.spec.cell import Seat
+
+_CLASSES: dict[str, type[Device]] = {"cpu": Cpu, "xla": Xla}
 
 
 def device_named(kind: str, seat: Seat | None = None) -> Device:
-    return {"cpu": Device, "xla": Xla}.get(kind, Accelerator)(kind, seat or Seat())
+    return _CLASSES.get(kind, Accelerator)(kind, seat or Seat())

@@ -1,14 +1,14 @@
 """CUDA, and any other device that torch.accelerator knows."""
 
 import contextlib
-import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 
 import torch
 
-from conformance.devices.cpu import Device, Elsewhere
+from conformance.devices.base import Device
+from conformance.torch_compat import keep_stream_busy
 
 _BYTES_PER_PROCESS = 2**31  # a context, the libraries' workspaces and the largest profile
 _BUSY_CYCLES = 200_000_000  # about a tenth of a second
@@ -23,7 +23,7 @@ class Accelerator(Device):
                 return f"no {self.kind} device is available"
             torch.ones(1, device=self.activate()).add(1).item()
         except Exception as error:
-            return f"{self.kind} does not work: {str(error).strip().partition(chr(10))[0]}"
+            return f"{self.kind} does not work: {_first_line(error)}"
         if world_size == 1 or self.kind == "cuda":
             return super().absence(world_size)
         if self._own_backend() is None or world_size > torch.accelerator.device_count():
@@ -64,33 +64,23 @@ class Accelerator(Device):
         try:
             self.synchronize()
         except RuntimeError as error:
-            return str(error).strip().partition("\n")[0]
+            return _first_line(error)
         return None
 
-    def side_stream(self) -> Elsewhere | None:
-        # Only CUDA has a way to keep a stream busy for a set time.
-        return functools.partial(_busy, torch.cuda.Stream(self._index)) if self.kind == "cuda" else None
+    @property
+    def has_side_stream(self) -> bool:
+        return self.kind == "cuda"
 
-    def other_device(self) -> Elsewhere | None:
-        return self._on_the_next if torch.accelerator.device_count() > 1 else None
+    @property
+    def has_neighbour(self) -> bool:
+        return torch.accelerator.device_count() > 1
 
-    def take_notes(self) -> list[str]:
-        notes = [] if self.other_device() else ["other_device did not run, since it needs two devices"]
+    def notes(self) -> list[str]:
+        notes = [] if self.has_neighbour else ["other_device did not run, since it needs two devices"]
         if self.seat.world_size > 1:
             sharing = "ranks share a device" if self._shared else "one device per rank"
             notes.append(f"{sharing}, over {self.backend()}")
         return notes
-
-    @contextlib.contextmanager
-    def _on_the_next(self) -> Iterator[None]:
-        other = (self._index + 1) % torch.accelerator.device_count()
-        torch.accelerator.set_device_index(other)
-        try:
-            yield
-            torch.accelerator.synchronize(other)  # where a kernel with no device guard was launched
-        finally:
-            with contextlib.suppress(RuntimeError):
-                self.activate()
 
     @property
     def _index(self) -> int:
@@ -110,9 +100,21 @@ class Accelerator(Device):
             importlib.import_module(f"torch_{self.kind}")
 
 
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 @contextlib.contextmanager
-def _busy(stream: torch.cuda.Stream) -> Iterator[None]:
+def on_a_busy_stream() -> Iterator[None]:
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(_BUSY_CYCLES)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_stream_busy(_BUSY_CYCLES)
         yield
+
+
+@contextlib.contextmanager
+def on_the_next_device() -> Iterator[None]:
+    other = (torch.accelerator.current_device_index() + 1) % torch.accelerator.device_count()
+    with torch.accelerator.device_index(other):
+        yield
+        torch.accelerator.synchronize(other)  # where a kernel with no device guard was launched

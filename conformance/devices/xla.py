@@ -1,17 +1,16 @@
 """XLA. One process drives all the devices of a world size, through SPMD: gloo leaves XLA tensors unreduced."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from conformance.devices.cpu import Device
+from conformance.devices.base import Device
+from conformance.torch_state import seed_generators
 
 
 class Xla(Device):
@@ -40,22 +39,21 @@ class Xla(Device):
     def synchronize(self) -> None:
         self._module().sync(wait=True)
 
-    @contextlib.contextmanager
-    def watch_memory(self, report: Callable[[int], None]) -> Iterator[None]:
-        yield  # its runtimes have no peak that can be reset
-
     def seed(self, seed: int) -> None:
-        super().seed(seed)
+        seed_generators(seed)
         self._module().manual_seed(seed)
 
-    def take_notes(self) -> list[str]:
-        metrics = self._module("debug.metrics")
-        fallbacks = sorted(set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"})  # that is .item()
-        metrics.clear_all()
+    def notes(self) -> list[str]:
         notes = [f"XLA's {self._module('runtime').device_type()} runtime"]
         if self.seat.world_size > 1:
             notes.append(f"SPMD, with the inputs split over {self.seat.world_size} devices along their first dimension")
-        return [*notes, *(f"{op} falls back to the CPU" for op in fallbacks)]
+        return notes
+
+    def take_fallbacks(self) -> list[str]:
+        metrics = self._module("debug.metrics")
+        fallbacks = sorted(set(metrics.executed_fallback_ops()) - {"aten::_local_scalar_dense"})  # that is .item()
+        metrics.clear_all()
+        return fallbacks
 
     @functools.cached_property
     def _device(self) -> torch.device:

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from conformance.matrix import axes
 from conformance.report.diagnosis import explain
-from conformance.results.model import CellResult, Failure
+from conformance.results.failure import Failure
+from conformance.results.model import CellResult
+from conformance.spec import axes
 
 Box = tuple[tuple[Any, ...], ...]  # some values of each axis, standing for all their combinations
 # Figures and paths change from run to run, so a message is matched up to the first of them.
@@ -50,9 +51,8 @@ def _faults(cell: CellResult) -> Iterator[tuple[tuple[tuple[str, Any], ...], lis
 
 
 def _message(failure: Failure) -> str | None:
-    _, raised, error = failure.message.partition(" raised ")
-    steady = _STEADY_WORDS.match(error)
-    return steady[0].strip() if raised and steady else None
+    steady = _STEADY_WORDS.match(str(failure.raised or ""))
+    return steady[0].strip() if steady else None
 
 
 def _patterns(names: Iterable[str | None]) -> tuple[str, ...]:

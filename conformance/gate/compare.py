@@ -1,7 +1,6 @@
 """The changes between two runs. docs/gate.md states the rules."""
 
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,11 +8,12 @@ from conformance.errors import UsageError
 from conformance.gate.changes import Change, Comparison, Kind
 from conformance.gate.growth import grown_errors, only_noise
 from conformance.gate.speed import DEFAULT_SLOWDOWN, compare_speed
-from conformance.report.diagnosis import explain, gist
+from conformance.report.diagnosis import explain
+from conformance.results.failure import Failure, gist
 from conformance.results.merge import differences
-from conformance.results.model import CellResult, Failure, Results
+from conformance.results.model import CellResult, Results
 
-Finding = tuple[Kind, str]
+Difference = tuple[Kind, str]
 _MOST_NAMED = 3
 
 
@@ -39,11 +39,10 @@ def compare(
         raise UsageError(f"BASE is only shard {part}, and NEW is not; join its shards with `conformance report`")
     before, after = ({cell.id: cell for cell in results.cells} for results in (base, new))
     shared = _shared_by_op(base, new)
-    changes = [
-        Change(after.get(name) or before[name], *finding)
-        for name in after | before
-        for finding in _findings(before.get(name), after.get(name), shared[(after.get(name) or before[name]).op])
-    ]
+    changes = []
+    for name, cell in (after | before | after).items():
+        found = _differences(before.get(name), after.get(name), shared[cell.op])
+        changes += [Change(cell, kind, detail) for kind, detail in found]
     slower, speed_notes = compare_speed(base, new, slowdown)
     objections = [] if new.complete else ["NEW is incomplete: its run stopped early. Finish it with --resume."]
     objections += [
@@ -82,7 +81,7 @@ def _shared_by_op(base: Results, new: Results) -> dict[str, Shared]:
     return shared
 
 
-def _findings(old: CellResult | None, new: CellResult | None, shared: Shared) -> Iterator[Finding]:
+def _differences(old: CellResult | None, new: CellResult | None, shared: Shared) -> Iterator[Difference]:
     if new is not None and new.status == "error":
         yield "not_judged", (new.reason or "").partition("\n")[0]
     elif new is None or not new.ran:
@@ -96,7 +95,7 @@ def _findings(old: CellResult | None, new: CellResult | None, shared: Shared) ->
         else:
             yield from _new_failures("new_failure", f"{was} → {new.status}", new, list(new.failures()), shared)
     else:
-        yield from _status_findings(old, new, shared)
+        yield from _status_differences(old, new, shared)
         if changed := list(dict.fromkeys(_changed_dtypes(old, new))):
             yield "dtype_changed", _some(changed)
         if grown := grown_errors(old, new):
@@ -105,7 +104,7 @@ def _findings(old: CellResult | None, new: CellResult | None, shared: Shared) ->
             yield "coverage_lost", f"it no longer runs {_some(lost)}"
 
 
-def _status_findings(old: CellResult, new: CellResult, shared: Shared) -> Iterator[Finding]:
+def _status_differences(old: CellResult, new: CellResult, shared: Shared) -> Iterator[Difference]:
     lead = f"{old.status} → {new.status}"
     if new.status == "pass":
         if old.failing and not _lost_coverage(old, new, shared):
@@ -123,7 +122,7 @@ def _status_findings(old: CellResult, new: CellResult, shared: Shared) -> Iterat
 
 def _new_failures(
     kind: Kind, lead: str, cell: CellResult, failures: list[tuple[str, Failure]], shared: Shared
-) -> Iterator[Finding]:
+) -> Iterator[Difference]:
     compared = [(name, failure) for name, failure in failures if shared.has(name, failure.profile)]
     if not failures:
         yield kind, lead
@@ -136,26 +135,28 @@ def _new_failures(
 
 
 def _only_in(new: CellResult, old: CellResult, shared: Shared) -> list[tuple[str, Failure]]:
-    known = {_symptom(*each, shared) for each in old.failures()}
+    known = Counter(_symptom(*each, shared) for each in old.failures())
     # How far a cell gets before it is stopped depends on timing.
     reached = list(old.profiles)[:-1] if any(failure.fatal for _, failure in old.failures()) else None
-    return [
-        (name, failure)
-        for name, failure in new.failures()
-        if _symptom(name, failure, shared) not in known
-        and (reached is None or failure.fatal or failure.profile in reached)
-        and not only_noise(old, new, name, failure)
-    ]
+    fresh = []
+    for name, failure in new.failures():
+        symptom = _symptom(name, failure, shared)
+        was_reached = reached is None or failure.fatal or failure.profile in reached
+        if known[symptom] <= 0 and was_reached and not only_noise(old, new, name, failure):
+            fresh.append((name, failure))
+        elif failure.kind == "other":  # an op's own check has only words, so its problems are counted
+            known[symptom] -= 1
+    return fresh
 
 
 def _symptom(check: str, failure: Failure, shared: Shared) -> tuple[object, ...]:
     """A failure less its figures, which may differ between two runs of the same code."""
     if failure.fatal:
-        return check, *re.findall(r"\bSIG[A-Z]+|raised \w+", failure.message)
-    wording = re.sub(r"(the rounding floor|is not finite).*", r"\1", failure.message)
-    if shared.checks is not None:  # another version of the suite may word it otherwise
-        wording = wording.partition(" raised ")[2]
-    return check, failure.profile, failure.tensor, failure.rank, gist(wording)
+        return check, failure.signal, failure.raised and failure.raised.type
+    place = (check, failure.profile, failure.tensor, failure.rank)
+    if shared.checks is not None:  # another version of the suite may class it otherwise
+        return *place, failure.raised and gist(str(failure.raised))
+    return *place, failure.variant, *failure.cause
 
 
 def _changed_dtypes(old: CellResult, new: CellResult) -> Iterator[str]:
@@ -183,12 +184,12 @@ def _lost_coverage(old: CellResult, new: CellResult, shared: Shared) -> list[str
 
 
 def _skipped(cell: CellResult, kind: str) -> set[str]:
-    return {note.removeprefix(f"{kind} ").partition(" (")[0] for note in cell.skipped if note.startswith(f"{kind} ")}
+    return {skip.name for skip in cell.skips if skip.kind == kind}
 
 
 def _given_up(cell: CellResult) -> set[str]:
     """The sizes and options that `supports` replaced, such as width=1031."""
-    return {note.partition(" (")[0] for note in cell.skipped if not note.startswith(("check ", "profile "))}
+    return {f"{skip.name}={skip.wanted}" for skip in cell.skips if skip.kind == "setting"}
 
 
 def _some(items: Sequence[str]) -> str:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median_low
 
-from conformance.results.model import CellResult, Failure, Measurement, times
+from conformance.results.failure import Failure
+from conformance.results.model import CellResult, Measurement
+from conformance.results.record import times
 
 _NEGLIGIBLE = 0.25  # floors; added to both errors, so that one near zero cannot multiply
 _FEW_ELEMENTS = 32  # the error of a smaller tensor is mostly luck

@@ -8,8 +8,8 @@ from statistics import median
 
 from conformance.errors import UsageError
 from conformance.gate.changes import Change
-from conformance.report.grid import count
-from conformance.results.model import TOO_SLOW, CellResult, Results, Timing
+from conformance.results.model import CellResult, Results, Timing
+from conformance.results.record import count
 
 DEFAULT_SLOWDOWN = 1.15
 _TIMINGS_PER_CELL = 6
@@ -35,10 +35,10 @@ class Pair:
 
 def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Change], list[str]]:
     """The cells that got slower, and notes on what was not compared."""
-    before, after = ({c.id: c for c in results.cells if c.timings or c.untimed} for results in (base, new))
+    before, after = ({c.id: c for c in results.cells if c.timings or c.not_timed} for results in (base, new))
     if not (before and after):
         return [], [f"Speed is not compared: {'NEW' if before else 'BASE'} has no timings."] if before or after else []
-    if _hardware(base) != _hardware(new):
+    if base.environment.hardware != new.environment.hardware:
         return [], ["Speed is not compared, since ratios differ between processors. Time both on one machine."]
     was, now = ({each.threads for cell in side.values() for each in cell.timings} for side in (before, after))
     if was and now and not was & now:
@@ -57,9 +57,9 @@ def compare_speed(base: Results, new: Results, slowdown: float) -> tuple[list[Ch
 
 def _lost(old: CellResult, new: CellResult) -> list[Change]:
     """Such as a size at which it now runs out of memory. One that is left out as too slow shows at a smaller size."""
-    names = [f"{each.size} {each.phase}" for each in old.timings if old.status == new.status]
-    lost = [name for name in names if not new.untimed.get(name, TOO_SLOW).startswith(TOO_SLOW)]
-    return [Change(new, "coverage_lost", f"it is no longer timed: {new.untimed[name]}") for name in lost[:1]]
+    was_timed = {(each.size, each.phase) for each in old.timings if old.status == new.status}
+    lost = [each for each in new.not_timed if each.kind != "too_slow" and (each.size, each.phase) in was_timed]
+    return [Change(new, "coverage_lost", f"it is no longer timed: {each.message}") for each in lost[:1]]
 
 
 def _groups(pairs: list[Pair]) -> Iterator[tuple[str, list[Pair]]]:
@@ -111,14 +111,3 @@ def _standard_error(timing: Timing) -> float:
     middle = median(ratios)
     deviation = _MAD_TO_DEVIATION * median(abs(ratio - middle) for ratio in ratios)
     return _MEDIANS_ERROR * deviation / math.sqrt(len(ratios))
-
-
-def _hardware(results: Results) -> object:
-    environment = results.environment
-    return (
-        environment.cpu,
-        environment.cpu_capability,
-        environment.native_fp16,
-        environment.native_bf16,
-        environment.gpu,
-    )

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from conformance.gate.changes import HEADINGS, Change, Comparison
 from conformance.report import escape
-from conformance.report.grid import count
+from conformance.results.record import count
 
 _MOST_ROWS = 100  # under each heading: GitHub drops a summary of over 1 MiB
 _LONGEST_DETAIL = 400

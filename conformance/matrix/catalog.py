@@ -3,9 +3,9 @@
 import functools
 
 from conformance import cases
-from conformance.matrix.cell import Source
 from conformance.matrix.document import Document
-from conformance.matrix.schema import STOCK, KernelEntry
+from conformance.matrix.schema import KernelEntry
+from conformance.spec.cell import STOCK, Source
 
 
 class CatalogEntry(KernelEntry):

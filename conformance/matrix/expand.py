@@ -7,11 +7,12 @@ from typing import Any
 
 from conformance import cases
 from conformance.errors import UsageError, unknown
-from conformance.matrix import axes
 from conformance.matrix.catalog import built_in_names
-from conformance.matrix.cell import Cell, Kernel, OpSummary
+from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
+from conformance.spec import axes
+from conformance.spec.cell import Cell
 
 _MOST_CELLS = 1_000_000
 
@@ -75,7 +76,7 @@ def expand(matrix: Matrix, filters: Selector, ops: Mapping[str, OpSummary]) -> l
     kernels = [k for k in select_kernels(matrix, filters) if k.source or ops[k.op].has_stock]
     points = list(product(*select_axes(matrix, filters)))
     crossed = [Cell(kernel.op, kernel.name, *point) for kernel in kernels for point in points]
-    possible = [cell for cell in crossed if ops[cell.op].mixed or not cell.mixed]
+    possible = [cell for cell in crossed if ops[cell.op].mixed or not cell.precision.mixed]
     cells = [cell for cell in possible if not any(rule.selects(cell) for rule in matrix.file.exclude)]
     if cells:
         return cells

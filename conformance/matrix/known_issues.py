@@ -13,10 +13,11 @@ from pydantic import Field, field_validator, model_validator
 
 from conformance import cases
 from conformance.errors import UsageError, suggestion, unknown
-from conformance.matrix.cell import OpSummary
 from conformance.matrix.document import Document
+from conformance.matrix.kernel import OpSummary
 from conformance.matrix.schema import OneOrMore, Selector
-from conformance.results.model import CellResult, Environment, Failure, KnownAs
+from conformance.results.failure import Failure
+from conformance.results.model import CellResult, Environment, KnownAs
 
 _FLAGS = ("native_fp16", "native_bf16")
 _HARDWARE = ("cpu_capability", "gpu")

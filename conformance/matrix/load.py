@@ -8,10 +8,11 @@ from pathlib import Path
 from conformance import cases
 from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix.catalog import built_in_names, catalog, completed_entry
-from conformance.matrix.cell import Kernel, Source
 from conformance.matrix.document import Document, Location
+from conformance.matrix.kernel import Kernel
 from conformance.matrix.known_issues import KnownIssue, built_in_issues, read_known_issues
-from conformance.matrix.schema import STOCK, KernelEntry, MatrixFile, Supports
+from conformance.matrix.schema import KernelEntry, MatrixFile, Supports
+from conformance.spec.cell import STOCK, Source
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,12 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
 
 def single_kernel_matrix(op: str, target: str, supports: str | None) -> Matrix:
     """The matrix of `conformance check OP TARGET`."""
-    name, op_source = _op_source(op, Path.cwd(), "OP")
+    name, op_file = op_source(op, Path.cwd(), "OP")
     limits = Document.parse("--supports", supports or "").validate(Supports, empty={})
     source = target_source(target, Path.cwd(), "TARGET")
     kernel_name = target.rpartition(":")[2]
     kernel = Kernel(target if kernel_name == STOCK else kernel_name, name, source, (), (), limits, "--supports")
-    return Matrix("the default matrix", MatrixFile(), {name: op_source}, [kernel], [], built_in=True)
+    return Matrix("the default matrix", MatrixFile(), {name: op_file}, [kernel], [], built_in=True)
 
 
 def _require_known(
@@ -80,7 +81,7 @@ def _require_known(
             raise document.error(location, unknown(kind, name, valid))
 
 
-def _op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:
+def op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:
     if "." not in entry:
         name = entry.lower()
         if name not in cases.op_names() and (folder / f"{entry}.py").is_file():
@@ -110,7 +111,7 @@ def _existing(source: Source) -> Source:
 def _ops(file: MatrixFile, document: Document, folder: Path) -> dict[str, Source]:
     ops: dict[str, Source] = {}
     for index, entry in enumerate(file.ops or cases.op_names()):
-        name, source = _op_source(entry, folder, document.place(("ops", index)))
+        name, source = op_source(entry, folder, document.place(("ops", index)))
         if ops.setdefault(name, source).target != source.target:
             raise document.error(("ops", index), f"two ops are named {name!r}; an op takes its module's name")
     return ops

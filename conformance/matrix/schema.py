@@ -14,10 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from conformance.matrix import axes
 from conformance.matrix.document import UnknownKeyError
+from conformance.spec import axes
+from conformance.spec.cell import STOCK
 
-STOCK = "torch"
 Item = TypeVar("Item")
 
 

@@ -37,7 +37,7 @@ def cached_due(problem: Problem, op_name: str, folder: Path) -> dict[Key, Due]:
 def _fingerprint(problem: Problem, op_name: str) -> str:
     """A hash of everything that `compute_due` reads."""
     upstream = (problem.loss_scale, problem.repeated_upstream)
-    rounding = (problem.precision.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
+    rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
     digest = hashlib.sha256(repr((op_name, vars(problem.profile), problem.seed, upstream, rounding)).encode())
     for name, tensor in problem.tensors.items():
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())

@@ -1,16 +1,23 @@
 """A tensor's error, as a multiple of its floor."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
+import numpy
 import torch
 from torch import Tensor
 
 from conformance.oracle.floor import Due
-from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, budget_used, times
+from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT, Bound, budget_used
 
 _LEAST_PART = 32
+
+
+@dataclass(frozen=True)
+class Element:
+    got: float
+    due: float
+    index: list[int]
 
 
 @dataclass(frozen=True)
@@ -19,36 +26,22 @@ class Error:
     part: float
     relative: float
     max_abs: float
-    example: str  # the worst element; empty when the error is within its budget
+    worst: Element | None = None  # None when the error is within its budget
     rms: float = math.inf
-    limit: float = 0.0  # the root-mean-square error allowed over `elements`
-    elements: tuple[int, int] | None = None  # the worst row's span in the flat tensor, if only that row fails
-    overflows_at: float | None = None  # set if some elements may be inf
+    bound: Bound = field(default_factory=Bound)
     size: int = 0
     not_finite: tuple[int, float] | None = None  # how many elements wrongly are not, and `whole` over the rest
 
     @property
-    def bounds(self) -> dict[str, Any]:
-        """What a repro script needs in order to reach the same verdict."""
-        return {"limit": self.limit, "elements": self.elements, "overflows_at": self.overflows_at}
-
-    @property
     def budget_used(self) -> float:
         return budget_used(self.whole, self.part)
-
-    def describe(self) -> str:
-        if math.isinf(self.whole):
-            return f"is not finite where it should be, or the reverse ({self.example})"
-        if self.whole > WHOLE_LIMIT:
-            return f"is {times(self.whole)} the rounding floor ({self.example})"
-        return f"is {times(self.part)} the rounding floor in its worst row ({self.example})"
 
 
 def compare(got: Tensor, due: Due, largest: float) -> Error:
     """Judge `got`, which may be inf only where the truth reaches `largest`."""
     error = replace(_measure(got, due, largest), size=got.numel())
     if error.budget_used > 1 and (due.truth.abs() >= largest).any():
-        return replace(error, overflows_at=largest)
+        return replace(error, bound=replace(error.bound, overflows_at=largest))
     return error
 
 
@@ -59,17 +52,16 @@ def _measure(got: Tensor, due: Due, largest: float) -> Error:
         overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest
         excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
         if (wrong := ~error.isfinite() & ~excused).any():
-            count = f"{int(wrong.sum()):,} of {wrong.numel():,} elements; "
             limit = WHOLE_LIMIT * variance[~overflows].mean().sqrt().item()
             rest = error.masked_fill(wrong | excused, 0).square().sum() / variance[~(wrong | excused)].sum()
             not_finite = (int(wrong.sum()), rest.nan_to_num(0).sqrt().item())
-            example = count + _example(got, truth, wrong.int())
-            return Error(math.inf, math.inf, math.inf, math.inf, example, limit=limit, not_finite=not_finite)
+            first = _worst(got, truth, wrong.int())
+            return Error(math.inf, math.inf, math.inf, math.inf, first, bound=Bound(limit), not_finite=not_finite)
         error, plain = error.masked_fill(excused, 0), plain.masked_fill(excused, 0)
         variance = variance.masked_fill(excused, 0)
     squared, mean_variance = error.square_(), variance.mean().item()
     if not mean_variance > 0:  # every element is excused, or there is none
-        return Error(0.0, 0.0, 0.0, 0.0, "")
+        return Error(0.0, 0.0, 0.0, 0.0)
     whole = math.sqrt(squared.mean().item() / mean_variance)
     size = _row_size(got)
     row_variances = _row_means(variance, size).clamp(min=mean_variance)
@@ -79,14 +71,12 @@ def _measure(got: Tensor, due: Due, largest: float) -> Error:
     norm = norm if math.isfinite(norm) else _norm(fp32.nan_to_num(0, 0, 0))
     relative = distance / norm if norm else math.inf if distance else 0.0
     fails = budget_used(whole, part) > 1
-    example = _example(got, truth, squared / variance.clamp(min=mean_variance)) if fails else ""
-    limit, elements = WHOLE_LIMIT * math.sqrt(mean_variance), None
+    element = _worst(got, truth, squared / variance.clamp(min=mean_variance)) if fails else None
+    bound = Bound(WHOLE_LIMIT * math.sqrt(mean_variance))
     if fails and whole <= WHOLE_LIMIT:
         start = min(int(row) * size, got.numel() - size)
-        limit, elements = PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size)
-    return Error(
-        whole, part, relative, plain.abs_().max().item(), example, whole * math.sqrt(mean_variance), limit, elements
-    )
+        bound = Bound(PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size))
+    return Error(whole, part, relative, plain.abs_().max().item(), element, whole * math.sqrt(mean_variance), bound)
 
 
 def _norm(values: Tensor) -> float:
@@ -108,11 +98,6 @@ def _row_means(values: Tensor, size: int) -> Tensor:
     return torch.cat([means, flat[-size:].mean(0, keepdim=True)]) if rest else means
 
 
-def _example(got: Tensor, truth: Tensor, badness: Tensor) -> str:
-    flat_index = remaining = int(badness.argmax())
-    index: list[int] = []
-    for size in reversed(got.shape):
-        remaining, position = divmod(remaining, size)
-        index.insert(0, position)
-    place = f" at {index}" if index else ""
-    return f"got {got.flatten()[flat_index]:.7g}, due {truth.flatten()[flat_index]:.7g}{place}"
+def _worst(got: Tensor, truth: Tensor, badness: Tensor) -> Element:
+    index = [int(each) for each in numpy.unravel_index(int(badness.argmax()), got.shape)]
+    return Element(got[tuple(index)].item(), truth[tuple(index)].item(), index)

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.oracle.precision import ulp
 from conformance.oracle.problem import DIFFERENTIABLE, Problem, derive_seed
+from conformance.oracle.rounding import LEAST_JITTER, jitter_variance, shake
+from conformance.spec.formats import FP32
 
-UNIT_ROUNDOFF = 2.0**-24
-LEAST_JITTER = 16
 DRAWS = 4
 _MOST_BATCHED_ELEMENTS = 50_000
 
@@ -58,18 +57,18 @@ class Draw(Exact):
 
     def __init__(self, problem: Problem, generator: torch.Generator) -> None:
         self.problem = problem
-        self.working = problem.precision.working
+        self.working = problem.allowance.working
         self.generator = generator
         # A scale moves the rounding grid, so that each draw rounds differently.
         self.scale = 2 ** (torch.rand((), generator=generator) - 0.5)
 
     def __call__(self, value: Tensor) -> Tensor:
-        if self.working == (torch.float32,):
+        if self.working == (FP32,):
             return value
         value = value * self.scale
-        for dtype in self.working:
-            value = value.to(dtype)
-        return value.float().div_(self.scale)  # autograd rounds the gradient through the same casts
+        for each in self.working:
+            value = each.round(value)
+        return value.div_(self.scale)
 
     def fp32(self, value: Tensor) -> Tensor:
         return shake(value, LEAST_JITTER, self.generator)
@@ -82,17 +81,11 @@ class Draw(Exact):
         return shake(value, jitter_width(self.problem), self.generator)
 
 
-def shake(value: Tensor, roundoffs: float, generator: torch.Generator) -> Tensor:
-    """Each element moves on its own, by up to so many of fp32's roundoffs."""
-    width = roundoffs * UNIT_ROUNDOFF
-    return value * torch.rand(value.shape, generator=generator).mul_(2 * width).add_(1 - width).to(value.device)
-
-
 def may_be_rounded(problem: Problem, name: str) -> bool:
     """Autocast may round any operand of an op that it lowers, and any kernel may round its parameters."""
-    operand, precision = problem.operands[name], problem.precision
-    may_be_cast = operand.role == "parameter" or precision.lowered is not None
-    return may_be_cast and precision.working != (operand.value.dtype,)
+    operand, allowance = problem.operands[name], problem.allowance
+    may_be_cast = operand.role == "parameter" or allowance.lowered is not None
+    return may_be_cast and [each.dtype for each in allowance.working] != [operand.value.dtype]
 
 
 def jitter_width(problem: Problem) -> float:
@@ -106,13 +99,13 @@ def compute_due(problem: Problem) -> dict[Key, Due]:
     truth = evaluate(problem, torch.float64, exact)
     fp32 = evaluate(problem, torch.float32, Exact())
     draws = _draws(problem)
-    relative = max(jitter_width(problem), 8 * exact.largest_exponent) * UNIT_ROUNDOFF
+    relative = jitter_variance(max(jitter_width(problem), 8 * exact.largest_exponent))
     due = {}
     for key, value in truth.items():
         finite = value.nan_to_num(0, 0, 0)
-        spacing = functools.reduce(torch.maximum, (ulp(finite, dtype) for dtype in problem.precision.working))
+        spacing = functools.reduce(torch.maximum, (each.spacing(finite) for each in problem.allowance.working))
         roundings = 1 if value.dim() else 3  # a mean rounds its sum, its count and their quotient
-        variance = spacing.square_().mul_(roundings / 12).addcmul_(finite, finite, value=relative**2 / 3)
+        variance = spacing.square_().mul_(roundings / 12).addcmul_(finite, finite, value=relative)
         for draw in draws:
             miss = draw[key].to(torch.float64, copy=True).sub_(value).nan_to_num_(0, 0, 0)
             variance.addcmul_(miss, miss, value=1 / DRAWS)

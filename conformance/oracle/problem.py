@@ -8,8 +8,11 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from conformance.api.op import Op, Operand, Profile
-from conformance.oracle.precision import Precision
+from conformance.oracle.allowance import Allowance
+from conformance.oracle.rounding import fitted
+from conformance.spec.op import Op, Operand, Profile
+from conformance.spec.precision import Precision
+from conformance.spec.profiles import Limits
 
 DIFFERENTIABLE = ("input", "parameter")
 RANK_STRIDE = 10_000  # between the seeds of two ranks
@@ -20,29 +23,41 @@ def derive_seed(*parts: object) -> int:
 
 
 @dataclass(frozen=True)
+class Upstream:
+    """How a problem's upstream gradients are drawn."""
+
+    mean: float
+    scale: float
+    dtypes: tuple[torch.dtype, ...]  # in which they are exact
+    repeated: bool
+    loss_scale: float
+
+
+@dataclass(frozen=True)
 class Problem:
     op: Op
     profile: Profile
-    precision: Precision
+    allowance: Allowance
     operands: Mapping[str, Operand]  # rounded to the cell's dtypes
     seed: int
     loss_scale: float = 1.0  # a power of two
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
 
     @classmethod
-    def draw(cls, op: Op, profile: Profile, precision: Precision, seed: int, rank: int) -> "Problem":
+    def draw(cls, op: Op, profile: Profile, precision: Precision, device: str, seed: int, rank: int = 0) -> "Problem":
         first_seed = derive_seed(seed, profile.name)
         own_seed = first_seed + RANK_STRIDE * rank
         operands = draw_operands(op, profile, own_seed)
         if rank and any(each.role in ("parameter", "buffer") for each in operands.values()):
             shared = draw_operands(op, profile, first_seed)
             operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
-        dtypes = {"A": precision.a, "B": precision.b}
+        allowance = Allowance(precision, op.dtypes, device)
+        dtypes = {"A": precision.inputs.dtype, "B": precision.weights.dtype}
         rounded = {
-            name: replace(each, value=_round(each.value, dtypes[side(each)], precision.largest_operand))
+            name: replace(each, value=fitted(each.value, dtypes[side(each)], allowance.largest_operand))
             for name, each in operands.items()
         }
-        return cls(op, profile, precision, rounded, own_seed)
+        return cls(op, profile, allowance, rounded, own_seed)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -50,6 +65,11 @@ class Problem:
 
     def named(self, *roles: str) -> list[str]:
         return [name for name, operand in self.operands.items() if operand.role in roles]
+
+    def output_dtypes(self, output: str) -> set[torch.dtype]:
+        """The legal ones. A buffer keeps its own."""
+        is_buffer = output in self.named("buffer")
+        return {self.tensors[output].dtype} if is_buffer else self.allowance.output_dtypes(self.tensors)
 
     def with_values(self, values: Mapping[str, Tensor]) -> "Problem":
         """The same problem with other values. A name that is new becomes a constant."""
@@ -59,32 +79,32 @@ class Problem:
         }
         return replace(self, operands={**self.operands, **changed})
 
+    @property
+    def upstream_recipe(self) -> Upstream:
+        dtypes = tuple(each.dtype for each in self.allowance.working)
+        return Upstream(
+            self.profile.upstream_mean, self.profile.upstream_scale, dtypes, self.repeated_upstream, self.loss_scale
+        )
+
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
-        if (key := (output, tuple(shape))) not in self._upstreams:
-            self._upstreams[key] = self._draw_upstream(*key)
-        return self._upstreams[key]
-
-    @cached_property
-    def _upstreams(self) -> dict[tuple[str, tuple[int, ...]], Tensor]:
-        return {}
-
-    def _draw_upstream(self, output: str, shape: tuple[int, ...]) -> Tensor:
-        noise = _noise(self.seed + upstream_offset(output), shape)
-        # A scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored.
-        gradient = noise + (self.profile.upstream_mean if shape else 1.5)
-        if shape and self.repeated_upstream:
-            gradient = gradient[:1].expand_as(gradient)
-        gradient = gradient * self.profile.upstream_scale
-        for dtype in self.precision.working:
-            gradient = gradient.to(dtype)
-        return gradient.float() * self.loss_scale
+        return _recent_upstream(self.seed + upstream_offset(output), tuple(shape), self.upstream_recipe)
 
 
-@lru_cache(maxsize=4)
-def _noise(seed: int, shape: tuple[int, ...]) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, generator=generator) if shape else torch.rand((), generator=generator)
+def draw_upstream(seed: int, shape: Sequence[int], recipe: Upstream) -> Tensor:
+    chance = torch.Generator().manual_seed(seed)
+    # A scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored.
+    gradient = torch.randn(shape, generator=chance) + recipe.mean if shape else torch.rand((), generator=chance) + 1.5
+    if recipe.repeated and shape:
+        gradient = gradient[:1].expand_as(gradient).contiguous()
+    if recipe.scale != 1:
+        gradient = gradient * recipe.scale
+    if len(recipe.dtypes) > 1:
+        gradient = gradient.to(recipe.dtypes[0])
+    return gradient.to(recipe.dtypes[-1]).float() * recipe.loss_scale
+
+
+_recent_upstream = lru_cache(maxsize=6)(draw_upstream)
 
 
 def upstream_offset(output: str) -> int:
@@ -103,10 +123,7 @@ def side(operand: Operand) -> str:
     return operand.dtype or ("B" if operand.role in ("parameter", "buffer") else "A")
 
 
-def _round(value: Tensor, dtype: torch.dtype, largest: float) -> Tensor:
-    """Finite values stay finite, so that fp32's most negative number stands for that of any dtype."""
-    if not value.is_floating_point():
-        return value
-    if value.numel() and value.abs().max() <= largest:
-        return value.to(dtype)
-    return torch.where(value.isinf(), value, value.clamp(-largest, largest)).to(dtype)
+def has_b_operand(op: Op) -> bool:
+    """Whether the op has A+B cells."""
+    operands = draw_operands(op, Limits().fit(op, op.profiles[0]), seed=0)
+    return any(side(operand) == "B" for operand in operands.values())

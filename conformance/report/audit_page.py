@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.auditing.record import LIMIT, Audit, ModuleAudit, label
 from conformance.report import audit_text
 from conformance.report.chart import Chart, Series
 from conformance.report.page import page_templates
+from conformance.results.audit import LIMIT, AuditRecord, ModuleAudit, label
 from conformance.results.files import write_atomically
 
 
-def write_audit_page(audit: Audit, path: Path) -> None:
+def write_audit_page(audit: AuditRecord, path: Path) -> None:
     tree = list(_tree(audit))
     page = page_templates().get_template("audit.html")
     facts = {"audit": audit, "tree": tree, "chart": _chart([module for module, _ in tree]), "limit": LIMIT}
@@ -20,7 +20,7 @@ def write_audit_page(audit: Audit, path: Path) -> None:
     )
 
 
-def _tree(audit: Audit) -> Iterator[tuple[ModuleAudit, int]]:
+def _tree(audit: AuditRecord) -> Iterator[tuple[ModuleAudit, int]]:
     """Each module with its depth, after the one that called it."""
     called = defaultdict(list)
     for module in sorted(audit.modules, key=lambda module: -module.order):

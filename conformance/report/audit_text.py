@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 from tabulate import tabulate
 
-from conformance.auditing.record import LIMIT, LOSS, Audit, FirstNotFinite, ModuleAudit, Raise, TotalError, label
 from conformance.report.escape import plain
-from conformance.report.grid import count
-from conformance.results.model import times
+from conformance.results.audit import LIMIT, LOSS, AuditRecord, FirstNotFinite, ModuleAudit, Raise, TotalError, label
+from conformance.results.record import count, times
 
 _ROWS = 8
 
 
-def as_text(audit: Audit) -> Iterator[tuple[str, str]]:
+def as_text(audit: AuditRecord) -> Iterator[tuple[str, str]]:
     """Paragraphs, with their styles."""
     yield f"{title(audit)}\n", "bold"
     for each in audit.raises:
@@ -45,25 +44,25 @@ def as_text(audit: Audit) -> Iterator[tuple[str, str]]:
     yield verdict(audit), "bold green" if audit.ok else "bold red"
 
 
-def title(audit: Audit) -> str:
+def title(audit: AuditRecord) -> str:
     return f"{audit.model} · {audit.recipe} · {audit.device} · torch {audit.environment.packages['torch']}"
 
 
-def verdict(audit: Audit) -> str:
+def verdict(audit: AuditRecord) -> str:
     if audit.ok:
         unjudged = sum(each.reason is not None for each in audit.modules)
         but = f" But {count(unjudged, 'module')} could not be judged." if unjudged else ""
         return f"The audit passes: nothing raises, no module is accused, and the error is within the budget.{but}"
     accused = [label(each.name) for each in audit.modules if each.accused]
     causes = [f"{label(each.module)} raises in {each.recipe}" for each in audit.raises[:1]]
-    causes += (
-        [f"{accused[0]} is accused" + (f", with {len(accused) - 1} more" if accused[1:] else "")] if accused else []
-    )
-    causes += ["the error is over the budget"] if audit.error and not audit.error.within(audit.budget) else []
+    if accused:
+        causes.append(f"{accused[0]} is accused" + (f", with {len(accused) - 1} more" if accused[1:] else ""))
+    if audit.error and not audit.error.within(audit.budget):
+        causes.append("the error is over the budget")
     return f"The audit fails: {'; '.join(causes)}."
 
 
-def findings(audit: Audit) -> Iterator[tuple[str, bool]]:
+def findings(audit: AuditRecord) -> Iterator[tuple[str, bool]]:
     """Sentences, each with whether it is bad news."""
     if audit.not_finite:
         yield _not_finite_in_words(audit.not_finite), audit.not_finite.reaches_result
@@ -97,7 +96,7 @@ def workaround_in_words(each: Raise) -> str:
     return f"It passes {each.workaround.description}, and the audit went on so. Call {each.apply_to} through safely:"
 
 
-def keep_in_words(audit: Audit) -> str:
+def keep_in_words(audit: AuditRecord) -> str:
     keep = audit.keep_in_fp32
     assert keep is not None
     runs = count(keep.runs, "run")
@@ -122,13 +121,9 @@ def errors_in_words(error: TotalError) -> str:
 def share(value: float | None) -> str:
     if value is None:
         return "not finite"
-    return (
-        f"{100 * value:,.0f}%"
-        if value >= 0.1
-        else f"{100 * value:.2g}%"
-        if value >= 1e-5 or not value
-        else f"{value:.1e}"
-    )
+    if value >= 0.1:
+        return f"{100 * value:,.0f}%"
+    return f"{100 * value:.2g}%" if value >= 1e-5 or not value else f"{value:.1e}"
 
 
 def ratio(module: ModuleAudit) -> str:

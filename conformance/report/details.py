@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.report.table import Entry
-from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, Measurement
+from conformance.results.model import CellResult, Measurement
+from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT
 
 _PLOTTED = {"forward": "", "backward": ".grad"}
 

@@ -1,28 +1,21 @@
 """A failing cell, explained in a few lines."""
 
-import re
 import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from conformance.matrix.axes import processes
-from conformance.report.grid import ranks
-from conformance.results.model import CellResult, Failure
+from conformance.results.failure import Failure, gist
+from conformance.results.model import CellResult
+from conformance.spec.axes import processes
 
 _MOST_LINES_PER_CHECK = 4
 _MOST_NAMES = 4
-_GIST_WORDS = 30
-
-
-def title(cell: CellResult) -> str:
-    parts = (cell.op, cell.kernel, cell.dtype, f"autocast {cell.autocast}", cell.device, ranks(cell.world_size))
-    return " · ".join(parts)
 
 
 def diagnose(cell: CellResult, out: Path | None) -> str:
     """The failures that no known issue covers. `out` is the folder of the results, if known."""
-    heading = f"{cell.status.upper()} {title(cell)}"
+    heading = f"{cell.status.upper()} {cell.title}"
     if cell.status == "error":
         return f"{heading}\n{textwrap.indent((cell.reason or '').rstrip(), '  ')}"
     failures = [(name, failure) for name, failure in cell.failures() if failure.known is None]
@@ -49,15 +42,10 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
 
 def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[str]:
     """One sentence for each tensor or error: its worst profile, then the others."""
-    alike: dict[str, list[Failure]] = {}
+    alike: dict[object, list[Failure]] = {}
     for failure in sorted(failures, key=lambda each: -cell.budget_used(check, each)):
-        alike.setdefault(failure.tensor or gist(failure.message), []).append(failure)
+        alike.setdefault(failure.tensor or _gist_of(failure), []).append(failure)
     return [_sentence(cell, check, group) for group in alike.values()]
-
-
-def gist(message: str) -> str:
-    """The first words less their figures, dtypes, addresses and paths, which vary while the fault stays the same."""
-    return re.sub(r"[^\s\d/]*[\d/]\S*|Half|BFloat16", "#", " ".join(message.split()[:_GIST_WORDS]))
 
 
 def faults(cell: CellResult) -> dict[object, list[tuple[str, Failure]]]:
@@ -65,8 +53,8 @@ def faults(cell: CellResult) -> dict[object, list[tuple[str, Failure]]]:
     found: dict[object, list[tuple[str, Failure]]] = {}
     for name, failure in cell.failures():
         cause: object = failure.known
-        if cause is None and (failure.fatal or " raised " in failure.message):
-            cause = (cell.status if failure.fatal else "fail", gist(failure.message.rpartition(" raised ")[2]))
+        if cause is None and (failure.fatal or failure.raised):
+            cause = (failure.fatal, failure.kind, failure.signal, failure.raised and gist(str(failure.raised)))
         elif cause is None:
             # Wrong values bring wrong gradients with them.
             cause = ("forward",) if name == "backward" and ("forward",) in found else (name,)
@@ -79,12 +67,16 @@ def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
     groups: dict[object, list[CellResult]] = {}
     for cell in cells:
         symptoms = frozenset(
-            (name, gist(failure.message) if name == "runs" else None)
+            (name, _gist_of(failure) if name == "runs" else None)
             for name, failure in cell.failures()
             if failure.known is None
         )
         groups.setdefault((cell.op, cell.kernel, cell.status, symptoms), []).append(cell)
     return list(groups.values())
+
+
+def _gist_of(failure: Failure) -> object:
+    return failure.cause, failure.variant, failure.kind == "other" and gist(str(failure.remark))
 
 
 def _sentence(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from conformance.matrix.schema import STOCK
 from conformance.report.diagnosis import explain, faults
-from conformance.report.grid import count
 from conformance.report.table import Edition, Entry, Table, row_order
-from conformance.results.model import Failure, Workaround
+from conformance.results.failure import Failure
+from conformance.results.model import Workaround
+from conformance.results.record import count
+from conformance.spec.cell import STOCK
 
 _SYMPTOMS = {
     "crash": "Crashes",
@@ -44,7 +45,8 @@ class Finding:
     @cached_property
     def example(self) -> Entry:
         """In the newest environment that has it."""
-        return self._plainest([e for e in self.failures if e.edition is next(reversed(self.failures)).edition])
+        newest = next(reversed(self.failures)).edition
+        return self._plainest([entry for entry in self.failures if entry.edition is newest])
 
     @property
     def known(self) -> bool:
@@ -55,7 +57,7 @@ class Finding:
         check, failure = self.failures[self.example][0]
         if failure.fatal:
             return _SYMPTOMS.get(self.example.cell.status, _SYMPTOMS["runs"])
-        where = " in backward" if check == "runs" and failure.message.startswith("backward") else ""
+        where = " in backward" if check == "runs" and failure.phase == "backward" else ""
         return _SYMPTOMS.get(check, f"Fails the check {check}") + where
 
     @property
@@ -70,7 +72,7 @@ class Finding:
     def error(self) -> str | None:
         """The exception behind a known issue, as someone who meets it would see it."""
         _, failure = self.failures[self.example][0]
-        return failure.message.partition(" raised ")[2].partition("\n")[0] if failure.known else None
+        return str(failure.raised).partition("\n")[0] if failure.known and failure.raised else None
 
     @property
     def link(self) -> str | None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from conformance.matrix.axes import AUTOCAST
 from conformance.results.model import CellResult
+from conformance.results.record import count
+from conformance.spec.axes import AUTOCAST
 
 MEANINGS = {
     "ok": "passes",
@@ -32,10 +33,6 @@ def legend(cells: Sequence[CellResult]) -> dict[str, str]:
     return {text: meaning for text, meaning in MEANINGS.items() if text in used}
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def ranks(world_size: int) -> str:
     return count(world_size, "rank")
 
@@ -46,7 +43,7 @@ def row_of(cell: CellResult) -> tuple[str, str, str, int]:
 
 def was_called(cell: CellResult) -> bool:
     """False for an absent device or package, and for a kernel that is not for this device."""
-    return cell.status != "not_run" and not (cell.reason or "").startswith("its supports rules out device")
+    return cell.status != "not_run" and cell.ruled_out != "device"
 
 
 def why_idle(cells: Sequence[CellResult]) -> str:

@@ -9,10 +9,11 @@ from jinja2 import Environment
 
 from conformance.report import details, diagnosis, escape, scatter, speed, terminal, training
 from conformance.report.findings import Finding, faultless, findings_of
-from conformance.report.grid import count
 from conformance.report.table import Entry, Table
 from conformance.results.files import write_atomically
-from conformance.results.model import PART_LIMIT, WHOLE_LIMIT, CellResult, times
+from conformance.results.model import CellResult
+from conformance.results.record import count, times
+from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT
 from conformance.templating import templates_of
 
 _KERNELS_PER_BLOCK = 32  # the browser lays out only the blocks that are in view
@@ -35,7 +36,7 @@ def write_page(table: Table, path: Path) -> None:
         table=table,
         findings=findings,
         faultless=faultless(table),
-        boards=speed.boards_of(table),
+        speeds=speed.speeds_of(table),
         studies=training.studies_of(table),
         topics=topics,
         facts={"messages": messages, "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT}, "columns": table.columns},
@@ -58,6 +59,6 @@ def _topics(table: Table, findings: Sequence[Finding]) -> tuple[list[str], dict[
 
 
 def _error_messages(cell: CellResult) -> list[str]:
-    said = [failure.message for _, failure in cell.failures() if failure.fatal or " raised " in failure.message]
-    said += [text for text in (cell.reason or "", *cell.skipped) if " raised " in text]
-    return list(dict.fromkeys(text.partition(" raised ")[2] or text for text in said))
+    said = [failure.raised or failure.message for _, failure in cell.failures() if failure.fatal or failure.raised]
+    refusals = filter(None, [cell.refusal, *(skip.refusal for skip in cell.skips)])
+    return list(dict.fromkeys(map(str, [*said, *refusals])))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from conformance.report.speed import Entrant, Race
+from conformance.report.speed import SizeTable, SpeedRow
 
 LEFT, RIGHT, TOP, BOTTOM = 38, 322, 10, 170
 _LEAST_ERROR = 1e-8  # an exact result is drawn here
@@ -17,7 +17,7 @@ _OFFSETS = sorted(
 
 @dataclass(frozen=True)
 class Point:
-    entrant: Entrant
+    row: SpeedRow
     number: int  # its row in the table
     x: float
     y: float
@@ -31,11 +31,11 @@ class Plot:
     y_ticks: list[tuple[float, str]]
 
 
-def plot(race: Race) -> Plot | None:
+def plot(at_size: SizeTable) -> Plot | None:
     """Both axes are logarithmic."""
     placed = [
         (each, number, math.log10(max(each.error, _LEAST_ERROR)), math.log2(each.speedup))
-        for number, each in enumerate(race.entrants, 1)
+        for number, each in enumerate(at_size.rows, 1)
         if each.error is not None and each.speedup
     ]
     if not placed:
@@ -51,8 +51,8 @@ def plot(race: Race) -> Plot | None:
 
     dots = [(across(error), down(speed)) for *_, error, speed in placed]
     points: list[Point] = []
-    for (entrant, number, *_), (x, y) in zip(placed, dots, strict=True):
-        points.append(Point(entrant, number, x, y, _free_place(x, y, dots, [each.label for each in points])))
+    for (row, number, *_), (x, y) in zip(placed, dots, strict=True):
+        points.append(Point(row, number, x, y, _free_place(x, y, dots, [each.label for each in points])))
     x_step, y_step = math.ceil((most - least) / 4), math.ceil((fastest - slowest) / 6)
     return Plot(
         points,

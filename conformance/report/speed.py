@@ -8,11 +8,12 @@ from textwrap import shorten
 
 from tabulate import tabulate
 
-from conformance.api.op import BENCH_SIZES
 from conformance.report.escape import markdown, markdown_table, plain
-from conformance.report.grid import count, mark, ranks
+from conformance.report.grid import mark, ranks
 from conformance.report.table import Edition, Entry, Table
 from conformance.results.model import Results, Timing, phases_at
+from conformance.results.record import count
+from conformance.spec.op import BENCH_SIZES
 
 _WIDEST_BAR = 16  # times faster, or slower
 _EXPLANATION = (
@@ -23,7 +24,7 @@ _EXPLANATION = (
 
 
 @dataclass(eq=False)
-class Entrant:
+class SpeedRow:
     entry: Entry
     timings: dict[str, Timing]  # by phase
     untimed: str | None
@@ -56,76 +57,76 @@ class Entrant:
 
 
 @dataclass
-class Race:
-    """The entrants at one size, fastest first, with those that fail after all that pass."""
+class SizeTable:
+    """The rows at one size, fastest first, with those that fail after all that pass."""
 
     size: str
     threads: int  # 0 if nothing was timed
-    entrants: list[Entrant]
+    rows: list[SpeedRow]
 
     @property
-    def best(self) -> Entrant | None:
-        return next((each for each in self.entrants if each.sound and each.with_backward), None)
+    def best(self) -> SpeedRow | None:
+        return next((each for each in self.rows if each.sound and each.with_backward), None)
 
     @cached_property
     def phases(self) -> list[str]:
-        return sorted({phase for each in self.entrants for phase in each.timings})
+        return sorted({phase for each in self.rows for phase in each.timings})
 
     @cached_property
     def shape(self) -> str:
-        shapes = [shape_of(timing) for each in self.entrants for timing in each.timings.values()]
+        shapes = [shape_of(timing) for each in self.rows for timing in each.timings.values()]
         return max(shapes, key=shapes.count, default="")
 
     @property
     def caption(self) -> str:
         return f"{self.size}: {self.shape}; {count(self.threads, 'thread')}" if self.threads else self.size
 
-    def oddity(self, entrant: Entrant) -> str:
-        """What sets an entrant's figures apart from the caption's."""
-        timings = entrant.timings.values()
+    def oddity(self, row: SpeedRow) -> str:
+        """What sets a row's figures apart from the caption's."""
+        timings = row.timings.values()
         notes = [shape_of(each) for each in timings if shape_of(each) != self.shape]
         notes += [f"against the {each.control}" for each in timings if each.control != "stock"]
         return "; ".join(dict.fromkeys(notes))
 
 
 @dataclass
-class Board:
+class OpSpeed:
     edition: Edition
     op: str
     device: str
     world_size: int
-    races: list[Race]
+    sizes: list[SizeTable]
 
     @property
     def place(self) -> str:
         return f"{self.device} · {ranks(self.world_size)}"
 
     @property
-    def typical(self) -> Race:
-        return max(self.races, key=lambda race: (race.threads > 0, race.size == "typical"))
+    def typical(self) -> SizeTable:
+        return max(self.sizes, key=lambda at_size: (at_size.threads > 0, at_size.size == "typical"))
 
 
-def boards_of(table: Table) -> list[Board]:
+def speeds_of(table: Table) -> list[OpSpeed]:
     groups: dict[tuple[Edition, str, str, int], list[Entry]] = {}
-    for entry in (entry for entry in table.entries if entry.cell.timings or entry.cell.untimed):
+    for entry in (entry for entry in table.entries if entry.cell.timings or entry.cell.not_timed):
         groups.setdefault((entry.edition, entry.cell.op, entry.cell.device, entry.cell.world_size), []).append(entry)
-    boards = [Board(*key, list(_races(entries))) for key, entries in groups.items()]
-    return sorted(boards, key=lambda board: (table.devices.index(board.device), board.world_size, board.op))
+    speeds = [OpSpeed(*key, list(_size_tables(entries))) for key, entries in groups.items()]
+    return sorted(speeds, key=lambda op_speed: (table.devices.index(op_speed.device), op_speed.world_size, op_speed.op))
 
 
-def _races(entries: list[Entry]) -> Iterator[Race]:
+def _size_tables(entries: list[Entry]) -> Iterator[SizeTable]:
     timed = {(timing.size, timing.threads) for entry in entries for timing in entry.cell.timings}
-    left_out = {name.partition(" ")[0] for entry in entries for name in entry.cell.untimed}
+    left_out = {each.size for entry in entries for each in entry.cell.not_timed}
     timed |= {(size, 0) for size in left_out - {size for size, _ in timed}}
     order = {size: index for index, size in enumerate(BENCH_SIZES)}
     for size, threads in sorted(timed, key=lambda each: (order.get(each[0], len(order)), each)):
-        entrants = []
+        rows = []
         for entry in entries:
             timings = {each.phase: each for each in entry.cell.timings if (each.size, each.threads) == (size, threads)}
-            reasons = [reason for name, reason in entry.cell.untimed.items() if name.startswith(f"{size} ")]
+            reasons = [each.message for each in entry.cell.not_timed if each.size == size]
             if timings or reasons:
-                entrants.append(Entrant(entry, timings, reasons[0] if reasons else None))
-        yield Race(size, threads, sorted(entrants, key=lambda each: (not each.sound, -each.speedup)))
+                rows.append(SpeedRow(entry, timings, reasons[0] if reasons else None))
+        yield SizeTable(size, threads, sorted(rows, key=lambda each: (not each.sound, -each.speedup)))
 
 
 def shape_of(timing: Timing) -> str:
@@ -156,35 +157,35 @@ def bar(speedup: float) -> str:
 
 
 def as_text(results: Results) -> Iterator[tuple[str, str, list[str]]]:
-    """For each board, its title, its table, and the lines below it."""
-    boards = boards_of(Table([results])) if any(cell.timings or cell.untimed for cell in results.cells) else []
-    for board in boards:
+    """For each op, its title, its table, and the lines below it."""
+    speeds = speeds_of(Table([results])) if any(cell.timings or cell.not_timed for cell in results.cells) else []
+    for op_speed in speeds:
         rows = [
-            [race.size, *map(plain, _row(race, entrant, mark(entrant.entry.cell)))]
-            for race in board.races
-            for entrant in race.entrants
-            if entrant.timings
+            [at_size.size, *map(plain, _row(at_size, row, mark(row.entry.cell)))]
+            for at_size in op_speed.sizes
+            for row in at_size.rows
+            if row.timings
         ]
-        below = [race.caption for race in board.races if race.threads]
+        below = [at_size.caption for at_size in op_speed.sizes if at_size.threads]
         below += [
-            f"Not timed at {race.size}, {each.entry.cell.kernel} in {each.setting}: {shorten(each.untimed, 160)}"
-            for race in board.races
-            for each in race.entrants
+            f"Not timed at {at_size.size}, {each.entry.cell.kernel} in {each.setting}: {shorten(each.untimed, 160)}"
+            for at_size in op_speed.sizes
+            for each in at_size.rows
             if each.untimed
         ]
-        table = tabulate(rows, ["size", *_headers(board.world_size)], disable_numparse=True)
-        yield f"{board.op} · {board.place}", table, below + [_EXPLANATION] * (board is boards[-1])
+        table = tabulate(rows, ["size", *_headers(op_speed.world_size)], disable_numparse=True)
+        yield f"{op_speed.op} · {op_speed.place}", table, below + [_EXPLANATION] * (op_speed is speeds[-1])
 
 
 def as_markdown(table: Table) -> list[str]:
-    boards = boards_of(table)
-    blocks = ["## Speed", f"{_EXPLANATION} These are the typical sizes; the page has all."] if boards else []
-    for board in (board for board in boards if board.typical.threads):
-        race = board.typical
-        rows = [list(map(markdown, _row(race, each, each.entry.sign))) for each in race.entrants if each.timings]
-        blocks.append(f"### {markdown(f'{board.op} · {board.place}')}")
-        blocks.append(markdown(f"torch {board.edition.torch} on {board.edition.hardware}: {race.shape}."))
-        blocks.append(markdown_table(rows, _headers(board.world_size)))
+    speeds = speeds_of(table)
+    blocks = ["## Speed", f"{_EXPLANATION} These are the typical sizes; the page has all."] if speeds else []
+    for op_speed in (op_speed for op_speed in speeds if op_speed.typical.threads):
+        at_size = op_speed.typical
+        rows = [list(map(markdown, _row(at_size, each, each.entry.sign))) for each in at_size.rows if each.timings]
+        blocks.append(f"### {markdown(f'{op_speed.op} · {op_speed.place}')}")
+        blocks.append(markdown(f"torch {op_speed.edition.torch} on {op_speed.edition.hardware}: {at_size.shape}."))
+        blocks.append(markdown_table(rows, _headers(op_speed.world_size)))
     return blocks
 
 
@@ -193,10 +194,10 @@ def _headers(world_size: int) -> list[str]:
     return ["kernel", "setting", "verdict", *timed, "peak", "saved", ""]
 
 
-def _row(race: Race, entrant: Entrant, verdict: str) -> list[str]:
-    row = [entrant.entry.cell.kernel, entrant.setting, verdict]
-    for timing in map(entrant.timings.get, phases_at(entrant.entry.cell.world_size)):
-        row += [duration(timing), factor(timing.speedup)] if timing else ["", ""]
-    memory = entrant.with_backward.memory if entrant.with_backward else None
-    row += [in_bytes(memory.peak_bytes), in_bytes(memory.saved_bytes)] if memory else ["", ""]
-    return [*row, "; ".join(filter(None, ["best" * (entrant is race.best), race.oddity(entrant)]))]
+def _row(at_size: SizeTable, row: SpeedRow, verdict: str) -> list[str]:
+    texts = [row.entry.cell.kernel, row.setting, verdict]
+    for timing in map(row.timings.get, phases_at(row.entry.cell.world_size)):
+        texts += [duration(timing), factor(timing.speedup)] if timing else ["", ""]
+    memory = row.with_backward.memory if row.with_backward else None
+    texts += [in_bytes(memory.peak_bytes), in_bytes(memory.saved_bytes)] if memory else ["", ""]
+    return [*texts, "; ".join(filter(None, ["best" * (row is at_size.best), at_size.oddity(row)]))]

@@ -9,12 +9,12 @@ from functools import cached_property
 
 from packaging.version import InvalidVersion, Version
 
-from conformance.matrix import axes
-from conformance.matrix.schema import STOCK
 from conformance.report.diagnosis import faults
 from conformance.report.grid import ranks, row_of, was_called, why_idle
 from conformance.results.merge import setting
-from conformance.results.model import CellResult, Results
+from conformance.results.model import CellResult, Hardware, Results
+from conformance.spec import axes
+from conformance.spec.cell import STOCK
 
 # Each has a sign of its own, so that none is told by colour alone.
 STATES = {
@@ -40,9 +40,8 @@ class Edition:
     anchor: str = ""  # follows a cell's id in a link
 
     @property
-    def hardware(self) -> str:
-        environment = self.results.environment
-        return " + ".join(filter(None, [f"{environment.cpu} ({environment.cpu_capability})", environment.gpu]))
+    def hardware(self) -> Hardware:
+        return self.results.environment.hardware
 
 
 @dataclass(eq=False)
@@ -195,11 +194,11 @@ def _name(editions: Sequence[Edition]) -> None:
             taken[edition.anchor] |= ids
 
 
-def _short_hardware(edition: Edition, machines: Iterable[str]) -> str:
+def _short_hardware(edition: Edition, machines: Iterable[Hardware]) -> str:
     """The GPU or else the processor, if that tells the machines apart."""
     name = edition.results.environment.gpu or edition.results.environment.cpu
-    unique = sum(name in machine for machine in machines) == 1
-    return re.sub(r"\((R|TM)\)| Processor| CPU(?= @)", "", name) if unique else edition.hardware
+    unique = sum(name in str(machine) for machine in machines) == 1
+    return re.sub(r"\((R|TM)\)| Processor| CPU(?= @)", "", name) if unique else str(edition.hardware)
 
 
 def _mark_changes(entries: Sequence[Entry]) -> None:

@@ -2,18 +2,18 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 from tabulate import tabulate
 
-from conformance.matrix.catalog import built_in_names
 from conformance.report import escape, speed
 from conformance.report.diagnosis import diagnose, group_alike
-from conformance.report.grid import Grid, count, grids, legend, mark
+from conformance.report.grid import Grid, grids, legend, mark
 from conformance.results.model import CellResult, Environment, Results
+from conformance.results.record import count
 
 _COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|hang": "yellow", "n/a|-": "dim"}
 
@@ -23,7 +23,8 @@ def say(console: Console, text: str, style: str = "") -> None:
     console.print(Text(escape.plain(text), style), soft_wrap=True)
 
 
-def show_results(console: Console, results: Results, out: Path | None) -> None:
+def show_results(console: Console, results: Results, out: Path | None, built_in: Sequence[str]) -> None:
+    """`built_in` names the kernels whose unsupported cells need no explanation."""
     say(console, f"{describe(results.environment)} · seed {results.seed}\n")
     drawn = grids(results.cells)
     for grid in drawn:
@@ -38,10 +39,10 @@ def show_results(console: Console, results: Results, out: Path | None) -> None:
         absent.setdefault(cell.reason, {})[cell.kernel] = None
     for reason, kernels in absent.items():
         say(console, f"Not run for {', '.join(kernels)}: {reason}", "dim")
-    fallbacks = {(c.op, c.kernel, note): None for c in shown for note in c.notes if note.endswith("to the CPU")}
-    for op, kernel, note in fallbacks:
-        say(console, f"{op} · {kernel}: {note}", "dim")
-    refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel not in built_in_names()}
+    fallbacks = dict.fromkeys((cell.op, cell.kernel, operator) for cell in shown for operator in cell.fallbacks)
+    for op, kernel, operator in fallbacks:
+        say(console, f"{op} · {kernel}: {operator} falls back to the CPU", "dim")
+    refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel not in built_in}
     for cell in refusals.values():
         say(console, f"{cell.id}, for one, is unsupported: {cell.reason}", "dim")
     if shown:
@@ -59,8 +60,7 @@ def show_results(console: Console, results: Results, out: Path | None) -> None:
 
 
 def describe(environment: Environment) -> str:
-    hardware = [f"{environment.cpu} ({environment.cpu_capability})", *filter(None, [environment.gpu])]
-    return " · ".join([f"torch {environment.packages.get('torch')}", *hardware])
+    return f"torch {environment.packages.get('torch')} · {environment.hardware}"
 
 
 def tally(results: Results) -> str:
@@ -83,13 +83,12 @@ def _table(grid: Grid) -> str:
     def spread(texts: Sequence[str]) -> str:
         return " ".join(text.ljust(width) for text in texts).rstrip()
 
+    def marks(row: Mapping[tuple[str, str], CellResult], dtype: str) -> str:
+        return spread([mark(row[dtype, mode]) if (dtype, mode) in row else "." for mode in grid.autocasts])
+
     headers = ["\nop", "\nkernel", *(f"{dtype}\n{spread(grid.autocasts)}" for dtype in grid.dtypes)]
     rows = [
-        [
-            *map(escape.plain, names),
-            *(spread([mark(row[d, a]) if (d, a) in row else "." for a in grid.autocasts]) for d in grid.dtypes),
-        ]
-        for names, row in grid.rows.items()
+        [*map(escape.plain, names), *(marks(row, each) for each in grid.dtypes)] for names, row in grid.rows.items()
     ]
     return tabulate(rows, headers, disable_numparse=True)
 

@@ -8,9 +8,10 @@ from tabulate import tabulate
 
 from conformance.report.chart import Chart, Series
 from conformance.report.escape import markdown, markdown_table, plain
-from conformance.report.grid import count, ranks
+from conformance.report.grid import ranks
 from conformance.report.table import Edition, Table
 from conformance.results.model import Results, TrainingResult
+from conformance.results.record import count
 
 HEADERS = ["recipe", "layout", "verdict", "final loss", "above fp32", "updates lost", "steps skipped"]
 

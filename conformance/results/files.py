@@ -13,6 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from conformance.errors import UsageError, WriteError
+from conformance.results.migration import migrate
 from conformance.results.model import FORMAT, CellResult, Results
 from conformance.results.privacy import anonymous
 
@@ -39,6 +40,8 @@ def read_results(path: Path) -> Results:
         raise UsageError(
             f"{path}: it has the newer format {data['format']}, and this release reads {FORMAT}; upgrade to read it"
         )
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # validation says what is malformed
+        migrate(data)
     try:
         results = Results.model_validate(data)
     except ValidationError as invalid:
@@ -82,11 +85,15 @@ def require_writable(folder: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """A file that already holds `content` is left alone."""
+    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     draft = path.parent / f".{path.name}.{os.getpid()}"
     try:
+        if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())  # some file systems report a full disk only here
         with contextlib.suppress(FileNotFoundError):

@@ -94,10 +94,11 @@ def _with_both(earlier: CellResult, later: CellResult) -> CellResult:
     if not (earlier.timings or later.timings):
         return earlier
     timings = {(each.size, each.phase, each.threads): each for each in (*earlier.timings, *later.timings)}
-    timed = {f"{size} {phase}" for size, phase, _ in timings}
-    untimed = {name: reason for name, reason in (earlier.untimed | later.untimed).items() if name not in timed}
+    timed = {(size, phase) for size, phase, _ in timings}
+    left_out = {(each.size, each.phase): each for each in (*earlier.not_timed, *later.not_timed)}
+    not_timed = [each for place, each in left_out.items() if place not in timed]
     advised = earlier if earlier.repro or earlier.workaround else later
-    return advised.model_copy(update={"timings": list(timings.values()), "untimed": untimed})
+    return advised.model_copy(update={"timings": list(timings.values()), "not_timed": not_timed})
 
 
 def _verdict(cell: CellResult) -> str:

@@ -2,39 +2,33 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    computed_field,
+    model_validator,
+)
 from pydantic.json_schema import SkipJsonSchema
+
+from conformance.results.failure import Failure, Raised, Skip, Untimed
+from conformance.results.record import Record, count
+from conformance.spec.budget import budget_used
+from conformance.spec.cell import Cell
 
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
 Phase = Literal["forward", "forward+backward", "step"]
-TOO_SLOW = "a call would take"  # how the reason begins when a size is left out to save time
 FAILING = ("fail", "crash", "timeout")
-
-# How many times the floor an error may be, over a whole tensor and in its worst row.
-WHOLE_LIMIT = 4.0
-PART_LIMIT = 8.0
-
-
-def budget_used(whole: float, part: float) -> float:
-    return max(whole / WHOLE_LIMIT, part / PART_LIMIT)
 
 
 def phases_at(world_size: int) -> list[Phase]:
     return ["step"] if world_size > 1 else ["forward", "forward+backward"]
-
-
-def times(ratio: float) -> str:
-    if ratio < 10:
-        return f"{ratio:.1f}×"
-    return f"{ratio:,.0f}×" if ratio < 1e6 else f"{ratio:.0e}×"
-
-
-class Record(BaseModel):
-    # Later releases may add fields without changing the format.
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
 class NotFinite(Record):
@@ -58,19 +52,6 @@ class Measurement(Record):
     @property
     def budget_used(self) -> float:
         return math.inf if self.whole is None or self.part is None else budget_used(self.whole, self.part)
-
-
-class Failure(Record):
-    message: str
-    profile: str | None = None
-    tensor: str | None = None
-    rank: int | None = None
-    likely: str | None = None
-    detail: str | None = None
-    fatal: bool = False
-    known: str | None = None
-    # What a repro script must do and look at. It lasts only as long as the run.
-    recipe: SkipJsonSchema[dict[str, Any]] = Field(default_factory=dict, exclude=True)
 
 
 class CheckResult(Record):
@@ -128,41 +109,49 @@ class Timing(Record):
     control_memory: Footprint
 
 
-class CellResult(Record):
-    id: str
-    op: str
-    kernel: str
-    dtype: str
-    autocast: str
-    device: str
-    world_size: int
+class Verdict(Record):
+    """What came of checking one kernel in one precision."""
+
     status: Status
     reason: str | None = None
+    ruled_out: str | None = None  # the axis on which `supports` does
+    refusal: Raised | None = None
     checks: dict[str, CheckResult] = {}
     profiles: dict[str, ProfileResult] = {}
-    skipped: list[str] = []
+    skips: list[Skip] = []
     notes: list[str] = []
-    seconds: float = 0.0
-    advice_seconds: float = 0.0
-    known: list[KnownAs] | None = None
+    fallbacks: list[str] = []  # the operators that a device left to the CPU
     workaround: Workaround | None = None
-    repro: str | None = None
-    timings: list[Timing] = []
-    untimed: dict[str, str] = {}  # why a size and phase has no timing
-    # The files that the verdict rests on, with their signatures. Their paths are not for publishing.
-    sources: SkipJsonSchema[dict[str, str]] = Field(default_factory=dict, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_derived_text(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if name not in ("skipped", "untimed")}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def skipped(self) -> list[str]:
+        return [skip.message for skip in self.skips]
 
     @property
     def failing(self) -> bool:
         return self.status in FAILING
 
     @property
-    def unexpected(self) -> bool:
-        return self.failing and not self.known
-
-    @property
     def ran(self) -> bool:
         return self.failing or self.status == "pass"
+
+    def add_failure(self, name: str, failure: Failure) -> None:
+        check = self.checks.setdefault(name, CheckResult(status="fail"))
+        check.status = "fail"
+        check.failures.append(failure)
+
+    def end(self, status: Status, failure: Failure) -> None:
+        """A failure that stopped it, such as a crash."""
+        self.status, self.reason, failure.fatal = status, failure.message, True
+        self.add_failure("runs", failure)
 
     def budget_used(self, check: str, failure: Failure) -> float:
         """The share of its budget that the failing tensor used; infinite for a failure that has no figure."""
@@ -172,6 +161,69 @@ class CellResult(Record):
 
     def failures(self) -> Iterator[tuple[str, Failure]]:
         return ((name, failure) for name, check in self.checks.items() for failure in check.failures)
+
+    def failure_to_show(self) -> tuple[str, Failure]:
+        """A crash, else the worst failure of the first failing check; unexpected ones before known ones."""
+
+        def order(each: tuple[str, Failure]) -> tuple[object, ...]:
+            name, failure = each
+            lateness = list(self.checks).index(name)
+            return not failure.fatal, failure.known is not None, not failure.profile, lateness, -self.budget_used(*each)
+
+        return min(self.failures(), key=order)
+
+
+class _Axes(Record):
+    id: str
+    op: str
+    kernel: str
+    dtype: str
+    autocast: str
+    device: str
+    world_size: int
+
+
+class CellResult(Verdict, _Axes):
+    seconds: float = 0.0
+    advice_seconds: float = 0.0
+    known: list[KnownAs] | None = None
+    repro: str | None = None
+    timings: list[Timing] = []
+    not_timed: list[Untimed] = []
+    # The files that the verdict rests on, with their signatures. Their paths are not for publishing.
+    sources: SkipJsonSchema[dict[str, str]] = Field(default_factory=dict, exclude=True)
+
+    @classmethod
+    def of(cls, cell: Cell, verdict: Verdict) -> "CellResult":
+        return cls(id=cell.id, **asdict(cell), **dict(verdict))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def untimed(self) -> dict[str, str]:
+        return {f"{each.size} {each.phase}": each.message for each in self.not_timed}
+
+    @property
+    def unexpected(self) -> bool:
+        return self.failing and not self.known
+
+    @property
+    def title(self) -> str:
+        ranks = count(self.world_size, "rank")
+        return " · ".join([self.op, self.kernel, self.dtype, f"autocast {self.autocast}", self.device, ranks])
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Two runs are on the same hardware if all of this is the same."""
+
+    cpu: str
+    cpu_capability: str
+    native_fp16: bool
+    native_bf16: bool
+    gpu: str | None
+
+    def __str__(self) -> str:
+        return " + ".join(filter(None, [f"{self.cpu} ({self.cpu_capability})", self.gpu]))
 
 
 class Environment(Record):
@@ -185,6 +237,10 @@ class Environment(Record):
     gpu: str | None = None
     tf32: bool = False
     threads: int
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(self.cpu, self.cpu_capability, self.native_fp16, self.native_bf16, self.gpu)
 
 
 class Shard(Record):

@@ -6,7 +6,7 @@ import getpass
 import re
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from conformance.results.model import CellResult
@@ -33,14 +33,14 @@ def anonymous(text: str, folders: Iterable[str] = ()) -> str:
     return text
 
 
-def anonymise(cell: CellResult, folders: Iterable[str] = ()) -> CellResult:
+def anonymise(cell: CellResult, folders: Sequence[str] = ()) -> CellResult:
     """In place, in the fields that quote a kernel or the system."""
-    clean = functools.partial(anonymous, folders=tuple(folders))
-    cell.reason = cell.reason and clean(cell.reason)
-    cell.skipped = [clean(note) for note in cell.skipped]
-    cell.untimed = {name: clean(reason) for name, reason in cell.untimed.items()}
-    for _, failure in cell.failures():
-        failure.message, failure.detail = clean(failure.message), failure.detail and clean(failure.detail)
+    failures = [failure for _, failure in cell.failures()]
+    exceptions = [cell.refusal, *(skip.refusal for skip in cell.skips), *(failure.raised for failure in failures)]
+    for record in (cell, *cell.skips, *cell.not_timed, *failures, *filter(None, exceptions)):
+        for field in ("reason", "message", "detail", "remark", "text"):
+            if isinstance(text := vars(record).get(field), str):
+                setattr(record, field, anonymous(text, folders))
     return cell
 
 

@@ -1,1 +1,1 @@
-"""Planning a run and driving it through pytest. Imports no torch."""
+"""Planning a run and driving it through pytest. `survey` and `handlers` run in workers, and import torch."""

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conformance.errors import UsageError
+from conformance.isolation.group import Group, Site
+from conformance.isolation.launcher import Env, Launcher
+from conformance.isolation.messages import Request
 from conformance.matrix import expand
-from conformance.matrix.cell import Cell, Kernel, OpSummary, Source
-from conformance.results.model import Status
-from conformance.workers.group import Group, Site
-from conformance.workers.launcher import Env, Launcher
-from conformance.workers.messages import Ask
+from conformance.matrix.kernel import Kernel, OpSummary
+from conformance.results.model import Verdict
+from conformance.running.jobs import group_plan
+from conformance.spec.cell import Cell, Source
 
 
 class Surveyor:
@@ -20,14 +22,17 @@ class Surveyor:
         self._launcher, self._timeout = launcher, timeout
 
     def ask(self, place: str, question: str, *arguments: object, env: Env = ()) -> Any:
+        """`question` names a function of `survey`."""
         site = Site({env: self._launcher.address(env)}, self._launcher.scratch)
-        with contextlib.closing(Group(site, env)) as group:
-            outcome = group.request(Ask(question, arguments), self._timeout, self._timeout)
-        if (mishap := outcome.mishap) is None:
+        with contextlib.closing(Group(site, group_plan(env))) as group:
+            request = Request(f"conformance.running.survey:{question}", arguments)
+            outcome = group.request(request, self._timeout, self._timeout)
+        if outcome.mishap is None:
             return outcome.answer
-        raise UsageError(
-            mishap.message if mishap.bad_input else f"{place}: while loading it, {mishap.message}\n{mishap.detail}"
-        )
+        failure = outcome.mishap.failure
+        if outcome.mishap.bad_input:
+            raise UsageError(failure.message)
+        raise UsageError(f"{place}: while loading it, {failure.message}\n{failure.detail}")
 
 
 class Availability:
@@ -41,22 +46,27 @@ class Availability:
         self._load_failures: dict[tuple[str, str], str | None] = {}
         self.rooms: dict[str, int] = {}  # how many processes fit on each device that sets a limit
 
-    def settle(self, cell: Cell, kernel: Kernel, op: OpSummary) -> tuple[Status, str] | None:
+    def settle(self, cell: Cell, kernel: Kernel, op: OpSummary) -> Verdict | None:
+        """The verdict of a cell that will not run."""
+
+        def unsupported(axis: str) -> Verdict:
+            return Verdict(status="unsupported", reason=f"its supports rules out {ruled_out[axis]}", ruled_out=axis)
+
         ruled_out = expand.ruled_out(cell, kernel)
         if absence := self._missing[cell.op, cell.kernel]:
-            return "not_run", absence
+            return Verdict(status="not_run", reason=absence)
         if "device" in ruled_out:
-            return "unsupported", f"its supports rules out {ruled_out['device']}"
+            return unsupported("device")
         declared = next((rule.reason for rule in kernel.not_run if rule.selects(cell)), None)
         if absence := declared or self._device_absence(cell, kernel.env):
-            return "not_run", absence
+            return Verdict(status="not_run", reason=absence)
         if ruled_out:
-            return "unsupported", f"its supports rules out {next(iter(ruled_out.values()))}"
-        if set(op.profiles) <= set(kernel.on(cell.device).supports.skip_profiles):
-            return "unsupported", "its supports skips every profile"
+            return unsupported(next(iter(ruled_out)))
+        if set(op.profiles) <= set(kernel.limits_on(cell.device).skip_profiles):
+            return Verdict(status="unsupported", reason="its supports skips every profile")
         # Asked last: a kernel for a device that is absent often cannot even be imported.
         absence = self._load_failure(kernel)
-        return ("not_run", absence) if absence else None
+        return Verdict(status="not_run", reason=absence) if absence else None
 
     def _device_absence(self, cell: Cell, env: Env) -> str | None:
         if (env, cell.device) not in self._absences:

@@ -2,9 +2,9 @@
 
 import os
 
-from conformance.matrix.axes import processes
+from conformance.isolation import memory
 from conformance.running.plan import Plan
-from conformance.workers import memory
+from conformance.spec.axes import processes
 
 _MOST_DEFAULT_WORKERS = 8
 _MOST_WARM_GROUPS = 4

@@ -10,14 +10,13 @@ from unittest import mock
 import pytest
 
 from conformance.errors import RankLostError, UsageError
-from conformance.matrix.cell import Cell
-from conformance.results.model import CellResult
+from conformance.isolation.cluster import Cluster
+from conformance.results.model import CellResult, Verdict
 from conformance.results.privacy import anonymise
 from conformance.running import capacity
 from conformance.running.items import CellPlugin
 from conformance.running.plan import Plan
-from conformance.running.verdict import result_of
-from conformance.workers.cluster import Cluster
+from conformance.spec.cell import Cell
 
 
 class Collected:
@@ -46,7 +45,8 @@ class Collected:
     def lose(self, cell_id: str, reason: str) -> None:
         if cell := self.unheard.pop(cell_id, None):
             first, _, rest = reason.partition("\n")
-            self.on_result(anonymise(result_of(cell, "error", f"{first}\n{rest[-2000:]}")))
+            lost = Verdict(status="error", reason=f"{first}\n{rest[-2000:]}")
+            self.on_result(anonymise(CellResult.of(cell, lost)))
 
 
 def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], None], cluster: Cluster | None) -> bool:

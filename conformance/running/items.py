@@ -8,16 +8,16 @@ from typing import Any
 import pytest
 
 from conformance.errors import UsageError
-from conformance.matrix.cell import Cell
+from conformance.isolation.cluster import Cluster
+from conformance.isolation.lifetime import die_with_parent
 from conformance.matrix.load import load_matrix
 from conformance.matrix.schema import Selector
 from conformance.report.diagnosis import diagnose
 from conformance.results.model import CellResult
+from conformance.running.launch import new_launcher
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.runner import Runner
-from conformance.workers.cluster import Cluster
-from conformance.workers.launcher import Launcher
-from conformance.workers.lifetime import die_with_parent
+from conformance.spec.cell import Cell
 
 
 class CellItem(pytest.Item):
@@ -100,7 +100,7 @@ def _plan_from_options(config: pytest.Config) -> Plan:
     settings = Settings(config.getoption("conformance_seed"), timeout, out=out)
     try:
         matrix = load_matrix(Path(config.getoption("conformance_matrix")))
-        launcher = Launcher()
+        launcher = new_launcher()
         config.add_cleanup(launcher.close)
         plan = make_plan(matrix, Selector(), settings, launcher)
     except UsageError as error:

@@ -10,7 +10,7 @@ from conformance.matrix.known_issues import mark_known
 from conformance.results.files import cell_line, write_atomically
 from conformance.results.model import CellResult
 from conformance.running.plan import Plan
-from conformance.workers.provenance import digest, signature
+from conformance.running.provenance import digest, signature
 
 
 class Journal:

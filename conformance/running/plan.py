@@ -3,17 +3,20 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from conformance.checking.verdict import Terms
 from conformance.errors import UsageError
+from conformance.isolation import memory
+from conformance.isolation.launcher import Env, Launcher
 from conformance.matrix import expand
-from conformance.matrix.axes import processes
-from conformance.matrix.cell import Cell, Kernel, OpSummary, Source
+from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.known_issues import KnownIssue, check_names
 from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
-from conformance.results.model import Environment, Shard, Status
+from conformance.results.model import Environment, Shard, Verdict
 from conformance.running.availability import Availability, Surveyor
-from conformance.workers import memory
-from conformance.workers.launcher import Env, Launcher
+from conformance.running.jobs import CellJob
+from conformance.spec.axes import processes
+from conformance.spec.cell import Cell, Source
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -31,7 +34,7 @@ class Settings:
 @dataclass(frozen=True)
 class Plan:
     cells: list[Cell]
-    settled: dict[Cell, tuple[Status, str]]  # the cells that will not run, and why
+    settled: dict[Cell, Verdict]  # the cells that will not run, and why
     ops: dict[str, Source]
     kernels: dict[tuple[str, str], Kernel]
     known_issues: list[KnownIssue]
@@ -45,8 +48,10 @@ class Plan:
     bench_sizes: dict[str, tuple[str, ...]]  # by op
     shard: Shard | None = None
 
-    def kernel_of(self, cell: Cell) -> Kernel:
-        return self.kernels[cell.op, cell.kernel].on(cell.device)
+    def job(self, cell: Cell) -> CellJob:
+        kernel, settings = self.kernels[cell.op, cell.kernel], self.settings
+        terms = Terms(cell.precision, kernel.limits_on(cell.device), settings.seed, settings.engines, kernel.built_in)
+        return CellJob(cell, self.ops[cell.op], kernel.source, kernel.env, terms)
 
 
 def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher, machines: int = 1) -> Plan:

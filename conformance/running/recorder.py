@@ -6,17 +6,16 @@ import time
 from pathlib import Path
 from types import TracebackType
 
-import conformance
 from conformance.errors import UsageError, WriteError
 from conformance.results.files import RESULTS, cell_line, read_results, write_results
-from conformance.results.model import FORMAT, CellResult, Results, Status
+from conformance.results.model import FORMAT, CellResult, Results, Verdict
 from conformance.results.privacy import anonymise
 from conformance.running.plan import Plan
-from conformance.running.verdict import result_of
+from conformance.version import VERSION
 
 PREVIOUS = "results.previous.json"
 _REST_PER_WRITE = 20  # times as long as the write took
-_UNREACHED: tuple[Status, str] = ("not_run", "the run was interrupted")
+_UNREACHED = Verdict(status="not_run", reason="the run was interrupted")
 
 
 class Recorder:
@@ -24,7 +23,7 @@ class Recorder:
 
     def __init__(self, plan: Plan, out: Path, reused: list[CellResult]) -> None:
         self._plan, self._path, self._previous = plan, out / RESULTS, out / PREVIOUS
-        self._cells = {c.id: anonymise(result_of(c, *plan.settled.get(c, _UNREACHED))) for c in plan.cells}
+        self._cells = {c.id: anonymise(CellResult.of(c, plan.settled.get(c, _UNREACHED))) for c in plan.cells}
         self._cells |= {result.id: result for result in reused}
         self._lines = {name: cell_line(result) for name, result in self._cells.items()}
         self.waiting = {cell.id for cell in plan.cells if cell not in plan.settled} - {each.id for each in reused}
@@ -36,7 +35,7 @@ class Recorder:
     def results(self) -> Results:
         return Results(
             format=FORMAT,
-            suite_version=conformance.__version__,
+            suite_version=VERSION,
             seed=self._plan.settings.seed,
             complete=not self.waiting,
             shard=self._plan.shard,

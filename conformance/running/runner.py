@@ -4,23 +4,21 @@ import contextlib
 import time
 from dataclasses import replace
 
-from conformance.advice.excerpt import NotLiftableError
-from conformance.advice.facts import Facts
-from conformance.advice.remedies import Trouble, remedies
-from conformance.advice.repro import failure_to_show, render_repro, repro_path
+from conformance.checking.remedies import find_workaround
+from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.errors import UsageError
-from conformance.matrix.cell import Cell
+from conformance.isolation.cluster import Cluster
+from conformance.isolation.group import Site
+from conformance.isolation.pool import Pool
 from conformance.matrix.known_issues import mark_known
+from conformance.repro.files import repro_path
 from conformance.results.files import write_atomically
-from conformance.results.model import CellResult, Failure, Workaround
+from conformance.results.model import CellResult, Verdict
 from conformance.results.privacy import anonymise
 from conformance.running.capacity import warm_groups
+from conformance.running.jobs import CellJob, handler_request
 from conformance.running.plan import Plan
-from conformance.running.verdict import decide, result_of
-from conformance.workers.cluster import Cluster
-from conformance.workers.group import Outcome, Site
-from conformance.workers.messages import Ask, JudgeCell, LocalLink
-from conformance.workers.pool import Pool
+from conformance.spec.cell import Cell
 
 
 class Runner:
@@ -30,12 +28,9 @@ class Runner:
 
     def run(self, cell: Cell) -> CellResult:
         if cell in self.plan.settled:
-            return result_of(cell, *self.plan.settled[cell])
-        started, job, settings = time.monotonic(), job_for(self.plan, cell), self.plan.settings
-        in_process = not settings.isolate and cell.world_size == 1
-        outcome = _judge_here(job) if in_process else self._pool.request(job, job)
-        result = decide(cell, job.kernel, outcome)
-        result.sources = {} if outcome.mishap else outcome.files
+            return CellResult.of(cell, self.plan.settled[cell])
+        started, job, settings = time.monotonic(), self.plan.job(cell), self.plan.settings
+        result = self._check(job) if settings.isolate or cell.world_size > 1 else _check_here(job)
         mark_known(result, self.plan.known_issues)
         anonymise(result, [job.op.folder])
         judged = time.monotonic()
@@ -48,48 +43,47 @@ class Runner:
     def close(self) -> None:
         self._pool.close()
 
-    def _advise(self, job: JudgeCell, result: CellResult) -> None:
-        failure = failure_to_show(result)
-        facts = self._pool.request(job, Ask("describe_failure", (job, failure.profile))).answer
-        if facts is None:
+    def _check(self, job: CellJob) -> CellResult:
+        outcome = self._pool.request(job.group, handler_request("check_cell", job))
+        reports, mishap = [item for item in outcome.items if isinstance(item, ProfileReport)], outcome.mishap
+        if mishap and mishap.status == "error":
+            failure = mishap.failure
+            where = f' on profile "{failure.profile}"' if failure.profile else ""
+            reason = f"the suite failed{where}, not the kernel: {failure.message}\n{failure.detail or ''}"
+            return CellResult.of(job.cell, Verdict(status="error", reason=reason))
+        ending = (mishap.status, mishap.failure) if mishap else None
+        result = CellResult.of(job.cell, decide(reports, job.terms, ending))
+        for files in (item for item in outcome.items if isinstance(item, dict) and not mishap):
+            result.sources |= files
+        return result
+
+    def _advise(self, job: CellJob, result: CellResult) -> None:
+        def attempt(terms: Terms) -> Verdict:
+            return self._check(replace(job, terms=terms))
+
+        settings = self.plan.settings
+        if not (
+            advice := self._pool.request(job.group, handler_request("advise", job, result, settings.timeout)).answer
+        ):
             return
-        result.repro = self._write_repro(job, result, failure, facts)
-        # Each attempt on a kernel that hangs would cost the whole timeout again.
-        if result.status != "timeout" and self.plan.settings.isolate:
-            result.workaround = self._find_workaround(replace(job, first_profile=failure.profile), result, facts)
-
-    def _write_repro(self, job: JudgeCell, result: CellResult, failure: Failure, facts: Facts) -> str | None:
-        if (out := self.plan.settings.out) is not None:
+        trouble, script = advice
+        if script and settings.out:
             # The verdict matters more than its script; a full disk is reported when the results are written.
-            with contextlib.suppress(NotLiftableError, UsageError, OSError):
-                script = render_repro(result, failure, facts, job.kernel.env, self.plan.settings.timeout)
-                path = repro_path(result.id)
-                write_atomically(out / path, script)
-                return path
-        return None
-
-    def _find_workaround(self, job: JudgeCell, result: CellResult, facts: Facts) -> Workaround | None:
-        for remedy in remedies(Trouble.of(result, facts)):
-            attempt = replace(job, remedy=remedy.code)
-            outcome = self._pool.request(attempt, attempt)
-            # A refusal is no cure, though it would not fail the cell.
-            if not any(report.refused for report in outcome.reports):
-                verdict = decide(job.cell, job.kernel, outcome)
-                if verdict.status == "pass":
-                    return remedy
-                if verdict.status == "timeout":
-                    break
-        return None
+            with contextlib.suppress(UsageError):
+                write_atomically(settings.out / repro_path(result.id), script)
+                result.repro = repro_path(result.id)
+        # Each attempt on a kernel that hangs would cost the whole timeout again.
+        if result.status != "timeout" and settings.isolate:
+            result.workaround = find_workaround(trouble, result, job.terms, attempt)
 
 
-def job_for(plan: Plan, cell: Cell) -> JudgeCell:
-    cache, settings = str(plan.scratch / "references"), plan.settings
-    return JudgeCell(cell, plan.ops[cell.op], plan.kernel_of(cell), settings.seed, cache, settings.engines)
-
-
-def _judge_here(job: JudgeCell) -> Outcome:
+def _check_here(job: CellJob) -> CellResult:
     # These import torch.
+    from conformance.checking.engine import check_kernel
     from conformance.devices import device_named
-    from conformance.judging.judge import judge_cell
+    from conformance.loading import load_kernel
+    from conformance.running.handlers import task_of
 
-    return Outcome(list(judge_cell(job, device_named(job.cell.device), LocalLink())))
+    task = task_of(job)
+    verdict = check_kernel(load_kernel(job.kernel, task.op), task, device_named(job.cell.device), advise=False)
+    return CellResult.of(job.cell, verdict)

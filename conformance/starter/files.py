@@ -1,35 +1,31 @@
 """A matrix, a kernel wrapper and a workflow, for one op."""
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from conformance.errors import UsageError, unknown
+from conformance.matrix.load import op_source
 from conformance.starter.requirement import git_requirement, own_wheel
 from conformance.templating import templates_of
 
 WRAPPER = "conformance_kernels.py"
 
 
-def starter_files(op: str) -> dict[str, bytes]:
-    wrappers = yaml.safe_load(Path(__file__).with_name("wrappers.yaml").read_bytes())
-    if op not in wrappers:
-        raise UsageError(f"--op: {unknown('op', op, wrappers)}")
-    files = {}
+def starter_files(op_entry: str) -> dict[str, bytes]:
+    op, source = op_source(op_entry, Path.cwd(), "--op")
+    from conformance.starter.wrapper import Wrapper  # it imports torch
+
+    wrapper, wheels = Wrapper(op, source), {}
     if (requirement := git_requirement()) is None:
         name, wheel = own_wheel()
-        requirement, files[f".github/{name}"] = f"./.github/{name}", wheel
-    wrapper: dict[str, Any] = {"base": None, "supports": None, **wrappers[op]}
-    wrapper["body"] = wrapper["body"].replace("{base}", str(wrapper["base"]))
-    values = {**wrapper, "op": op, "name": wrapper["base"] or op, "wrapper_file": WRAPPER, "requirement": requirement}
+        requirement, wheels[f".github/{name}"] = f"./.github/{name}", wheel
     templates = templates_of("conformance.starter")
-    sources = {
-        "matrix.yaml": "matrix.yaml",
-        WRAPPER: "wrapper.py",
-        "known_issues.yaml": "known_issues.yaml",
-        ".github/workflows/conformance.yml": "workflow.yml",
+    templates.filters["yaml"] = lambda text: yaml.safe_dump([text], default_flow_style=True).strip()[1:-1]
+    values = {"op": op, "op_entry": op_entry, "wrapper": wrapper, "wrapper_file": WRAPPER, "requirement": requirement}
+    texts = {
+        "matrix.yaml": templates.get_template("matrix.yaml.jinja").render(values),
+        WRAPPER: wrapper.code(),
+        "known_issues.yaml": templates.get_template("known_issues.yaml.jinja").render(),
+        ".github/workflows/conformance.yml": templates.get_template("workflow.yml.jinja").render(values),
     }
-    return {
-        path: templates.get_template(f"{name}.jinja").render(values).encode() for path, name in sources.items()
-    } | files
+    return {path: text.encode() for path, text in texts.items()} | wheels

@@ -9,9 +9,9 @@ import zipfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import conformance
 from conformance import cases
 from conformance.errors import UsageError
+from conformance.version import VERSION
 
 _DISTRIBUTION = "amp-conformance"
 
@@ -27,9 +27,9 @@ def git_requirement() -> str | None:
 
 def own_wheel() -> tuple[str, bytes]:
     """The installed files as a wheel again, with its file name."""
-    stem, installed = f"amp_conformance-{conformance.__version__}", _distribution()
+    stem, installed = f"amp_conformance-{VERSION}", _distribution()
     files = {"conformance/cases/matrix.yaml": cases.DEFAULT_MATRIX.read_bytes()}
-    for folder, prefix in ((Path(conformance.__file__).parent, "conformance"), (cases.FOLDER, "conformance/cases")):
+    for folder, prefix in ((Path(__file__).parents[1], "conformance"), (cases.FOLDER, "conformance/cases")):
         for path in sorted(folder.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts and path.name != "conftest.py":
                 files[f"{prefix}/{path.relative_to(folder)}"] = path.read_bytes()

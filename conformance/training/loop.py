@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance.oracle.precision import DTYPES
+from conformance.spec.formats import FP16
 from conformance.training.models import CLASSES, Transducer
 from conformance.training.plan import TRAINING_RECIPES, Trained, Training
 
@@ -23,14 +23,17 @@ _PEAK_RATE, _ADAM_EPS, _LARGEST_NORM = 3e-3, 1e-6, 1.0
 class Trainer:
     def __init__(self, training: Training) -> None:
         self.training, self.recipe = training, TRAINING_RECIPES[training.recipe]
+        self.precision = self.recipe.precision
         torch.default_generator.manual_seed(training.seed)
         self.in_fp32 = CLASSES[training.model]()  # holds the master weights, or else a copy to be evaluated
-        self.model = copy.deepcopy(self.in_fp32).to(DTYPES[self.recipe.weights])
-        for norm in (each for each in self.model.modules() if self.recipe.master and isinstance(each, nn.LayerNorm)):
+        self.model = copy.deepcopy(self.in_fp32).to(self.precision.weights.dtype)
+        for norm in (
+            each for each in self.model.modules() if self.precision.fp32_norms and isinstance(each, nn.LayerNorm)
+        ):
             vars(norm.float())["forward"] = functools.partial(_in_fp32, norm.forward)
-        self.weights = list((self.in_fp32 if self.recipe.master else self.model).parameters())
+        self.weights = list((self.in_fp32 if self.precision.master_weights else self.model).parameters())
         self.optimiser = torch.optim.Adam(self.weights, _PEAK_RATE, eps=_ADAM_EPS)
-        self.scaler = torch.amp.GradScaler("cpu", enabled=self.recipe.autocast == "fp16")
+        self.scaler = torch.amp.GradScaler("cpu", enabled=self.precision.autocast == FP16)
         self.notes = self._avoid_known_issues()
         self.parallel = DistributedDataParallel(self.model) if training.world_size > 1 else None
 
@@ -39,7 +42,7 @@ class Trainer:
         for group in self.optimiser.param_groups:
             group["lr"] = _PEAK_RATE * _schedule(number / self.training.steps)
         self._accumulate(batch)
-        if self.recipe.master:
+        if self.precision.master_weights:
             for master, working in zip(self.weights, self.model.parameters(), strict=True):
                 master.grad = None if working.grad is None else working.grad.float()
         if self.recipe.unscales:
@@ -49,7 +52,7 @@ class Trainer:
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.model.zero_grad()
-        if self.recipe.master:
+        if self.precision.master_weights:
             self.model.load_state_dict(self.in_fp32.state_dict())
         return self.scaler.get_scale() >= scale
 
@@ -61,7 +64,7 @@ class Trainer:
 
     def evaluate(self, batch: Sequence[Tensor]) -> float | None:
         """In fp32, so that only the training is judged."""
-        if not self.recipe.master:
+        if not self.precision.master_weights:
             self.in_fp32.load_state_dict(self.model.state_dict())
         with torch.no_grad():
             loss = self.in_fp32(*batch).item()
@@ -76,9 +79,9 @@ class Trainer:
                 self.scaler.scale(self._loss(self.parallel or self.model, share) / parts).backward()
 
     def _loss(self, model: nn.Module, batch: Sequence[Tensor]) -> Any:
-        with torch.autocast("cpu", DTYPES.get(self.recipe.autocast or ""), enabled=bool(self.recipe.autocast)):
+        with self.precision.autocasting("cpu"):
             return model(
-                *(each.to(DTYPES[self.recipe.weights]) if each.is_floating_point() else each for each in batch)
+                *(each.to(self.precision.inputs.dtype) if each.is_floating_point() else each for each in batch)
             )
 
     def _avoid_known_issues(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Which trainings there are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from conformance.spec.precision import NAMED, Precision
 
 MODELS = ("gpt", "transducer")
 DEFAULT_STEPS = 300
@@ -10,11 +12,11 @@ _LAYOUTS = ((1, 1), (1, 4), (2, 1))  # ranks, and micro-batches in each step
 
 
 @dataclass(frozen=True)
-class TrainingRecipe:
+class Recipe:
+    """A precision, and how the optimiser's step is taken in it."""
+
     description: str
-    autocast: str | None = None
-    weights: str = "fp32"
-    master: bool = False  # fp32 master weights, and fp32 norms
+    precision: Precision
     unscales: bool = True  # before it clips
     known: str | None = None  # why it may fall behind
 
@@ -23,19 +25,15 @@ class TrainingRecipe:
         return not self.unscales
 
 
+_MASTER = replace(NAMED["bf16-fp32-norms"], master_weights=True)
+_LOST = "An update below half of a weight's spacing in bf16 is lost."
 TRAINING_RECIPES = {
-    "fp32": TrainingRecipe("everything in fp32"),
-    "autocast-bf16": TrainingRecipe("bf16 autocast", autocast="bf16"),
-    "autocast-fp16": TrainingRecipe("fp16 autocast with GradScaler", autocast="fp16"),
-    "bf16-master": TrainingRecipe("bf16 weights, with fp32 master weights and norms", weights="bf16", master=True),
-    "bf16": TrainingRecipe(
-        "everything in bf16, the optimiser too",
-        weights="bf16",
-        known="An update below half of a weight's spacing in bf16 is lost.",
-    ),
-    "no-unscale": TrainingRecipe(
-        "a planted fault: autocast-fp16 that clips without unscaling", autocast="fp16", unscales=False
-    ),
+    "fp32": Recipe("everything in fp32", NAMED["fp32"]),
+    "autocast-bf16": Recipe("bf16 autocast", NAMED["autocast-bf16"]),
+    "autocast-fp16": Recipe("fp16 autocast with GradScaler", NAMED["autocast-fp16"]),
+    "bf16-master": Recipe("bf16 weights, with fp32 master weights and norms", _MASTER),
+    "bf16": Recipe("everything in bf16, the optimiser too", NAMED["bf16"], known=_LOST),
+    "no-unscale": Recipe("a planted fault: autocast-fp16 that clips without unscaling", NAMED["autocast-fp16"], False),
 }
 
 
@@ -63,7 +61,7 @@ def yardstick(model: str, steps: int, seed: int) -> list[Training]:
     return [Training(model, "fp32", steps, seed + offset) for offset in range(SEEDS)]
 
 
-def contenders(model: str, recipes: Sequence[str], steps: int, seed: int) -> list[Training]:
+def trainings_to_judge(model: str, recipes: Sequence[str], steps: int, seed: int) -> list[Training]:
     return [
         Training(model, name, steps, seed, *layout)
         for layout in _LAYOUTS

@@ -7,12 +7,13 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 
 from conformance.errors import UsageError
+from conformance.isolation.group import Group, Site
+from conformance.isolation.messages import Request
 from conformance.results.model import TrainingResult
 from conformance.results.privacy import anonymous
 from conformance.running.capacity import cores
+from conformance.running.jobs import group_plan
 from conformance.training.plan import TRAINING_RECIPES, Trained, Training
-from conformance.workers.group import Group, Site
-from conformance.workers.messages import Ask
 
 DEVIATIONS = 4  # of fp32's final loss, that a recipe may end above its mean
 
@@ -21,9 +22,9 @@ def train_all(trainings: Sequence[Training], site: Site) -> Iterator[tuple[Train
     """Each with its outcome, or with why it has none. Those with more ranks come later, and fewer at a time."""
 
     def one(training: Training) -> tuple[Training, Trained | str]:
-        with contextlib.closing(Group(site, (), "cpu", training.world_size)) as group:
-            outcome = group.request(Ask("train", (training,)), kernel_timeout=1)
-        return training, anonymous(outcome.mishap.message) if outcome.mishap else outcome.answer
+        with contextlib.closing(Group(site, group_plan(world_size=training.world_size))) as group:
+            outcome = group.request(Request("conformance.training.loop:train", (training,)), kernel_timeout=1)
+        return training, anonymous(outcome.mishap.failure.message) if outcome.mishap else outcome.answer
 
     for size in sorted({training.world_size for training in trainings}):
         pool = ThreadPoolExecutor(max(1, min(8, cores()) // size))

@@ -10,7 +10,7 @@ import torch
 from rich.progress import track
 from tabulate import tabulate
 
-from conformance.workers.launcher import Launcher
+from conformance.running.launch import new_launcher
 
 from ..support import Lab, failed_checks, messages
 from ..zoo.registry import specimens
@@ -44,7 +44,7 @@ def run_zoo(arguments):
 
         return [(each, seed, lab.cells(each.op, each.target, seed=seed, **where(each, seed))) for each, seed in batch]
 
-    with contextlib.closing(Launcher()) as launcher, ThreadPoolExecutor(min(os.cpu_count(), 8)) as threads:
+    with contextlib.closing(new_launcher()) as launcher, ThreadPoolExecutor(min(os.cpu_count(), 8)) as threads:
         launcher.address()
         lab = Lab(launcher)
         for batch in track(threads.map(run_batch, [batches[key] for key in sorted(batches)]), "Scoring", len(batches)):

@@ -4,17 +4,15 @@ import importlib
 
 import torch
 
+from conformance.checking.link import LocalLink
+from conformance.checking.observation import Caller
+from conformance.checking.variant import Variant
 from conformance.devices import device_named
-from conformance.judging.loading import load_kernel
-from conformance.judging.observation import Bench
-from conformance.judging.profiles import fit_profile
-from conformance.judging.variant import Variant
-from conformance.matrix.cell import Cell
-from conformance.matrix.schema import Supports
+from conformance.loading import load_kernel
 from conformance.oracle.floor import Exact, evaluate, output_shapes
-from conformance.oracle.precision import Precision
-from conformance.oracle.problem import Problem
-from conformance.workers.messages import LocalLink
+from conformance.spec.precision import Precision
+
+from ..support import problem_of
 
 ASSERT_CLOSE = "assert_close on randn inputs"
 TWICE_STOCK = "twice stock PyTorch's error"
@@ -23,8 +21,7 @@ TWICE_STOCK = "twice stock PyTorch's error"
 def rejections(specimen, dtype, autocast, seed):
     """For each method, whether it rejects the kernel. They run in one process, as such tests do."""
     op = importlib.import_module(f"conformance.cases.{specimen.op}").OP
-    precision = Precision.of(Cell(specimen.op, "", dtype, autocast, "cpu", 1), op.dtypes)
-    problem = Problem.draw(op, fit_profile(op, op.profiles[0], Supports())[0], precision, seed, rank=0)
+    problem = problem_of(op, Precision.named(dtype, autocast), seed)
     own = _results_and_truths(getattr(importlib.import_module(specimen.module), specimen.name), problem)
     if own is None:
         return {ASSERT_CLOSE: True, TWICE_STOCK: True}
@@ -37,7 +34,7 @@ def rejections(specimen, dtype, autocast, seed):
 
 
 def _results_and_truths(kernel, problem):
-    seen = Bench(kernel, device_named("cpu"), LocalLink()).observe(problem, output_shapes(problem), Variant())
+    seen = Caller(kernel, device_named("cpu"), LocalLink()).observe(problem, output_shapes(problem), Variant())
     if not seen.complete:
         return None
     if problem.op.recover:

@@ -1,1 +1,0 @@
-"""What comes with a failing cell: a workaround that was tried, and a script that shows the fault."""

@@ -1,0 +1,67 @@
+"""The checks that every op gets, by their public names, in the order in which they run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from conformance.checking.checks import (
+    autograd_modes,
+    basic,
+    engines,
+    grad_dtype,
+    loss_scale,
+    placement,
+    ranks,
+    strided,
+)
+from conformance.checking.trial import ProfileTrial, Records
+from conformance.spec.op import Op
+from conformance.spec.protocols import Trial
+
+
+@dataclass(frozen=True)
+class Check:
+    # Returns None where the check does not apply.
+    judge: Callable[[ProfileTrial], Records | None]
+    needs: Literal["nothing", "a complete run", "a rerun profile"] = "a rerun profile"
+
+    def applies(self, trial: ProfileTrial) -> bool:
+        if self.needs == "a rerun profile" and not trial.profile.rerun:
+            return False
+        return self.needs == "nothing" or trial.first.complete
+
+
+GENERAL = {
+    "runs": Check(basic.runs, "nothing"),
+    "dtype": Check(basic.dtype, "nothing"),
+    "forward": Check(basic.forward, "nothing"),
+    "backward": Check(basic.backward, "a complete run"),
+    "inputs_untouched": Check(basic.inputs_untouched, "a complete run"),
+    "grad_dtype": Check(grad_dtype.judge),
+    "strided": Check(strided.judge),
+    "second_backward": Check(autograd_modes.second_backward),
+    "loss_scale": Check(loss_scale.judge, "a complete run"),
+    "no_grad": Check(autograd_modes.no_grad, "a complete run"),
+    "frozen": Check(autograd_modes.frozen),
+    "checkpoint": Check(autograd_modes.checkpointed),
+    "ranks": Check(ranks.judge),
+}
+ON_ACCELERATORS = {"side_stream": Check(placement.side_stream), "other_device": Check(placement.other_device)}
+ENGINES = {
+    "fsdp2": Check(engines.fsdp2),
+    "fp16_compress": Check(functools.partial(engines.compressed, "fp16")),
+    "bf16_compress": Check(functools.partial(engines.compressed, "bf16")),
+    "grad_scaler": Check(engines.grad_scaler),
+}
+BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES
+
+
+def for_op(op: Op) -> dict[str, Check]:
+    own = {name: Check(functools.partial(_own_check, judge), "a complete run") for name, judge in op.checks.items()}
+    return BUILT_IN | own
+
+
+def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:
+    problems = judge(trial)
+    return None if problems is None else [trial.failure("other", remark=problem) for problem in problems]

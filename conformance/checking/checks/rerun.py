@@ -1,0 +1,38 @@
+"""Judging a further run without repeating what the first one already showed."""
+
+from collections.abc import Mapping
+
+from conformance.checking.checks.basic import wrong_dtypes
+from conformance.checking.observation import Observation
+from conformance.checking.trial import ProfileTrial, Records
+from conformance.checking.variant import Variant
+from conformance.oracle.compare import Error
+from conformance.oracle.floor import Key
+from conformance.oracle.problem import Problem
+
+
+def rerun(trial: ProfileTrial, variant: Variant, likely: str) -> Records:
+    problem = variant.pose(trial.problem)
+    return new_faults(trial, trial.run_variant(variant, problem), variant, likely, problem)
+
+
+def new_faults(
+    trial: ProfileTrial,
+    seen: Observation,
+    variant: Variant,
+    likely: str | None = None,
+    problem: Problem | None = None,
+    baseline: Mapping[Key, Error] | None = None,
+) -> Records:
+    """The tensors that are over their budget in `seen`, and clearly worse than in `baseline` or the first run."""
+    changed_dtype = any(output.dtype != trial.first.outputs[name].dtype for name, output in seen.outputs.items())
+    records = wrong_dtypes(trial, seen, variant) if changed_dtype else []
+    for key, error in trial.errors(seen, problem or trial.problem).items():
+        first = trial.first_errors[key]
+        asked_for = key[0] == "output" or variant.expects_gradient(key[1])
+        # Repeated values can cancel to a result, and so to a floor, of almost nothing.
+        only_cancels = error.bound.limit < first.bound.limit / 2 and error.rms < first.bound.limit
+        clearly_worse = error.budget_used > max(1, 2 * (baseline or {}).get(key, first).budget_used)
+        if asked_for and clearly_worse and not only_cancels:
+            records += [trial.wrong_values(key, error, variant, likely=likely), trial.measurement(key[1], error)]
+    return records

@@ -1,0 +1,107 @@
+"""Inputs and upstream gradients that are not contiguous."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from conformance.checking.checks.rerun import new_faults
+from conformance.checking.trial import ProfileTrial, Records, RunFailedError
+from conformance.checking.variant import Tensors, Variant
+from conformance.oracle.problem import Problem
+
+
+# Each gives the same values with other strides.
+def transposed(t: Tensor) -> Tensor:
+    return t.mT.contiguous().mT if t.dim() > 1 else t.clone()
+
+
+def permuted(t: Tensor) -> Tensor:
+    return t.transpose(0, 1).contiguous().transpose(0, 1) if t.dim() > 1 else t.clone()
+
+
+def padded(t: Tensor) -> Tensor:
+    return torch.cat([t.flip(-1), t], -1)[..., t.shape[-1] :] if t.dim() else t.clone()
+
+
+def sliced(t: Tensor) -> Tensor:
+    return torch.stack([t, torch.ones_like(t)], -1)[..., 0]
+
+
+def expanded(t: Tensor) -> Tensor:
+    # Full-sized storage, so that a kernel that ignores strides reads wrong values and not foreign memory.
+    return torch.cat([t[:1], torch.ones_like(t)])[:1].expand_as(t) if t.dim() else t.clone()
+
+
+@dataclass
+class Strided(Variant):
+    layout: Callable[[Tensor], Tensor]
+
+    def __repr__(self) -> str:
+        arguments = [self.layout.__name__, *map(repr, astuple(self)[1:])]
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+@dataclass(repr=False)
+class StridedInputs(Strided):
+    names: list[str]
+
+    def describe(self) -> str:
+        return f"with {self.layout.__name__} inputs"
+
+    def pose(self, problem: Problem) -> Problem:
+        """An expanded tensor repeats its values, which makes another problem of it."""
+        if self.layout is not expanded:
+            return problem
+        return problem.with_values({name: expanded(problem.tensors[name]).contiguous() for name in self.names})
+
+    def lay_out(self, name: str, tensor: Tensor) -> Tensor:
+        relaid = tensor.clone()
+        if name in self.names:
+            relaid.data = self.layout(relaid.data)  # behind autograd's back, so that each element keeps its gradient
+        return relaid
+
+
+@dataclass(repr=False)
+class StridedUpstream(Strided):
+    def describe(self) -> str:
+        return f"with the upstream gradient {self.layout.__name__}"
+
+    def pose(self, problem: Problem) -> Problem:
+        return replace(problem, repeated_upstream=True) if self.layout is expanded else problem
+
+    def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
+        torch.autograd.backward(roots, [self.layout(gradient) for gradient in upstream])
+
+
+def judge(trial: ProfileTrial) -> Records:
+    problem, fed = trial.problem, trial.problem.named("input", "constant")
+    deepest_input = max(problem.tensors[name].dim() for name in fed)
+    deepest_output = max(len(shape) for shape in trial.shapes.values())
+    variants: list[Variant] = []
+    for layout, fewest_dims in ((transposed, 2), (permuted, 3), (padded, 2), (sliced, 1)):
+        if deepest_input >= fewest_dims:
+            variants.append(StridedInputs(layout, fed))
+        if deepest_output >= fewest_dims:
+            variants.append(StridedUpstream(layout))
+    variants += [StridedInputs(expanded, [name]) for name in problem.named("input")[:1]]
+    if deepest_output:
+        variants.append(StridedUpstream(expanded))
+    return [record for variant in variants for record in _attempt(trial, variant)]
+
+
+def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
+    problem = variant.pose(trial.problem)
+    try:
+        seen = trial.run_variant(variant, problem)
+    except RunFailedError as error:
+        stopped = error.seen.stopped
+        refused = stopped is not None and stopped.in_forward and stopped.deliberate
+        return [] if refused else [*error.seen.breakdowns]
+    records = new_faults(trial, seen, variant, "strides ignored", problem)
+    if problem is trial.problem or not any(trial.gather(bool(records))):
+        return records
+    # Repeated values make rounding errors add up, so only what the strides themselves add counts.
+    contiguous = trial.errors(trial.run_variant(Variant(), problem), problem)
+    return new_faults(trial, seen, variant, "strides ignored", problem, contiguous)

@@ -1,0 +1,142 @@
+"""Every profile through every check: on one rank of many, or from start to end in the caller's process."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from conformance.checking import checks
+from conformance.checking.link import Link, LocalLink
+from conformance.checking.observation import Caller
+from conformance.checking.remedies import Trouble, find_workaround
+from conformance.checking.subject import is_module
+from conformance.checking.trial import ProfileTrial, Records, RunFailedError, dtype_names
+from conformance.checking.variant import Variant
+from conformance.checking.verdict import ProfileReport, Terms, decide
+from conformance.devices.base import Device
+from conformance.oracle.floor import Due, Key, compute_due
+from conformance.oracle.problem import Problem, side
+from conformance.results.failure import Failure, Skip
+from conformance.results.model import CheckResult, Measurement, ProfileResult, Verdict
+from conformance.spec.op import Op, Profile
+from conformance.spec.profiles import wanted_settings
+from conformance.torch_state import borrowed_state, pin
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a kernel is checked on."""
+
+    op: Op
+    terms: Terms = field(default_factory=Terms)
+    oracle: Callable[[Problem], dict[Key, Due]] = compute_due
+    stock: Any = None  # a kernel whose dtypes are recorded beside this one's
+
+    def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
+        fitted = self.terms.limits.fit(self.op, profile)
+        return Problem.draw(self.op, fitted, self.terms.precision, device, self.terms.seed, rank)
+
+    def problem_behind(self, failure: Failure, device: str) -> Problem:
+        named = (profile for profile in self.op.profiles if profile.name == failure.profile)
+        return self.problem(next(named, self.op.profiles[0]), device)
+
+
+def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True) -> Verdict:
+    """Judge a live kernel in this process, and leave torch's state and the generators as they were."""
+
+    def attempt(terms: Terms) -> Verdict:
+        return decide(list(check_profiles(kernel, replace(task, terms=terms), device, LocalLink())), terms)
+
+    with borrowed_state([device.activate()]):
+        verdict = attempt(task.terms)
+        if verdict.failing and advise:
+            trouble = trouble_of(kernel, task, device.kind, verdict)
+            verdict.workaround = find_workaround(trouble, verdict, task.terms, attempt)
+    return verdict
+
+
+def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Trouble:
+    problem, precision = task.problem_behind(verdict.failure_to_show()[1], device), task.terms.precision
+    return Trouble(
+        failed={name for name, _ in verdict.failures()},
+        device=device,
+        autocast=precision.autocast is not None,
+        half=precision.inputs.name != "fp32" or precision.mixed,
+        mixed=precision.mixed,
+        is_module=is_module(kernel, task.op),
+        is_loss=task.op.dtypes.loss,
+        has_parameters=bool(problem.named("parameter")),
+        has_buffers=bool(problem.named("buffer")),
+    )
+
+
+def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Iterator[ProfileReport]:
+    """One rank's part. With a remedy, it stops at the first failure."""
+    op, terms = task.op, task.terms
+    caller = Caller(kernel, device, link, terms.remedy)
+    pin()
+    idle_engines = set(checks.ENGINES) - set(terms.engines if link.world_size > 1 else ())
+    selected = {
+        n: check for n, check in checks.for_op(op).items() if n not in {*terms.limits.skip_checks, *idle_engines}
+    }
+    notes = [f"ranks on {device.seat.machines} machines"] if device.seat.machines > 1 else []
+    profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
+    for profile in profiles:
+        link.enter(None, profile=profile.name)
+        device.take_fallbacks()
+        trial = ProfileTrial(caller, task.problem(profile, device.kind, device.rank), task.oracle)
+        results = {}
+        for name, check in selected.items():
+            trial.check = name
+            if check.applies(trial) and (records := _run_check(check, trial)) is not None:
+                results[name] = _check_result(records)
+            if terms.remedy and name == "backward" and _any_rank_failed(results, link):
+                break
+        fallbacks, stopped = device.take_fallbacks(), trial.first.stopped
+        if profile is profiles[0] and device.rank == 0 and task.stock and not terms.remedy:
+            _record_stock_dtypes(task.stock, trial)
+        yield ProfileReport(
+            profile=profile.name,
+            rank=device.rank,
+            result=ProfileResult(sizes={name: trial.profile.settings[name] for name in op.sizes}, dtypes=trial.dtypes),
+            checks=results,
+            skips=[*_given_up(wanted_settings(op, profile), trial.profile), *trial.skips],
+            notes=notes + device.notes(),
+            fallbacks=fallbacks,
+            raised=stopped is not None or trial.raised_later,
+            refusal=stopped.failure.raised if stopped and stopped.in_forward and stopped.may_refuse_dtypes else None,
+            uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
+        )
+        if terms.remedy and _any_rank_failed(results, link):
+            return
+
+
+def _given_up(wanted: Mapping[str, Any], fitted: Profile) -> Iterator[Skip]:
+    for name, used in fitted.settings.items():
+        if used is not wanted[name] and used != wanted[name]:
+            yield Skip(kind="setting", name=name, wanted=str(wanted[name]), used=str(used))
+
+
+def _any_rank_failed(results: Mapping[str, CheckResult], link: Link) -> bool:
+    return any(link.gather(any(result.failures for result in results.values())))
+
+
+def _run_check(check: checks.Check, trial: ProfileTrial) -> Records | None:
+    try:
+        return check.judge(trial)
+    except RunFailedError as error:
+        # With no breakdown, it was another rank that failed, and that rank reports it.
+        return [*error.seen.breakdowns] or None
+
+
+def _check_result(records: Records) -> CheckResult:
+    failures = [record for record in records if isinstance(record, Failure)]
+    measurements = [record for record in records if isinstance(record, Measurement)]
+    return CheckResult(status="fail" if failures else "pass", failures=failures, measurements=measurements)
+
+
+def _record_stock_dtypes(stock: Any, trial: ProfileTrial) -> None:
+    # Only for comparison, so a stock kernel that raises leaves it blank.
+    with contextlib.suppress(Exception):
+        seen = Caller(stock, trial.caller.device, LocalLink()).observe(trial.problem, trial.shapes, Variant())
+        trial.dtypes.stock_outputs = dtype_names(seen.outputs)

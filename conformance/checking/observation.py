@@ -1,0 +1,162 @@
+"""Running a kernel once, and writing down all that it did."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from conformance.checking.link import Link
+from conformance.checking.raised import Breakdown
+from conformance.checking.subject import NotADropInError, Subject
+from conformance.checking.variant import Tensors, Variant
+from conformance.devices.base import Device
+from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.results.failure import Failure
+from conformance.spec.op import Op
+from conformance.torch_state import pin
+
+_FEW = 4096  # elements
+
+
+class DeviceLostError(Exception):
+    """The kernel has left its device unusable to this process."""
+
+    def __init__(self, lasting: str, cause: Failure) -> None:
+        super().__init__(lasting)
+        detail = f"{cause.message}\n{cause.detail}"
+        self.failure = Failure(kind="crash", remark=f"left its device unusable ({lasting})", detail=detail)
+
+
+@dataclass
+class Observation:
+    inputs: Tensors
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    misshapen: list[Failure] = field(default_factory=list)
+    overwritten: dict[str, str] = field(default_factory=dict)  # what the kernel wrote to, and in which phase
+    stopped: Breakdown | None = None
+    complete: bool = False  # every rank got through forward and backward
+
+    @property
+    def breakdowns(self) -> list[Failure]:
+        """Why it stopped early on this rank."""
+        return [self.stopped.failure] if self.stopped else list(self.misshapen)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Calls one kernel, on one rank's device."""
+
+    kernel: Any
+    device: Device
+    link: Link
+    remedy: str | None = None  # the code of a workaround to call it through
+
+    def observe(self, problem: Problem, shapes: Mapping[str, torch.Size], variant: Variant) -> Observation:
+        seen, where = Observation(problem.tensors), self.device.activate()
+        place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
+        charged = functools.partial(self._charged, seen, problem.op, place, variant.describe())
+        with charged("forward"):
+            subject = Subject(self.kernel, problem, where, self.remedy)
+            fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
+            for name in problem.named("input"):
+                self.device.distribute(fed[name])
+            every = fed | subject.held
+            leaves = {n: every[n].requires_grad_(variant.requires_grad(n)) for n in problem.named(*DIFFERENTIABLE)}
+            inputs = {name: variant.lay_out(name, tensor) for name, tensor in fed.items()}
+            forward = variant.prepare(subject, inputs, leaves)
+            with problem.allowance.precision.autocasting(self.device.kind):
+                outputs = forward(inputs)
+            self.device.synchronize()
+            seen.outputs = _copy_outputs(outputs, shapes)
+            seen.misshapen = list(_misshapen(outputs, shapes, where, place))
+            handed = {name: (every | inputs)[name] for name in problem.operands if name not in problem.named("buffer")}
+            _note_overwritten(seen, "forward", handed, problem.tensors)
+        if not self._all_ranks_go_on(seen):
+            return seen
+        roots = {name: outputs[name] for name in shapes if outputs[name].requires_grad and name not in every}
+        due = {f"{name}.grad": problem.upstream(name, root.shape).to(root.dtype) for name, root in roots.items()}
+        upstream = {name: gradient.to(where, copy=True) for name, gradient in due.items()}
+        with charged("backward"):
+            if roots:
+                variant.backward(list(roots.values()), list(upstream.values()), leaves)
+            self.device.synchronize()
+            seen.gradients = {name: snapshot(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+            _note_overwritten(seen, "backward", handed | upstream, problem.tensors | due)
+        seen.complete = self._all_ranks_go_on(seen)
+        return seen
+
+    @contextlib.contextmanager
+    def _charged(self, seen: Observation, op: Op, place: Mapping[str, Any], how: str, phase: str) -> Iterator[None]:
+        """Whatever happens inside is the kernel's doing: an exception, a crash or a hang."""
+        self.link.enter(f"{phase} {how}".strip(), **place)
+        try:
+            yield
+        except NotADropInError as error:
+            seen.stopped = Breakdown(Failure(kind="not_a_drop_in", remark=str(error), **place))
+        except Exception as error:
+            if _is_the_ops_own_typo(error, op):
+                raise
+            seen.stopped = Breakdown.of(error, phase=phase, how=how, **place)
+            if lasting := self.device.lasting_error():
+                raise DeviceLostError(lasting, seen.stopped.failure) from None
+        pin()
+        self.link.enter(None, profile=place["profile"])
+
+    def _all_ranks_go_on(self, seen: Observation) -> bool:
+        """Ranks stop together, or the rest would wait in a collective for ever."""
+        trouble = next(iter(seen.breakdowns), None)
+        return all(self.link.gather(trouble is None, trouble))
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def equal(one: Tensor, other: Tensor) -> bool:
+    """As torch.equal, which looks at one element at a time. Tensors that hold NaN may count as either."""
+    if one.numel() > _FEW and (one.shape, one.dtype) == (other.shape, other.dtype):
+        ones, others = (each.flatten().contiguous().view(torch.uint8).numpy() for each in (one, other))
+        if numpy.array_equal(ones, others):
+            return True
+    return torch.equal(one, other)
+
+
+def _is_the_ops_own_typo(error: Exception, op: Op) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    callers = [getattr(each, "__code__", None) for each in (op.call_function, op.build_module, op.call_module)]
+    return isinstance(error, NameError) and frame.f_code in callers
+
+
+def _note_overwritten(seen: Observation, phase: str, now: Tensors, before: Tensors) -> None:
+    for name, tensor in now.items():
+        held = tensor.detach().cpu()
+        # A device may itself round what is put on it.
+        if not equal(held, before[name]) and not equal(held, before[name].to(tensor.device).cpu()):
+            seen.overwritten.setdefault(name, phase)
+
+
+def _copy_outputs(outputs: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    for name in shapes:
+        if not isinstance(outputs.get(name), Tensor):
+            raise NotADropInError(f"it returned {type(outputs.get(name)).__name__} for {name}, not a tensor")
+    return {name: snapshot(outputs[name]) for name in shapes}
+
+
+def _misshapen(
+    outputs: Tensors, shapes: Mapping[str, torch.Size], device: torch.device, place: Mapping[str, Any]
+) -> Iterator[Failure]:
+    for name, shape in shapes.items():
+        output, failure = outputs[name], functools.partial(Failure, tensor=name, **place)
+        if output.shape != shape:
+            yield failure(kind="wrong_shape", got=str(list(output.shape)), due=str(list(shape)))
+        elif output.device != device:
+            yield failure(kind="wrong_device", got=str(output.device), due=str(device))
+        elif not output.is_floating_point():
+            yield failure(kind="not_floating", got=str(output.dtype), due="floating-point values")

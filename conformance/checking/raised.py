@@ -1,0 +1,53 @@
+"""What an exception from a kernel means: a bug, or a refusal."""
+
+import dis
+import re
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conformance.loading import users_frames
+from conformance.results.failure import Failure, Raised
+
+# No kernel raises these on purpose to turn an input down.
+_ACCIDENTS = (NameError, AttributeError, ImportError, IndexError, ArithmeticError, MemoryError, torch.OutOfMemoryError)
+_DTYPE_WORDS = re.compile(r"\b(d|data ?|scalar ?)?types?\b|half|float|[bf][fp]16|fp32|precision", re.IGNORECASE)
+_LONGEST_MESSAGE = 500
+_MOST_FRAMES = 8
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Why a run stopped early."""
+
+    failure: Failure
+    deliberate: bool = False
+    may_refuse_dtypes: bool = False  # the kernel's own raise or assert, or an error that speaks of dtypes
+
+    @classmethod
+    def of(cls, error: Exception, **fields: Any) -> "Breakdown":
+        # With no frame of the kernel's, it was the call itself that failed, so that is what to show.
+        frames = users_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]
+        detail = "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in frames[-_MOST_FRAMES:])
+        deliberate = not isinstance(error, _ACCIDENTS)
+        about_dtypes = deliberate and (_from_a_raise_statement(error) or bool(_DTYPE_WORDS.search(str(error))))
+        return cls(Failure(kind="raised", raised=raised(error), detail=detail, **fields), deliberate, about_dtypes)
+
+    @property
+    def in_forward(self) -> bool:
+        return self.failure.phase == "forward"
+
+
+def raised(error: Exception) -> Raised:
+    """Short, and fit to be written as UTF-8."""
+    text = str(error).strip()[:_LONGEST_MESSAGE]
+    return Raised(type=type(error).__name__, text=text.encode(errors="backslashreplace").decode())
+
+
+def _from_a_raise_statement(error: Exception) -> bool:
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

@@ -1,0 +1,132 @@
+"""The usual remedies, cheapest first. Each is the code of `safely(kernel, *args, **kwargs)`."""
+
+import functools
+import textwrap
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from conformance.checking.verdict import Terms
+from conformance.results.model import Verdict, Workaround
+
+_CAST = """\
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def first_input(*values):
+    return next(t for t in tree_leaves(values) if torch.is_tensor(t) and t.is_floating_point())
+
+
+def cast(values, dtype):
+    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
+"""
+_CALL = "return kernel(*args, **kwargs)"
+_CONTIGUOUS = """\
+args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.contiguous, (args, kwargs))
+result = kernel(*args, **kwargs)
+for output in tree_leaves(result):
+    if torch.is_tensor(output) and output.requires_grad:
+        output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+return result"""
+_INPUT_DTYPE = "first_input(args, kwargs).dtype"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trouble:
+    """What failed, and in which setting."""
+
+    failed: Collection[str] = ()  # checks
+    device: str | None  # None for that of the inputs, whichever it is
+    autocast: bool = False
+    half: bool = False
+    mixed: bool = False
+    is_module: bool
+    is_loss: bool
+    has_parameters: bool = False
+    has_buffers: bool
+
+
+def find_workaround(
+    trouble: Trouble, failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]
+) -> Workaround | None:
+    """The first remedy under which everything passes."""
+    first_profile = failed.failure_to_show()[1].profile
+    for remedy in remedies(trouble):
+        status = attempt(replace(terms, remedy=remedy.code, first_profile=first_profile)).status
+        if status == "pass":
+            return remedy
+        if status == "timeout":
+            break
+    return None
+
+
+@functools.cache
+def compile_remedy(code: str) -> Any:
+    """A workaround is run from the very text that is shown to the user."""
+    namespace: dict[str, Any] = {}
+    exec(compile(code, "<workaround>", "exec"), namespace)
+    return namespace["safely"]
+
+
+def remedies(trouble: Trouble) -> Iterator[Workaround]:
+    """Those that could bear on it."""
+    failed, device = trouble.failed, repr(trouble.device)
+    if "strided" in failed:
+        imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
+        yield _remedy("contiguous", "with contiguous inputs and upstream gradients", _CONTIGUOUS, imports)
+    if "dtype" in failed:
+        body = f"return cast(kernel(*args, **kwargs), {_INPUT_DTYPE})"
+        yield _remedy("cast_result", "with its result cast to the input's dtype", body)
+    if trouble.autocast and trouble.has_parameters and "backward" in failed:
+        block = f"torch.autocast({device}, torch.get_autocast_dtype({device}), cache_enabled=False)"
+        yield _remedy("cache_off", "with autocast's weight cache off", f"with {block}:\n    {_CALL}", "")
+    if trouble.mixed:
+        body = f"{_call_in(_INPUT_DTYPE, trouble)}\nreturn result"
+        yield _remedy("cast_parameters", "with its parameters cast to the input's dtype", body)
+    if backend := {"cpu": ("mkldnn", "oneDNN"), "cuda": ("cudnn", "cuDNN")}.get(trouble.device or ""):
+        body = f"with torch.backends.{backend[0]}.flags(enabled=False, allow_tf32=None):\n    {_CALL}"
+        yield _remedy("backend_off", f"with {backend[1]} off", body, "")
+    if trouble.autocast and "runs" in failed:
+        body = f"{_call_in(f'torch.get_autocast_dtype({device})', trouble)}\n{_cast_back(trouble)}"
+        yield _remedy("cast_in_and_out", "when cast to the autocast dtype and back", body)
+    if trouble.autocast or trouble.half:
+        yield in_fp32(trouble)
+    body = f"with sdpa_kernel(SDPBackend.MATH):\n    {_CALL}"
+    imports = "from torch.nn.attention import SDPBackend, sdpa_kernel\n"
+    yield _remedy("math_backend", "with attention's math back end", body, imports)
+
+
+def in_fp32(trouble: Trouble) -> Workaround:
+    call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
+    device = repr(trouble.device) if trouble.device else "first_input(args, kwargs).device.type"
+    body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(trouble)}"
+    return _remedy("fp32", "when run in fp32 with autocast disabled", body)
+
+
+def _cast_back(trouble: Trouble) -> str:
+    return "return result" if trouble.is_loss else f"return cast(result, {_INPUT_DTYPE})"
+
+
+def in_half(dtype: str, trouble: Trouble) -> Workaround:
+    """For a kernel that takes one half dtype and nothing else."""
+    body = f"{_call_in(dtype, trouble)}\nreturn cast(result, {_INPUT_DTYPE})"
+    return _remedy("half", f"when cast to {dtype} and back", body)
+
+
+def _call_in(dtype: str, trouble: Trouble) -> str:
+    lines = [f"dtype = {dtype}"]
+    if not trouble.is_module:
+        return "\n".join([*lines, "result = kernel(*cast(args, dtype), **cast(kwargs, dtype))"])
+    lines += [
+        # Not state_dict(), which makes FSDP2 shard the parameters again.
+        "state = cast(dict([*kernel.named_parameters(), *kernel.named_buffers()]), dtype)",
+        "result = torch.func.functional_call(kernel, state, cast(args, dtype), cast(kwargs, dtype))",
+    ]
+    if trouble.has_buffers:
+        lines += ["for name, buffer in kernel.named_buffers():", "    buffer.data.copy_(state[name])"]
+    return "\n".join(lines)
+
+
+def _remedy(name: str, description: str, body: str, preamble: str = _CAST) -> Workaround:
+    code = f"import torch\n{preamble}\n\ndef safely(kernel, *args, **kwargs):\n{textwrap.indent(body, '    ')}\n"
+    return Workaround(name=name, description=description, code=code)

@@ -1,0 +1,85 @@
+"""A function or a module class, presented alike: as one module that holds the problem's parameters."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conformance.checking.remedies import compile_remedy
+from conformance.errors import suggestion
+from conformance.oracle.problem import Problem
+from conformance.spec.op import Op
+
+
+class NotADropInError(Exception):
+    """The kernel does not have the op's interface. Never a legitimate refusal."""
+
+
+class Subject(nn.Module):
+    def __init__(self, kernel: Any, problem: Problem, device: torch.device, remedy: str | None = None) -> None:
+        super().__init__()
+        self.remedy = remedy
+        self.problem = problem
+        self.held: dict[str, Tensor] = {}  # parameters and buffers, by operand name
+        self.module: nn.Module | None = None
+        self.call = functools.partial(self._call, kernel)
+        if problem.op.build_module and is_module(kernel, problem.op):
+            self._build(problem.op.build_module(kernel, problem.profile), device)
+            return
+        for name in problem.named("parameter", "buffer"):
+            value = problem.tensors[name].to(device, copy=True)
+            self.held[name] = nn.Parameter(value) if name in problem.named("parameter") else value
+        self.owned = nn.ParameterList(self.held[name] for name in problem.named("parameter"))
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        returned = self.call(inputs)
+        outputs = returned if isinstance(returned, Mapping) else {"output": returned}
+        return {**outputs, **self._buffers_now()}
+
+    def _call(self, kernel: Any, inputs: Mapping[str, Tensor]) -> Any:
+        op, profile = self.problem.op, self.problem.profile
+        if self.module is None:
+            assert op.call_function is not None
+            parameters = dict(zip(self.problem.named("parameter"), self.owned, strict=True))  # FSDP swaps them
+            return op.call_function(self.reach(kernel), profile, **inputs, **self.held | parameters)
+        module = self.reach(self.module)
+        return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
+
+    def reach(self, kernel: Any) -> Any:
+        """What the op calls in the kernel's place."""
+        return functools.partial(compile_remedy(self.remedy), kernel) if self.remedy else kernel
+
+    def _build(self, module: object, device: torch.device) -> None:
+        if not isinstance(module, nn.Module):
+            raise NotADropInError(f"this op takes a module class, and the target returned {type(module).__name__}")
+        # Tensors that the op does not know would leave DDP waiting for their gradients.
+        self.module = module.to(device, self.problem.allowance.precision.weights.dtype).requires_grad_(False)
+        parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
+        for name in self.problem.named("parameter", "buffer"):
+            operand = self.problem.operands[name]
+            tensor = _find(name, operand.role, parameters if operand.role == "parameter" else buffers)
+            if tensor.shape != operand.value.shape:
+                raise NotADropInError(f"its {name} has shape {list(tensor.shape)}, due {list(operand.value.shape)}")
+            self.held[name] = tensor.copy_(operand.value).requires_grad_(operand.role == "parameter")
+
+    def _buffers_now(self) -> dict[str, Tensor]:
+        """Looked up afresh, since a module may rebind a buffer rather than update it."""
+        buffers = self.held if self.module is None else dict(self.module.named_buffers())
+        return {name: _find(name, "buffer", buffers).clone() for name in self.problem.named("buffer")}
+
+
+def is_module(kernel: object, op: Op) -> bool:
+    while isinstance(kernel, functools.partial):
+        kernel = kernel.func
+    return op.build_module is not None and (op.call_function is None or isinstance(kernel, type))
+
+
+def _find(name: str, role: str, tensors: Mapping[str, Tensor]) -> Tensor:
+    """By PyTorch's name, which a wrapper may have prefixed with that of its inner module."""
+    matches = [name] if name in tensors else [each for each in tensors if each.endswith(f".{name}")]
+    if len(matches) != 1:
+        found = ", ".join(tensors) or "none"
+        raise NotADropInError(f"the module needs one {role} named {name!r} and has: {found}{suggestion(name, tensors)}")
+    return tensors[matches[0]]

@@ -1,0 +1,177 @@
+"""One profile of one cell on one rank: what the checks work with."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from conformance.checking.observation import Caller, Observation, equal
+from conformance.checking.variant import Replaced, Variant
+from conformance.oracle.compare import Error, compare
+from conformance.oracle.floor import Due, Exact, Key, evaluate
+from conformance.oracle.problem import Problem
+from conformance.results.failure import Failure, FailureKind, Skip
+from conformance.results.model import Measurement, NotFinite, ObservedDtypes
+from conformance.spec.formats import FP16, dtype_name
+from conformance.spec.op import Profile
+
+Value = TypeVar("Value")
+Records = list[Failure | Measurement]  # what a check returns
+_NEARLY_SUBNORMAL = 2.0**-10  # in fp16
+
+
+class RunFailedError(Exception):
+    """A further run that a check asked for did not finish, on this rank or another."""
+
+    def __init__(self, seen: Observation) -> None:
+        self.seen = seen
+
+
+class ProfileTrial:
+    def __init__(self, caller: Caller, problem: Problem, oracle: Callable[[Problem], dict[Key, Due]]) -> None:
+        self.caller, self.problem, self._oracle = caller, problem, oracle
+        self.skips: list[Skip] = []
+        self.raised_later = False
+        self.check = ""  # the one under way
+        self._due = None if problem.op.recover else oracle(problem)
+        if self._due is None:
+            outline = evaluate(problem, torch.float32, Exact())
+        else:
+            outline = {key: due.truth for key, due in self._due.items()}
+        self.shapes = {name: value.shape for (kind, name), value in outline.items() if kind == "output"}
+        caller.device.seed(problem.seed + 1)
+        self.true_gradients = [value for (kind, _), value in outline.items() if kind == "gradient"]
+        self.first = caller.observe(problem, self.shapes, Variant())
+        self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
+
+    @property
+    def profile(self) -> Profile:
+        return self.problem.profile
+
+    @property
+    def rank(self) -> int:
+        return self.caller.device.rank
+
+    def run(self, **replaced: Tensor) -> Observation:
+        return self.run_variant(Replaced(list(replaced)), self.problem.with_values(replaced))
+
+    def refuses(self, **replaced: Tensor) -> bool:
+        seen = self.caller.observe(self.problem.with_values(replaced), self.shapes, Replaced(list(replaced)))
+        return seen.stopped is not None and seen.stopped.in_forward
+
+    def gather(self, value: Value) -> list[Value]:
+        return self.caller.link.gather(value)
+
+    def run_variant(self, variant: Variant, problem: Problem | None = None) -> Observation:
+        seen = self.caller.observe(problem or variant.pose(self.problem), self.shapes, variant)
+        if not seen.complete:
+            self.raised_later = True
+            raise RunFailedError(seen)
+        return seen
+
+    @cached_property
+    def first_errors(self) -> dict[Key, Error]:
+        return self.errors(self.first, self.problem)
+
+    def errors(self, seen: Observation, problem: Problem) -> dict[Key, Error]:
+        """The error of each tensor that `seen` got as far as computing, unless it repeats the first run's."""
+        if seen.misshapen or not seen.outputs:
+            return {}
+        repeated = set() if seen is self.first else self._repeated(seen, problem)
+        if repeated and repeated >= self.first_errors.keys():
+            return {}
+        if recover := problem.op.recover:
+            due = self._oracle(problem.with_values(recover(problem.profile, seen)))
+        else:
+            due = self._due_for(problem)
+        errors = {}
+        for (kind, name), expected in due.items():
+            if (kind, name) in repeated:
+                continue
+            if kind == "output":
+                got = seen.outputs[name]
+                errors[kind, name] = compare(got, expected, problem.allowance.largest_output(got.dtype))
+            elif seen.complete:
+                operand = problem.tensors[name]
+                got = seen.gradients.get(name, torch.zeros_like(operand))  # None is autograd's way to say zero
+                errors[kind, name] = compare(got, expected, problem.allowance.largest_gradient(operand.dtype))
+        return errors
+
+    def _repeated(self, seen: Observation, problem: Problem) -> set[Key]:
+        """The tensors that have the first run's values and floor, and so its error. Most runs have no others."""
+        if problem.operands is not self.problem.operands or problem.repeated_upstream:
+            return set()
+        first, scale = self.first, problem.loss_scale
+        found = {("output", name) for name, got in seen.outputs.items() if _same(got, first.outputs[name])}
+        if problem.op.recover and len(found) < len(seen.outputs):
+            return set()
+        if scale == 1 or not self._underflows:
+            both = [
+                (name, got, first.gradients[name]) for name, got in seen.gradients.items() if name in first.gradients
+            ]
+            found |= {("gradient", name) for name, got, before in both if _same(got, before, scale)}
+        return found
+
+    def _due_for(self, problem: Problem) -> dict[Key, Due]:
+        if self._due and problem is self.problem:
+            return self._due
+        # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
+        if self._due and problem.loss_scale != 1 and not self._underflows:
+            return {
+                key: due.times(problem.loss_scale) if key[0] == "gradient" else due for key, due in self._due.items()
+            }
+        return self._oracle(problem)
+
+    @cached_property
+    def _underflows(self) -> bool:
+        in_fp16 = FP16 in self.problem.allowance.working
+        return in_fp16 and any(0 < each.abs().mean() < _NEARLY_SUBNORMAL for each in self.true_gradients)
+
+    def skip(self, reason: str) -> None:
+        """The check under way cannot run here."""
+        self.skips.append(Skip(kind="check", name=self.check, reason=reason))
+
+    def failure(self, kind: FailureKind, variant: Variant | None = None, **fields: Any) -> Failure:
+        code, how = (variant.code, variant.describe()) if variant else (None, "")
+        return Failure(kind=kind, profile=self.profile.name, rank=self.rank, variant=code, how=how, **fields)
+
+    def wrong_values(self, key: Key, error: Error, variant: Variant, **fields: Any) -> Failure:
+        assert error.worst is not None
+        return self.failure(
+            "not_finite" if error.not_finite else "wrong_values",
+            variant,
+            phase="forward" if key[0] == "output" else "backward",
+            tensor=key[1],
+            got=f"{error.worst.got:.7g}",
+            due=f"{error.worst.due:.7g}",
+            at=error.worst.index,
+            remark=error.not_finite and f"{error.not_finite[0]:,} of {error.size:,} elements",
+            times_floor=error.part if error.bound.elements else error.whole,
+            bound=error.bound,
+            **fields,
+        )
+
+    def measurement(self, tensor: str, error: Error) -> Measurement:
+        figures = {name: getattr(error, name) for name in ("whole", "part", "relative", "max_abs")}
+        rounded = {name: float(f"{value:.3g}") if value < 1e300 else None for name, value in figures.items()}
+        count, rest = error.not_finite or (0, 0.0)
+        return Measurement(
+            profile=self.profile.name,
+            tensor=tensor,
+            rank=self.rank,
+            elements=error.size,
+            not_finite=NotFinite(elements=count, rest=float(f"{rest:.3g}")) if count else None,
+            **rounded,
+        )
+
+
+def _same(got: Tensor, before: Tensor, scale: float = 1) -> bool:
+    if got.dtype != before.dtype:
+        return False
+    return equal(got, before) if scale == 1 else equal(got.float() / scale, before.float())
+
+
+def dtype_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: dtype_name(tensor.dtype) for name, tensor in tensors.items() if tensor.is_floating_point()}

@@ -1,0 +1,135 @@
+"""From the ranks' reports to a verdict. Imports no torch, so that a supervisor of ranks can use it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from conformance.results.failure import Failure, Raised, Skip
+from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Verdict
+from conformance.spec.formats import FP32
+from conformance.spec.precision import Precision
+from conformance.spec.profiles import Limits
+
+_CLEARLY = 5  # times worse
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a kernel is to be checked, whatever its op."""
+
+    precision: Precision = field(default_factory=Precision)
+    limits: Limits = field(default_factory=Limits)
+    seed: int = 0
+    engines: tuple[str, ...] = ()
+    may_refuse_half: bool = False
+    remedy: str | None = None  # the code of a workaround to call it through
+    first_profile: str | None = None  # the one to start with
+
+
+@dataclass(frozen=True)
+class ProfileReport:
+    profile: str
+    rank: int
+    result: ProfileResult
+    checks: dict[str, CheckResult]
+    skips: list[Skip]
+    notes: list[str]
+    fallbacks: list[str]
+    raised: bool  # in any run
+    refusal: Raised | None  # the first run's forward pass raised, seemingly over its dtypes
+    uses_b: bool
+
+
+def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status, Failure] | None = None) -> Verdict:
+    """`ending` is what stopped the ranks before their last report, if anything did."""
+    reports, limits = sorted(reports, key=lambda report: report.rank), terms.limits
+    refusals = _legitimate_refusals(reports, terms)
+    accepted = [report for report in reports if report.profile not in refusals]
+    skips = [
+        *(Skip(kind="profile", name=name) for name in limits.skip_profiles),
+        *(Skip(kind="check", name=name) for name in limits.skip_checks),
+        *(skip for report in reports for skip in report.skips),
+        *refusals.values(),
+    ]
+    fallbacks = list(dict.fromkeys(operator for report in reports for operator in report.fallbacks))
+    notes = dict.fromkeys(note for report in reports for note in report.notes)
+    result = Verdict(
+        status="pass",
+        checks=_merge_checks(accepted),
+        profiles={report.profile: report.result for report in reports if report.rank == 0},
+        skips=list({repr(skip): skip for skip in skips}.values()),
+        notes=[*notes, *(f"{operator} falls back to the CPU" for operator in fallbacks)],
+        fallbacks=fallbacks,
+    )
+    if ending:
+        # A check that did not see every profile has not passed.
+        result.checks = {name: check for name, check in result.checks.items() if check.failures}
+        result.end(*ending)
+    elif any(result.failures()):
+        result.status = "fail"
+        _drop_unfounded_hints(result)
+        if "ranks" not in limits.skip_checks:
+            _blame_ranks(result)
+    elif refusals and not any(report.uses_b or not terms.precision.mixed for report in accepted):
+        refusal = next(iter(refusals.values())).refusal
+        return Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
+    _keep_worst_rank(result)
+    return result
+
+
+def _legitimate_refusals(reports: Sequence[ProfileReport], terms: Terms) -> dict[str, Skip]:
+    """The profiles that every rank turned down and was entitled to. A refusal is no cure, so a remedy has none."""
+    precision = terms.precision
+    if precision.autocast or terms.remedy:
+        return {}
+    any_half = terms.may_refuse_half and (precision.inputs != FP32 or precision.mixed)
+    accepted_somewhere = {report.profile for report in reports if not report.refusal}
+    return {
+        report.profile: Skip(kind="profile", name=report.profile, refusal=report.refusal)
+        for report in reports
+        if report.profile not in accepted_somewhere and (any_half or (precision.mixed and report.uses_b))
+    }
+
+
+def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:
+    merged: dict[str, CheckResult] = {}
+    for report in reports:
+        for name, check in report.checks.items():
+            total = merged.setdefault(name, CheckResult(status="pass"))
+            total.failures += check.failures
+            total.measurements += check.measurements
+            total.status = "fail" if total.failures else "pass"
+    return merged
+
+
+def _drop_unfounded_hints(result: Verdict) -> None:
+    """A profile's aim explains nothing if the plainest profile is about as wrong, or another far worse."""
+    plainest = next(iter(result.profiles))
+    wrong = [(f, result.budget_used(name, f)) for name, f in result.failures() if name in ("forward", "backward")]
+    baseline = max((used for failure, used in wrong if failure.profile == plainest), default=0)
+    worst = max((used for _, used in wrong), default=0)
+    for failure, used in wrong:
+        overshadowed = used < _CLEARLY < worst / used
+        if overshadowed or baseline > _CLEARLY or used <= _CLEARLY * baseline:
+            failure.likely = None
+
+
+def _blame_ranks(result: Verdict) -> None:
+    """Fail `ranks` too for a fault that rank 0 does not have, unless the other rank's data could explain it."""
+    plainest = next(iter(result.profiles))
+    for name, failure in list(result.failures()):
+        on_rank_0_too = any(each.rank == 0 for each in result.checks[name].failures)
+        if name not in ("runs", "dtype", "forward", "backward") or on_rank_0_too:
+            continue
+        if failure.profile == plainest and result.budget_used(name, failure) > 2:
+            likely = "the kernel uses rank 0's device, state or data"
+            result.add_failure("ranks", Failure(kind="off_rank_0", remark=name, rank=failure.rank, likely=likely))
+            return
+
+
+def _keep_worst_rank(result: Verdict) -> None:
+    for check in result.checks.values():
+        worst: dict[tuple[str, str], Measurement] = {}
+        for each in check.measurements:
+            key = (each.profile, each.tensor)
+            worst[key] = max(worst.get(key, each), each, key=lambda measured: measured.budget_used)
+        check.measurements = list(worst.values())

@@ -1,1 +1,0 @@
-"""What happens inside a worker: inputs, kernel, reference, checks."""

@@ -1,0 +1,105 @@
+"""Importing users' kernels and ops."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from conformance import cases
+from conformance.errors import UsageError, suggestion
+from conformance.spec.cell import Source
+from conformance.spec.op import Op
+
+_PLUMBING = (
+    *(f"{folder}{os.sep}" for folder in (Path(__file__).parent, cases.FOLDER)),
+    importlib.__file__,
+    torch.nn.modules.module.__file__,
+    "<frozen",
+)
+
+
+def load_op(source: Source) -> Op:
+    op = getattr(import_source(source), "OP", None)
+    if not isinstance(op, Op):
+        raise UsageError(f"{source.place}: {source.module} must define OP = conformance.Op(...)")
+    return op
+
+
+def load_kernel(source: Source | None, op: Op) -> Any:
+    """The function or class at `source`; without one, the op's stock kernel."""
+    source = source or Source(str(op.stock), ".", "stock kernel")
+    found = load_target(source)
+    if not callable(found):
+        problem = f"is not callable: it is of type {type(found).__name__}"
+    elif isinstance(found, type) and issubclass(found, torch.autograd.Function):
+        problem = "is an autograd.Function; name a function that calls its .apply"
+    elif isinstance(found, torch.nn.Module) and op.call_function is None:
+        problem = "is a module instance; name its class"
+    else:
+        return found
+    raise UsageError(f"{source.place}: {source.target} {problem}")
+
+
+def load_target(source: Source) -> Any:
+    found: Any = import_source(source)
+    for name in source.target.rpartition(":")[2].split("."):
+        if not hasattr(found, name):
+            hint = suggestion(name, [each for each in dir(found) if not each.startswith("__")])
+            raise UsageError(f"{source.place}: {source.module} has no {name!r}{hint}")
+        found = getattr(found, name)
+    return found
+
+
+def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
+
+
+def import_source(source: Source) -> ModuleType:
+    try:
+        if source.module.endswith(".py"):
+            return _import_file(Path(source.folder, source.module).resolve())
+        if not source.module.startswith("conformance."):
+            _search_first(Path.cwd())
+            _search_first(Path(source.folder))
+        return importlib.import_module(source.module)
+    except (Exception, SystemExit) as error:
+        frames = users_frames(error)
+        where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+        raise UsageError(
+            f"{source.place}: importing {source.module} raised {type(error).__name__}: {error}{where}"
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import `path` as its own project would, so that sibling and relative imports work."""
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    _search_first(Path.cwd())
+    _search_first(root)
+    if parts and all(part.isidentifier() for part in parts):
+        top = importlib.util.find_spec(parts[0])
+        if top and top.origin and Path(top.origin).resolve() in (path, root / parts[0] / "__init__.py"):
+            return importlib.import_module(".".join(parts))
+    # Its name is taken by another module, or is not one that Python can import.
+    name = f"_conformance_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _search_first(folder: Path) -> None:
+    if sys.path[0] != str(folder):
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]

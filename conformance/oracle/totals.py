@@ -1,0 +1,69 @@
+"""Errors and floors as sums over whole tensors. An audit cannot afford one for each element of every weight."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.rounding import LEAST_JITTER, UNIT_ROUNDOFF, jitter_variance
+from conformance.spec.formats import FP16, NumberFormat
+
+_MASK = -6e4  # at or below this a value is a mask's fill, which each dtype spells in its own way
+_MEAN_SPACING = 0.736  # the root mean square of ulp(x) / (eps × x), over mantissas that are uniform in their logarithm
+_CHUNK = 2**18  # elements, which then stay in the processor's cache
+
+
+def squares(got: Tensor, due: Tensor, scale: float = 1) -> tuple[float, float]:
+    """The sums of squares of `got / scale - due` and of `due`. The first is inf if `got` is wrongly not finite."""
+    if got.shape != due.shape:
+        return math.inf, 0.0
+    got, due = (each.detach().to_dense().reshape(-1) for each in (got, due))
+    wide = torch.promote_types(due.dtype, torch.float32)
+    step = _CHUNK if got.is_cpu else 2**26
+    error = norm = 0.0
+    for one, other in zip(got.split(step), due.split(step), strict=True):
+        one, other = one.to(wide), other.to(wide)
+        miss = torch.sub(other, one, alpha=1 / scale)
+        sums = torch.stack([miss.dot(miss), other.dot(other)]).tolist()
+        if not (sums[0] < math.inf and sums[1] < _MASK**2) or 0 < sums[1] < 1e-25:
+            sums = _careful_squares(one.double() / scale, other.double())
+        error, norm = error + sums[0], norm + sums[1]
+    return error, norm
+
+
+def _careful_squares(got: Tensor, due: Tensor) -> list[float]:
+    counted = due.isfinite() & ~((due <= _MASK) & (got <= _MASK))
+    error = (got - due)[counted].square().sum().item()
+    return [error if math.isfinite(error) else math.inf, due[counted].square().sum().item()]
+
+
+def relative(pairs: Iterable[tuple[float, float]]) -> float:
+    """Of some tensors taken together, from their `squares`."""
+    error, norm = map(sum, zip((0.0, 0.0), *pairs, strict=True))
+    return math.sqrt(error / norm) if norm and error else math.inf if error else 0.0
+
+
+def one_rounding(due: Tensor, norm: float, working: NumberFormat) -> float:
+    """The sum of the terms that `compute_due` gives each element of `due` before its draws, from their `norm`."""
+    may_be_subnormal = int(due.detach().to_dense().count_nonzero()) if working == FP16 else due.numel()
+    spacings = (
+        norm * (_MEAN_SPACING * working.eps) ** 2 + may_be_subnormal * (working.smallest_normal * working.eps) ** 2
+    )
+    return spacings / 12 + norm * jitter_variance(LEAST_JITTER)
+
+
+def rounding_as_jitter(working: NumberFormat) -> float:
+    """The roundoffs at which `shake` costs what rounding does. Real rounding would leave equal elements equal."""
+    return max(LEAST_JITTER, _MEAN_SPACING * working.eps / 2 / UNIT_ROUNDOFF)
+
+
+def largest(tensor: Tensor) -> float:
+    """Among the finite values that are no mask's fill."""
+    if not tensor.numel():
+        return 0.0
+    least, most = (each.item() for each in tensor.detach().to_dense().aminmax())
+    if least > _MASK and most < math.inf:
+        return float(max(-least, most))
+    values = tensor.detach().to_dense()
+    return float(values.where(values.isfinite() & (values > -1e8), 0).abs().max())

@@ -1,0 +1,1 @@
+"""From a failure to a stand-alone script that shows it."""

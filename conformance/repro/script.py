@@ -1,0 +1,251 @@
+"""The frame of every repro script. `assemble` copies `main` and what it needs, with the case's facts filled in."""
+
+import faulthandler
+import os
+import sys
+import tempfile
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.problem import draw_upstream
+from conformance.oracle.rounding import within_range
+from conformance.repro.case import Case
+
+Tensors = dict[str, Tensor]
+_BLANK: Any = None
+# A script has its own of each of these: the facts, the profile, the kernel, the variant, and the op's functions.
+case: Case = _BLANK
+p = recipe = kernel = variant = torch_xla = _BLANK
+op_inputs = op_reference = op_recover = op_checks = op_call_function = op_build_module = op_call_module = _BLANK
+PROVIDED = [name for name, value in globals().items() if value is _BLANK]
+
+
+def upstream(name: str, output: Tensor, rank: int) -> Tensor:
+    return draw_upstream(case.upstream_seeds[name] + case.rank_stride * rank, output.shape, recipe).to(output)
+
+
+def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
+    leaves = {
+        name: t.to(case.device, copy=True).requires_grad_(name in case.differentiable) for name, t in tensors.items()
+    }
+    if case.world_size > case.ranks:
+        from torch_xla.distributed import spmd
+
+        for t in (leaves[name] for name in case.fed if name in case.dtypes and len(leaves[name]) >= case.world_size):
+            spmd.mark_sharding(
+                t, spmd.Mesh(range(case.world_size), (case.world_size,), ("data",)), ("data", *[None] * (t.dim() - 1))
+            )
+    if case.is_module:
+        module = op_build_module(kernel, p).to(case.device, case.module_dtype).requires_grad_(False)
+        if case.held_as:
+            leaves |= {
+                name: attrgetter(path)(module).copy_(tensors[name]).requires_grad_(name in case.differentiable)
+                for name, path in case.held_as.items()
+            }
+    elif case.reduces:
+        module = torch.nn.ParameterDict({name: torch.nn.Parameter(leaves[name]) for name in case.parameters})
+        leaves |= module
+
+    def forward(fed: Tensors) -> Any:
+        if case.is_module:
+            returned = op_call_module(module, p, **fed) if case.has_call_module else module(*fed.values())
+        elif case.reduces:
+            returned = op_call_function(kernel, p, **leaves | dict(module) | fed)
+        else:
+            returned = op_call_function(kernel, p, **leaves | fed)
+        if not case.buffers:
+            return returned if isinstance(returned, dict) else {"output": returned}
+        else:
+            now = {
+                name: attrgetter(case.held_as[name])(module) if case.is_module else leaves[name]
+                for name in case.buffers
+            }
+            return (returned if isinstance(returned, dict) else {"output": returned}) | {
+                n: t.clone() for n, t in now.items()
+            }
+
+    fed = {
+        name: variant.lay_out(name, leaves[name]) if "lay_out" in case.steps and varied else leaves[name].clone()
+        for name in case.fed
+    }
+    if case.reduces:
+        model = torch.nn.Module()
+        model.inner, model.forward = module, forward
+        forward = (
+            variant.prepare(model, fed, {name: leaves[name] for name in case.differentiable}) if varied else forward
+        )
+    elif "prepare" in case.steps:
+        forward = variant.prepare(forward, fed, leaves) if varied else forward
+    if case.autocast:
+        with torch.autocast(case.device, case.autocast):
+            outputs = forward(fed)
+    else:
+        outputs = forward(fed)
+    if case.kind == "not_a_drop_in":
+        assert all(map(torch.is_tensor, outputs.values())), f"got {[*map(type, outputs.values())]}, due tensors"
+    result = SimpleNamespace(inputs=tensors, outputs={name: t.detach().cpu().clone() for name, t in outputs.items()})
+    roots = {name: t for name, t in outputs.items() if t.requires_grad and name not in tensors}
+    gradients = [upstream(name, t, rank) for name, t in roots.items()]
+    if "backward" in case.steps:
+        variant.backward([*roots.values()], gradients, leaves) if varied else torch.autograd.backward(
+            [*roots.values()], gradients
+        )
+    else:
+        torch.autograd.backward([*roots.values()], gradients)
+    result.gradients = {name: t.grad.cpu() for name, t in leaves.items() if t.grad is not None}
+    if case.kind == "overwritten":
+        result.before = tensors | {f"{name}.grad": upstream(name, t, rank) for name, t in roots.items()}
+        result.after = leaves | fed | {f"{name}.grad": t for name, t in zip(roots, gradients, strict=True)}
+    return result
+
+
+def main(rank: int) -> bool:
+    """Whether the fault is gone."""
+    torch.set_num_threads(1)
+    if case.device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.backends.cudnn.allow_tf32 = False
+    if case.world_size > case.ranks:
+        torch_xla.runtime.use_spmd()
+    if case.timeout:
+        faulthandler.dump_traceback_later(case.timeout, exit=True)
+    torch.manual_seed(case.seed + case.rank_stride * rank)
+    tensors = op_inputs(p)
+    if case.ranks > 1 and case.held_as:
+        torch.manual_seed(case.seed)
+        tensors |= {name: t for name, t in op_inputs(p).items() if name not in case.fed}
+    if case.clamp:
+        tensors |= {name: within_range(tensors[name], case.clamp) for name in case.dtypes}
+    tensors = {name: t.to(case.dtypes.get(name, t.dtype)) for name, t in tensors.items()}
+    if case.steps:
+        first = run(tensors, rank, varied=False)  # as the suite does, since a kernel may keep a plan made for it
+    if case.random:
+        torch.manual_seed(case.seed + 1 + case.rank_stride * rank)
+        if case.device == "xla":
+            torch_xla.manual_seed(case.seed + 1)
+    result = run(tensors, rank)
+    if case.reduces and case.bound:
+        result.gradients |= {name: variant.own.get(name, first.gradients.get(name)) for name in variant.held}
+    if case.kind == "own_check":
+        return passes_own_check(tensors, rank, result)
+    elif case.reduced:
+        return reduction_is_right(rank, result)
+    elif case.bound:
+        return values_are_right(tensors, rank, result)
+    else:
+        return facts_are_right(result)
+
+
+def passes_own_check(tensors: Tensors, rank: int, result: SimpleNamespace) -> bool:
+    def refuses(**replaced: Tensor) -> bool:
+        try:
+            run(tensors | replaced, rank)
+        except Exception:
+            return True
+        return False
+
+    def gather(value: object) -> list[object]:
+        values = [value] * case.ranks
+        if case.ranks > 1:
+            torch.distributed.all_gather_object(values, value)
+        return values
+
+    trial = SimpleNamespace(profile=p, rank=rank, first=result, refuses=refuses, gather=gather)
+    trial.run = lambda **replaced: run(tensors | replaced, rank)
+    problems = op_checks(trial)
+    print("got:", "; ".join(problems or ["nothing wrong"]), "\ndue: nothing wrong")
+    return not problems
+
+
+def reduction_is_right(rank: int, result: SimpleNamespace) -> bool:
+    got, due = variant.reduced(case.tensor), result.gradients[case.tensor].double() / case.ranks
+    torch.distributed.all_reduce(due)
+    got = torch.zeros_like(due) if got is None else got.cpu()
+    return is_within_bound(rank, got, due)
+
+
+def values_are_right(tensors: Tensors, rank: int, result: SimpleNamespace) -> bool:
+    if case.repeats_inputs:
+        tensors = {name: variant.lay_out(name, t).contiguous() for name, t in tensors.items()}
+    exact = {
+        name: t.double().requires_grad_(name in case.differentiable) if t.is_floating_point() else t
+        for name, t in tensors.items()
+    }
+    true = op_reference(p, **exact, **op_recover(p, result)) if case.random else op_reference(p, **exact)
+    true = true if isinstance(true, dict) else {"output": true}
+    if case.of_gradient:
+        total: Any = sum((t * upstream(name, t, rank)).sum() for name, t in true.items() if name not in tensors)
+        (due,) = torch.autograd.grad(total, exact[case.tensor], materialize_grads=True)
+        got = result.gradients.get(case.tensor, torch.zeros_like(due))
+    else:
+        got, due = result.outputs[case.tensor], true[case.tensor].detach()
+    return is_within_bound(rank, got, due)
+
+
+def is_within_bound(rank: int, got: Tensor, due: Tensor) -> bool:
+    if case.elements:
+        got, due = got.flatten()[slice(*case.elements)], due.flatten()[slice(*case.elements)]
+    else:
+        got, due = got.flatten(), due.flatten()
+    errors = (
+        torch.where(got.isinf() & (got.sign() * due >= case.overflows_at), 0, got - due)
+        if case.overflows_at
+        else got - due
+    )
+    worst, error = errors.abs().argmax(), errors.square().mean().sqrt().item()
+    print(case.label, f"got {got[worst]:.7g}, due {due[worst]:.7g} at its worst")
+    print(f"root-mean-square error {error:.3g}; rounding allows", case.limit)
+    return error <= case.limit or rank != case.rank if case.ranks > 1 else error <= case.limit
+
+
+def facts_are_right(result: SimpleNamespace) -> bool:
+    got: object
+    if case.kind == "wrong_dtype":
+        got = result.outputs[case.tensor].dtype
+    elif case.kind == "dtypes_disagree":
+        got = len({t.dtype for name, t in result.outputs.items() if name not in case.buffers})
+    elif case.kind in ("wrong_shape", "not_floating"):
+        got = (list(result.outputs[case.tensor].shape), result.outputs[case.tensor].is_floating_point())
+    elif case.kind == "overwritten":
+        got = int((result.after[case.tensor].detach().cpu() != result.before[case.tensor].cpu()).sum())
+    elif case.kind == "silent_cast":
+        got = next(
+            (dtype for name, dtype in variant.cast_from if name == case.tensor and dtype not in case.allowed),
+            case.allowed[0],
+        )
+    elif case.kind in ("missed_overflow", "skipped_step"):
+        got = len(variant.steps)
+    else:
+        got = "a result"
+    print(case.label, f"got {got}, due one of", case.allowed)
+    return got in case.allowed
+
+
+def worker(rank: int, folder: str, fixed: Tensor) -> None:
+    if case.ranks > 1:
+        os.environ.update(
+            RANK=str(rank),
+            LOCAL_RANK=str(rank),
+            WORLD_SIZE=str(case.ranks),
+            GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        )
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=case.ranks)
+    fixed[rank] = main(rank)
+    if case.ranks > 1:
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+
+def start() -> None:
+    """Its body ends the script."""
+    if case.spawns:
+        fixed = torch.zeros(case.ranks).share_memory_()
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(worker, (folder, fixed), nprocs=case.ranks)
+        sys.exit(0 if fixed.all() else 1)
+    else:
+        sys.exit(0 if main(rank=0) else 1)

@@ -1,0 +1,125 @@
+"""The contents of audit.json. docs/audit.md describes each field."""
+
+from typing import Literal
+
+from conformance.results.model import Environment, KnownAs, Workaround
+from conformance.results.record import Record
+
+LOSS = "(loss)"
+LIMIT = 8.0  # times the floor: twice the matrix's, since nobody has marked where this module may round
+Verdict = Literal["overflows", "inaccurate", "sound", "not_judged"]
+ACCUSING = ("overflows", "inaccurate")
+
+
+def label(name: str) -> str:
+    """named_modules() calls the model itself "", and a Sequential's layers by numbers, which would read as counts."""
+    return f'"{name}"' if name.isdecimal() else name or "(model)"
+
+
+class Dtypes(Record):
+    inputs: list[str]
+    parameters: list[str]
+    outputs: list[str]
+    output_gradients: list[str]
+    input_gradients: list[str]
+    parameter_gradients: list[str]
+
+
+class ModuleAudit(Record):
+    """An error is null where it is not finite, or was not measured."""
+
+    name: str
+    type: str
+    order: int  # of its first call
+    parent: str | None  # the module that called it
+    calls: int
+    verdict: Verdict
+    reason: str | None  # why a call was not judged
+    times_floor: float | None
+    own_error: float | None
+    tensor: str | None  # the one with the largest `times_floor`
+    output_error: float | None  # its own and inherited
+    gradient_error: float | None
+    dtypes: Dtypes
+    cells: list[str]
+
+    @property
+    def accused(self) -> bool:
+        return self.verdict in ACCUSING
+
+
+class Raise(Record):
+    recipe: str
+    phase: str
+    module: str
+    type: str
+    function: str | None
+    dtypes: list[str]
+    gradient_dtypes: list[str]
+    autocast: str | None
+    message: str
+    location: str | None
+    workaround: Workaround | None = None
+    apply_to: str | None = None  # what the workaround goes around
+
+
+class FirstNotFinite(Record):
+    module: str
+    phase: str
+    tensor: str
+    kind: str
+    dtype: str
+    in_fp32_too: bool
+    reaches_result: bool
+
+
+class Underflow(Record):
+    """The share of the gradients' elements that are zero in fp16 and not in fp32."""
+
+    unscaled: float
+    scaled: float
+    loss_scale: float
+
+
+class TotalError(Record):
+    output: float | None
+    gradient: float | None
+
+    def within(self, budget: float) -> bool:
+        return all(error is not None and error <= budget for error in (self.output, self.gradient))
+
+
+class KeepInFp32(Record):
+    found: bool
+    modules: list[str]
+    error: TotalError  # measured with `code`; if nothing was found, the least that was seen
+    parameter_share: float
+    runs: int
+    code: str | None
+
+
+class KnownCell(Record):
+    id: str
+    command: str
+    known: list[KnownAs]
+
+
+class AuditRecord(Record):
+    format: int = 1
+    suite_version: str
+    environment: Environment
+    model: str
+    recipe: str
+    device: str
+    seed: int
+    loss: str
+    budget: float
+    ok: bool
+    raises: list[Raise]
+    not_finite: FirstNotFinite | None
+    underflow: Underflow | None
+    error: TotalError | None
+    keep_in_fp32: KeepInFp32 | None
+    notes: list[str]
+    cells: list[KnownCell]
+    modules: list[ModuleAudit]

@@ -1,0 +1,136 @@
+"""What went wrong in a cell, and what was left out of it. docs/results.md describes each field."""
+
+import re
+from typing import Literal
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from conformance.results.record import Record, Worded, times
+from conformance.spec.budget import Bound
+
+FailureKind = Literal[
+    "raised",
+    "not_a_drop_in",
+    "wrong_shape",
+    "wrong_device",
+    "not_floating",
+    "wrong_dtype",
+    "dtypes_disagree",
+    "wrong_values",
+    "not_finite",
+    "no_gradient",
+    "overwritten",
+    "silent_cast",
+    "missed_overflow",
+    "skipped_step",
+    "off_rank_0",
+    "crash",
+    "hang",
+    "other",
+]
+_GIST_WORDS = 30
+
+
+def gist(text: str) -> str:
+    """The first words less their figures, dtypes, addresses and paths, which vary while the fault stays the same."""
+    return re.sub(r"[^\s\d/]*[\d/]\S*|Half|BFloat16", "#", " ".join(text.split()[:_GIST_WORDS]))
+
+
+class Raised(Record):
+    """An exception, in the kernel's own words."""
+
+    type: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.text}"
+
+
+class Failure(Worded):
+    kind: FailureKind = "other"
+    profile: str | None = None
+    tensor: str | None = None
+    rank: int | None = None
+    phase: str | None = None
+    variant: str | None = None
+    raised: Raised | None = None
+    signal: str | None = None
+    got: str | None = None
+    due: str | None = None
+    at: list[int] | None = None
+    remark: str | None = None
+    likely: str | None = None
+    detail: str | None = None
+    fatal: bool = False
+    known: str | None = None
+    # These last only as long as the run. The first three go into the message, and the last into a repro script.
+    how: SkipJsonSchema[str] = Field(default="", exclude=True)  # the variant, in words
+    times_floor: SkipJsonSchema[float] = Field(default=0.0, exclude=True, allow_inf_nan=True)
+    reduced: SkipJsonSchema[bool] = Field(
+        default=False, exclude=True
+    )  # the tensor is a gradient after the ranks' reduction
+    bound: SkipJsonSchema[Bound | None] = Field(default=None, exclude=True)
+
+    @property
+    def cause(self) -> tuple[object, ...]:
+        """What two failures of one fault share, whatever their figures."""
+        return self.kind, self.phase, self.signal, self.raised and gist(str(self.raised))
+
+    @property
+    def label(self) -> str:
+        return f"{self.tensor}.grad" if self.phase == "backward" else str(self.tensor)
+
+    def in_words(self) -> str:
+        tensor, got, due, lead = self.tensor, self.got, self.due, f"{self.how}, " if self.how else ""
+        values = lead + self.label + (", against the mean of the ranks' own," if self.reduced else "")
+        example = f"got {got}, due {due}" + (f" at {self.at}" if self.at else "")
+        row = " in its worst row" if self.bound and self.bound.elements else ""
+        sentences: dict[FailureKind, str] = {
+            "raised": " ".join(filter(None, [self.phase, self.how, f"raised {self.raised}"])),
+            "not_a_drop_in": f"the kernel is not a drop-in: {self.remark}",
+            "wrong_shape": f"{tensor} has shape {got}, due {due}",
+            "wrong_device": f"{tensor} is on {got}, due {due}",
+            "not_floating": f"{tensor} holds {got}, due {due}",
+            "wrong_dtype": f"{lead}{tensor} is {got}, due {due}",
+            "dtypes_disagree": f"{lead}outputs and states disagree: {got}",
+            "wrong_values": f"{values} is {times(self.times_floor)} the rounding floor{row} ({example})",
+            "not_finite": f"{values} is not finite where it should be, or the reverse ({self.remark}; {example})",
+            "no_gradient": f"{tensor}.grad is None: backward does not reach it",
+            "overwritten": f"{self.phase} overwrites {tensor}",
+            "silent_cast": f"backward returns {tensor}.grad in {got}, which autograd silently casts to {due}",
+            "missed_overflow": "the optimiser steps although the last rank's upstream gradient is inf",
+            "skipped_step": "the step is skipped although nothing overflows",
+            "off_rank_0": f"{self.remark} holds on rank 0 and fails on rank {self.rank}",
+        }
+        return sentences.get(self.kind, str(self.remark))
+
+
+class Skip(Worded):
+    kind: Literal["profile", "check", "setting"]
+    name: str
+    wanted: str | None = None  # a setting's value in the profile
+    used: str | None = None
+    reason: str | None = None
+    refusal: Raised | None = None
+
+    def in_words(self) -> str:
+        if self.kind == "setting":
+            return f"{self.name}={self.wanted} (ran with {self.used})"
+        why = f"forward raised {self.refusal}" if self.refusal else self.reason
+        return f"{self.kind} {self.name}" + (f" ({why})" if why else "")
+
+
+class Untimed(Worded):
+    """Why a benchmark has no timing of one size and phase."""
+
+    kind: Literal["too_slow", "failed"]
+    size: str
+    phase: str
+    expected_seconds: float | None = None
+    reason: str | None = None
+
+    def in_words(self) -> str:
+        if self.kind == "too_slow":
+            return f"a call would take about {self.expected_seconds:.1f} s; --size {self.size} times it even so"
+        return str(self.reason)

@@ -1,0 +1,109 @@
+"""A worker's part of a run: joining its group, checking a cell, and advising on a failure."""
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+
+from conformance.checking.engine import Task, check_profiles, trouble_of
+from conformance.checking.observation import DeviceLostError
+from conformance.checking.remedies import Trouble
+from conformance.checking.verdict import ProfileReport
+from conformance.devices import device_named
+from conformance.devices.base import Device
+from conformance.errors import UsageError
+from conformance.isolation.messages import Mishap, MishapError, StoreAddress
+from conformance.isolation.worker import Worker
+from conformance.loading import load_kernel, load_op
+from conformance.oracle.cache import cached_due
+from conformance.repro.assemble import repro_script
+from conformance.repro.excerpt import NotLiftableError
+from conformance.results.model import CellResult
+from conformance.running.jobs import CellJob
+from conformance.running.provenance import FileWatcher
+from conformance.torch_state import pin
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a worker keeps between requests."""
+
+    current: ClassVar["Rank"]
+    device: Device
+    watcher: FileWatcher
+
+
+def join(kind: str) -> None:
+    worker = Worker.current
+    Rank.current = Rank(device := device_named(kind, worker.start.seat), FileWatcher(worker.scratch))
+    pin()
+    device.activate()
+    if worker.start.rendezvous is not None:
+        _join_process_group(worker.start.rendezvous, device)
+
+
+def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
+    """A report for each profile, and then the files that they rest on."""
+    worker, job = Worker.current, on_this_machine(job)
+    pin()
+    op = load_op(job.op)
+    worker.enter("import")
+    kernel = load_kernel(job.kernel, op)
+    (folder := worker.scratch / "references").mkdir(exist_ok=True)
+    task = replace(task_of(job), oracle=functools.partial(cached_due, op_name=job.cell.op, folder=folder))
+    try:
+        for report in check_profiles(kernel, task, Rank.current.device, worker):
+            worker.spent |= report.raised  # after an exception, a device or a process group may be in any state
+            yield report
+    except DeviceLostError as error:
+        raise MishapError(Mishap("crash", error.failure)) from None
+    yield Rank.current.watcher.files()
+
+
+def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, str | None] | None:
+    """What the search for a workaround needs to know, and the repro script. It does not call the kernel."""
+    if Rank.current.device.rank:
+        return None
+    pin()
+    task, script = task_of(job), None
+    kernel = load_kernel(job.kernel, task.op)
+    with contextlib.suppress(NotLiftableError):
+        script = repro_script(result, kernel, task, job.op, job.kernel, dict(job.env), timeout)
+    return trouble_of(kernel, task, job.cell.device, result), script
+
+
+def task_of(job: CellJob) -> Task:
+    op, stock = load_op(job.op), None
+    if job.kernel and op.stock:
+        with contextlib.suppress(UsageError):  # its package may be absent
+            stock = load_kernel(None, op)
+    return Task(op, job.terms, stock=stock)
+
+
+def on_this_machine(job: CellJob) -> CellJob:
+    if (folder := Worker.current.start.folder) is None:
+        return job
+    return replace(job, op=replace(job.op, folder=folder), kernel=job.kernel and replace(job.kernel, folder=folder))
+
+
+def _join_process_group(rendezvous: str | StoreAddress, device: Device) -> None:
+    seat, forever = device.seat, timedelta(days=1)  # the supervisor keeps the time
+    store: Any
+    if isinstance(rendezvous, str):
+        store = torch.distributed.FileStore(rendezvous, seat.world_size)
+    else:
+        shared = torch.distributed.TCPStore(rendezvous.host, rendezvous.port)
+        store = torch.distributed.PrefixStore(rendezvous.prefix, shared)
+    if isinstance(rendezvous, str) or rendezvous.loopback:
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(seat.rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(seat.world_size))
+    torch.distributed.init_process_group(
+        device.backend(), store=store, rank=seat.rank, world_size=seat.world_size, timeout=forever
+    )

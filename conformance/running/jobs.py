@@ -1,0 +1,33 @@
+"""What a run asks of its workers. `handlers` answers."""
+
+from dataclasses import dataclass
+
+from conformance.checking.verdict import Terms
+from conformance.isolation.group import GroupPlan
+from conformance.isolation.launcher import Env
+from conformance.isolation.messages import Request
+from conformance.spec.axes import processes
+from conformance.spec.cell import Cell, Source
+
+
+@dataclass(frozen=True)
+class CellJob:
+    cell: Cell
+    op: Source
+    kernel: Source | None  # None for stock PyTorch
+    env: Env
+    terms: Terms
+
+    @property
+    def group(self) -> GroupPlan:
+        # Kernels from different modules never share a process: importing one may patch torch.
+        module = self.kernel and (self.kernel.folder, self.kernel.module)
+        return group_plan(self.env, self.cell.device, self.cell.world_size, module)
+
+
+def group_plan(env: Env = (), device: str = "cpu", world_size: int = 1, tenant: object = None) -> GroupPlan:
+    return GroupPlan(handler_request("join", device), env, processes(device, world_size), world_size, tenant)
+
+
+def handler_request(name: str, *arguments: object) -> Request:
+    return Request(f"conformance.running.handlers:{name}", arguments)

@@ -1,0 +1,86 @@
+"""The questions that planning asks of a process that has torch."""
+
+import importlib.metadata
+import importlib.util
+import inspect
+from collections.abc import Callable, Sequence
+
+from conformance.checking import checks
+from conformance.devices import device_named
+from conformance.devices.environment import describe_environment as describe_environment
+from conformance.devices.environment import installed_version
+from conformance.errors import UsageError
+from conformance.loading import load_kernel, load_op
+from conformance.matrix.kernel import Kernel, OpSummary
+from conformance.oracle.problem import draw_operands, has_b_operand
+from conformance.running.provenance import installation as installation
+from conformance.spec.cell import Source
+from conformance.spec.profiles import Limits
+
+
+def summarise_op(source: Source) -> OpSummary:
+    op = load_op(source)
+    try:
+        operands = draw_operands(op, Limits().fit(op, op.profiles[0]), seed=0)
+    except Exception as error:
+        raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
+    _require_signature(source, "reference", op.reference, ["p", "store"], list(operands))
+    _require_signature(source, "call_function", op.call_function, ["kernel", "p"], list(operands))
+    if taken := set(op.checks) & set(checks.BUILT_IN):
+        raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")
+    return OpSummary(
+        mixed=has_b_operand(op),
+        has_stock=op.stock is not None,
+        profiles=tuple(profile.name for profile in op.profiles),
+        checks=tuple(checks.for_op(op)),
+        sizes=tuple(op.sizes),
+        options=tuple(op.options),
+        bench_sizes=tuple(op.bench_sizes) or ("typical",),
+    )
+
+
+def _require_signature(
+    source: Source, field: str, function: Callable[..., object] | None, leading: list[str], operands: list[str]
+) -> None:
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*leading, **dict.fromkeys(operands))
+    except TypeError as error:
+        due = ", ".join([*leading, *operands])
+        raise UsageError(f"{source.place}: {field} in {source.module} must take ({due}): {error}") from None
+
+
+def missing_packages(kernels: Sequence[Kernel]) -> list[str | None]:
+    """For each kernel, what it requires and this machine lacks."""
+
+    def absence(kernel: Kernel) -> str | None:
+        missing = [name for name in kernel.requires if not (_importable(name) or installed_version(name))]
+        hint = f"; install it with: {kernel.install}" if kernel.install else ""
+        return f"{missing[0]} is not installed{hint}" if missing else None
+
+    return [absence(kernel) for kernel in kernels]
+
+
+def kernel_absence(kernel: Kernel, op: Source) -> str | None:
+    """Why a built-in kernel does not load here. A user's broken target is a UsageError."""
+    try:
+        load_kernel(kernel.source, load_op(op))
+    except UsageError as error:
+        if not kernel.built_in:
+            raise
+        return str(error)
+    return None
+
+
+def survey_device(kind: str, world_sizes: Sequence[int]) -> tuple[dict[int, str | None], int | None]:
+    """Why each world size cannot run, if it cannot, and how many processes the device has room for."""
+    device = device_named(kind)
+    absences = {size: device.absence(size) for size in world_sizes}
+    return absences, None if all(absences.values()) else device.most_processes()
+
+
+def _importable(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False

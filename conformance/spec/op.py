@@ -1,0 +1,104 @@
+"""An op as a declarative record: its maths, its inputs and how its kernels are called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from conformance.errors import unknown
+from conformance.spec.dtype_rule import DtypeRule
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from conformance.spec.protocols import Run, Trial
+
+BENCH_SIZES = ("small", "typical", "large")
+
+
+class Profile:
+    """A named input aimed at one way of going wrong.
+
+    `settings` override the op's `sizes`, `options` and `data`, and are read back as attributes. `finds` names the
+    likely cause when values are wrong here but right on the op's first profile. The upstream gradient is normal
+    around `upstream_mean`, times `upstream_scale`. The checks that run the kernel again in other ways use the first
+    profile and those marked `rerun`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        finds: str = "",
+        upstream_mean: float = 0.0,
+        upstream_scale: float = 1.0,
+        rerun: bool = False,
+        **settings: Any,
+    ) -> None:
+        self.name = name
+        self.finds = finds
+        self.upstream_mean = upstream_mean
+        self.upstream_scale = upstream_scale
+        self.rerun = rerun
+        self.settings = settings
+
+    def __getattr__(self, setting: str) -> Any:
+        try:
+            return vars(self)["settings"][setting]
+        except KeyError:
+            raise AttributeError(f"the op declares no size, option or data setting {setting!r}") from None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that the kernel gets, in fp32; the suite rounds it to the cell's dtype.
+
+    An `input` differs between ranks and has a gradient. A `parameter` is the same on all ranks and its gradient is
+    reduced. A `buffer` is a module's running state. A `constant` (lengths, labels, a mask) has no gradient.
+    `dtype` picks a side of the cell's A+B; it defaults to B for parameters and buffers, and to A otherwise.
+    """
+
+    value: Tensor
+    role: Literal["input", "parameter", "buffer", "constant"] = "input"
+    dtype: Literal["A", "B"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """A case module's `OP`. The op takes the module's name. docs/ops.md describes each field."""
+
+    inputs: Callable[[Profile], Mapping[str, Tensor | Operand]]
+    reference: Callable[..., Tensor | Mapping[str, Tensor]]
+    profiles: Sequence[Profile]
+    dtypes: DtypeRule = field(default_factory=DtypeRule)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    data: Mapping[str, Any] = field(default_factory=dict)
+    call_function: Callable[..., Any] | None = None
+    build_module: Callable[[Any, Profile], Any] | None = None
+    call_module: Callable[..., Any] | None = None
+    stock: str | None = None
+    recover: Callable[[Profile, Run], Mapping[str, Tensor]] | None = None
+    checks: Mapping[str, Callable[[Trial], Sequence[str] | None]] = field(default_factory=dict)
+    bench_sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.call_function is None and self.build_module is None:
+            raise ValueError("an Op needs call_function or build_module")
+        names = [profile.name for profile in self.profiles]
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"an Op needs at least one profile, each with its own name; got {names}")
+        declared = [*self.sizes, *self.options, *self.data]
+        for profile in self.profiles:
+            for setting in profile.settings:
+                if setting not in declared:
+                    raise ValueError(f"profile {profile.name!r}: {unknown('setting', setting, declared)}")
+        for size, settings in self.bench_sizes.items():
+            if size not in BENCH_SIZES:
+                raise ValueError(f"bench_sizes: {unknown('size', size, BENCH_SIZES)}")
+            for index, setting in enumerate(settings):
+                if setting not in declared:
+                    raise ValueError(f"bench_sizes[{size!r}]: {unknown('setting', setting, declared)}")
+                if index == 0 and setting not in self.sizes:
+                    raise ValueError(f"bench_sizes[{size!r}] must start with the size that counts the batch")

@@ -1,0 +1,38 @@
+"""An op's profiles, fitted to what a kernel says that it supports."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from conformance.spec.op import Op, Profile
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a kernel gives up within a cell. The fields are those of `supports`."""
+
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    skip_profiles: Collection[str] = ()
+    skip_checks: Collection[str] = ()
+
+    def profiles_of(self, op: Op) -> list[Profile]:
+        return [profile for profile in op.profiles if profile.name not in self.skip_profiles]
+
+    def fit(self, op: Op, profile: Profile) -> Profile:
+        """The profile with every setting filled in, and within these limits."""
+        settings = wanted_settings(op, profile)
+        for name, sizes in self.sizes.items():
+            settings[name] = min(sizes, key=lambda size: abs(size - settings[name]))
+        for name, values in self.options.items():
+            if settings[name] not in values:
+                settings[name] = values[0]
+        fitted = copy.copy(profile)
+        fitted.settings = settings
+        fitted.rerun = profile.rerun or profile.name == self.profiles_of(op)[0].name
+        return fitted
+
+
+def wanted_settings(op: Op, profile: Profile) -> dict[str, Any]:
+    return {**op.sizes, **op.options, **op.data, **profile.settings}

@@ -1,0 +1,117 @@
+"""Every private part of PyTorch that the suite uses. tests/test_torch_compat.py fails when one of them changes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+CAST = torch.ops.aten._to_copy.default
+COMPILER = "torch._dynamo"
+Modes = tuple[Sequence[Any], Sequence[Any], Any]  # of functions, of dispatch, and the one of set_default_device
+
+
+def active_modes() -> Modes:
+    functions = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+    dispatch = [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+    return functions, dispatch, getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def set_active_modes(modes: Modes) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for _ in range(torch._C._len_torch_dispatch_stack()):
+        torch._C._pop_torch_dispatch_stack(None)
+    functions, dispatch, torch._GLOBAL_DEVICE_CONTEXT.device_context = modes
+    for mode in functions:
+        torch._C._push_on_torch_function_stack(mode)
+    for mode in dispatch:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def function_modes(*, enabled: bool) -> Any:
+    """A context that turns torch function modes on or off."""
+    return torch._C._EnableTorchFunction() if enabled else torch._C.DisableTorchFunction()
+
+
+def under_vmap() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_operator(function: object) -> bool:
+    """Whether it is one of torch.ops."""
+    return isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+
+
+def onednn_has(half: str) -> bool:
+    return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{half}_supported")())
+
+
+def keep_stream_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def times_written(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which they are made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def own_tensors(module: nn.Module) -> tuple[Any, Any]:
+    """The tables that hold the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def refresh_weights(module: nn.Module) -> None:
+    """A recurrent module keeps a list of its parameters, which is stale once they are swapped."""
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()
+
+
+@contextlib.contextmanager
+def intercepted(module: nn.Module, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Unlike a hook, this can replace the module's call; unlike `forward`, it takes in the user's own hooks."""
+    vars(module)["_compiled_call_impl"] = functools.partial(stand_in, module)
+    try:
+        yield
+    finally:
+        vars(module).pop("_compiled_call_impl", None)
+
+
+def call_unintercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_recomputation() -> Iterator[None]:
+    """Activation checkpointing becomes a plain call, and TorchScript does not swap in fused graphs."""
+    checkpoint = torch.utils.checkpoint
+
+    def no_hooks(*args: object, **kwargs: object) -> Iterator[None]:
+        yield
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+        for name in [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant")]:
+            stack.enter_context(mock.patch.object(checkpoint, name, no_hooks))
+        yield

@@ -1,0 +1,168 @@
+"""The one place that saves, pins and restores torch's global state, and the random generators."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy
+import torch
+
+from conformance import torch_compat
+
+THREADS = 1  # the count changes rounding
+_backends: Any = torch.backends
+_guards: list[object] = []
+
+
+@dataclass(frozen=True)
+class Setting:
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    pinned: Any
+
+    def put(self, value: Any) -> None:
+        if self.read() != value:
+            self.write(value)
+
+
+def _attribute(owner: object, name: str, pinned: object) -> Setting:
+    return Setting(partial(getattr, owner, name), partial(setattr, owner, name), pinned)
+
+
+def _or_default(read: Callable[[], object], default: object) -> object:
+    """The older TF32 switches cannot be read once the newer ones disagree with them."""
+    try:
+        return read()
+    except RuntimeError:
+        return default
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_autocast_depth(depth: int) -> None:
+    """A block that was never left keeps the weight cache from ever being emptied."""
+    while (now := _autocast_depth()) != depth:
+        (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
+    torch.clear_autocast_cache()
+
+
+_AUTOCAST_DTYPES = dict.fromkeys(["cpu", "xla"], torch.bfloat16) | dict.fromkeys(["cuda", "xpu", "mps"], torch.float16)
+# What a `with` block or a decorator around the caller may have set.
+BLOCKS = [
+    Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
+    Setting(_autocast_depth, _set_autocast_depth, 0),
+    Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, True),
+    *(
+        Setting(partial(read, kind), partial(write, kind), pinned)
+        for kind, dtype in _AUTOCAST_DTYPES.items()
+        for read, write, pinned in (
+            (torch.is_autocast_enabled, torch.set_autocast_enabled, False),
+            (torch.get_autocast_dtype, torch.set_autocast_dtype, dtype),
+        )
+    ),
+]
+# Each of these also changes some of those after it.
+TF32 = [
+    Setting(
+        partial(_or_default, torch.get_float32_matmul_precision, "highest"),
+        torch.set_float32_matmul_precision,
+        "highest",
+    ),
+    Setting(
+        partial(_or_default, lambda: _backends.cudnn.allow_tf32, True),
+        partial(setattr, _backends.cudnn, "allow_tf32"),
+        False,
+    ),
+    *(
+        _attribute(owner, "fp32_precision", "none")
+        for library in (_backends.cudnn, _backends.mkldnn)
+        for owner in (_backends, library, getattr(library, "matmul", _backends.cuda.matmul), library.conv, library.rnn)
+    ),
+]
+# Which of PyTorch's kernels run.
+BACK_ENDS = [
+    _attribute(_backends.mkldnn, "enabled", True),
+    _attribute(_backends.cudnn, "enabled", True),
+    _attribute(_backends.cudnn, "benchmark", False),
+    _attribute(_backends.cuda.matmul, "allow_fp16_accumulation", False),
+    _attribute(_backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", True),
+    _attribute(_backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True),
+    Setting(
+        _backends.cuda.fp16_bf16_reduction_math_sdp_allowed, _backends.cuda.allow_fp16_bf16_reduction_math_sdp, False
+    ),
+    *(
+        Setting(getattr(_backends.cuda, f"{name}_sdp_enabled"), getattr(_backends.cuda, f"enable_{name}_sdp"), True)
+        for name in ("math", "flash", "mem_efficient", "cudnn")
+    ),
+    Setting(
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1]),
+        (False, False),
+    ),
+]
+EVERYTHING = [
+    Setting(torch_compat.active_modes, torch_compat.set_active_modes, ([], [], None)),
+    Setting(torch.get_num_threads, torch.set_num_threads, THREADS),
+    Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+    Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled, False),
+    Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal, False),
+    *BLOCKS,
+    *TF32,
+    *BACK_ENDS,
+]
+
+
+def pin(settings: Sequence[Setting] = EVERYTHING) -> None:
+    """Undo whatever a kernel has changed that would alter the next result."""
+    if torch.is_inference_mode_enabled():
+        # Only the guard that turned it on can be left, and the kernel holds that one.
+        guard = torch.inference_mode(False)
+        guard.__enter__()
+        _guards.append(guard)
+    for setting in settings:
+        setting.put(setting.pinned)
+
+
+def save(settings: Sequence[Setting]) -> Callable[[], None]:
+    """Returns what puts the settings back as they are now."""
+    saved = [(setting, setting.read()) for setting in settings]
+
+    def restore() -> None:
+        for setting, value in saved:
+            setting.put(value)
+
+    return restore
+
+
+@contextlib.contextmanager
+def borrowed_state(devices: Iterable[torch.device], pinned: Sequence[Setting] = EVERYTHING) -> Iterator[None]:
+    """Inside, `pinned` is pinned. Afterwards every setting and generator is as the caller had it."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(numpy.random.set_state, numpy.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in (device for device in devices if device.type not in ("cpu", "xla")):
+            kind = torch.get_device_module(device)
+            undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+        undo.callback(save(EVERYTHING))
+        undo.enter_context(torch.inference_mode(False))
+        undo.callback(torch.clear_autocast_cache)
+        pin(pinned)
+        yield
+
+
+def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
+    """Python's, NumPy's, torch's on the CPU, and those of `devices`. torch.manual_seed would seed every device."""
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    for device in (device for device in devices if device.type != "cpu"):
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)

@@ -1,1 +1,0 @@
-"""The processes that kernels run in, and their supervision."""

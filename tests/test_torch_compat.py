@@ -1,0 +1,106 @@
+"""Each private part of PyTorch still does what the suite uses it for."""
+
+import importlib
+import inspect
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from conformance import torch_compat as compat
+
+from .support import ROOT
+
+pytestmark = pytest.mark.quick
+
+
+class Functions(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls += 1
+        return function(*args, **(kwargs or {}))
+
+
+class Casts(compat.TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls += operator is compat.CAST
+        return operator(*args, **(kwargs or {}))
+
+
+def test_modes_can_be_left_and_entered_again():
+    x = torch.ones(1)
+    with Functions() as functions, Casts() as casts:
+        modes = compat.active_modes()
+        compat.set_active_modes(([], [], None))
+        x.half()
+        assert (functions.calls, casts.calls) == (0, 0)
+        compat.set_active_modes(modes)
+        x.half()
+        with compat.function_modes(enabled=False):
+            x.neg()
+            with compat.function_modes(enabled=True):
+                x.neg()
+    assert (functions.calls, casts.calls) == (2, 1)
+
+
+def test_trees():
+    doubled = compat.tree_map_only(int, lambda number: 2 * number, {"a": (1, "b"), "c": [2]})
+    assert compat.tree_leaves(doubled) == [2, "b", 4]
+
+
+def test_what_is_running():
+    assert torch.vmap(lambda x: x + compat.under_vmap())(torch.zeros(1)).item() == 1 != compat.under_vmap()
+    assert [*map(compat.is_operator, (torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.add))] == [True, True, False]
+    assert importlib.import_module(compat.COMPILER).config
+
+
+def test_what_the_hardware_has():
+    assert {compat.onednn_has("fp16"), compat.onednn_has("bf16")} <= {True, False}
+    assert list(inspect.signature(torch.cuda._sleep).parameters) == ["cycles"]  # for keep_stream_busy
+
+
+def test_tensors_and_nodes():
+    x = torch.ones(2)
+    assert compat.times_written(x) + 1 == compat.times_written(x.add_(1))
+    assert compat.storage_id(x) == compat.storage_id(x[1:]) != compat.storage_id(x.clone())
+    assert compat.next_node_number() == compat.node_number(x.requires_grad_().exp().grad_fn)
+
+
+def test_a_modules_tensors_can_be_swapped():
+    gru = nn.GRU(1, 1, bias=False)
+    parameters, buffers = compat.own_tensors(gru)
+    parameters.update({name: nn.Parameter(torch.zeros_like(each)) for name, each in parameters.items()})
+    compat.refresh_weights(gru)
+    assert (buffers, gru(torch.ones(1, 1))[0].item()) == ({}, 0)
+
+
+def test_a_modules_call_can_be_intercepted():
+    module = nn.ReLU()
+    with compat.intercepted(module, lambda itself, x: 1 + compat.call_unintercepted(itself, x)):
+        assert module(torch.tensor(-1)) == 1
+    assert module(torch.tensor(-1)) == 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_can_be_turned_off(reentrant):
+    calls = []
+    with compat.without_recomputation():
+        x = torch.ones(1, requires_grad=True)
+        checkpoint(lambda x: calls.append(x) or x.sin(), x, use_reentrant=reentrant).backward()
+    assert len(calls) == 1
+
+
+def test_it_is_their_only_home_and_each_is_tested_here():
+    """ruff's SLF rule covers attributes. Workarounds are text for users, and are tested by being run."""
+    private = re.compile(r"^\s*(from|import) torch\S*\._", re.MULTILINE)
+    found = {path.name for path in (ROOT / "conformance").rglob("*.py") if private.search(path.read_text())}
+    assert found == {"torch_compat.py", "remedies.py"}
+    offered = re.findall(r"^def (\w+)| as (\w+)$", inspect.getsource(compat), re.MULTILINE)
+    tests = (ROOT / "tests/test_torch_compat.py").read_text()
+    assert [name for name in map("".join, offered) if name not in tests] == []
