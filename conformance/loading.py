@@ -1,5 +1,6 @@
 """Importing users' kernels and ops."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -13,9 +14,14 @@ from typing import Any
 import torch
 
 from conformance import cases
+from conformance.deriving.example import Plain
+from conformance.deriving.kernelbench import is_problem, shrunk_problem
+from conformance.deriving.op import Derivation
 from conformance.errors import UsageError, suggestion
+from conformance.oracle.floor import CannotJudgeError
 from conformance.spec.cell import Source
 from conformance.spec.op import Op
+from conformance.torch_state import borrowed_state, seed_generators
 
 _PLUMBING = (
     *(f"{folder}{os.sep}" for folder in (Path(__file__).parent, cases.FOLDER)),
@@ -25,11 +31,31 @@ _PLUMBING = (
 )
 
 
+@functools.cache
 def load_op(source: Source) -> Op:
-    op = getattr(import_source(source), "OP", None)
-    if not isinstance(op, Op):
-        raise UsageError(f"{source.place}: {source.module} must define OP = conformance.Op(...)")
-    return op
+    with borrowed_state([]):
+        seed_generators(0)  # an example may be drawn as its file is imported
+        module = import_source(source)
+        if isinstance(op := getattr(module, "OP", None), Op):
+            return op
+        try:
+            seed_generators(0)
+            return Derivation(_plain_in(module)).op()
+        except (ValueError, CannotJudgeError) as error:
+            raise UsageError(f"{source.place}: {source.module}: {error}") from None
+
+
+def _plain_in(module: ModuleType) -> Plain:
+    if is_problem(module):
+        return shrunk_problem(module)
+    if not (hasattr(module, "reference") and hasattr(module, "example")):
+        raise ValueError(
+            "it must define reference and example, or OP = conformance.Op(...), or be a KernelBench problem"
+        )
+    settings = {
+        name: getattr(module, name) for name in ("kwargs", "floor", "fixed", "in_place") if hasattr(module, name)
+    }
+    return Plain(module.reference, module.example, **settings)
 
 
 def load_kernel(source: Source | None, op: Op) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -49,6 +51,39 @@ def under_vmap() -> bool:
 def is_operator(function: object) -> bool:
     """Whether it is one of torch.ops."""
     return isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+
+
+def operator_name(operator: Any) -> str:
+    """Without its namespace and overload, as in `add_`."""
+    return str(operator._schema.name).rpartition(":")[2]
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each that it writes to."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+class HollowTensor(Tensor):
+    """A tensor with a shape and a dtype but no memory. Only a dispatch mode can work with it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, like: Tensor, dtype: torch.dtype, *more: Any) -> Any:
+        hollow = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype)
+        torch._C._set_throw_on_mutable_data_ptr(hollow)
+        return hollow
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{operator} got a tensor that the reference kept from an earlier call")
+
+
+def load_lazy_parts() -> None:
+    """Those that a first dispatch mode, checkpoint or backward pass would import, which takes as long as torch did."""
+    for name in (COMPILER, "torch.fx.experimental.symbolic_shapes"):
+        importlib.import_module(name)
 
 
 def onednn_has(half: str) -> bool:

@@ -107,15 +107,16 @@ BACK_ENDS = [
         (False, False),
     ),
 ]
+MODES = Setting(torch_compat.active_modes, torch_compat.set_active_modes, ([], [], None))
+# What a caller sets for the kernel's own sake.
+SURROUNDINGS = [MODES, Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32), *BACK_ENDS]
 EVERYTHING = [
-    Setting(torch_compat.active_modes, torch_compat.set_active_modes, ([], [], None)),
+    *SURROUNDINGS,
     Setting(torch.get_num_threads, torch.set_num_threads, THREADS),
-    Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
     Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled, False),
     Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal, False),
     *BLOCKS,
     *TF32,
-    *BACK_ENDS,
 ]
 
 
@@ -141,6 +142,19 @@ def save(settings: Sequence[Setting]) -> Callable[[], None]:
     return restore
 
 
+def present_devices() -> list[torch.device]:
+    """The accelerators that this process has begun to use. Asking others for their generators would start them."""
+    found = [torch.device(sys.modules["torch_xla"].device())] if "torch_xla" in sys.modules else []
+    kind = torch.accelerator.current_accelerator()
+    if (
+        kind
+        and kind.type != "xla"
+        and getattr(torch.get_device_module(kind), "is_initialized", torch.accelerator.is_available)()
+    ):
+        found += [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())]
+    return found
+
+
 @contextlib.contextmanager
 def borrowed_state(devices: Iterable[torch.device], pinned: Sequence[Setting] = EVERYTHING) -> Iterator[None]:
     """Inside, `pinned` is pinned. Afterwards every setting and generator is as the caller had it."""
@@ -148,14 +162,24 @@ def borrowed_state(devices: Iterable[torch.device], pinned: Sequence[Setting] = 
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in (device for device in devices if device.type not in ("cpu", "xla")):
-            kind = torch.get_device_module(device)
+        for device in (device for device in devices if device.type != "cpu"):
+            is_xla = device.type == "xla"
+            kind = sys.modules["torch_xla.core.xla_model"] if is_xla else torch.get_device_module(device)
             undo.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+            if not is_xla:
+                undo.callback(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
         undo.callback(save(EVERYTHING))
         undo.enter_context(torch.inference_mode(False))
         undo.callback(torch.clear_autocast_cache)
         pin(pinned)
         yield
+
+
+def eagerly() -> contextlib.AbstractContextManager[object]:
+    """Inside, torch.compile does nothing."""
+    return (
+        torch.compiler.set_stance("force_eager") if torch_compat.COMPILER in sys.modules else contextlib.nullcontext()
+    )
 
 
 def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
@@ -164,5 +188,8 @@ def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
     numpy.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     for device in (device for device in devices if device.type != "cpu"):
-        with torch.accelerator.device_index(device.index):
-            torch.get_device_module(device).manual_seed(seed)
+        if device.type == "xla":
+            sys.modules["torch_xla"].manual_seed(seed)
+        else:
+            with torch.accelerator.device_index(device.index):
+                torch.get_device_module(device).manual_seed(seed)

@@ -49,4 +49,5 @@ def test_the_library_names_no_op():
     named = re.compile(rf"""["']({"|".join(cases.op_names())})["']""")
     library = [path for path in (ROOT / "conformance").rglob("*.*") if path.suffix in (".py", ".jinja", ".yaml")]
     found = {path.relative_to(ROOT / "conformance").as_posix() for path in library if named.search(path.read_text())}
-    assert found == {"cases/__init__.py", "auditing/chance.py"}  # the default of `init`, and torch's random functions
+    # The default of `init`, and the names of torch's own functions.
+    assert found == {"cases/__init__.py", "auditing/chance.py", "oracle/operators.py"}

@@ -14,7 +14,9 @@ from conformance.cases import _masks, rnnt_loss
 from conformance.checking.subject import Subject
 from conformance.loading import load_kernel
 from conformance.oracle.compare import compare
-from conformance.oracle.floor import Due, Exact, compute_due, evaluate
+from conformance.oracle.floor import Due, compute_due
+from conformance.oracle.marks import Exact
+from conformance.oracle.reference import evaluate
 from conformance.oracle.totals import one_rounding
 from conformance.spec.formats import BF16, FORMATS, FP16, FP32, FP64, format_of
 from conformance.spec.precision import Precision
@@ -53,7 +55,7 @@ def test_the_rnnt_reference_sums_every_alignment(frames, labels, blank, seed):
     samples = zip(logits.log_softmax(-1), targets, logit_lengths, target_lengths, strict=True)
     losses = torch.stack([loss_by_enumeration(scores, y[:u], int(t), blank) for scores, y, t, u in samples])
     losses.backward(problem.upstream("output", losses.shape).double())
-    reference = evaluate(problem, torch.float64, Exact())
+    reference = evaluate(problem, torch.float64, Exact()).values
     torch.testing.assert_close(reference["output", "output"], losses.detach(), rtol=1e-12, atol=1e-12)
     torch.testing.assert_close(reference["gradient", "logits"], logits.grad, rtol=1e-10, atol=1e-12)
 
@@ -66,7 +68,7 @@ def test_references_agree_with_stock_pytorch_in_fp64(name):
         inputs = {each: problem.tensors[each].clone().requires_grad_() for each in problem.named("input")}
         subject = Subject(load_kernel(None, op), problem, torch.device("cpu"))
         stock = subject(inputs | {each: problem.tensors[each] for each in problem.named("constant")})
-        reference = evaluate(problem, torch.float64, Exact())
+        reference = evaluate(problem, torch.float64, Exact()).values
         outputs = {output: stock[output] for kind, output in reference if kind == "output"}
         roots = {output: value for output, value in outputs.items() if value.requires_grad}
         torch.autograd.backward([*roots.values()], [problem.upstream(n, t.shape).double() for n, t in roots.items()])

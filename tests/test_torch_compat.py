@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import sys
 
 import pytest
 import torch
@@ -94,6 +95,33 @@ def test_recomputation_can_be_turned_off(reentrant):
         x = torch.ones(1, requires_grad=True)
         checkpoint(lambda x: calls.append(x) or x.sin(), x, use_reentrant=reentrant).backward()
     assert len(calls) == 1
+
+
+def test_an_operator_tells_its_name_and_what_it_writes_to():
+    aten = torch.ops.aten
+    assert compat.operator_name(aten.add_.Tensor) == "add_"
+    written = [
+        compat.written_arguments(each) for each in (aten.add.Tensor, aten.add_.Tensor, aten.add.out, aten.t.default)
+    ]
+    assert written == [[], [(0, "self")], [(3, "out")], []]
+
+
+def test_a_hollow_tensor_has_a_shape_that_can_change_and_no_memory():
+    class Reshaping(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return compat.return_and_correct_aliasing(operator, args, kwargs or {}, args[0])
+
+    hollow = compat.HollowTensor(torch.empty(2, 3), torch.bfloat16)
+    with Reshaping():
+        hollow.t_()
+    assert (hollow.shape, hollow.dtype) == ((3, 2), torch.bfloat16)
+    with pytest.raises(RuntimeError, match="earlier call"):
+        hollow.sin()
+
+
+def test_the_lazy_parts_load():
+    compat.load_lazy_parts()
+    assert compat.COMPILER in sys.modules
 
 
 def test_it_is_their_only_home_and_each_is_tested_here():

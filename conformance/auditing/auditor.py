@@ -15,17 +15,19 @@ from conformance.auditing.own_error import Evidence, Judge, OwnError
 from conformance.auditing.ranking import rank
 from conformance.auditing.result import Audit
 from conformance.auditing.run import Run
-from conformance.auditing.sandbox import borrowed, plain_surroundings
 from conformance.auditing.search import Search
 from conformance.auditing.step import Step
 from conformance.auditing.totals import total_error, underflow_share
 from conformance.auditing.watch import Patch
 from conformance.auditing.workarounds import Patched, run_patched
+from conformance.borrowing import borrowed
 from conformance.devices.environment import describe_environment
 from conformance.results.audit import FirstNotFinite, ModuleAudit, TotalError, Underflow, label
 from conformance.results.record import count
 from conformance.spec.formats import FP16, dtype_name
 from conformance.spec.precision import NAMED, Precision
+from conformance.torch_compat import without_recomputation
+from conformance.torch_state import BLOCKS, TF32, borrowed_state, eagerly
 from conformance.version import VERSION
 
 _BACK_OFF = 16  # what a loss scale that overflows is divided by
@@ -33,7 +35,8 @@ _BACK_OFF = 16  # what a loss scale that overflows is divided by
 
 def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) -> Audit:
     casting = Casting(step, NAMED[recipe])
-    with plain_surroundings(step.devices):
+    # Recomputation would look like further calls of each module.
+    with borrowed_state(step.devices, [*BLOCKS, *TF32]), without_recomputation(), eagerly():
         fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
         baseline = fp32.run
         with casting.applied():

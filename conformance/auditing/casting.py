@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from conformance.auditing.chance import without_fused_dropout
-from conformance.auditing.sandbox import borrowed
 from conformance.auditing.step import Step
+from conformance.borrowing import borrowed
 from conformance.spec.precision import Precision
 
 

@@ -16,8 +16,8 @@ from conformance.auditing.casting import like
 from conformance.auditing.chance import is_random
 from conformance.auditing.nested import Path, rebuild, tensors_in
 from conformance.auditing.run import Run
-from conformance.auditing.sandbox import borrowed
 from conformance.auditing.watch import Arguments, Key, Patch, Watch
+from conformance.borrowing import borrowed
 from conformance.oracle.rounding import fitted
 
 Place = tuple[Key, Path]

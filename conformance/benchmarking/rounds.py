@@ -19,13 +19,14 @@ from conformance.devices.base import Device
 from conformance.isolation.messages import Mishap, MishapError
 from conformance.isolation.worker import Worker
 from conformance.loading import load_kernel, load_op
-from conformance.oracle.floor import Exact
+from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
+from conformance.oracle.reference import call_reference
 from conformance.results.failure import Untimed
 from conformance.results.model import Footprint
 from conformance.running.handlers import Rank, on_this_machine
 from conformance.spec.cell import Source
-from conformance.spec.op import Op, Profile
+from conformance.spec.op import DerivedOp, Op, Profile
 from conformance.spec.precision import Precision
 from conformance.torch_state import pin
 
@@ -99,15 +100,19 @@ class Rounds:
         if self._controls_op != job.op:
             self._controls, self._warm_controls, self._controls_op = {}, {}, job.op
         if (key := repr(profile.settings)) not in self._controls:
-            kernel = load_kernel(None, op) if op.stock else self._reference(op)
-            op = op if op.stock else replace(op, call_function=_call_reference, build_module=None)
+            if isinstance(op, DerivedOp):
+                kernel = op.control()
+            elif op.stock:
+                kernel = load_kernel(None, op)
+            else:
+                kernel, op = self._reference(op), replace(op, call_function=_call_reference, build_module=None)
             self._controls[key] = TimedKernel(kernel, self._problem(op, profile, Precision()), self._device)
         return self._controls[key]
 
     def _reference(self, op: Op) -> Any:
         def on_the_device(profile: Profile, **tensors: torch.Tensor) -> Any:
             with where:
-                return op.reference(profile, Exact(), **tensors)
+                return call_reference(op, profile, Exact(), tensors)
 
         where = self._device.activate()
         return on_the_device

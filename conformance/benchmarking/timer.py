@@ -46,7 +46,8 @@ class Timer:
         if verdict.status in ("pass", "fail"):
             job, offered = self._plan.job(cell), self._plan.bench_sizes[cell.op]
             for size in (size for size in BENCH_SIZES if size in offered and size in (self._sizes or offered)):
-                yield from (TimingJob(job, size, phase, self._threads) for phase in phases_at(cell.world_size))
+                phases = [each for each in phases_at(cell.world_size) if each == "forward" or not verdict.forward_only]
+                yield from (TimingJob(job, size, phase, self._threads) for phase in phases)
 
     def time(
         self, wanted: TimingJob, result: CellResult, repeat: Callable[[Callable[[], None], int], object]

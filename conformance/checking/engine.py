@@ -1,24 +1,26 @@
 """Every profile through every check: on one rank of many, or from start to end in the caller's process."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conformance.checking import checks
+from conformance.checking.fairness import fair_problem, refused_shape, require_same_draw
 from conformance.checking.link import Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.remedies import Trouble, find_workaround
 from conformance.checking.subject import is_module
-from conformance.checking.trial import ProfileTrial, Records, RunFailedError, dtype_names
+from conformance.checking.trial import Oracle, ProfileTrial, Records, RunFailedError, dtype_names
 from conformance.checking.variant import Variant
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
-from conformance.oracle.floor import Due, Key, compute_due
+from conformance.oracle.floor import CannotJudgeError, compute_due
 from conformance.oracle.problem import Problem, side
 from conformance.results.failure import Failure, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Verdict
-from conformance.spec.op import Op, Profile
+from conformance.spec.op import DerivedOp, DerivedProfile, Op, Profile
 from conformance.spec.profiles import wanted_settings
 from conformance.torch_state import borrowed_state, pin
 
@@ -29,12 +31,14 @@ class Task:
 
     op: Op
     terms: Terms = field(default_factory=Terms)
-    oracle: Callable[[Problem], dict[Key, Due]] = compute_due
+    oracle: Oracle = compute_due
     stock: Any = None  # a kernel whose dtypes are recorded beside this one's
+    surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
 
     def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
         fitted = self.terms.limits.fit(self.op, profile)
-        return Problem.draw(self.op, fitted, self.terms.precision, device, self.terms.seed, rank)
+        problem = Problem.draw(self.op, fitted, self.terms.precision, device, self.terms.seed, rank)
+        return replace(problem, backward=self.terms.limits.backward)
 
     def problem_behind(self, failure: Failure, device: str) -> Problem:
         named = (profile for profile in self.op.profiles if profile.name == failure.profile)
@@ -73,47 +77,87 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
 def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Iterator[ProfileReport]:
     """One rank's part. With a remedy, it stops at the first failure."""
     op, terms = task.op, task.terms
-    caller = Caller(kernel, device, link, terms.remedy)
+    caller, first_ran = Caller(kernel, device, link, terms.remedy, task.surround), False
+    draw = functools.partial(task.problem, device=device.kind, rank=device.rank)
     pin()
-    idle_engines = set(checks.ENGINES) - set(terms.engines if link.world_size > 1 else ())
-    selected = {
-        n: check for n, check in checks.for_op(op).items() if n not in {*terms.limits.skip_checks, *idle_engines}
-    }
-    notes = [f"ranks on {device.seat.machines} machines"] if device.seat.machines > 1 else []
     profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
     for profile in profiles:
         link.enter(None, profile=profile.name)
         device.take_fallbacks()
-        trial = ProfileTrial(caller, task.problem(profile, device.kind, device.rank), task.oracle)
-        results = {}
-        for name, check in selected.items():
-            trial.check = name
-            if check.applies(trial) and (records := _run_check(check, trial)) is not None:
-                results[name] = _check_result(records)
-            if terms.remedy and name == "backward" and _any_rank_failed(results, link):
-                break
-        fallbacks, stopped = device.take_fallbacks(), trial.first.stopped
-        if profile is profiles[0] and device.rank == 0 and task.stock and not terms.remedy:
-            _record_stock_dtypes(task.stock, trial)
-        yield ProfileReport(
-            profile=profile.name,
-            rank=device.rank,
-            result=ProfileResult(sizes={name: trial.profile.settings[name] for name in op.sizes}, dtypes=trial.dtypes),
-            checks=results,
-            skips=[*_given_up(wanted_settings(op, profile), trial.profile), *trial.skips],
-            notes=notes + device.notes(),
-            fallbacks=fallbacks,
-            raised=stopped is not None or trial.raised_later,
-            refusal=stopped.failure.raised if stopped and stopped.in_forward and stopped.may_refuse_dtypes else None,
-            uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
-        )
+        report = functools.partial(ProfileReport, profile.name, device.rank)
+        trial = None  # its tensors go before the next ones come
+        try:
+            problem, due = fair_problem(profile, draw, task.oracle, link)
+            trial = ProfileTrial(caller, problem, task.oracle, due)
+            del problem, due
+            require_same_draw(trial)
+        except CannotJudgeError as error:
+            if isinstance(profile, DerivedProfile):
+                yield report(skips=[Skip(kind="profile", name=profile.name, reason=str(error))])
+                continue
+            yield report(obstacle=f'on "{profile.name}", {error}')
+            return
+        if first_ran and (refusal := refused_shape(trial)):
+            yield report(skips=[Skip(kind="profile", name=profile.name, refusal=refusal)], raised=True)
+            continue
+        if profile is profiles[0]:
+            first_ran = all(link.gather(bool(trial.first.outputs)))
+        results = _run_checks(trial, terms)
+        yield _report(trial, task, results, profile, is_first=profile is profiles[0])
         if terms.remedy and _any_rank_failed(results, link):
             return
 
 
-def _given_up(wanted: Mapping[str, Any], fitted: Profile) -> Iterator[Skip]:
-    for name, used in fitted.settings.items():
-        if used is not wanted[name] and used != wanted[name]:
+def _run_checks(trial: ProfileTrial, terms: Terms) -> dict[str, CheckResult]:
+    link, results = trial.caller.link, {}
+    idle_engines = set(checks.ENGINES) - set(terms.engines if link.world_size > 1 else ())
+    for name, check in checks.for_op(trial.problem.op).items():
+        if name in terms.limits.skip_checks or name in idle_engines:
+            continue
+        trial.check = name
+        if check.applies(trial) and (records := _run_check(check, trial)) is not None:
+            results[name] = _check_result(records)
+        if terms.remedy and name == "backward" and _any_rank_failed(results, link):
+            break
+    return results
+
+
+def _report(
+    trial: ProfileTrial, task: Task, results: dict[str, CheckResult], wanted: Profile, *, is_first: bool
+) -> ProfileReport:
+    op, device, stopped, settings = task.op, trial.caller.device, trial.first.stopped, trial.profile.settings
+    fallbacks = device.take_fallbacks()
+    if is_first and device.rank == 0 and task.stock and not task.terms.remedy:
+        _record_stock_dtypes(task.stock, trial)
+    notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
+    skips = [*_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]), *trial.skips]
+    if not task.terms.limits.backward:
+        skips.append(Skip(kind="check", name="backward", reason="the kernel is declared forward-only"))
+    elif not trial.true_gradients and is_first:
+        notes.append("nothing has a gradient, so only the forward pass is judged")
+    if isinstance(op, DerivedOp) and is_first:
+        skips += [Skip(kind="profile", name=name, reason=reason) for name, reason in op.dropped.items()]
+        notes += op.notes
+    return ProfileReport(
+        profile=wanted.name,
+        rank=device.rank,
+        result=ProfileResult(sizes={name: settings[name] for name in op.sizes}, dtypes=trial.dtypes),
+        checks=results,
+        skips=skips,
+        notes=notes,
+        fallbacks=fallbacks,
+        raised=stopped is not None or trial.raised_later,
+        refusal=stopped.failure.raised if stopped and stopped.in_forward and stopped.may_refuse_dtypes else None,
+        uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
+        has_gradients=bool(trial.true_gradients),
+        aim=wanted.finds,
+        options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
+    )
+
+
+def _given_up(wanted: Mapping[str, Any], fitted: Profile, limited: Iterable[str]) -> Iterator[Skip]:
+    for name in limited:
+        if (used := fitted.settings[name]) is not wanted[name] and used != wanted[name]:
             yield Skip(kind="setting", name=name, wanted=str(wanted[name]), used=str(used))
 
 
@@ -138,5 +182,5 @@ def _check_result(records: Records) -> CheckResult:
 def _record_stock_dtypes(stock: Any, trial: ProfileTrial) -> None:
     # Only for comparison, so a stock kernel that raises leaves it blank.
     with contextlib.suppress(Exception):
-        seen = Caller(stock, trial.caller.device, LocalLink()).observe(trial.problem, trial.shapes, Variant())
+        seen = Caller(stock, trial.caller.device, LocalLink()).observe(trial.problem, trial.outlines, Variant())
         trial.dtypes.stock_outputs = dtype_names(seen.outputs)

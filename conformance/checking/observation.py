@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +16,13 @@ from conformance.checking.raised import Breakdown
 from conformance.checking.subject import NotADropInError, Subject
 from conformance.checking.variant import Tensors, Variant
 from conformance.devices.base import Device
-from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.oracle.problem import Problem
+from conformance.oracle.reference import Outline
 from conformance.results.failure import Failure
-from conformance.spec.op import Op
+from conformance.spec.op import DerivedOp, Op
 from conformance.torch_state import pin
 
+Outlines = Mapping[str, Outline]
 _FEW = 4096  # elements
 
 
@@ -40,6 +42,7 @@ class Observation:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     misshapen: list[Failure] = field(default_factory=list)
     overwritten: dict[str, str] = field(default_factory=dict)  # what the kernel wrote to, and in which phase
+    detached: list[str] = field(default_factory=list)  # the outputs that have a gradient only in the reference
     stopped: Breakdown | None = None
     complete: bool = False  # every rank got through forward and backward
 
@@ -57,8 +60,9 @@ class Caller:
     device: Device
     link: Link
     remedy: str | None = None  # the code of a workaround to call it through
+    surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
 
-    def observe(self, problem: Problem, shapes: Mapping[str, torch.Size], variant: Variant) -> Observation:
+    def observe(self, problem: Problem, outlines: Outlines, variant: Variant) -> Observation:
         seen, where = Observation(problem.tensors), self.device.activate()
         place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
         charged = functools.partial(self._charged, seen, problem.op, place, variant.describe())
@@ -68,19 +72,24 @@ class Caller:
             for name in problem.named("input"):
                 self.device.distribute(fed[name])
             every = fed | subject.held
-            leaves = {n: every[n].requires_grad_(variant.requires_grad(n)) for n in problem.named(*DIFFERENTIABLE)}
+            leaves = {n: every[n].requires_grad_(variant.requires_grad(n)) for n in problem.differentiable}
             inputs = {name: variant.lay_out(name, tensor) for name, tensor in fed.items()}
             forward = variant.prepare(subject, inputs, leaves)
+            if isinstance(problem.op, DerivedOp):  # it is to draw what the reference drew
+                self.device.seed(problem.seed + problem.chance)
             with problem.allowance.precision.autocasting(self.device.kind):
                 outputs = forward(inputs)
             self.device.synchronize()
-            seen.outputs = _copy_outputs(outputs, shapes)
-            seen.misshapen = list(_misshapen(outputs, shapes, where, place))
-            handed = {name: (every | inputs)[name] for name in problem.operands if name not in problem.named("buffer")}
+            seen.outputs = _copy_outputs(outputs, outlines)
+            seen.misshapen = list(_misshapen(outputs, outlines, where, place))
+            handed = {name: (every | inputs)[name] for name in problem.operands if name not in problem.writable}
             _note_overwritten(seen, "forward", handed, problem.tensors)
         if not self._all_ranks_go_on(seen):
             return seen
-        roots = {name: outputs[name] for name in shapes if outputs[name].requires_grad and name not in every}
+        roots = {
+            name: outputs[name] for name, due in outlines.items() if due.has_gradient and outputs[name].requires_grad
+        }
+        seen.detached = [name for name, due in outlines.items() if due.has_gradient and name not in roots]
         due = {f"{name}.grad": problem.upstream(name, root.shape).to(root.dtype) for name, root in roots.items()}
         upstream = {name: gradient.to(where, copy=True) for name, gradient in due.items()}
         with charged("backward"):
@@ -97,6 +106,7 @@ class Caller:
         """Whatever happens inside is the kernel's doing: an exception, a crash or a hang."""
         self.link.enter(f"{phase} {how}".strip(), **place)
         try:
+            self.surround()
             yield
         except NotADropInError as error:
             seen.stopped = Breakdown(Failure(kind="not_a_drop_in", remark=str(error), **place))
@@ -138,25 +148,29 @@ def _note_overwritten(seen: Observation, phase: str, now: Tensors, before: Tenso
     for name, tensor in now.items():
         held = tensor.detach().cpu()
         # A device may itself round what is put on it.
-        if not equal(held, before[name]) and not equal(held, before[name].to(tensor.device).cpu()):
+        if not equal(held, before[name]) and not _alike(held, before[name].to(tensor.device).cpu()):
             seen.overwritten.setdefault(name, phase)
 
 
-def _copy_outputs(outputs: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-    for name in shapes:
+def _alike(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def _copy_outputs(outputs: Mapping[str, Any], outlines: Outlines) -> dict[str, Tensor]:
+    for name in outlines:
         if not isinstance(outputs.get(name), Tensor):
             raise NotADropInError(f"it returned {type(outputs.get(name)).__name__} for {name}, not a tensor")
-    return {name: snapshot(outputs[name]) for name in shapes}
+    return {name: snapshot(outputs[name]) for name in outlines}
 
 
 def _misshapen(
-    outputs: Tensors, shapes: Mapping[str, torch.Size], device: torch.device, place: Mapping[str, Any]
+    outputs: Tensors, outlines: Outlines, device: torch.device, place: Mapping[str, Any]
 ) -> Iterator[Failure]:
-    for name, shape in shapes.items():
-        output, failure = outputs[name], functools.partial(Failure, tensor=name, **place)
+    for name, due in outlines.items():
+        output, shape, failure = outputs[name], due.shape, functools.partial(Failure, tensor=name, **place)
         if output.shape != shape:
             yield failure(kind="wrong_shape", got=str(list(output.shape)), due=str(list(shape)))
         elif output.device != device:
             yield failure(kind="wrong_device", got=str(output.device), due=str(device))
-        elif not output.is_floating_point():
+        elif due.dtype.is_floating_point and not output.is_floating_point():
             yield failure(kind="not_floating", got=str(output.dtype), due="floating-point values")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from conformance.checking.remedies import compile_remedy
 from conformance.errors import suggestion
 from conformance.oracle.problem import Problem
-from conformance.spec.op import Op
+from conformance.spec.op import DerivedOp, Op
 
 
 class NotADropInError(Exception):
@@ -30,11 +30,13 @@ class Subject(nn.Module):
             return
         for name in problem.named("parameter", "buffer"):
             value = problem.tensors[name].to(device, copy=True)
-            self.held[name] = nn.Parameter(value) if name in problem.named("parameter") else value
+            self.held[name] = nn.Parameter(value, problem.backward) if name in problem.named("parameter") else value
         self.owned = nn.ParameterList(self.held[name] for name in problem.named("parameter"))
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
         returned = self.call(inputs)
+        if isinstance(self.problem.op, DerivedOp):
+            return dict(returned)
         outputs = returned if isinstance(returned, Mapping) else {"output": returned}
         return {**outputs, **self._buffers_now()}
 
@@ -43,6 +45,8 @@ class Subject(nn.Module):
         if self.module is None:
             assert op.call_function is not None
             parameters = dict(zip(self.problem.named("parameter"), self.owned, strict=True))  # FSDP swaps them
+            if isinstance(op, DerivedOp):
+                return op.call_kernel(kernel, self.reach, profile, {**inputs, **self.held, **parameters})
             return op.call_function(self.reach(kernel), profile, **inputs, **self.held | parameters)
         module = self.reach(self.module)
         return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
@@ -62,7 +66,7 @@ class Subject(nn.Module):
             tensor = _find(name, operand.role, parameters if operand.role == "parameter" else buffers)
             if tensor.shape != operand.value.shape:
                 raise NotADropInError(f"its {name} has shape {list(tensor.shape)}, due {list(operand.value.shape)}")
-            self.held[name] = tensor.copy_(operand.value).requires_grad_(operand.role == "parameter")
+            self.held[name] = tensor.copy_(operand.value).requires_grad_(name in self.problem.differentiable)
 
     def _buffers_now(self) -> dict[str, Tensor]:
         """Looked up afresh, since a module may rebind a buffer rather than update it."""
@@ -71,6 +75,8 @@ class Subject(nn.Module):
 
 
 def is_module(kernel: object, op: Op) -> bool:
+    if isinstance(op, DerivedOp):
+        return isinstance(kernel, nn.Module | type)
     while isinstance(kernel, functools.partial):
         kernel = kernel.func
     return op.build_module is not None and (op.call_function is None or isinstance(kernel, type))

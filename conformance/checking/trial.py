@@ -10,8 +10,10 @@ from torch import Tensor
 from conformance.checking.observation import Caller, Observation, equal
 from conformance.checking.variant import Replaced, Variant
 from conformance.oracle.compare import Error, compare
-from conformance.oracle.floor import Due, Exact, Key, evaluate
+from conformance.oracle.floor import Due
+from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
+from conformance.oracle.reference import Key, evaluate
 from conformance.results.failure import Failure, FailureKind, Skip
 from conformance.results.model import Measurement, NotFinite, ObservedDtypes
 from conformance.spec.formats import FP16, dtype_name
@@ -19,6 +21,8 @@ from conformance.spec.op import Profile
 
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
+Dues = dict[Key, Due]
+Oracle = Callable[[Problem], Dues]
 _NEARLY_SUBNORMAL = 2.0**-10  # in fp16
 
 
@@ -30,20 +34,22 @@ class RunFailedError(Exception):
 
 
 class ProfileTrial:
-    def __init__(self, caller: Caller, problem: Problem, oracle: Callable[[Problem], dict[Key, Due]]) -> None:
-        self.caller, self.problem, self._oracle = caller, problem, oracle
+    def __init__(self, caller: Caller, problem: Problem, oracle: Oracle, due: Dues | None) -> None:
+        """`due` is None for an op whose reference needs what the kernel drew."""
+        self.caller, self.problem, self._oracle, self._due = caller, problem, oracle, due
         self.skips: list[Skip] = []
         self.raised_later = False
         self.check = ""  # the one under way
-        self._due = None if problem.op.recover else oracle(problem)
-        if self._due is None:
-            outline = evaluate(problem, torch.float32, Exact())
+        if due is None:
+            plain = evaluate(problem, torch.float32, Exact())
+            values, self.outlines = plain.values, plain.outlines
         else:
-            outline = {key: due.truth for key, due in self._due.items()}
-        self.shapes = {name: value.shape for (kind, name), value in outline.items() if kind == "output"}
-        caller.device.seed(problem.seed + 1)
-        self.true_gradients = [value for (kind, _), value in outline.items() if kind == "gradient"]
-        self.first = caller.observe(problem, self.shapes, Variant())
+            values = {key: each.truth for key, each in due.items()}
+            self.outlines = {name: each.outline for (_, name), each in due.items() if each.outline}
+        self.true_gradients = [value for (kind, _), value in values.items() if kind == "gradient"]
+        self.largest_step = max((each.largest_step for each in (due or {}).values()), default=0.0)
+        caller.device.seed(problem.seed + problem.chance)
+        self.first = caller.observe(problem, self.outlines, Variant())
         self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
 
     @property
@@ -58,14 +64,14 @@ class ProfileTrial:
         return self.run_variant(Replaced(list(replaced)), self.problem.with_values(replaced))
 
     def refuses(self, **replaced: Tensor) -> bool:
-        seen = self.caller.observe(self.problem.with_values(replaced), self.shapes, Replaced(list(replaced)))
+        seen = self.caller.observe(self.problem.with_values(replaced), self.outlines, Replaced(list(replaced)))
         return seen.stopped is not None and seen.stopped.in_forward
 
     def gather(self, value: Value) -> list[Value]:
         return self.caller.link.gather(value)
 
     def run_variant(self, variant: Variant, problem: Problem | None = None) -> Observation:
-        seen = self.caller.observe(problem or variant.pose(self.problem), self.shapes, variant)
+        seen = self.caller.observe(problem or variant.pose(self.problem), self.outlines, variant)
         if not seen.complete:
             self.raised_later = True
             raise RunFailedError(seen)
@@ -82,10 +88,7 @@ class ProfileTrial:
         repeated = set() if seen is self.first else self._repeated(seen, problem)
         if repeated and repeated >= self.first_errors.keys():
             return {}
-        if recover := problem.op.recover:
-            due = self._oracle(problem.with_values(recover(problem.profile, seen)))
-        else:
-            due = self._due_for(problem)
+        due, scale = self._due_for(problem, seen)
         errors = {}
         for (kind, name), expected in due.items():
             if (kind, name) in repeated:
@@ -96,7 +99,7 @@ class ProfileTrial:
             elif seen.complete:
                 operand = problem.tensors[name]
                 got = seen.gradients.get(name, torch.zeros_like(operand))  # None is autograd's way to say zero
-                errors[kind, name] = compare(got, expected, problem.allowance.largest_gradient(operand.dtype))
+                errors[kind, name] = compare(got, expected, problem.allowance.largest_gradient(operand.dtype), scale)
         return errors
 
     def _repeated(self, seen: Observation, problem: Problem) -> set[Key]:
@@ -114,15 +117,14 @@ class ProfileTrial:
             found |= {("gradient", name) for name, got, before in both if _same(got, before, scale)}
         return found
 
-    def _due_for(self, problem: Problem) -> dict[Key, Due]:
-        if self._due and problem is self.problem:
-            return self._due
+    def _due_for(self, problem: Problem, seen: Observation) -> tuple[Dues, float]:
+        """With the factor by which its gradients are to be scaled."""
+        if recover := problem.op.recover:
+            return self._oracle(problem.with_values(recover(problem.profile, seen))), 1
         # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
-        if self._due and problem.loss_scale != 1 and not self._underflows:
-            return {
-                key: due.times(problem.loss_scale) if key[0] == "gradient" else due for key, due in self._due.items()
-            }
-        return self._oracle(problem)
+        if self._due and (problem is self.problem or (problem.loss_scale != 1 and not self._underflows)):
+            return self._due, problem.loss_scale
+        return self._oracle(problem), 1
 
     @cached_property
     def _underflows(self) -> bool:

@@ -1,7 +1,8 @@
 """From the ranks' reports to a verdict. Imports no torch, so that a supervisor of ranks can use it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from conformance.results.failure import Failure, Raised, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Verdict
@@ -29,21 +30,28 @@ class Terms:
 class ProfileReport:
     profile: str
     rank: int
-    result: ProfileResult
-    checks: dict[str, CheckResult]
-    skips: list[Skip]
-    notes: list[str]
-    fallbacks: list[str]
-    raised: bool  # in any run
-    refusal: Raised | None  # the first run's forward pass raised, seemingly over its dtypes
-    uses_b: bool
+    result: ProfileResult | None = None  # None if the profile was left out
+    checks: dict[str, CheckResult] = field(default_factory=dict)
+    skips: list[Skip] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    raised: bool = False  # in any run
+    refusal: Raised | None = None  # the first run's forward pass raised, seemingly over its dtypes
+    uses_b: bool = False
+    has_gradients: bool = False
+    aim: str = ""  # what the profile finds
+    options: dict[str, Any] = field(default_factory=dict)  # those that YAML can spell
+    obstacle: str | None = None  # why the kernel cannot be judged at all
 
 
 def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status, Failure] | None = None) -> Verdict:
     """`ending` is what stopped the ranks before their last report, if anything did."""
     reports, limits = sorted(reports, key=lambda report: report.rank), terms.limits
-    refusals = _legitimate_refusals(reports, terms)
-    accepted = [report for report in reports if report.profile not in refusals]
+    if obstacle := next((report.obstacle for report in reports if report.obstacle), None):
+        return Verdict(status="error", reason=obstacle)
+    ran = [report for report in reports if report.result]
+    refusals = _legitimate_refusals(ran, terms)
+    accepted = [report for report in ran if report.profile not in refusals]
     skips = [
         *(Skip(kind="profile", name=name) for name in limits.skip_profiles),
         *(Skip(kind="check", name=name) for name in limits.skip_checks),
@@ -55,10 +63,11 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
     result = Verdict(
         status="pass",
         checks=_merge_checks(accepted),
-        profiles={report.profile: report.result for report in reports if report.rank == 0},
+        profiles={report.profile: report.result for report in reports if report.result and not report.rank},
         skips=list({repr(skip): skip for skip in skips}.values()),
         notes=[*notes, *(f"{operator} falls back to the CPU" for operator in fallbacks)],
         fallbacks=fallbacks,
+        forward_only=bool(ran) and not any(report.has_gradients for report in ran),
     )
     if ending:
         # A check that did not see every profile has not passed.
@@ -66,7 +75,8 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         result.end(*ending)
     elif any(result.failures()):
         result.status = "fail"
-        _drop_unfounded_hints(result)
+        _drop_unfounded_hints(result, {report.aim for report in reports})
+        result.accepted_options = _accepted_options(result, accepted, limits)
         if "ranks" not in limits.skip_checks:
             _blame_ranks(result)
     elif refusals and not any(report.uses_b or not terms.precision.mixed for report in accepted):
@@ -90,6 +100,43 @@ def _legitimate_refusals(reports: Sequence[ProfileReport], terms: Terms) -> dict
     }
 
 
+def _accepted_options(result: Verdict, reports: Sequence[ProfileReport], limits: Limits) -> dict[str, list[Any]]:
+    """The `supports.options` under which it refuses nothing, if refusing options is all that it does wrong."""
+    failures = [failure for _, failure in result.failures()]
+    if not all(each.kind == "not_a_drop_in" or (each.kind, each.phase) == ("raised", "forward") for each in failures):
+        return {}
+    refused, taken, found = {failure.profile for failure in failures}, dict[str, list[Any]](), dict[str, list[Any]]()
+    for report in (report for report in reports if report.profile not in refused):
+        for name, value in report.options.items():
+            taken.setdefault(name, []).extend([value] * (value not in taken[name]))
+    for report in (report for report in reports if report.profile in refused):
+        if not (
+            new := {
+                name: taken[name] for name, value in report.options.items() if value not in taken.get(name, [value])
+            }
+        ):
+            return {}
+        found |= new
+    return {name: list(values) for name, values in limits.options.items()} | found
+
+
+def fewest_options(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> dict[str, list[Any]]:
+    """A refused profile may set several options, of which the kernel takes some."""
+
+    def suffices(options: dict[str, list[Any]]) -> bool:
+        runs = attempt(replace(terms, limits=replace(terms.limits, options=options))).checks.get("runs")
+        return runs is not None and not runs.failures
+
+    options = failed.accepted_options
+    if not options or not suffices(options):
+        return {}
+    for name in [name for name, values in options.items() if values != terms.limits.options.get(name)]:
+        fewer = {other: values for other, values in options.items() if other != name}
+        if name not in terms.limits.options and fewer and suffices(fewer):
+            options = fewer
+    return options
+
+
 def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:
     merged: dict[str, CheckResult] = {}
     for report in reports:
@@ -101,13 +148,13 @@ def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:
     return merged
 
 
-def _drop_unfounded_hints(result: Verdict) -> None:
+def _drop_unfounded_hints(result: Verdict, aims: Collection[str]) -> None:
     """A profile's aim explains nothing if the plainest profile is about as wrong, or another far worse."""
     plainest = next(iter(result.profiles))
     wrong = [(f, result.budget_used(name, f)) for name, f in result.failures() if name in ("forward", "backward")]
     baseline = max((used for failure, used in wrong if failure.profile == plainest), default=0)
     worst = max((used for _, used in wrong), default=0)
-    for failure, used in wrong:
+    for failure, used in ((failure, used) for failure, used in wrong if failure.likely in aims):
         overshadowed = used < _CLEARLY < worst / used
         if overshadowed or baseline > _CLEARLY or used <= _CLEARLY * baseline:
             failure.likely = None

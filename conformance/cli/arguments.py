@@ -60,7 +60,7 @@ def build_parser() -> Parser:
 
     for command in (check, bench):
         needed: dict[str, Any] = {"nargs": "?"} if command is bench else {}
-        command.add_argument("op_name", metavar="OP", help="a built-in op, or an op file", **needed)
+        command.add_argument("op_name", metavar="OP", help="a built-in op, or a file with a reference", **needed)
         command.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name", **needed)
         command.add_argument("--supports", metavar="YAML", help="the kernel's limits, such as '{dtypes: [fp16, bf16]}'")
     report.add_argument("results", metavar="RESULTS", type=Path, nargs="+", help="results.json files, or their folders")
@@ -112,6 +112,15 @@ def build_parser() -> Parser:
             default=[],
             help="fail unless it ran",
         )
+    check.add_argument(
+        "--size",
+        dest="profile_sizes",
+        metavar="NAME=N,...",
+        type=_sizes,
+        action="append",
+        default=[],
+        help="add a profile at these sizes, such as rows=8192,width=14336",
+    )
     run.add_argument("--strict", action="store_true", help="exit 1 if one of your known issues is stale")
     for command, kind, valid in (
         (bench, "size", BENCH_SIZES),
@@ -165,6 +174,13 @@ def _shard(text: str) -> tuple[int, int]:
     if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
         raise argparse.ArgumentTypeError(f"expected I/N with I from 1 to N, such as 1/4, got {text!r}")
     return int(parts[1]), int(parts[2])
+
+
+def _sizes(text: str) -> tuple[tuple[str, int], ...]:
+    parts = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9][0-9]{0,11})\s*", part) for part in text.rstrip(", ").split(",")]
+    if len(sizes := {part[1]: int(part[2]) for part in parts if part}) < len(parts):
+        raise argparse.ArgumentTypeError(f"expected each size once, as in rows=8192,width=14336, got {text!r}")
+    return tuple(sizes.items())
 
 
 def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:

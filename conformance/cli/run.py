@@ -61,6 +61,7 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
         advise=not arguments.no_advice,
         out=out.absolute(),
         engines=tuple(arguments.engine),
+        sizes=tuple(dict.fromkeys(getattr(arguments, "profile_sizes", ()))),
     )
     with ProgressBar(live=settings.isolate) as progress:
         whole = make_plan(matrix, filters, settings, arguments.launcher, cluster.machines if cluster else 1)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from conformance.devices.base import Device
-from conformance.torch_state import seed_generators
 
 
 class Xla(Device):
@@ -38,10 +37,6 @@ class Xla(Device):
 
     def synchronize(self) -> None:
         self._module().sync(wait=True)
-
-    def seed(self, seed: int) -> None:
-        seed_generators(seed)
-        self._module().manual_seed(seed)
 
     def notes(self) -> list[str]:
         notes = [f"XLA's {self._module('runtime').device_type()} runtime"]

@@ -111,6 +111,7 @@ class Supports(Section):
     autocast: Autocasts | None = None
     devices: Devices | None = None
     world_sizes: WorldSizes | None = None
+    backward: bool = True
     options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
     sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
     skip_cells: AnyNumber[Selector] = []

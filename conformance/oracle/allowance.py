@@ -52,13 +52,23 @@ class Allowance:
             allowed.add(torch.float32)
         return allowed
 
+    def dtypes_beside(self, reference: torch.dtype) -> set[torch.dtype]:
+        """For an op with no rule of its own: a plain reference's dtype, and those that a rule would allow as well."""
+        given = self.precision.inputs.dtype
+        # A reference may have been widened to be accurate, but one that narrows its result means it.
+        narrows = reference.itemsize < given.itemsize and not self.lowered
+        allowed = {reference} if narrows else {reference, given, (self.lowered or self.precision.inputs).dtype}
+        if self.rule.loss or (self.precision.autocast and not self.lowered):
+            allowed.add(torch.float32)
+        return allowed
+
     def gradient_dtypes(self, operand: torch.dtype) -> set[torch.dtype]:
         """What backward may return for an operand: nothing coarser than it, unless autocast made it so."""
         return {operand, self.lowered.dtype if self.lowered else operand, torch.float32, torch.float64}
 
     def largest_output(self, returned: torch.dtype) -> float:
         """Beyond this an output may be inf. An fp32 policy exists to prevent just that."""
-        return FP32.largest if self.policy == "fp32" else torch.finfo(returned).max
+        return FP32.largest if self.policy == "fp32" or not returned.is_floating_point else torch.finfo(returned).max
 
     def largest_gradient(self, operand: torch.dtype) -> float:
         return min(torch.finfo(operand).max, *(each.largest for each in self.working))

@@ -7,10 +7,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from conformance.oracle.floor import Due
+from conformance.oracle.floor import Due, chunks
 from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT, Bound, budget_used
 
 _LEAST_PART = 32
+_MOST_STRAYS = 0.01  # of a tensor's elements
 
 
 @dataclass(frozen=True)
@@ -37,51 +38,79 @@ class Error:
         return budget_used(self.whole, self.part)
 
 
-def compare(got: Tensor, due: Due, largest: float) -> Error:
-    """Judge `got`, which may be inf only where the truth reaches `largest`."""
-    error = replace(_measure(got, due, largest), size=got.numel())
-    if error.budget_used > 1 and (due.truth.abs() >= largest).any():
+def compare(got: Tensor, due: Due, largest: float, scale: float = 1) -> Error:
+    """Judge `got` / `scale`. It may be inf only where it would reach `largest`."""
+    if not got.numel():
+        return Error(0.0, 0.0, 0.0, 0.0)
+    error = replace(_measure(got, due, largest / scale, scale), size=got.numel())
+    if error.budget_used > 1 and any((part.abs() * scale >= largest).any() for (part,) in chunks(due.truth)):
         return replace(error, bound=replace(error.bound, overflows_at=largest))
     return error
 
 
-def _measure(got: Tensor, due: Due, largest: float) -> Error:
-    got, truth, variance, fp32 = got.double(), due.truth, due.variance, due.fp32.double()
-    error, plain = got - truth, got - fp32
+def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
+    truth, variance = due.truth, due.variance
+    error = got.to(torch.float64, memory_format=torch.contiguous_format, copy=True).div_(scale).sub_(truth)
     if not error.sum().isfinite():
         overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest
         excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
         if (wrong := ~error.isfinite() & ~excused).any():
-            limit = WHOLE_LIMIT * variance[~overflows].mean().sqrt().item()
+            bound = Bound(scale * WHOLE_LIMIT * variance[~overflows].mean().sqrt().item())
             rest = error.masked_fill(wrong | excused, 0).square().sum() / variance[~(wrong | excused)].sum()
             not_finite = (int(wrong.sum()), rest.nan_to_num(0).sqrt().item())
-            first = _worst(got, truth, wrong.int())
-            return Error(math.inf, math.inf, math.inf, math.inf, first, bound=Bound(limit), not_finite=not_finite)
-        error, plain = error.masked_fill(excused, 0), plain.masked_fill(excused, 0)
-        variance = variance.masked_fill(excused, 0)
+            first = _worst(got, truth, wrong.int(), scale)
+            return Error(math.inf, math.inf, math.inf, math.inf, first, bound=bound, not_finite=not_finite)
+        error, variance = error.masked_fill_(excused, 0), variance.masked_fill(excused, 0)
+    relative, max_abs = _plain_errors(error, due)
     squared, mean_variance = error.square_(), variance.mean().item()
-    if not mean_variance > 0:  # every element is excused, or there is none
+    if not mean_variance > 0:  # every element is excused
         return Error(0.0, 0.0, 0.0, 0.0)
+    if due.kinks is not None:
+        _forgive_kinks_(squared, variance, due.kinks, got.dtype)
     whole = math.sqrt(squared.mean().item() / mean_variance)
     size = _row_size(got)
     row_variances = _row_means(variance, size).clamp(min=mean_variance)
     worst, row = (_row_means(squared, size) / row_variances).max(0)
     part = math.sqrt(worst.item())
-    norm, distance = _norm(fp32), _norm(plain)
-    norm = norm if math.isfinite(norm) else _norm(fp32.nan_to_num(0, 0, 0))
-    relative = distance / norm if norm else math.inf if distance else 0.0
     fails = budget_used(whole, part) > 1
-    element = _worst(got, truth, squared / variance.clamp(min=mean_variance)) if fails else None
-    bound = Bound(WHOLE_LIMIT * math.sqrt(mean_variance))
+    element = _worst(got, truth, squared.div_(variance.clamp(min=mean_variance)), scale) if fails else None
+    bound = Bound(scale * WHOLE_LIMIT * math.sqrt(mean_variance))
     if fails and whole <= WHOLE_LIMIT:
         start = min(int(row) * size, got.numel() - size)
-        bound = Bound(PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size))
-    return Error(whole, part, relative, plain.abs_().max().item(), element, whole * math.sqrt(mean_variance), bound)
+        bound = Bound(scale * PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size))
+    return Error(whole, part, relative, scale * max_abs, element, scale * whole * math.sqrt(mean_variance), bound)
 
 
-def _norm(values: Tensor) -> float:
-    flat = values.flatten()
-    return math.sqrt(flat.dot(flat).item())
+def _forgive_kinks_(squared: Tensor, variance: Tensor, kinks: Tensor, dtype: torch.dtype) -> None:
+    """Shrink each squared error by what a kink adds to its floor. The other elements keep their tight one."""
+    touched, are_indices = int(kinks.count_nonzero()), dtype in (torch.int32, torch.int64)
+    if are_indices:
+        squared.masked_fill_(kinks > 0, 0)
+    else:
+        own = variance.clamp(min=variance.mean())
+        # Where most elements feel some kink, a few draws say little about which.
+        spread = kinks.mean() * (touched / kinks.numel()) ** 2 if dtype.is_floating_point else 0
+        squared.mul_(own / (own + kinks + spread))
+    # Of three near-equal values, the draws may never have picked the one that the kernel did.
+    count = min(touched / (4 if dtype.is_floating_point else 50), kinks.numel() * _MOST_STRAYS)
+    strays = squared.view(-1).topk(math.ceil(count))
+    plausible = strays.values <= (math.inf if are_indices else PART_LIMIT**2 * kinks.max())
+    squared.view(-1)[strays.indices[plausible]] = 0
+
+
+def _plain_errors(error: Tensor, due: Due) -> tuple[float, float]:
+    """The relative and the largest absolute error, against the reference in fp32 if there is one."""
+    norm = distance = largest = 0.0
+    plain = due.truth if due.fp32 is None else due.fp32
+    for miss, true, reference in chunks(error, due.truth, plain):
+        reference = reference.double()
+        if due.fp32 is not None:
+            miss = miss + (true - reference)
+        if not reference.sum().isfinite():
+            miss, reference = miss.nan_to_num(0, 0, 0), reference.nan_to_num(0, 0, 0)
+        norm, distance = norm + reference.dot(reference).item(), distance + miss.dot(miss).item()
+        largest = max(largest, *(abs(each.item()) for each in miss.aminmax()))
+    return math.sqrt(distance / norm) if norm else math.inf if distance else 0.0, largest
 
 
 def _row_size(values: Tensor) -> int:
@@ -98,6 +127,6 @@ def _row_means(values: Tensor, size: int) -> Tensor:
     return torch.cat([means, flat[-size:].mean(0, keepdim=True)]) if rest else means
 
 
-def _worst(got: Tensor, truth: Tensor, badness: Tensor) -> Element:
+def _worst(got: Tensor, truth: Tensor, badness: Tensor, scale: float) -> Element:
     index = [int(each) for each in numpy.unravel_index(int(badness.argmax()), got.shape)]
-    return Element(got[tuple(index)].item(), truth[tuple(index)].item(), index)
+    return Element(float(got[tuple(index)]), scale * truth[tuple(index)].item(), index)

@@ -2,175 +2,193 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from conformance.oracle.problem import DIFFERENTIABLE, Problem, derive_seed
-from conformance.oracle.rounding import LEAST_JITTER, jitter_variance, shake
-from conformance.spec.formats import FP32
+from conformance.oracle.kinks import OtherSide, Truth
+from conformance.oracle.marks import Draw, Exact, jitter_width, may_be_rounded
+from conformance.oracle.operators import LARGEST_EXPONENT
+from conformance.oracle.problem import Problem, derive_seed
+from conformance.oracle.reference import (
+    Evaluation,
+    Key,
+    Outline,
+    evaluate,
+    evaluate_in_batch,
+    evaluate_widened,
+    takes_store,
+)
+from conformance.oracle.rounding import jitter_variance
+from conformance.oracle.unmarked import Rounding
+from conformance.spec.formats import FORMATS, FP32, dtype_name
+from conformance.spec.op import DerivedOp, DerivedProfile
+from conformance.spec.precision import Precision
 
 DRAWS = 4
+_MOST_KINK_DRAWS = 8
 _MOST_BATCHED_ELEMENTS = 50_000
+_CHUNK = 2**17  # elements, which then stay in the processor's cache
+_FLUSHED = 1e-34  # kernels flush fp32's subnormals, and so lose what they go on to make of them
+Values = Mapping[Key, Tensor]
 
-Key = tuple[str, str]  # ("output" or "gradient", name)
+
+class CannotJudgeError(Exception):
+    """The kernel is not at fault: its reference fails, or a derived profile is no fair test in this precision."""
 
 
 @dataclass(frozen=True)
 class Due:
     truth: Tensor  # the reference in fp64
     variance: Tensor  # the floor, squared, per element
-    fp32: Tensor  # the reference in fp32
-
-    def times(self, scale: float) -> "Due":
-        return Due(self.truth * scale, self.variance * scale**2, self.fp32 * scale)
-
-
-class Exact:
-    """The `Store` of a reference that rounds nothing."""
-
-    largest_exponent = 0.0
-
-    def __call__(self, value: Tensor) -> Tensor:
-        return value
-
-    def fp32(self, value: Tensor) -> Tensor:
-        return value
-
-    def log_space(self, value: Tensor) -> Tensor:
-        largest = value.detach().nan_to_num(0, 0, 0).abs().max().item()
-        self.largest_exponent = max(self.largest_exponent, largest)
-        return value
-
-    def operand(self, name: str, value: Tensor) -> Tensor:
-        return value
-
-    def jitter(self, value: Tensor) -> Tensor:
-        return value
-
-
-class Draw(Exact):
-    """The `Store` of one imagined sound kernel."""
-
-    def __init__(self, problem: Problem, generator: torch.Generator) -> None:
-        self.problem = problem
-        self.working = problem.allowance.working
-        self.generator = generator
-        # A scale moves the rounding grid, so that each draw rounds differently.
-        self.scale = 2 ** (torch.rand((), generator=generator) - 0.5)
-
-    def __call__(self, value: Tensor) -> Tensor:
-        if self.working == (FP32,):
-            return value
-        value = value * self.scale
-        for each in self.working:
-            value = each.round(value)
-        return value.div_(self.scale)
-
-    def fp32(self, value: Tensor) -> Tensor:
-        return shake(value, LEAST_JITTER, self.generator)
-
-    def operand(self, name: str, value: Tensor) -> Tensor:
-        value = self.jitter(value)
-        return self(value) if may_be_rounded(self.problem, name) else value
-
-    def jitter(self, value: Tensor) -> Tensor:
-        return shake(value, jitter_width(self.problem), self.generator)
-
-
-def may_be_rounded(problem: Problem, name: str) -> bool:
-    """Autocast may round any operand of an op that it lowers, and any kernel may round its parameters."""
-    operand, allowance = problem.operands[name], problem.allowance
-    may_be_cast = operand.role == "parameter" or allowance.lowered is not None
-    return may_be_cast and [each.dtype for each in allowance.working] != [operand.value.dtype]
-
-
-def jitter_width(problem: Problem) -> float:
-    """fp32 sums in another order differ by about this many roundoffs."""
-    longest = max((problem.profile.settings[size] for size in problem.op.sizes), default=1)
-    return max(LEAST_JITTER, math.sqrt(longest))
+    fp32: Tensor | None = None  # the reference in fp32, if it has marks
+    kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
+    outline: Outline | None = None  # of an output
+    largest_step: float = 0.0  # of the products in fp16 on the way to a gradient
 
 
 def compute_due(problem: Problem) -> dict[Key, Due]:
-    exact = Exact()
-    truth = evaluate(problem, torch.float64, exact)
-    fp32 = evaluate(problem, torch.float32, Exact())
-    draws = _draws(problem)
-    relative = jitter_variance(max(jitter_width(problem), 8 * exact.largest_exponent))
-    due = {}
-    for key, value in truth.items():
-        finite = value.nan_to_num(0, 0, 0)
-        spacing = functools.reduce(torch.maximum, (each.spacing(finite) for each in problem.allowance.working))
-        roundings = 1 if value.dim() else 3  # a mean rounds its sum, its count and their quotient
-        variance = spacing.square_().mul_(roundings / 12).addcmul_(finite, finite, value=relative)
-        for draw in draws:
-            miss = draw[key].to(torch.float64, copy=True).sub_(value).nan_to_num_(0, 0, 0)
-            variance.addcmul_(miss, miss, value=1 / DRAWS)
-        due[key] = Due(value, variance, fp32[key])
-    return due
+    if not isinstance(problem.op, DerivedOp) and takes_store(problem.op, problem.operands):
+        store = Exact()
+        truth = evaluate(problem, torch.float64, store)
+        if store.used:
+            return _from_marks(problem, truth, store.largest_exponent)
+        del truth
+    return _without_marks(problem)
 
 
-def evaluate(problem: Problem, dtype: torch.dtype, store: Exact) -> dict[Key, Tensor]:
-    """The reference's outputs and gradients, computed in `dtype`."""
-    leaves = {name: _fresh(problem.tensors[name], dtype).requires_grad_() for name in problem.named(*DIFFERENTIABLE)}
-    outputs = _forward(problem, dtype, store, leaves)
-    upstream = {name: store.jitter(problem.upstream(name, output.shape)) for name, output in outputs.items()}
-    return _backward(problem, leaves, outputs, upstream)
+def _from_marks(problem: Problem, truth: Evaluation, largest_exponent: float) -> dict[Key, Due]:
+    fp32 = evaluate(problem, torch.float32, Exact()).values
+    variances = _last_rounding(problem, truth, max(jitter_width(problem), 8 * largest_exponent))
+    _add_misses(variances, truth.values, _marked_draws(problem), 1 / DRAWS)
+    return {key: replace(due, fp32=fp32[key]) for key, due in _dues(truth, variances, {}).items()}
 
 
-def output_shapes(problem: Problem) -> dict[str, torch.Size]:
-    return {name: output.shape for name, output in _forward(problem, torch.float32, Exact(), {}).items()}
-
-
-def _draws(problem: Problem) -> list[dict[Key, Tensor]]:
+def _marked_draws(problem: Problem) -> Iterable[Values]:
     generator = torch.Generator().manual_seed(derive_seed(problem.seed, "draws"))
-    if sum(tensor.numel() for tensor in problem.tensors.values()) <= _MOST_BATCHED_ELEMENTS:
+    if problem.differentiable and sum(each.numel() for each in problem.tensors.values()) <= _MOST_BATCHED_ELEMENTS:
         with contextlib.suppress(RuntimeError):  # vmap cannot run every reference
-            return _batched_draws(problem, generator)
-    return [evaluate(problem, torch.float32, Draw(problem, generator)) for _ in range(DRAWS)]
+            return evaluate_in_batch(problem, DRAWS, generator)
+    return (evaluate(problem, torch.float32, Draw(problem, generator)).values for _ in range(DRAWS))
 
 
-def _batched_draws(problem: Problem, generator: torch.Generator) -> list[dict[Key, Tensor]]:
-    """All draws in one pass, since a small problem's time goes on dispatch rather than arithmetic."""
+def _without_marks(problem: Problem) -> dict[Key, Due]:
+    allowance, seed = problem.allowance, derive_seed(problem.seed, "draws")
+    mode, shown, truth = widened_truth(problem)
+    if is_derived := isinstance(problem.profile, DerivedProfile) and problem.loss_scale == 1:
+        _require_fit(problem, truth, mode)
 
-    def one_draw(leaves: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return _forward(problem, torch.float32, Draw(problem, generator), leaves)
+    def rounded(number: int) -> Values:
+        rounding = Rounding(problem.op.floor, allowance.working, allowance.device, mode.deciders, seed, number)
 
-    names = problem.named(*DIFFERENTIABLE)
-    leaves = {name: torch.stack([problem.tensors[name].float()] * DRAWS).requires_grad_() for name in names}
-    outputs = torch.vmap(one_draw, randomness="different")(leaves)
-    jitter = Draw(problem, generator).jitter
-    upstream = {name: jitter(problem.upstream(name, each.shape[1:]).expand_as(each)) for name, each in outputs.items()}
-    results = _backward(problem, leaves, outputs, upstream)
-    return [{key: value[index] for key, value in results.items()} for index in range(DRAWS)]
+        def store(name: str, operand: Tensor) -> None:
+            if may_be_rounded(problem, name):
+                rounding.stored(operand)
+
+        values = evaluate_widened(problem, rounding, shown, store).values
+        if is_derived and not number and any(_breaks_down(values.get(key), each) for key, each in truth.values.items()):
+            raise CannotJudgeError("the reference overflows or underflows in fp32")
+        return values
+
+    def on_other_sides(numbers: range) -> Iterator[Values]:
+        for number in numbers:
+            with contextlib.suppress(Exception):  # a choice that the reference cannot go on from
+                yield evaluate_widened(problem, OtherSide(allowance.device, mode.deciders, seed, number), shown).values
+
+    variances = _last_rounding(problem, truth, jitter_width(problem))
+    _add_misses(variances, truth.values, map(rounded, range(DRAWS)), 1 / DRAWS)
+    kinks = {key: torch.zeros_like(each) for key, each in variances.items() if mode.deciders}
+    for numbers in (range(_MOST_KINK_DRAWS // 2), range(_MOST_KINK_DRAWS // 2, _MOST_KINK_DRAWS)):
+        if kinks:
+            _add_misses(kinks, truth.values, on_other_sides(numbers), 1 / _MOST_KINK_DRAWS)
+            kinks = kinks if any((each > variances[key] / 2).any() for key, each in kinks.items()) else {}
+    kinks = {key: each.masked_fill_(each <= variances[key], 0) for key, each in kinks.items()}
+    dues = _dues(truth, variances, {key: each for key, each in kinks.items() if each.any()})
+    return {key: replace(due, largest_step=mode.largest_step) for key, due in dues.items()}
 
 
-def _forward(problem: Problem, dtype: torch.dtype, store: Exact, leaves: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    tensors = {
-        name: store.operand(name, leaves[name]) if name in leaves else _fresh(tensor, dtype)
-        for name, tensor in problem.tensors.items()
-    }
-    returned = problem.op.reference(problem.profile, store, **tensors)
-    return dict(returned) if isinstance(returned, Mapping) else {"output": returned}
+def widened_truth(problem: Problem) -> tuple[Truth, Precision | None, Evaluation]:
+    """With the dtypes that the reference is shown: the cell's if it takes them, or else one for all its tensors."""
+    inputs, errors = problem.allowance.precision.inputs, []
+    as_written = isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise"
+    for shown in (None, Precision(inputs, inputs), Precision()) if as_written else (Precision(),):
+        try:
+            return (mode := Truth(problem.allowance.device)), shown, evaluate_widened(problem, mode, shown)
+        except Exception as error:
+            errors.append(error)
+    try:
+        evaluate(problem, torch.float32, Exact())
+    except Exception as error:
+        raise CannotJudgeError(f"the reference raised {type(error).__name__}: {error}") from error
+    raise CannotJudgeError(f"the reference does not run in fp64: {type(errors[0]).__name__}: {errors[0]}") from errors[
+        0
+    ]
 
 
-def _backward(
-    problem: Problem, leaves: Mapping[str, Tensor], outputs: Mapping[str, Tensor], upstream: Mapping[str, Tensor]
-) -> dict[Key, Tensor]:
-    results = {("output", name): output.detach() for name, output in outputs.items()}
-    if roots := [name for name, output in outputs.items() if output.requires_grad and name not in problem.operands]:
-        gradients = torch.autograd.grad(
-            [outputs[name] for name in roots],
-            list(leaves.values()),
-            [upstream[name].to(outputs[name].dtype) for name in roots],
-            materialize_grads=True,
+def _require_fit(problem: Problem, truth: Evaluation, mode: Truth) -> None:
+    if mode.ambiguous:
+        raise CannotJudgeError("the reference writes several values to one place")
+    if mode.largest_exponent > LARGEST_EXPONENT:
+        raise CannotJudgeError("its scores are too large for a log-sum-exp in fp32")
+    largest = min(each.largest for each in problem.allowance.working) / 4
+    for value in (value for value in truth.values.values() if value.is_floating_point() and value.numel()):
+        least, most = value.aminmax()
+        if least.isnan():
+            raise CannotJudgeError("the reference gives NaN")
+        # An infinity of the reference's own is a mask, or the logarithm of one.
+        if max(-least, most) > largest and (value.nan_to_num(0, 0, 0).abs() > largest).any():
+            raise CannotJudgeError("its true results do not fit the dtype")
+
+
+def _breaks_down(drawn: Tensor | None, truth: Tensor) -> bool:
+    if drawn is None or drawn.shape != truth.shape or drawn.sum().isfinite():
+        return False
+    return bool((truth.isfinite() & ~drawn.isfinite()).any())
+
+
+def _last_rounding(problem: Problem, truth: Evaluation, roundoffs: float) -> dict[Key, Tensor]:
+    """The variance of storing each result, and of fp32's own arithmetic."""
+    variances = {}
+    for (kind, name), value in truth.values.items():
+        variances[kind, name] = variance = torch.full(value.shape, _FLUSHED**2, dtype=torch.float64)
+        if not value.is_floating_point():
+            continue
+        own = FORMATS.get(dtype_name(truth.outlines[name].dtype), FP32) if kind == "output" else FP32
+        formats = {*problem.allowance.working, *[own] * (own.digits < FP32.digits)}
+        roundings = 1 if value.dim() else 3  # a mean rounds its sum, its count and their quotient
+        for part, total in chunks(value, variance):
+            finite = part.nan_to_num(0, 0, 0)
+            spacing = functools.reduce(torch.maximum, (each.spacing(finite) for each in formats))
+            total.addcmul_(spacing, spacing, value=roundings / 12).addcmul_(
+                finite, finite, value=jitter_variance(roundoffs)
+            )
+    return variances
+
+
+def _add_misses(variances: Values, truth: Values, draws: Iterable[Values], weight: float) -> None:
+    for draw in draws:
+        for key in (key for key in variances if key in draw and draw[key].shape == truth[key].shape):
+            for drawn, true, total in chunks(draw[key], truth[key], variances[key]):
+                miss = drawn.to(torch.float64, copy=True).sub_(true.double()).nan_to_num_(0, 0, 0)
+                total.addcmul_(miss, miss, value=weight)
+        del draw  # before the next one is made
+
+
+def _dues(truth: Evaluation, variances: Values, kinks: Values) -> dict[Key, Due]:
+    return {
+        key: Due(
+            value.double().contiguous(),
+            variances[key],
+            None,
+            kinks.get(key),
+            truth.outlines.get(key[1]) if key[0] == "output" else None,
         )
-        results |= {("gradient", name): gradient for name, gradient in zip(leaves, gradients, strict=True)}
-    return results
+        for key, value in truth.values.items()
+    }
 
 
-def _fresh(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+def chunks(*tensors: Tensor, size: int = _CHUNK) -> Iterator[tuple[Tensor, ...]]:
+    """The same stretch of each in turn, so that what is worked out from them takes little memory."""
+    return zip(*(each.reshape(-1).split(size) for each in tensors), strict=True)

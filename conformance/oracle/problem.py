@@ -1,7 +1,7 @@
 """The seeded inputs of one profile on one rank."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conformance.oracle.allowance import Allowance
 from conformance.oracle.rounding import fitted
-from conformance.spec.op import Op, Operand, Profile
+from conformance.spec.op import DerivedOp, Op, Operand, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
@@ -41,6 +41,8 @@ class Problem:
     operands: Mapping[str, Operand]  # rounded to the cell's dtypes
     seed: int
     loss_scale: float = 1.0  # a power of two
+    backward: bool = True
+    chance: int = 1  # added to `seed` for the random numbers that the op itself draws
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
 
     @classmethod
@@ -53,11 +55,11 @@ class Problem:
             operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
         allowance = Allowance(precision, op.dtypes, device)
         dtypes = {"A": precision.inputs.dtype, "B": precision.weights.dtype}
-        rounded = {
-            name: replace(each, value=fitted(each.value, dtypes[side(each)], allowance.largest_operand))
-            for name, each in operands.items()
-        }
-        return cls(op, profile, allowance, rounded, own_seed)
+        own = op.own_dtypes if isinstance(op, DerivedOp) else {}
+        for name, each in operands.items():
+            largest = None if name in own else allowance.largest_operand
+            operands[name] = replace(each, value=fitted(each.value, own.get(name, dtypes[side(each)]), largest))
+        return cls(op, profile, allowance, operands, own_seed)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -66,10 +68,24 @@ class Problem:
     def named(self, *roles: str) -> list[str]:
         return [name for name, operand in self.operands.items() if operand.role in roles]
 
-    def output_dtypes(self, output: str) -> set[torch.dtype]:
-        """The legal ones. A buffer keeps its own."""
-        is_buffer = output in self.named("buffer")
-        return {self.tensors[output].dtype} if is_buffer else self.allowance.output_dtypes(self.tensors)
+    @cached_property
+    def differentiable(self) -> list[str]:
+        return self.named(*DIFFERENTIABLE) if self.backward else []
+
+    @property
+    def writable(self) -> Collection[str]:
+        """The operands that a kernel may update."""
+        return self.op.in_place if isinstance(self.op, DerivedOp) else self.named("buffer")
+
+    def output_dtypes(self, output: str, reference: torch.dtype) -> set[torch.dtype]:
+        """The legal ones, given the one that the reference gives. A buffer keeps its own."""
+        if output in self.writable:
+            return {self.tensors[output].dtype}
+        if not reference.is_floating_point:
+            return {reference}
+        if isinstance(self.op, DerivedOp):
+            return self.allowance.dtypes_beside(reference)
+        return self.allowance.output_dtypes(self.tensors)
 
     def with_values(self, values: Mapping[str, Tensor]) -> "Problem":
         """The same problem with other values. A name that is new becomes a constant."""

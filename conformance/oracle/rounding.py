@@ -30,3 +30,15 @@ def fitted(value: Tensor, dtype: torch.dtype, largest: float | None = None) -> T
     largest = largest or torch.finfo(dtype).max
     fits = largest >= torch.finfo(value.dtype).max or not value.numel() or max(map(abs, value.aminmax())) <= largest
     return (value if fits else within_range(value, largest)).to(dtype)
+
+
+def round_on_grid_(value: Tensor, digits: int, grid: float, *, fp16_subnormals: bool = False) -> Tensor:
+    """In place, keep so many binary digits of fp32 `value` × `grid`, which is at most 1. Nothing overflows."""
+    dropped = 24 - digits
+    bits = value.mul_(grid).view(torch.int32)
+    if grid == 1:  # the real grid has many ties, which go to the even neighbour
+        bits.add_((bits >> dropped).bitwise_and_(1).sub_(1))
+    bits.add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
+    if fp16_subnormals:
+        value.add_(0.75).sub_(0.75)  # near 0.75, fp32's numbers are as far apart as fp16's subnormals
+    return value.div_(grid)

@@ -1,9 +1,12 @@
 """A failing cell, explained in a few lines."""
 
+import math
 import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+
+import yaml
 
 from conformance.results.failure import Failure, gist
 from conformance.results.model import CellResult
@@ -30,6 +33,17 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
     lines += [("likely", hint) for hint in hints[:2]]
     if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
         lines.append(("stack", textwrap.dedent(detail).rstrip()))
+    if cell.accepted_options:
+        options = yaml.safe_dump(
+            cell.accepted_options, default_flow_style=True, sort_keys=False, width=math.inf
+        ).strip()
+        flag = shlex.quote(f"{{options: {options}}}")
+        lines.append(
+            (
+                "declare",
+                f"what it takes, with --supports {flag} or in matrix.yaml:\n  supports:\n    options: {options}",
+            )
+        )
     if cell.workaround:
         code = "\n".join(line for line in cell.workaround.code.splitlines() if line)
         lines.append(("passes", f"{cell.workaround.description}:\n{textwrap.indent(code, '  ')}"))

@@ -19,7 +19,7 @@ _WIDEST_BAR = 16  # times faster, or slower
 _EXPLANATION = (
     "Speed-up is over stock PyTorch in fp32, timed in turns with the kernel. "
     "Times are medians, ± half the interquartile range. "
-    "The best is the fastest, with backward, of the kernels that pass."
+    "The best is the fastest, with backward if any has one, of the kernels that pass."
 )
 
 
@@ -28,6 +28,7 @@ class SpeedRow:
     entry: Entry
     timings: dict[str, Timing]  # by phase
     untimed: str | None
+    by_forward: bool  # no kernel beside it has a backward pass either
 
     @property
     def setting(self) -> str:
@@ -39,12 +40,13 @@ class SpeedRow:
         return self.entry.cell.status == "pass"
 
     @property
-    def with_backward(self) -> Timing | None:
-        return next((timing for phase, timing in self.timings.items() if phase != "forward"), None)
+    def ranked(self) -> Timing | None:
+        """The timing that it is ranked by."""
+        return next((timing for phase, timing in self.timings.items() if self.by_forward or phase != "forward"), None)
 
     @property
     def speedup(self) -> float:
-        return self.with_backward.speedup if self.with_backward else 0.0
+        return self.ranked.speedup if self.ranked else 0.0
 
     @cached_property
     def error(self) -> float | None:
@@ -66,7 +68,7 @@ class SizeTable:
 
     @property
     def best(self) -> SpeedRow | None:
-        return next((each for each in self.rows if each.sound and each.with_backward), None)
+        return next((each for each in self.rows if each.sound and each.ranked), None)
 
     @cached_property
     def phases(self) -> list[str]:
@@ -118,6 +120,7 @@ def _size_tables(entries: list[Entry]) -> Iterator[SizeTable]:
     timed = {(timing.size, timing.threads) for entry in entries for timing in entry.cell.timings}
     left_out = {each.size for entry in entries for each in entry.cell.not_timed}
     timed |= {(size, 0) for size in left_out - {size for size, _ in timed}}
+    by_forward = all(entry.cell.forward_only for entry in entries)
     order = {size: index for index, size in enumerate(BENCH_SIZES)}
     for size, threads in sorted(timed, key=lambda each: (order.get(each[0], len(order)), each)):
         rows = []
@@ -125,7 +128,7 @@ def _size_tables(entries: list[Entry]) -> Iterator[SizeTable]:
             timings = {each.phase: each for each in entry.cell.timings if (each.size, each.threads) == (size, threads)}
             reasons = [each.message for each in entry.cell.not_timed if each.size == size]
             if timings or reasons:
-                rows.append(SpeedRow(entry, timings, reasons[0] if reasons else None))
+                rows.append(SpeedRow(entry, timings, reasons[0] if reasons else None, by_forward))
         yield SizeTable(size, threads, sorted(rows, key=lambda each: (not each.sound, -each.speedup)))
 
 
@@ -198,6 +201,6 @@ def _row(at_size: SizeTable, row: SpeedRow, verdict: str) -> list[str]:
     texts = [row.entry.cell.kernel, row.setting, verdict]
     for timing in map(row.timings.get, phases_at(row.entry.cell.world_size)):
         texts += [duration(timing), factor(timing.speedup)] if timing else ["", ""]
-    memory = row.with_backward.memory if row.with_backward else None
+    memory = row.ranked.memory if row.ranked else None
     texts += [in_bytes(memory.peak_bytes), in_bytes(memory.saved_bytes)] if memory else ["", ""]
     return [*texts, "; ".join(filter(None, ["best" * (row is at_size.best), at_size.oddity(row)]))]

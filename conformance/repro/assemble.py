@@ -17,11 +17,12 @@ from conformance.checking.variant import Variant
 from conformance.loading import import_source
 from conformance.repro import script
 from conformance.repro.case import Case
-from conformance.repro.excerpt import Excerpt, OpExcerpt, top_level
+from conformance.repro.excerpt import Excerpt, NotLiftableError, OpExcerpt, top_level
 from conformance.repro.files import SIGNATURE
 from conformance.repro.simplify import Simplifier, literal
 from conformance.results.model import CellResult
 from conformance.spec.cell import Source
+from conformance.spec.op import DerivedOp
 
 _FRAME = Path(script.__file__)
 
@@ -30,6 +31,8 @@ def repro_script(
     cell: CellResult, kernel: Any, task: Task, op: Source, target: Source | None, env: dict[str, str], timeout: float
 ) -> str:
     """Raises NotLiftableError for an op file that cannot be copied from."""
+    if isinstance(task.op, DerivedOp):
+        raise NotLiftableError("its inputs are derived by the suite")
     check, failure = cell.failure_to_show()
     problem, variant = task.problem_behind(failure, cell.device), Variant.from_code(failure.variant)
     case, settings = (
@@ -72,6 +75,21 @@ def repro_script(
     return (
         "\n\n".join(["\n".join(head), *own.definitions, *frame.definitions, *variant_code, *frame_code, ending]) + "\n"
     )
+
+
+def rerun_script(cell: CellResult, op: Source, arguments: list[str], env: dict[str, str]) -> str:
+    """For an op whose code cannot be copied: it has the suite judge the one cell again."""
+    axes = {"dtype": cell.dtype, "autocast": cell.autocast, "device": cell.device, "world-size": cell.world_size}
+    command = ["-m", "conformance", "check", op.target, *arguments, *(f"--{n}={value}" for n, value in axes.items())]
+    lines = [
+        *(SIGNATURE, "#", _comment(cell.title), _comment(cell.failure_to_show()[1].message)),
+        "import os, subprocess, sys, tempfile",
+        f"\narguments = {command!r}",
+        "with tempfile.TemporaryDirectory() as out:",
+        '    command = [sys.executable, *arguments, "--no-advice", "--out", out]',
+        f"    sys.exit(subprocess.call(command, cwd={op.folder!r}, env=os.environ | {env!r}))",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _fields_of(variant: Variant) -> SimpleNamespace:

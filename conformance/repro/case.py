@@ -8,8 +8,8 @@ import torch
 from conformance.checking.checks.ranks import Reduced
 from conformance.checking.subject import Subject, is_module
 from conformance.checking.variant import STEPS, Variant
-from conformance.oracle.floor import output_shapes
-from conformance.oracle.problem import DIFFERENTIABLE, RANK_STRIDE, Problem, upstream_offset
+from conformance.oracle.problem import RANK_STRIDE, Problem, upstream_offset
+from conformance.oracle.reference import outlines_of
 from conformance.results.failure import Failure
 from conformance.results.model import CellResult
 from conformance.spec.axes import processes
@@ -34,14 +34,14 @@ class Case:
         self.clamp = largest if any((each.float().abs() == largest).any() for each in floats.values()) else None
         self.fed, self.parameters = problem.named("input", "constant"), problem.named("parameter")
         self.buffers = problem.named("buffer")
-        self.differentiable = [name for name in problem.named(*DIFFERENTIABLE) if variant.requires_grad(name)]
-        self.upstream_seeds = {name: problem.seed + upstream_offset(name) for name in output_shapes(problem)}
+        self.differentiable = [name for name in problem.differentiable if variant.requires_grad(name)]
+        self.upstream_seeds = {name: problem.seed + upstream_offset(name) for name in outlines_of(problem)}
         self.repeats_inputs = posed.operands is not problem.operands
 
         # How the kernel is called
         self.is_module, self.has_call_module = is_module(kernel, op), op.call_module is not None
         self.held_as, self.module_dtype = _held_as(kernel, problem), precision.weights.dtype
-        self.autocast = precision.autocast and precision.autocast.dtype
+        self.autocast = precision.autocast.dtype if precision.autocast else None
         self.steps = [step for step in STEPS if getattr(type(variant), step) is not getattr(Variant, step)]
         self.reduces = isinstance(variant, Reduced)
 
@@ -60,11 +60,11 @@ def _fact_at_issue(failure: Failure, problem: Problem) -> tuple[str, list[object
     name, allowance = failure.tensor or "", problem.allowance
     match failure.kind:
         case "wrong_dtype":
-            return f"{name}'s dtype:", [*sorted(problem.output_dtypes(name), key=str)]
+            return f"{name}'s dtype:", [*sorted(problem.output_dtypes(name, outlines_of(problem)[name].dtype), key=str)]
         case "dtypes_disagree":
             return "The number of dtypes among the results:", [1]
         case "wrong_shape" | "not_floating":
-            return f"{name}'s shape, and whether it holds floats:", [(list(output_shapes(problem)[name]), True)]
+            return f"{name}'s shape, and whether it holds floats:", [(list(outlines_of(problem)[name].shape), True)]
         case "overwritten":
             return f"Elements of {name} that are overwritten:", [0]
         case "silent_cast":

@@ -10,8 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from conformance import cases
+from conformance.oracle.problem import draw_operands
+from conformance.oracle.reference import takes_store
 from conformance.repro.simplify import Simplifier
 from conformance.spec.op import Op
+from conformance.spec.profiles import Limits
 
 _SUITE = Path(__file__).parents[1]
 
@@ -79,8 +82,9 @@ class OpExcerpt(Excerpt):
     """Of an op file, without its `store` marks, and with only the branches that a profile's `settings` take."""
 
     def __init__(self, op: Op, file: Path, settings: Mapping[str, Any]) -> None:
-        store = list(inspect.signature(op.reference).parameters)[1]
-        super().__init__(Simplifier({"p": SimpleNamespace(**settings)}, dropped=(store,)))
+        operands = draw_operands(op, Limits().fit(op, op.profiles[0]), seed=0)
+        store = list(inspect.signature(op.reference).parameters)[1:2] if takes_store(op, operands) else []
+        super().__init__(Simplifier({"p": SimpleNamespace(**settings)}, dropped=tuple(store)))
         self.file = file
         definition = top_level(file).get("OP")
         if not isinstance(definition, ast.Assign | ast.AnnAssign) or not isinstance(definition.value, ast.Call):

@@ -94,7 +94,7 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
         variant.backward([*roots.values()], gradients, leaves) if varied else torch.autograd.backward(
             [*roots.values()], gradients
         )
-    else:
+    elif case.differentiable:
         torch.autograd.backward([*roots.values()], gradients)
     result.gradients = {name: t.grad.cpu() for name, t in leaves.items() if t.grad is not None}
     if case.kind == "overwritten":

@@ -30,6 +30,7 @@ FailureKind = Literal[
     "other",
 ]
 _GIST_WORDS = 30
+_EXACT = 1e20  # times the floor, which only a result that nothing rounds can reach
 
 
 def gist(text: str) -> str:
@@ -86,6 +87,7 @@ class Failure(Worded):
         values = lead + self.label + (", against the mean of the ranks' own," if self.reduced else "")
         example = f"got {got}, due {due}" + (f" at {self.at}" if self.at else "")
         row = " in its worst row" if self.bound and self.bound.elements else ""
+        extent = f"{times(self.times_floor)} the rounding floor{row}" if self.times_floor < _EXACT else "not exact"
         sentences: dict[FailureKind, str] = {
             "raised": " ".join(filter(None, [self.phase, self.how, f"raised {self.raised}"])),
             "not_a_drop_in": f"the kernel is not a drop-in: {self.remark}",
@@ -94,7 +96,7 @@ class Failure(Worded):
             "not_floating": f"{tensor} holds {got}, due {due}",
             "wrong_dtype": f"{lead}{tensor} is {got}, due {due}",
             "dtypes_disagree": f"{lead}outputs and states disagree: {got}",
-            "wrong_values": f"{values} is {times(self.times_floor)} the rounding floor{row} ({example})",
+            "wrong_values": f"{values} is {extent} ({example})",
             "not_finite": f"{values} is not finite where it should be, or the reverse ({self.remark}; {example})",
             "no_gradient": f"{tensor}.grad is None: backward does not reach it",
             "overwritten": f"{self.phase} overwrites {tensor}",

@@ -121,7 +121,9 @@ class Verdict(Record):
     skips: list[Skip] = []
     notes: list[str] = []
     fallbacks: list[str] = []  # the operators that a device left to the CPU
+    forward_only: bool = False
     workaround: Workaround | None = None
+    accepted_options: dict[str, list[Any]] = {}  # the `supports.options` that would spare it its failures
 
     @model_validator(mode="before")
     @classmethod

@@ -22,11 +22,12 @@ from conformance.isolation.messages import Mishap, MishapError, StoreAddress
 from conformance.isolation.worker import Worker
 from conformance.loading import load_kernel, load_op
 from conformance.oracle.cache import cached_due
-from conformance.repro.assemble import repro_script
+from conformance.repro.assemble import repro_script, rerun_script
 from conformance.repro.excerpt import NotLiftableError
 from conformance.results.model import CellResult
 from conformance.running.jobs import CellJob
 from conformance.running.provenance import FileWatcher
+from conformance.spec.profiles import profile_at
 from conformance.torch_state import pin
 
 
@@ -66,20 +67,24 @@ def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
     yield Rank.current.watcher.files()
 
 
-def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, str | None] | None:
+def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, str] | None:
     """What the search for a workaround needs to know, and the repro script. It does not call the kernel."""
     if Rank.current.device.rank:
         return None
     pin()
-    task, script = task_of(job), None
+    task = task_of(job)
     kernel = load_kernel(job.kernel, task.op)
-    with contextlib.suppress(NotLiftableError):
+    try:
         script = repro_script(result, kernel, task, job.op, job.kernel, dict(job.env), timeout)
+    except NotLiftableError:
+        target = job.kernel.target if job.kernel else str(task.op.stock)
+        script = rerun_script(result, job.op, [target, *job.flags, f"--timeout={timeout:g}"], dict(job.env))
     return trouble_of(kernel, task, job.cell.device, result), script
 
 
 def task_of(job: CellJob) -> Task:
     op, stock = load_op(job.op), None
+    op = replace(op, profiles=[*op.profiles, *(profile_at(op, dict(sizes)) for sizes in job.sizes)])
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)

@@ -1,6 +1,9 @@
 """What a run asks of its workers. `handlers` answers."""
 
+import math
 from dataclasses import dataclass
+
+import yaml
 
 from conformance.checking.verdict import Terms
 from conformance.isolation.group import GroupPlan
@@ -8,6 +11,9 @@ from conformance.isolation.launcher import Env
 from conformance.isolation.messages import Request
 from conformance.spec.axes import processes
 from conformance.spec.cell import Cell, Source
+from conformance.spec.profiles import Limits, spelled
+
+Sizes = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,23 @@ class CellJob:
     kernel: Source | None  # None for stock PyTorch
     env: Env
     terms: Terms
+    sizes: tuple[Sizes, ...] = ()  # of further profiles
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that make `conformance check` judge on the same terms."""
+        terms = self.terms
+        limits = {
+            name: value
+            for name, value in vars(terms.limits).items()
+            if value != getattr(Limits(), name) and value != []
+        }
+        return [
+            f"--seed={terms.seed}",
+            *[f"--supports={yaml.safe_dump(limits, default_flow_style=True, width=math.inf).strip()}"] * bool(limits),
+            *(f"--engine={name}" for name in terms.engines if self.group.processes > 1),
+            *(f"--size={spelled(dict(each))}" for each in self.sizes),
+        ]
 
     @property
     def group(self) -> GroupPlan:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conformance.checking.verdict import Terms
-from conformance.errors import UsageError
+from conformance.errors import UsageError, unknown
 from conformance.isolation import memory
 from conformance.isolation.launcher import Env, Launcher
 from conformance.matrix import expand
@@ -14,7 +14,8 @@ from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
 from conformance.results.model import Environment, Shard, Verdict
 from conformance.running.availability import Availability, Surveyor
-from conformance.running.jobs import CellJob
+from conformance.running.jobs import CellJob, Sizes
+from conformance.running.provenance import digest
 from conformance.spec.axes import processes
 from conformance.spec.cell import Cell, Source
 
@@ -29,6 +30,7 @@ class Settings:
     advise: bool = True  # look for workarounds, and write repro scripts
     out: Path | None = None  # the folder that repro scripts go under
     engines: tuple[str, ...] = ()
+    sizes: tuple[Sizes, ...] = ()  # of further profiles
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Plan:
     def job(self, cell: Cell) -> CellJob:
         kernel, settings = self.kernels[cell.op, cell.kernel], self.settings
         terms = Terms(cell.precision, kernel.limits_on(cell.device), settings.seed, settings.engines, kernel.built_in)
-        return CellJob(cell, self.ops[cell.op], kernel.source, kernel.env, terms)
+        return CellJob(cell, self.ops[cell.op], kernel.source, kernel.env, terms, settings.sizes)
 
 
 def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher, machines: int = 1) -> Plan:
@@ -72,6 +74,8 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         check_names(issue, ops)
     for kernel in kernels.values():
         expand.check_supports(kernel, ops[kernel.op])
+        for name in {name for sizes in settings.sizes for name, _ in sizes} - set(ops[kernel.op].sizes):
+            raise UsageError(f"--size: {unknown(f'{kernel.op} size', name, ops[kernel.op].sizes)}")
 
     available = Availability(surveyor, list(kernels.values()), matrix.ops, world_sizes)
     outcomes = {cell: available.settle(cell, kernels[cell.op, cell.kernel], ops[cell.op]) for cell in cells}
@@ -94,7 +98,7 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         settings=replace(settings, engines=engines),
         scratch=launcher.scratch,
         servers=launcher.addresses,
-        matrix_digest=matrix.digest,
+        matrix_digest=digest(matrix.digest, settings.sizes) if settings.sizes else matrix.digest,
         installation=surveyor.ask("environment", "installation"),
         rooms=available.rooms,
         bench_sizes={name: op.bench_sizes for name, op in ops.items()},

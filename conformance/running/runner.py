@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from conformance.checking.remedies import find_workaround
-from conformance.checking.verdict import ProfileReport, Terms, decide
+from conformance.checking.verdict import ProfileReport, Terms, decide, fewest_options
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
 from conformance.isolation.group import Site
@@ -67,13 +67,14 @@ class Runner:
         ):
             return
         trouble, script = advice
-        if script and settings.out:
+        if settings.out:
             # The verdict matters more than its script; a full disk is reported when the results are written.
             with contextlib.suppress(UsageError):
                 write_atomically(settings.out / repro_path(result.id), script)
                 result.repro = repro_path(result.id)
         # Each attempt on a kernel that hangs would cost the whole timeout again.
         if result.status != "timeout" and settings.isolate:
+            result.accepted_options = fewest_options(result, job.terms, attempt)
             result.workaround = find_workaround(trouble, result, job.terms, attempt)
 
 

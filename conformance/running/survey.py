@@ -13,6 +13,7 @@ from conformance.errors import UsageError
 from conformance.loading import load_kernel, load_op
 from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.oracle.problem import draw_operands, has_b_operand
+from conformance.oracle.reference import takes_store
 from conformance.running.provenance import installation as installation
 from conformance.spec.cell import Source
 from conformance.spec.profiles import Limits
@@ -24,7 +25,7 @@ def summarise_op(source: Source) -> OpSummary:
         operands = draw_operands(op, Limits().fit(op, op.profiles[0]), seed=0)
     except Exception as error:
         raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
-    _require_signature(source, "reference", op.reference, ["p", "store"], list(operands))
+    _require_signature(source, "reference", op.reference, ["p", *["store"] * takes_store(op, operands)], list(operands))
     _require_signature(source, "call_function", op.call_function, ["kernel", "p"], list(operands))
     if taken := set(op.checks) & set(checks.BUILT_IN):
         raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")

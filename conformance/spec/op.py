@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from conformance.errors import unknown
 from conformance.spec.dtype_rule import DtypeRule
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, dtype
 
     from conformance.spec.protocols import Run, Trial
 
 BENCH_SIZES = ("small", "typical", "large")
+Floor = Literal["fused", "stepwise"]
 
 
 class Profile:
@@ -66,7 +67,7 @@ class Operand:
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    """A case module's `OP`. The op takes the module's name. docs/ops.md describes each field."""
+    """A case module's `OP`. The op takes the module's name. docs/own-op.md describes each field."""
 
     inputs: Callable[[Profile], Mapping[str, Tensor | Operand]]
     reference: Callable[..., Tensor | Mapping[str, Tensor]]
@@ -82,8 +83,11 @@ class Op:
     recover: Callable[[Profile, Run], Mapping[str, Tensor]] | None = None
     checks: Mapping[str, Callable[[Trial], Sequence[str] | None]] = field(default_factory=dict)
     bench_sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    floor: Floor = "fused"
 
     def __post_init__(self) -> None:
+        if self.floor not in get_args(Floor):
+            raise ValueError(unknown("floor", self.floor, get_args(Floor)))
         if self.call_function is None and self.build_module is None:
             raise ValueError("an Op needs call_function or build_module")
         names = [profile.name for profile in self.profiles]
@@ -102,3 +106,29 @@ class Op:
                     raise ValueError(f"bench_sizes[{size!r}]: {unknown('setting', setting, declared)}")
                 if index == 0 and setting not in self.sizes:
                     raise ValueError(f"bench_sizes[{size!r}] must start with the size that counts the batch")
+
+
+class DerivedProfile(Profile):
+    """One that the suite made up, so that neither the reference nor the kernel need accept it.
+
+    If its results do not fit the cell's dtypes, each of the `milder` settings is tried in its place.
+    """
+
+    def __init__(self, name: str, *, milder: Sequence[Mapping[str, Any]] = (), **fields: Any) -> None:
+        super().__init__(name, **fields)
+        self.milder = milder
+
+
+@dataclass(frozen=True, kw_only=True)
+class DerivedOp(Op):
+    """An op that the suite made from a plain reference and an example. Its results have the reference's dtypes."""
+
+    # Takes the kernel, a function that turns it into what is to be called, the profile, and the operands.
+    call_kernel: Callable[[Any, Callable[[Any], Any], Profile, Mapping[str, Tensor]], Mapping[str, Any]]
+    control: Callable[[], Any]  # gives the reference as a kernel of its own
+    own_dtypes: Mapping[str, dtype] = field(default_factory=dict)  # of the operands that keep theirs in every cell
+    in_place: Collection[str] = ()  # the operands that a kernel may write to
+    structured: Collection[str] = ()  # the operands whose values must not be changed
+    random: bool = False
+    dropped: Mapping[str, str] = field(default_factory=dict)  # the profiles that cannot be had, and why
+    notes: Sequence[str] = ()

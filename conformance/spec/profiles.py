@@ -16,6 +16,7 @@ class Limits:
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     skip_profiles: Collection[str] = ()
     skip_checks: Collection[str] = ()
+    backward: bool = True
 
     def profiles_of(self, op: Op) -> list[Profile]:
         return [profile for profile in op.profiles if profile.name not in self.skip_profiles]
@@ -36,3 +37,13 @@ class Limits:
 
 def wanted_settings(op: Op, profile: Profile) -> dict[str, Any]:
     return {**op.sizes, **op.options, **op.data, **profile.settings}
+
+
+def profile_at(op: Op, sizes: Mapping[str, Any]) -> Profile:
+    """The op's first profile, at sizes that the user asked for."""
+    finds = "a limit that only this size passes, or sums in half precision"
+    return Profile(spelled(sizes), finds=finds, **op.profiles[0].settings | dict(sizes))
+
+
+def spelled(sizes: Mapping[str, int]) -> str:
+    return ",".join(f"{name}={length}" for name, length in sizes.items())

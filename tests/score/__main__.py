@@ -15,6 +15,7 @@ from conformance.running.launch import new_launcher
 from ..support import Lab, failed_checks, messages
 from ..zoo.registry import specimens
 from .baselines import rejections
+from .unmarked import op_file
 
 SUITE = "amp-conformance"
 
@@ -27,6 +28,7 @@ def parse_arguments():
         "--stride", type=int, default=10, help="each seed runs every Nth cell, in rotation (default: 10)"
     )
     parser.add_argument("--op", action="append", help="only this op; may be repeated")
+    parser.add_argument("--without-marks", action="store_true", help="ignore the references' store marks")
     return parser.parse_args()
 
 
@@ -42,11 +44,14 @@ def run_zoo(arguments):
         def where(each, seed):
             return each.cell if each.check else {"share": slice(seed % arguments.stride, None, arguments.stride)}
 
-        return [(each, seed, lab.cells(each.op, each.target, seed=seed, **where(each, seed))) for each, seed in batch]
+        return [
+            (each, seed, lab.cells(ops[each.op], each.target, seed=seed, **where(each, seed))) for each, seed in batch
+        ]
 
     with contextlib.closing(new_launcher()) as launcher, ThreadPoolExecutor(min(os.cpu_count(), 8)) as threads:
         launcher.address()
         lab = Lab(launcher)
+        ops = {each.op: op_file(each.op, launcher.scratch) if arguments.without_marks else each.op for each in zoo}
         for batch in track(threads.map(run_batch, [batches[key] for key in sorted(batches)]), "Scoring", len(batches)):
             yield from batch
 
@@ -56,16 +61,22 @@ def main():
     warnings.simplefilter("ignore")  # stock kernels warn about their slow paths
     faults, sound = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: defaultdict(list))
     closest, mistakes = (0.0, ""), 0
-    for specimen, seed, results in run_zoo(parse_arguments()):
+    for specimen, seed, results in run_zoo(arguments := parse_arguments()):
         for result in results:
             rejected = specimen.check in failed_checks(result) if specimen.check else result.status != "pass"
-            verdicts = {SUITE: rejected, **rejections(specimen, result.dtype, result.autocast, seed)}
+            verdicts = {SUITE: rejected}
+            if not arguments.without_marks:
+                verdicts |= rejections(specimen, result.dtype, result.autocast, seed)
             for method, verdict in verdicts.items():
                 (faults if specimen.check else sound)[method][specimen].append(verdict)
             if rejected != bool(specimen.check):
                 mistakes += 1
                 print(
-                    "false alarm:" if rejected else "missed:", result.id, f"seed {seed}", messages(result), flush=True
+                    "false alarm:" if rejected else "missed:",
+                    result.id,
+                    f"seed {seed}",
+                    result.reason or messages(result),
+                    flush=True,
                 )
             for check in () if specimen.check else result.checks.values():
                 for each in check.measurements:

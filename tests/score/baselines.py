@@ -9,7 +9,8 @@ from conformance.checking.observation import Caller
 from conformance.checking.variant import Variant
 from conformance.devices import device_named
 from conformance.loading import load_kernel
-from conformance.oracle.floor import Exact, evaluate, output_shapes
+from conformance.oracle.marks import Exact
+from conformance.oracle.reference import evaluate, outlines_of
 from conformance.spec.precision import Precision
 
 from ..support import problem_of
@@ -34,13 +35,13 @@ def rejections(specimen, dtype, autocast, seed):
 
 
 def _results_and_truths(kernel, problem):
-    seen = Caller(kernel, device_named("cpu"), LocalLink()).observe(problem, output_shapes(problem), Variant())
+    seen = Caller(kernel, device_named("cpu"), LocalLink()).observe(problem, outlines_of(problem), Variant())
     if not seen.complete:
         return None
     if problem.op.recover:
         problem = problem.with_values(problem.op.recover(problem.profile, seen))
     got = {"output": seen.outputs, "gradient": seen.gradients}
-    truths = evaluate(problem, torch.float64, Exact())
+    truths = evaluate(problem, torch.float64, Exact()).values
     return {(kind, name): (got[kind].get(name, 0 * truth), truth) for (kind, name), truth in truths.items()}
 
 

@@ -25,8 +25,11 @@ class Check:
     # Returns None where the check does not apply.
     judge: Callable[[ProfileTrial], Records | None]
     needs: Literal["nothing", "a complete run", "a rerun profile"] = "a rerun profile"
+    of_gradients: bool = False
 
     def applies(self, trial: ProfileTrial) -> bool:
+        if self.of_gradients and not trial.true_gradients:
+            return False
         if self.needs == "a rerun profile" and not trial.profile.rerun:
             return False
         return self.needs == "nothing" or trial.first.complete
@@ -36,23 +39,23 @@ GENERAL = {
     "runs": Check(basic.runs, "nothing"),
     "dtype": Check(basic.dtype, "nothing"),
     "forward": Check(basic.forward, "nothing"),
-    "backward": Check(basic.backward, "a complete run"),
+    "backward": Check(basic.backward, "a complete run", of_gradients=True),
     "inputs_untouched": Check(basic.inputs_untouched, "a complete run"),
-    "grad_dtype": Check(grad_dtype.judge),
+    "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
     "strided": Check(strided.judge),
-    "second_backward": Check(autograd_modes.second_backward),
-    "loss_scale": Check(loss_scale.judge, "a complete run"),
+    "second_backward": Check(autograd_modes.second_backward, of_gradients=True),
+    "loss_scale": Check(loss_scale.judge, "a complete run", of_gradients=True),
     "no_grad": Check(autograd_modes.no_grad, "a complete run"),
-    "frozen": Check(autograd_modes.frozen),
-    "checkpoint": Check(autograd_modes.checkpointed),
-    "ranks": Check(ranks.judge),
+    "frozen": Check(autograd_modes.frozen, of_gradients=True),
+    "checkpoint": Check(autograd_modes.checkpointed, of_gradients=True),
+    "ranks": Check(ranks.judge, of_gradients=True),
 }
 ON_ACCELERATORS = {"side_stream": Check(placement.side_stream), "other_device": Check(placement.other_device)}
 ENGINES = {
-    "fsdp2": Check(engines.fsdp2),
-    "fp16_compress": Check(functools.partial(engines.compressed, "fp16")),
-    "bf16_compress": Check(functools.partial(engines.compressed, "bf16")),
-    "grad_scaler": Check(engines.grad_scaler),
+    "fsdp2": Check(engines.fsdp2, of_gradients=True),
+    "fp16_compress": Check(functools.partial(engines.compressed, "fp16"), of_gradients=True),
+    "bf16_compress": Check(functools.partial(engines.compressed, "bf16"), of_gradients=True),
+    "grad_scaler": Check(engines.grad_scaler, of_gradients=True),
 }
 BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES
 

@@ -102,4 +102,6 @@ def checkpointed(trial: ProfileTrial) -> Records | None:
         trial.skip(f"torch.utils.checkpoint does not run on {trial.caller.device.kind}")
         return None
     likely = "recomputing forward gives another result: state of its own, or randomness that torch does not restore"
-    return [each for reentrant in (False, True) for each in rerun(trial, Checkpointed(reentrant), likely)]
+    # The reentrant form gives no gradient unless an input has one.
+    forms = (False, True) if trial.problem.named("input") else (False,)
+    return [each for reentrant in forms for each in rerun(trial, Checkpointed(reentrant), likely)]

@@ -12,6 +12,7 @@ from conformance.spec.formats import FP16
 _FIRST_SCALE = 65536.0  # GradScaler's
 # What fp16 may be asked to hold. The room above is for a sound kernel's intermediate values.
 _LARGEST_GRADIENT = 8192
+_LARGEST_STEP = 32768
 _LARGEST_UPSTREAM = 4096
 _LARGEST_SCALAR_UPSTREAM = 49152
 
@@ -39,7 +40,8 @@ def judge(trial: ProfileTrial) -> Records | None:
 
 def _scale_that_fits_fp16(trial: ProfileTrial) -> float:
     bounded = [(gradient, _LARGEST_GRADIENT) for gradient in trial.true_gradients]
-    for name, shape in trial.shapes.items():
+    for name, shape in ((name, each.shape) for name, each in trial.outlines.items() if each.has_gradient):
         bounded.append((trial.problem.upstream(name, shape), _LARGEST_UPSTREAM if shape else _LARGEST_SCALAR_UPSTREAM))
-    room = min(bound / max(values.nan_to_num(0, 0, 0).abs().max().item(), 1e-30) for values, bound in bounded)
+    largest = [(values.nan_to_num(0, 0, 0).abs_().max().item(), bound) for values, bound in bounded if values.numel()]
+    room = min(bound / max(value, 1e-30) for value, bound in [*largest, (trial.largest_step, _LARGEST_STEP)])
     return min(_FIRST_SCALE, max(1.0, 2.0 ** math.floor(math.log2(room))))

@@ -7,8 +7,8 @@ from conformance.checking.observation import Observation
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
 from conformance.oracle.compare import Error
-from conformance.oracle.floor import Key
 from conformance.oracle.problem import Problem
+from conformance.oracle.reference import Key
 
 
 def rerun(trial: ProfileTrial, variant: Variant, likely: str) -> Records:

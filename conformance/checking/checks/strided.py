@@ -1,5 +1,6 @@
 """Inputs and upstream gradients that are not contiguous."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
@@ -9,7 +10,9 @@ from torch import Tensor
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Tensors, Variant
+from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
+from conformance.spec.op import DerivedOp
 
 
 # Each gives the same values with other strides.
@@ -75,17 +78,24 @@ class StridedUpstream(Strided):
         torch.autograd.backward(roots, [self.layout(gradient) for gradient in upstream])
 
 
-def judge(trial: ProfileTrial) -> Records:
-    problem, fed = trial.problem, trial.problem.named("input", "constant")
-    deepest_input = max(problem.tensors[name].dim() for name in fed)
-    deepest_output = max(len(shape) for shape in trial.shapes.values())
+def judge(trial: ProfileTrial) -> Records | None:
+    problem, fed, op = trial.problem, trial.problem.named("input", "constant"), trial.problem.op
+    repeatable = problem.named("input")
+    if isinstance(op, DerivedOp):
+        if op.random:
+            trial.skip("strides change which element gets which random number")
+            return None
+        floats = (name for name in fed if problem.tensors[name].is_floating_point())
+        repeatable = [name for name in floats if name not in op.in_place and name not in op.structured]
+    deepest_input = max((problem.tensors[name].dim() for name in fed), default=0)
+    deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
     for layout, fewest_dims in ((transposed, 2), (permuted, 3), (padded, 2), (sliced, 1)):
         if deepest_input >= fewest_dims:
             variants.append(StridedInputs(layout, fed))
         if deepest_output >= fewest_dims:
             variants.append(StridedUpstream(layout))
-    variants += [StridedInputs(expanded, [name]) for name in problem.named("input")[:1]]
+    variants += [StridedInputs(expanded, [name]) for name in repeatable[:1]]
     if deepest_output:
         variants.append(StridedUpstream(expanded))
     return [record for variant in variants for record in _attempt(trial, variant)]
@@ -99,7 +109,9 @@ def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
         stopped = error.seen.stopped
         refused = stopped is not None and stopped.in_forward and stopped.deliberate
         return [] if refused else [*error.seen.breakdowns]
-    records = new_faults(trial, seen, variant, "strides ignored", problem)
+    records = []
+    with contextlib.suppress(CannotJudgeError):  # such as the inverse of a matrix whose rows repeat
+        records = new_faults(trial, seen, variant, "strides ignored", problem)
     if problem is trial.problem or not any(trial.gather(bool(records))):
         return records
     # Repeated values make rounding errors add up, so only what the strides themselves add counts.

@@ -1,9 +1,8 @@
-"""Working on the user's own modules, and leaving them and the random generators as they were."""
+"""Working on the user's own modules, and leaving them as they were."""
 
 import contextlib
 import copy
 import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +10,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from conformance.torch_compat import COMPILER, own_tensors, refresh_weights, without_recomputation
-from conformance.torch_state import BLOCKS, TF32, borrowed_state
+from conformance.torch_compat import own_tensors, refresh_weights
 
 Weights = Callable[[Tensor], Tensor]  # from a parameter or buffer to its stand-in
 
@@ -50,11 +48,3 @@ def _copied(value: Any, attribute: Weights) -> Any:
 def _restore(module: nn.Module, state: dict[str, Any]) -> None:
     vars(module).clear()
     vars(module).update(state)
-
-
-@contextlib.contextmanager
-def plain_surroundings(devices: set[torch.device]) -> Iterator[None]:
-    """Eager, with gradients, and without autocast or TF32. Recomputation would look like further calls of a module."""
-    eager = torch.compiler.set_stance if COMPILER in sys.modules else contextlib.nullcontext
-    with borrowed_state(devices, [*BLOCKS, *TF32]), without_recomputation(), eager("force_eager"):
-        yield

@@ -1,0 +1,107 @@
+"""What `verify` returns."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from conformance.report import escape
+from conformance.report.diagnosis import diagnose
+from conformance.results.model import CellResult, Verdict
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One failure of one check. `dtype` and `autocast` are spelled as in matrix.yaml."""
+
+    check: str
+    profile: str | None
+    tensor: str | None
+    dtype: str
+    autocast: str
+    message: str
+
+    def __str__(self) -> str:
+        return f'{self.check} in {self.dtype}, autocast {self.autocast}, on "{self.profile}": {self.message}'
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One dtype and autocast mode."""
+
+    cell: CellResult
+    by_floor: Mapping[str, Verdict] = field(default_factory=dict)  # the one that decides comes first
+
+    def __str__(self) -> str:
+        cell = self.cell
+        title = f"{cell.kernel} · {cell.dtype} · autocast {cell.autocast} · {cell.device}"
+        if not cell.ran:
+            return f"NOT JUDGED {title}\n{textwrap.indent(str(cell.reason), '  ')}"
+        lines = [f"{cell.status.upper()} {title}", *(diagnose(cell, None).splitlines()[1:] if cell.failing else ())]
+        told = [
+            *(("floors", text) for text in self._floors()),
+            ("checks", ", ".join(cell.checks)),
+            ("profiles", ", ".join(self._profiles())),
+            *(("left out", text) for text in self._left_out()),
+            *(("note", note) for note in cell.notes),
+        ]
+        lines += [
+            textwrap.fill(text, 120, initial_indent=f"  {label:<9} ", subsequent_indent=" " * 12)
+            for label, text in told
+        ]
+        return "\n".join(lines)
+
+    def _floors(self) -> list[str]:
+        """The share of its budget that the worst tensor uses, on the profiles that both floors were worked out for."""
+        told = []
+        for profile in min((each.profiles for each in self.by_floor.values()), key=len):
+            shares = {floor: budget_used(verdict, profile) for floor, verdict in self.by_floor.items()}
+            if all(share < float("inf") for share in shares.values()):
+                (floor, share), (other, others) = shares.items()
+                told.append(
+                    f'"{profile}" uses {share:,.0%} of its budget under {floor}, and {others:,.0%} under {other}'
+                )
+        return told
+
+    def _profiles(self) -> list[str]:
+        example, named = next(iter(self.cell.profiles.values())).sizes, []
+        for index, (name, each) in enumerate(self.cell.profiles.items()):
+            shown = each.sizes and (not index or each.sizes != example)
+            named.append(name + (f"\N{NO-BREAK SPACE}({'×'.join(map(str, each.sizes.values()))})" if shown else ""))
+        return named
+
+    def _left_out(self) -> list[str]:
+        alike: dict[str, list[str]] = {}
+        for skip in self.cell.skips:
+            why = f"the kernel raised {skip.refusal}" if skip.refusal else skip.reason or "as asked"
+            alike.setdefault(why, []).append(skip.name)
+        return [f"{', '.join(names)}: {why}" for why, names in alike.items()]
+
+
+def budget_used(verdict: Verdict, profile: str) -> float:
+    """Infinite if nothing was measured."""
+    measured = [
+        each for name in ("forward", "backward") if name in verdict.checks for each in verdict.checks[name].measurements
+    ]
+    return max((each.budget_used for each in measured if each.profile == profile), default=float("inf"))
+
+
+class Judgement:
+    """`ok` says whether the kernel passed in every setting. Print it for the diagnosis, and for what ran."""
+
+    def __init__(self, settings: Sequence[Setting]) -> None:
+        self._settings = settings
+        self.ok = all(each.cell.status == "pass" for each in settings)
+        self.failures = [
+            Fault(check, failure.profile, failure.tensor, cell.dtype, cell.autocast, failure.message)
+            for cell in (each.cell for each in settings)
+            for check, failure in cell.failures()
+        ]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        worst_first = sorted(self._settings, key=lambda each: each.cell.status == "pass")
+        return escape.plain("\n".join(map(str, worst_first))).replace("\N{NO-BREAK SPACE}", " ")
+
+    __repr__ = __str__

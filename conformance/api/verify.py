@@ -1,0 +1,226 @@
+"""Judging a live kernel against a plain reference, as users call it."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any, get_args
+
+import torch
+
+from conformance.api.judgement import Judgement, Setting, budget_used
+from conformance.checking import checks
+from conformance.checking.engine import Task, check_kernel
+from conformance.checking.verdict import Terms
+from conformance.deriving.example import Plain
+from conformance.deriving.op import Derivation
+from conformance.deriving.operands import Operands
+from conformance.deriving.profiles import KINDS, kind_of
+from conformance.devices import device_named
+from conformance.devices.base import Device
+from conformance.errors import one_of, unknown
+from conformance.oracle.cache import RememberedDues
+from conformance.oracle.floor import CannotJudgeError
+from conformance.oracle.problem import derive_seed
+from conformance.results.model import CellResult, Verdict
+from conformance.spec import axes
+from conformance.spec.cell import Cell, Seat
+from conformance.spec.formats import FORMATS, dtype_name
+from conformance.spec.op import DerivedOp, Floor
+from conformance.spec.profiles import Limits
+from conformance.torch_compat import load_lazy_parts
+from conformance.torch_state import SURROUNDINGS, borrowed_state, pin, present_devices, save, seed_generators
+
+Names = Collection[int | str] | int | str
+load_lazy_parts()
+
+
+def assert_conforms(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dtype: Any = None,
+    autocast: Any = None,
+    floor: Floor = "stepwise",
+    products: str | None = None,
+    stress: bool = True,
+    fixed: Names = (),
+    in_place: Names = (),
+    skip: Collection[str] = (),
+    seed: int = 0,
+) -> None:
+    """Raise AssertionError, with a diagnosis, unless `kernel` computes what `reference` does, forward and backward.
+
+    Both are functions or modules, and are called as `f(*args, **kwargs)`. `args` is a tuple of examples, or a function
+    whose integer keyword defaults are the sizes of the tuple that it returns. No tolerance is needed: each error is
+    held against what rounding alone would cause.
+
+    dtype, autocast: one or a list, such as ["fp16", "bf16+fp32"]. By default, the tensors' own and the caller's.
+    floor: "stepwise" asks for the accuracy of the reference as written, and "fused" for that of a good fused kernel.
+    stress: also try other sizes and values than the example's.
+    fixed: the positions or names of the arguments whose values stress must leave alone.
+    in_place: those of the arguments that the kernel updates on purpose.
+    skip: the names of checks and derived profiles to leave out.
+
+    Tensors, modules, generators and torch's settings are left as they were. docs/kernels.md says more.
+    """
+    __tracebackhide__ = True
+    settings: dict[str, Any] = {"floor": floor, "products": products, "stress": stress, "fixed": fixed, "skip": skip}
+    judgement = verify(
+        kernel, reference, args, kwargs, dtype=dtype, autocast=autocast, in_place=in_place, seed=seed, **settings
+    )
+    if not judgement.ok:
+        raise AssertionError(str(judgement))
+
+
+def verify(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dtype: Any = None,
+    autocast: Any = None,
+    floor: Floor = "stepwise",
+    products: str | None = None,
+    stress: bool = True,
+    fixed: Names = (),
+    in_place: Names = (),
+    skip: Collection[str] = (),
+    seed: int = 0,
+) -> Judgement:
+    """As `assert_conforms`, but return the verdict: `ok`, `failures`, and a readable `str`."""
+    _require_callable("kernel", kernel)
+    _require_callable("reference", reference)
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict; got a {type(kwargs).__name__}")
+    if not isinstance(seed, int):
+        raise TypeError(f"seed must be a whole number; got {seed!r}")
+    if products is not None:
+        raise ValueError(f"products={products!r} is not supported: products are judged in the dtype of their operands")
+    dtypes, modes, skipped = (
+        _each("dtype", dtype, axes.dtype),
+        _each("autocast", autocast, axes.autocast),
+        _listed(skip),
+    )
+    surround, present = save(SURROUNDINGS), present_devices()
+    own_modes = {each.type: _autocast_on(each.type) for each in [torch.device("cpu"), *present]}
+    plain = Plain(
+        reference,
+        _surrounded(args, surround) if callable(args) else args,
+        kwargs or {},
+        one_of("floor", get_args(Floor), floor),  # type: ignore[arg-type]
+        stress,
+        _listed(fixed),
+        _listed(in_place),
+        as_given=dtype is None,
+    )
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(borrowed_state(present))
+        seed_generators(derive_seed(seed), present)
+        derivation = Derivation(plain, kernel)
+        undo.callback(derivation.calls.close)
+        operands, where = derivation.operands, derivation.operands.device
+        if dtypes and not operands.weights and (pair := next((each for each in dtypes if "+" in each), None)):
+            raise ValueError(f"dtype {pair}: no argument is a weight; make one an nn.Parameter, or use {pair[:4]}")
+        settings = product(dtypes or [_dtype_as_given(operands)], modes or [own_modes.get(where.type, "off")])
+        cells = [Cell(_name(reference), _name(kernel), *each, where.type, 1) for each in settings]
+        try:
+            op = derivation.op()
+        except CannotJudgeError as error:
+            return Judgement([Setting(CellResult.of(cells[0], Verdict(status="error", reason=str(error))))])
+        task = Task(op, Terms(limits=_limits(op, skipped), seed=seed), surround=surround)
+        device = device_named(where.type, Seat(local_rank=where.index or 0))
+        return Judgement([_judge(kernel, task, cell, device) for cell in cells])
+
+
+def _judge(kernel: Any, task: Task, cell: Cell, device: Device) -> Setting:
+    op, terms = task.op, replace(task.terms, precision=cell.precision)
+    verdict = check_kernel(kernel, replace(task, terms=terms, oracle=RememberedDues()), device)
+    if not verdict.ran:
+        return Setting(CellResult.of(cell, verdict))
+    finite = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
+    worst = sorted(finite, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
+    left_out = [each.name for each in op.profiles if each.name not in (next(iter(verdict.profiles)), *worst)]
+    limits = replace(terms.limits, skip_profiles=left_out, skip_checks=set(checks.BUILT_IN) - {"forward", "backward"})
+    other = replace(op, floor="fused" if op.floor == "stepwise" else "stepwise")
+    second = check_kernel(kernel, replace(task, op=other, terms=replace(terms, limits=limits)), device, advise=False)
+    return Setting(CellResult.of(cell, verdict), {op.floor: verdict, other.floor: second})
+
+
+def _limits(op: DerivedOp, skip: Collection[str]) -> Limits:
+    names, check_names = [each.name for each in op.profiles[1:]], [name for name in checks.BUILT_IN if name != "runs"]
+    for name in skip:
+        # Which profiles can be derived depends on the example, so a name need only be of a known kind.
+        if name not in (*check_names, *names, *op.dropped, *KINDS) and (
+            op.profiles[1:] or kind_of(str(name)) not in KINDS
+        ):
+            raise ValueError(
+                f"skip: {unknown('check or profile', name, dict.fromkeys([*check_names, *KINDS, *names]))}"
+            )
+    return Limits(
+        skip_profiles=[name for name in names if name in skip or kind_of(name) in skip],
+        skip_checks=[name for name in check_names if name in skip and name != "backward"],
+        backward="backward" not in skip,
+    )
+
+
+def _dtype_as_given(operands: Operands) -> str:
+    """The first tensor's, with the narrowest other one that is not merely a wide constant."""
+    floats = [each for name, each in operands.given.items() if each.is_floating_point() and name not in operands.wider]
+    first, *others = dict.fromkeys(dtype_name(each.dtype) for each in floats)
+    if first not in axes.DTYPES:
+        raise ValueError(
+            f'the example is in {first}, and only fp32, fp16 and bf16 are judged; pass dtype="fp32" or another'
+        )
+    return "+".join([first, *sorted(set(others) & set(axes.DTYPES), key=lambda name: FORMATS[name].digits)[:1]])
+
+
+def _require_callable(role: str, given: object) -> None:
+    if isinstance(given, type):
+        wanted = "its .apply" if issubclass(given, torch.autograd.Function) else "an instance"
+        raise TypeError(f"the {role} is the class {given.__name__}; pass {wanted}")
+    if not callable(given):
+        raise TypeError(f"the {role} must be a function or a module, not its result; got a {type(given).__name__}")
+
+
+def _listed(given: Any) -> list[Any]:
+    return (
+        [] if given is None else list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+
+
+def _each(argument: str, given: object, parse: Callable[[object], str]) -> list[str]:
+    if given is not None and not _listed(given):
+        raise ValueError(f"{argument} is empty, so nothing would be judged")
+    return list(dict.fromkeys(map(parse, _listed(given))))
+
+
+def _autocast_on(device: str) -> str:
+    return axes.autocast(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+
+
+def _surrounded(make: Callable[..., Any], surround: Callable[[], None]) -> Callable[..., Any]:
+    """The caller's default device and dtype hold for the arguments that it makes."""
+
+    @functools.wraps(make)
+    def made(**sizes: int) -> Any:
+        surround()
+        try:
+            return make(**sizes)
+        finally:
+            pin()
+
+    return made
+
+
+def _name(function: Any) -> str:
+    function = function.func if isinstance(function, functools.partial) else function
+    owner = getattr(function, "__self__", None)
+    if inspect.isclass(owner):  # the apply of an autograd.Function
+        return owner.__name__
+    return str(getattr(function, "__name__", type(function).__name__))

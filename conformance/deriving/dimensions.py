@@ -1,0 +1,90 @@
+"""Which axes of an example's tensors are one dimension, found from their lengths and from what the reference takes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from torch import Tensor
+
+Axis = tuple[str, int]
+_MOST_TO_SPLIT = 8  # axes of one length
+
+
+@dataclass
+class Dimension:
+    length: int
+    axes: dict[Axis, int]  # each is so many times as long
+    indexed_by: list[str] = field(default_factory=list)  # the tensors that hold indices into it
+
+
+def find_dimensions(
+    tensors: Mapping[str, Tensor], fixed: Collection[str], accepts: Callable[[Dimension], bool]
+) -> dict[str, Dimension]:
+    """`accepts` says whether the reference runs when that dimension alone has another length."""
+    by_length: dict[int, list[Axis]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        for dim, length in enumerate(tensor.shape):
+            by_length[length].append((name, dim))
+    locked = _locked_lengths(tensors, fixed)
+    found, refused = list[Dimension](), list[Dimension]()
+    for length, axes in by_length.items():
+        if length > 1 and length not in locked:
+            parts = _split(length, axes, accepts)
+            found += parts
+            refused += [] if parts else [Dimension(length, dict.fromkeys(axes, 1))]
+    # Such as a width and the half of it that a rotary table has.
+    for short, long in combinations(sorted(refused, key=lambda each: each.length), 2):
+        joined = Dimension(short.length, short.axes | dict.fromkeys(long.axes, long.length // short.length))
+        unused = not any(each.axes.keys() & joined.axes.keys() for each in found)
+        if long.length % short.length == 0 and unused and accepts(joined):
+            found.append(joined)
+    for name, tensor in tensors.items():
+        if is_index(tensor) and name not in fixed:
+            roomy = [
+                each for each in found if each.length > tensor.max() and all(name != owner for owner, _ in each.axes)
+            ]
+            for dimension in sorted(roomy, key=lambda each: each.length)[:1]:
+                dimension.indexed_by.append(name)
+    order = [(name, dim) for name, tensor in tensors.items() for dim in range(tensor.dim())]
+    found.sort(key=lambda dimension: min(map(order.index, dimension.axes)))
+    return {_name(dimension, order, tensors): dimension for dimension in found}
+
+
+def is_index(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize >= 4 and tensor.numel() > 1
+
+
+def is_offsets(tensor: Tensor, lengths: Collection[int]) -> bool:
+    """Such as cumulative sequence lengths, which end at the length of what they cut up."""
+    return is_index(tensor) and tensor.dim() == 1 and bool((tensor.diff() >= 0).all()) and int(tensor[-1]) in lengths
+
+
+def _locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set[int]:
+    """A table's rows can be repeated, but its columns often mirror each other."""
+    lengths = {length for tensor in tensors.values() for length in tensor.shape}
+    locked = {tensors[name].shape[-1] for name in fixed if name in tensors and tensors[name].dim() > 1}
+    for offsets in (tensor for tensor in tensors.values() if is_offsets(tensor, lengths)):
+        locked |= {len(offsets), len(offsets) - 1, int(offsets[-1])}
+    return locked
+
+
+def _split(length: int, axes: list[Axis], accepts: Callable[[Dimension], bool]) -> list[Dimension]:
+    """Axes of one length change together, unless a tensor has that length twice and the reference lets them part."""
+    whole = Dimension(length, dict.fromkeys(axes, 1))
+    if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
+        return [whole] if accepts(whole) else []
+    parts: list[Dimension] = []
+    for count in range(1, len(axes) + 1):
+        for chosen in combinations(axes, count):
+            part = Dimension(length, dict.fromkeys(chosen, 1))
+            if not any(each.axes.keys() & part.axes.keys() for each in parts) and accepts(part):
+                parts.append(part)
+    return parts
+
+
+def _name(dimension: Dimension, order: list[Axis], tensors: Mapping[str, Tensor]) -> str:
+    owner, dim = min(dimension.axes, key=order.index)
+    if owner != order[0][0]:
+        return f"{''.join(filter(str.isalnum, owner))}_dim{dim}"
+    return "width" if dim == tensors[owner].dim() - 1 else f"dim{dim}" if dim else "rows"

@@ -1,0 +1,154 @@
+"""An example's tensors as an op's operands, for any sizes and values."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from conformance.deriving import values
+from conformance.deriving.dimensions import Dimension, is_index, is_offsets
+from conformance.deriving.example import BadExampleError, Example, Plain, size_defaults
+from conformance.deriving.modules import match_state, module_of, state_of
+from conformance.deriving.values import Stress
+from conformance.spec.op import Operand, Profile
+from conformance.torch_state import seed_generators
+
+_LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
+
+
+class Operands:
+    def __init__(self, plain: Plain, kernel: Any) -> None:
+        self._plain, self._callables = plain, [plain.reference] + [kernel] * (kernel is not None)
+        self.declared_sizes = size_defaults(plain.args) if callable(plain.args) else {}
+        self.dimensions: dict[str, Dimension] = {}  # found, where none are declared
+        self.example = example = self._example_at(self.declared_sizes)
+        self._made: dict[tuple[int, ...], Example] = {}  # by declared sizes, for the arguments that are no tensors
+
+        self.owner = next((each for each in map(module_of, self._callables) if each is not None), None)
+        self.state = state_of(self.owner)
+        if (other := module_of(kernel)) is not None:
+            self.state = {name: self.state[name] for name in match_state(self.state, state_of(other))}
+        self.of_state = {name: f"self.{name}" if name in example.tensors else name for name in self.state}
+        self._held = {self.of_state[name]: each for name, each in self.state.items()}
+        self.buffers = [name for name, each in self._held.items() if not each.requires_grad]
+        self.given = {**example.tensors, **self._held}
+        floats = _floats_among(self.given)
+        self.first = first = next(iter(floats.values()))
+        self.device = next((each.device for each in self.given.values() if not each.is_cpu), first.device)
+        # Such as lengths, which a kernel wants on the CPU.
+        self.on_host = {name for name, each in example.tensors.items() if each.is_cpu and self.device.type != "cpu"}
+        # Such as a scale or a table in fp32, beside half inputs.
+        self.wider = {n for n, t in floats.items() if t.itemsize > first.itemsize and not t.requires_grad}
+
+        self._outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
+        written = self._outputs | example.operands_under("in_place", plain.in_place, self._callables)
+        self.in_place = [name for name in example.tensors if name in written]
+        lengths = {length for each in example.tensors.values() for length in each.shape}
+        self.fixed = example.operands_under("fixed", plain.fixed, self._callables)
+        self.fixed |= {name for name, each in example.tensors.items() if is_offsets(each, lengths)}
+        self.weights = {*self._held, *(n for n, t in floats.items() if _is_weight(t, first) and n not in written)}
+        self._kinds = {name: values.kind_of(each.detach().cpu()) for name, each in example.tensors.items()}
+        spared = self.fixed | self.weights | self._outputs
+        self.free = [n for n, kind in self._kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
+        self._indices = [name for name, each in example.tensors.items() if is_index(each) and name not in self.fixed]
+
+    def draw(self, p: Profile) -> dict[str, Operand]:
+        """Without stress, and at its own sizes, this is the example as it was given."""
+        example = self.example
+        if self.declared_sizes:
+            seed_generators(torch.initial_seed(), [self.device])
+            example = self._example_at({name: p.settings[name] for name in self.declared_sizes})
+            self._made[tuple(p.settings[name] for name in self.declared_sizes)] = example.without_values()
+        drawn = {}
+        for name, given in {**example.tensors, **self._held}.items():
+            tensor = given.detach().cpu()
+            if name in self._outputs or (name in self.in_place and not tensor.isfinite().all()):
+                tensor = torch.rand(tensor.shape).to(tensor.dtype)  # it may never have been written to
+            if name in example.tensors:
+                tensor = self._resized(name, tensor, p.settings)
+            if p.stress and name not in self.fixed:
+                tensor = self._stressed(name, tensor, p.stress)
+            drawn[name] = Operand(tensor, _role(given, name in self._held), "B" if name in self.weights else "A")
+        return drawn
+
+    def arguments_at(self, p: Profile) -> tuple[Example, dict[int, int]]:
+        """With the whole numbers among them that follow the dimension whose length they were."""
+        numbers: dict[int, int] = {}
+        for name, dimension in reversed(self.dimensions.items()):
+            for factor in set(dimension.axes.values()):
+                if dimension.length * factor >= _LEAST_SIZE_AS_ARGUMENT:
+                    numbers.setdefault(dimension.length * factor, p.settings[name] * factor)
+        return self._made.get(tuple(p.settings[name] for name in self.declared_sizes), self.example), numbers
+
+    def device_of(self, tensors: Mapping[str, Tensor]) -> torch.device:
+        return next(each.device for name, each in tensors.items() if name not in self.on_host)
+
+    def index_sizes(self) -> list[str] | None:
+        """The sizes that tensors of indices have, if there are such tensors."""
+        found = [size for size, each in self.dimensions.items() if any(name in self._indices for name, _ in each.axes)]
+        return found if self._indices else None
+
+    def _example_at(self, sizes: Mapping[str, int]) -> Example:
+        args = self._plain.args
+        try:
+            made = args(**sizes) if callable(args) else args
+        except Exception as error:
+            raise BadExampleError(
+                f"the function that makes the arguments raised {type(error).__name__}: {error}"
+            ) from error
+        return Example.of(made, self._plain.kwargs, self._callables)
+
+    def _resized(self, name: str, tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
+        shape = list(tensor.shape)
+        for size, dimension in self.dimensions.items():
+            for (owner, dim), factor in dimension.axes.items():
+                if owner == name:
+                    shape[dim] = sizes[size] * factor
+        if shape != list(tensor.shape):
+            kind = self._kinds[name]
+            tensor = (
+                values.tiled(tensor, shape)
+                if name in self.fixed
+                else values.normalised(values.resampled(tensor, shape, kind), kind)
+            )
+        for size, dimension in self.dimensions.items():
+            if name in dimension.indexed_by and sizes[size] != dimension.length:
+                tensor = values.spread_indices(tensor, dimension.length, sizes[size])
+        return tensor
+
+    def _stressed(self, name: str, tensor: Tensor, stress: Stress) -> Tensor:
+        if name in (self.free[:1] if stress.first_only else self.free):
+            return values.normalised(values.stressed(tensor, stress), self._kinds[name])
+        if name in self._indices and stress.repeated:
+            return values.repeated(tensor)
+        is_learned = name in self.weights and (self.given[name].requires_grad or name not in self._held)
+        return values.varied(tensor) if is_learned and tensor.is_floating_point() else tensor
+
+
+def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    for name, each in tensors.items():
+        too_narrow = each.is_floating_point() and each.itemsize == 1
+        if too_narrow or each.layout != torch.strided or each.is_meta or (each.is_complex() and each.requires_grad):
+            raise BadExampleError(
+                f"{name} is a {each.layout} tensor of {each.dtype} on {each.device}, which cannot be judged"
+            )
+    if not (floats := {name: each for name, each in tensors.items() if each.is_floating_point()}):
+        raise BadExampleError("there is no floating-point tensor among the arguments or the parameters")
+    return floats
+
+
+def _is_weight(tensor: Tensor, first: Tensor) -> bool:
+    """One that is declared so, has another dtype than the first input, or lacks that input's batch dimension."""
+    if isinstance(tensor, nn.Parameter) or (tensor.dtype != first.dtype and tensor.requires_grad):
+        return True
+    is_batched = tensor.shape[:1] == first.shape[:1] and (
+        tensor.dim() > 1 or first.dim() == 1 or len(tensor) != first.shape[-1]
+    )
+    return tensor is not first and not is_batched
+
+
+def _role(tensor: Tensor, is_state: bool) -> Literal["input", "parameter", "buffer", "constant"]:
+    if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        return "parameter"
+    return "buffer" if is_state else "input" if tensor.requires_grad else "constant"

@@ -1,0 +1,159 @@
+"""The profiles that are derived from an example. docs/kernels.md lists them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from conformance.deriving.values import Stress
+from conformance.spec.op import DerivedProfile, Profile
+
+Sizes = Mapping[str, Any]
+# What the reference's forward pass makes at some sizes, in elements. None if it refuses them.
+Work = Callable[[Sizes], int | None]
+
+_MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
+_USUAL_WORK = 2_500_000  # above this, the other sizes shrink
+_PROBES = (24, 48, 96)
+_PLAIN = Stress()
+# For each dimension in turn. The lengths are past a block of 1024, past one of 8192, and past 16 bits.
+_LENGTHS = {
+    "one": (1, "a dimension of size one squeezed away, or read past its end"),
+    "narrow": (7, "a dimension shorter than a block, or a count that is off by one"),
+    "odd": (1031, "a ragged last block, or only the first block handled"),
+    "long": (8195, "sums over this dimension kept in half precision"),
+    "many": (66001, "a 16-bit count or index, or sums in half precision"),
+}
+
+
+def _sized(*sizes: float) -> list[Stress]:
+    """A product of two operands may not fit at a size where either alone does."""
+    return [Stress(size=size, first_only=alone) for size in sizes for alone in (False, True)]
+
+
+# Each has milder values, for when its results do not fit the dtype.
+_VALUES = {
+    "signed": (
+        [Stress(size=3, mean=0), Stress(size=0.3, mean=0)],
+        "negative values mishandled, or a parameter ignored",
+    ),
+    "offset": (
+        [Stress(size=0.5, mean=100.2), Stress(size=0.5, mean=8.2)],
+        "statistics rounded or cancelled, or exp overflowing",
+    ),
+    "negative": ([Stress(size=2, mean=-120)], "a maximum that starts at 0, a block padded with 0, or exp overflowing"),
+    "large": (_sized(300, 100, 30, 10), "squares or exp overflowing"),
+    "huge": (_sized(1e6, 6000, 1500), "an intermediate value overflowing fp16"),
+    "tiny": ([Stress(size=3e-3)], "eps misplaced, or squares underflowing fp16"),
+    "minute": ([Stress(size=1e-9), Stress(size=2e-4)], "eps misplaced, or values that pass through fp16"),
+    "zero_rows": ([Stress(zero_rows=3)], "eps ignored or underflowing fp16, or a division by zero"),
+}
+KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "repeated")
+
+
+def kind_of(profile: str) -> str:
+    return profile if profile in KINDS else profile.partition("_")[0]
+
+
+class Deriver:
+    def __init__(self, sizes: Sizes, work: Work) -> None:
+        self._sizes, self._work = sizes, cache(lambda lengths: work(dict(lengths)))
+        self.dropped: dict[str, str] = {}
+
+    def profiles(self, *, has_values: bool, has_gradient: bool, index_sizes: Sequence[str] | None) -> Iterator[Profile]:
+        """`index_sizes` are those that tensors of indices have, if there are such tensors."""
+        base = self._affordable({})
+        if base is None:
+            self.dropped = dict.fromkeys(KINDS, "the example is too large, and the reference takes no smaller one")
+            return
+        for name, ((first, *milder), finds) in _VALUES.items() if has_values else ():
+            # A row of zeros has the gradient 1 / sqrt(eps).
+            scale = 1 / 16 if first.zero_rows else 1
+            yield DerivedProfile(
+                name,
+                finds=finds,
+                milder=[{"stress": each} for each in milder],
+                upstream_scale=scale,
+                stress=first,
+                **base,
+            )
+        if has_gradient:
+            yield DerivedProfile(
+                "upstream_mean",
+                finds="a term of the gradient left out, or a parameter ignored",
+                upstream_mean=1,
+                stress=_PLAIN,
+                **base,
+            )
+        yield from self.by_length({"stress": _PLAIN}, {"stress": Stress(lift=1)})
+        if index_sizes is not None:
+            sizes = next(filter(None, (self._with_length(name, _LENGTHS["long"][0]) for name in index_sizes)), base)
+            finds = "repeated indices overwritten rather than summed, or summed in half precision"
+            yield DerivedProfile("repeated", finds=finds, upstream_mean=1, stress=Stress(repeated=True), **sizes)
+
+    def by_length(self, plain: Mapping[str, Any], lifted: Mapping[str, Any]) -> Iterator[Profile]:
+        """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""
+        for size in self._sizes:
+            taken = [self._sizes[size]]
+            for kind, (length, finds) in _LENGTHS.items():
+                name, sizes = f"{kind}_{size}", self._with_length(size, length)
+                if sizes is None:
+                    self.dropped[name] = self._why_not(size, length)
+                elif kind == "long":
+                    yield DerivedProfile(name, finds=finds, milder=[plain], upstream_mean=1, **lifted, **sizes)
+                elif sizes[size] not in taken:
+                    yield DerivedProfile(name, finds=finds, **plain, **sizes)
+                taken.append(sizes[size] if sizes else 0)
+
+    def _why_not(self, size: str, length: int) -> str:
+        if length > _PROBES[-1] and self._estimate({**self._sizes, size: length}, size) is not None:
+            return "it is over the memory budget"
+        return "the reference refuses it"
+
+    def _with_length(self, size: str, length: int) -> Sizes | None:
+        """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
+        for multiple in (1, 2, 4, 8) if length > 1 else (1,):
+            wanted = math.ceil(length / multiple) * multiple
+            # A length with the same remainder shows cheaply whether this multiple will do.
+            if (
+                self._run(
+                    {**(self._affordable({}) or {}), size: wanted if wanted < _PROBES[-1] else _PROBES[0] + wanted % 8}
+                )
+                is None
+            ):
+                continue
+            for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in (2, 4) if length > _PROBES[-1])):
+                if sizes := self._affordable({size: shorter}):
+                    return sizes
+        return None
+
+    def _affordable(self, chosen: Sizes) -> Sizes | None:
+        """The other sizes shrink, the last one last, since kernels are most particular about it."""
+        sizes, long = {**self._sizes, **chosen}, next((n for n, length in chosen.items() if length > _PROBES[-1]), None)
+        others = [name for name in self._sizes if name not in chosen]
+        steps = [(name, most) for most in (64, 16, 4) for name in others[:-1]]
+        steps += [(name, most) for name in others[-1:] for most in (256, 64, 32, 8, 4)] + [
+            (name, 2) for name in others[:-1]
+        ]
+        work = self._estimate(sizes, long)
+        for name, most in steps:
+            if work is not None and work <= _USUAL_WORK:
+                break
+            if sizes[name] > most and (smaller := self._estimate(sizes | {name: most}, long)) is not None:
+                sizes[name], work = most, smaller
+        return sizes if work is not None and work <= _MOST_WORK else None
+
+    def _estimate(self, sizes: Sizes, long: str | None) -> float | None:
+        """A long dimension is not tried, since attention would square it. A parabola through three short ones tells."""
+        if long is None:
+            return self._run(sizes)
+        works = [work for length in _PROBES if (work := self._run({**sizes, long: length})) is not None]
+        if len(works) < len(_PROBES):
+            return None
+        (x0, x1, x2), (y0, y1, y2), x = _PROBES, works, sizes[long]
+        slope = (y1 - y0) / (x1 - x0)
+        bend = ((y2 - y1) / (x2 - x1) - slope) / (x2 - x0)
+        return float(y0 + slope * (x - x0) + max(bend, 0) * (x - x0) * (x - x1))
+
+    def _run(self, sizes: Sizes) -> int | None:
+        return self._work(tuple(sizes.items()))

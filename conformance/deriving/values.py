@@ -1,0 +1,115 @@
+"""New values for an example's tensors: of other shapes, and shifted, scaled, zeroed or repeated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+_MOST_LEVELS = 3  # a tensor with no more distinct values is a mask or a label
+_MOST_SAMPLES = 2**14
+_MASK = 6e4  # beyond this a value is a mask's fill
+
+Kind = Literal["free", "probabilities", "log_probabilities", "levels"]
+
+
+@dataclass(frozen=True)
+class Stress:
+    """What a derived profile does to the values."""
+
+    size: float | None = None  # their root mean square; with a `mean`, their deviation
+    mean: float | None = None
+    lift: float = 0.0  # in deviations
+    first_only: bool = False  # the other operands stay as they are
+    zero_rows: int = 0
+    repeated: bool = False  # of indices
+
+
+def kind_of(tensor: Tensor) -> Kind:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return "levels"
+    values, slack = tensor.detach().double(), 4 * max(torch.finfo(tensor.dtype).eps, 1e-5)
+    if tensor.dim() and tensor.shape[-1] > 1:
+        if values.min() >= 0 and (values.sum(-1) - 1).abs().max() < slack:
+            return "probabilities"
+        if values.logsumexp(-1).abs().max() < slack:
+            return "log_probabilities"
+    few = tensor.numel() > _MOST_LEVELS and len(_sample(values).unique()) <= _MOST_LEVELS
+    return "levels" if few and not tensor.requires_grad else "free"
+
+
+def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
+    """Values that are spread as the example's are, in its memory order."""
+    sample = _sample(tensor)
+    if kind == "levels" or not (sample.abs() < _MASK).all():
+        drawn = sample[torch.randint(len(sample), tuple(shape))]
+    else:
+        # Between the example's own values, which would make many ties.
+        ordered, place = sample.float().sort().values, torch.rand(tuple(shape)) * (len(sample) - 1)
+        below = place.long()
+        drawn = torch.lerp(ordered[below], ordered[(below + 1).clamp_(max=len(sample) - 1)], place - below)
+    order = tensor.dim_order() if tensor.dim() > 1 and min(tensor.shape) > 1 else range(tensor.dim())
+    return torch.empty_permuted(tuple(shape), tuple(order), dtype=drawn.dtype).copy_(drawn)
+
+
+def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same values, cut short or repeated."""
+    for dim, length in enumerate(shape):
+        if length != tensor.shape[dim]:
+            tensor = tensor.index_select(dim, torch.arange(length) % tensor.shape[dim])
+    return tensor
+
+
+def spread_indices(indices: Tensor, old: int, new: int) -> Tensor:
+    """Indices into `old` places, spread over `new`. Negative ones mean "none", and stay."""
+    moved = ((indices + torch.rand(indices.shape, dtype=torch.float64)) * (new / old)).long().clamp(max=new - 1)
+    return torch.where(indices < 0, indices, moved.clamp(max=torch.iinfo(indices.dtype).max).to(indices.dtype))
+
+
+def repeated(indices: Tensor) -> Tensor:
+    return indices.masked_fill(torch.rand(indices.shape) < 0.9, indices.max())
+
+
+def varied(parameter: Tensor) -> Tensor:
+    """Weights that are all 1, and biases that are all 0, hide a kernel that ignores them."""
+    if parameter.numel() < 2 or parameter.min() != parameter.max():
+        return parameter
+    level = parameter.float().flatten()[0]
+    return level * (0.5 + torch.rand(parameter.shape)) if level else 0.5 * torch.randn(parameter.shape)
+
+
+def stressed(tensor: Tensor, stress: Stress) -> Tensor:
+    values = tensor.float()
+    plain = values.abs() < _MASK
+    sample = _sample(values)[_sample(plain)].double()
+    if not len(sample):
+        return values
+    mean, size = sample.mean().item(), sample.square().mean().sqrt().item() or 1.0
+    deviation = sample.std(correction=0).item() or size
+    if stress.size is None:
+        changed = values + stress.lift * max(0, deviation - mean)
+    elif stress.mean is None:
+        changed = values * (stress.size / size)
+    else:
+        changed = (values - mean) * (stress.size / deviation) + stress.mean
+    changed = torch.where(plain, changed, values)
+    if stress.zero_rows and changed.dim():
+        rows = torch.arange(changed.numel() // changed.shape[-1] if changed.dim() > 1 else len(changed))
+        zeroed = (rows < min(stress.zero_rows, len(rows) // 2 or 1)).view(*changed.shape[:-1], -1)
+        changed = changed.masked_fill(zeroed, 0)
+    return changed
+
+
+def normalised(tensor: Tensor, kind: Kind) -> Tensor:
+    """A distribution stays one."""
+    if kind == "probabilities":
+        return tensor / tensor.sum(-1, keepdim=True)
+    return tensor.log_softmax(-1) if kind == "log_probabilities" else tensor
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = tensor.flatten()
+    if len(flat) <= _MOST_SAMPLES:
+        return flat
+    return flat[torch.randint(len(flat), (_MOST_SAMPLES,), generator=torch.Generator().manual_seed(0))]

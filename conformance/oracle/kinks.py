@@ -1,0 +1,145 @@
+"""Kinks and near ties, where either side is right.
+
+The truth notes what enters each operator that decides something. The floor's draws then take the truth's side, and
+measure how far those values move. Further draws push them that far to either side, and nothing else.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.operators import COMPARISONS, EQUALITIES, KINKS, SELECTIONS, STAIRS, Traits
+from conformance.oracle.rounding import UNIT_ROUNDOFF
+from conformance.oracle.widening import Wide, Widening
+
+_REACH = 6  # how many times its usual movement a value may be from a kink, and still land on the other side
+
+
+@dataclass
+class Decider:
+    """One tensor that a decision rests on."""
+
+    operator: object
+    truth: Tensor
+    moved: Tensor = field(init=False)  # the sum of its squared movements in the draws
+    draws: int = 0
+
+    def __post_init__(self) -> None:
+        self.moved = torch.zeros_like(self.truth)
+
+    def reach(self, *, even_if_exact: bool) -> Tensor:
+        """Four draws say little of one element, so the whole tensor's mean counts too."""
+        spread = ((self.moved + self.moved.mean()) / max(self.draws, 1)).sqrt()
+        return _REACH * spread + even_if_exact * (UNIT_ROUNDOFF * self.truth.abs().nan_to_num(0, 0, 0) + 1e-30)
+
+
+class Deciding(Widening):
+    """Runs each deciding operator on the values that `decide` gives."""
+
+    def __init__(self, dtype: torch.dtype, device: str, deciders: list[Decider]) -> None:
+        super().__init__(dtype, device)
+        self.deciders = deciders
+        self._next: Iterator[Decider] = iter(deciders)
+
+    def decide(self, decider: Decider, value: Tensor, traits: Traits, live: bool) -> Tensor:
+        raise NotImplementedError
+
+    def among_ties(self, deciders: list[Decider], equal: Tensor) -> Tensor:
+        """`equal` marks the elements that are the maximum, as the backward pass of `amax` finds them."""
+        return equal
+
+    def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
+        places = _deciding_places(traits, args, kwargs)
+        deciders = [self._decider(operator, args[at]) for at in places]
+        if not places or None in deciders:
+            return operator(*args, **kwargs)
+        found, decided = [each for each in deciders if each], list(args)
+        for at, decider in zip(places, found, strict=True):
+            decided[at] = self.decide(decider, args[at], traits, live)
+        if traits.name in KINKS:
+            (at,), kinks = places, KINKS[traits.name][1](args)
+            crosses = torch.stack([(args[at] - kink).sign() != (decided[at] - kink).sign() for kink in kinks]).any(0)
+            decided[at] = torch.where(crosses, decided[at].to(self.dtype), args[at])
+        if traits.written:
+            decided[0] = args[0].copy_(decided[0])
+        result = operator(*decided, **kwargs)
+        if isinstance(result, tuple) and traits.name in SELECTIONS:
+            return operator(*args, **kwargs)[0], result[1]
+        if traits.name == "eq" and self.in_backward and len(found) == 2:
+            return self.among_ties(found, result)
+        return result.to(self.dtype) if isinstance(result, Tensor) and result.is_floating_point() else result
+
+    def _decider(self, operator: Any, value: Tensor) -> Decider | None:
+        """None once this run has taken another course than the truth."""
+        decider = next(self._next, None)
+        return decider if decider and (decider.operator, decider.truth.shape) == (operator, value.shape) else None
+
+
+class Truth(Deciding):
+    def __init__(self, device: str = "cpu") -> None:
+        super().__init__(torch.float64, device, [])
+        self.largest_step = 0.0  # of the values in the backward pass that show fp16
+
+    def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
+        if self.in_backward and result.dtype == torch.float16 and traits.multiplies and result.numel():
+            extremes = [abs(each.item()) for each in result.held.aminmax()]
+            self.largest_step = max([self.largest_step, *filter(math.isfinite, extremes)])
+
+    def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
+        self.deciders += [Decider(operator, args[at].clone()) for at in _deciding_places(traits, args, kwargs)]
+        return operator(*args, **kwargs)
+
+
+class TruthsSide(Deciding):
+    def decide(self, decider: Decider, value: Tensor, traits: Traits, live: bool) -> Tensor:
+        decider.moved += (value - decider.truth).nan_to_num_(0, 0, 0).square_()
+        decider.draws += 1
+        return decider.truth
+
+
+class OtherSide(Deciding):
+    """Draws come in pairs, which push each value in opposite directions."""
+
+    def __init__(self, device: str, deciders: list[Decider], seed: int, number: int) -> None:
+        super().__init__(torch.float32, device, deciders)
+        self._chance, self._direction = torch.Generator().manual_seed(seed + number // 2), (-1) ** number
+
+    def decide(self, decider: Decider, value: Tensor, traits: Traits, live: bool) -> Tensor:
+        if traits.name in EQUALITIES:
+            return decider.truth
+        selects, push = traits.name in SELECTIONS, self._noise(value)
+        # An exact value at a threshold is a kink only for a gradient. Otherwise it is more likely a mask.
+        reach = decider.reach(even_if_exact=selects or (live and (traits.name in COMPARISONS or traits.name in KINKS)))
+        pushed = decider.truth + reach * (push if selects else push.sign())
+        return torch.where((value - decider.truth).abs() > reach, value, pushed)  # an earlier decision has moved it
+
+    def among_ties(self, deciders: list[Decider], equal: Tensor) -> Tensor:
+        top, values = sorted(deciders, key=lambda each: each.truth.numel())
+        if top.truth.numel() == values.truth.numel() or top.truth.dim() not in (0, equal.dim()):
+            return equal
+        near = (values.truth - top.truth).abs() <= values.reach(even_if_exact=True)
+        dims = [dim for dim in range(equal.dim()) if not top.truth.dim() or top.truth.shape[dim] == 1]
+        lots = self._noise(equal).masked_fill(~(near | equal), -2)
+        return (lots == lots.amax(dims, keepdim=True)) & (near | equal)
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self._chance).mul_(2).sub_(1).mul_(self._direction)
+
+
+def _deciding_places(traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> list[int]:
+    if not (traits.decides or traits.name == "_to_copy") or "out" in kwargs or len(traits.written) > 1:
+        return []
+    if traits.name in KINKS:
+        at, kinks = KINKS[traits.name]
+        return [at] if kinks(args) else []
+    dtype = kwargs.get("dtype") or torch.float32
+    to_integers = traits.name == "_to_copy" and not (dtype.is_floating_point or dtype.is_complex)
+    # Of all elements, max and its kin give no index. Their backward pass finds it with `eq`.
+    selects = traits.name in SELECTIONS and (len(args) > 1 or traits.name not in ("max", "min", "median"))
+    if to_integers or selects or traits.name in COMPARISONS | STAIRS | EQUALITIES:
+        return [at for at, each in enumerate(args) if isinstance(each, Tensor) and each.is_floating_point()]
+    return []

@@ -1,0 +1,103 @@
+"""What the unmarked floors need to know of each ATen operator."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conformance.torch_compat import operator_name, written_arguments
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each element of their results is one of their inputs, a constant, or a whole number.
+_EXACT = _names("""
+    _to_copy _unsafe_view abs adaptive_max_pool2d adaptive_max_pool3d amax amin aminmax argmax argmin cat ceil clamp
+    clamp_max clamp_min clone constant_pad_nd copy cummax cummin diag_embed diagonal_backward embedding empty
+    empty_like empty_strided eq fill flip floor gather ge gt hardtanh hardtanh_backward index index_copy index_select
+    kthvalue le lift_fresh lift_fresh_copy _local_scalar_dense lt masked_fill masked_scatter masked_select max
+    max_pool2d_with_indices max_pool3d_with_indices maximum median min minimum nan_to_num ne neg new_empty
+    new_empty_strided new_ones new_zeros ones ones_like reflection_pad1d reflection_pad2d relu repeat
+    replication_pad1d replication_pad2d roll round scatter select_backward select_scatter sgn sign slice_backward
+    slice_scatter sort stack take threshold threshold_backward topk tril triu trunc unsafe_split
+    unsafe_split_with_sizes where zero zeros zeros_like
+""")
+_PRODUCTS = _names("_addmm_activation _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv")
+_REDUCTIONS = _names("linalg_vector_norm logsumexp mean nansum norm prod std std_mean sum var var_mean")
+_PROMOTING = _names("cat stack") | _PRODUCTS
+# Sound kernels compute these through a sum with 1, so they are off by fp32's roundoff however small they are.
+THROUGH_ONE = _names("asinh atanh celu elu expm1 log1p log_sigmoid_forward sinh softplus tanh")
+# And these are their first argument times such a function.
+TIMES_THROUGH_ONE = _names("gelu gelu_backward mish mish_backward")
+# Sound kernels keep only a log-sum-exp, in fp32, and work these out again from it.
+SOFTMAXES = _names("_log_softmax _safe_softmax _softmax")
+LARGEST_EXPONENT = 2.0**16  # beyond this, little is left of them
+
+# A small change in their inputs can change their results by a step.
+COMPARISONS = _names("ge gt le lt sgn sign")
+STAIRS = _names("bucketize ceil floor round searchsorted trunc")
+EQUALITIES = _names("eq ne")
+SELECTIONS = _names("""
+    adaptive_max_pool2d adaptive_max_pool3d argmax argmin cummax cummin kthvalue max max_pool2d_with_indices
+    max_pool3d_with_indices median min sort topk
+""")
+# For each: the position of the argument that has kinks, and where they are.
+KINKS: dict[str, tuple[int, Callable[[Sequence[Any]], Sequence[float]]]] = {
+    "relu": (0, lambda args: [0]),
+    "_prelu_kernel_backward": (1, lambda args: [0]),
+    "elu_backward": (5, lambda args: [0]),
+    "hardshrink": (0, lambda args: [-args[1], args[1]] if args[1:] else [-0.5, 0.5]),
+    "hardshrink_backward": (1, lambda args: [-args[2], args[2]]),
+    "hardsigmoid_backward": (1, lambda args: [-3, 3]),
+    "hardswish_backward": (1, lambda args: [-3, 3]),
+    "hardtanh_backward": (1, lambda args: args[2:4]),
+    "leaky_relu_backward": (1, lambda args: [0]),
+    "softshrink_backward": (1, lambda args: [-args[2], args[2]]),
+    "threshold": (0, lambda args: args[1:2]),
+    # ReLU's gets the result, in which every negative input has become 0.
+    "threshold_backward": (1, lambda args: args[2:3] if args[2] else []),
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    name: str  # that of its out-of-place form
+    written: Sequence[tuple[int, str]]  # the arguments that it writes to
+    is_view: bool
+    changes_shape: bool  # of the tensor that it writes to
+    exact: bool
+    pointwise: bool
+    promotes: bool  # or else its results have the dtype of its first argument
+    multiplies: bool
+    decides: bool
+    reduces: bool
+    saves_statistics: bool  # as further results, for its backward
+    updates_state: bool  # running statistics, which its schema does not admit
+    random: bool
+
+
+@functools.cache
+def traits_of(operator: Any) -> Traits:
+    name, tags = operator_name(operator).removesuffix("_"), operator.tags
+    reshapes = torch.Tag.inplace_view in tags
+    exact = operator.is_view or reshapes or name in _EXACT
+    is_backward = "backward" in name
+    return Traits(
+        name=name,
+        written=written_arguments(operator),
+        is_view=operator.is_view or name.startswith(("unsafe_split", "_unsafe_view")),
+        changes_shape=reshapes,
+        exact=exact,
+        pointwise=torch.Tag.pointwise in tags,
+        promotes=torch.Tag.pointwise in tags or name in _PROMOTING,
+        multiplies=name in _PRODUCTS or (is_backward and not exact),
+        decides=name in {*COMPARISONS, *STAIRS, *EQUALITIES, *SELECTIONS, *KINKS},
+        reduces=name in _REDUCTIONS,
+        saves_statistics=not is_backward and any(part in name for part in ("_norm", "_forward", "_ctc_")),
+        updates_state=not is_backward and "batch_norm" in name,
+        random=torch.Tag.nondeterministic_seeded in tags,
+    )

@@ -1,0 +1,145 @@
+"""Running an op's reference, forward and backward."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from conformance.oracle.marks import Draw, Exact
+from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.oracle.widening import Widening, narrow
+from conformance.spec.op import Op, Profile
+from conformance.spec.precision import Precision
+from conformance.torch_state import eagerly, seed_generators
+
+Key = tuple[str, str]  # ("output" or "gradient", name)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a kernel's output must look like."""
+
+    shape: torch.Size
+    dtype: torch.dtype  # that the reference gives it
+    has_gradient: bool
+
+
+@dataclass
+class Evaluation:
+    values: dict[Key, Tensor]
+    outlines: dict[str, Outline]
+
+
+def takes_store(op: Op, operands: Mapping[str, object]) -> bool:
+    parameters = list(inspect.signature(op.reference).parameters.values())
+    if any(each.kind == each.VAR_POSITIONAL for each in parameters):
+        return True
+    leading = [each for each in parameters if each.kind != each.VAR_KEYWORD and each.kind != each.KEYWORD_ONLY]
+    return (
+        len(leading) > 1
+        and leading[1].name not in operands
+        and (leading[1].name == "store" or leading[1].default is leading[1].empty)
+    )
+
+
+def call_reference(op: Op, profile: Profile, store: Exact, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    returned = op.reference(profile, *[store] * takes_store(op, tensors), **tensors)
+    return dict(returned) if isinstance(returned, Mapping) else {"output": returned}
+
+
+def evaluate(problem: Problem, dtype: torch.dtype, store: Exact) -> Evaluation:
+    """With every tensor in `dtype`."""
+    leaves = {name: _fresh(problem.tensors[name], dtype).requires_grad_() for name in problem.differentiable}
+    outputs = _forward(problem, dtype, store, leaves)
+    upstream = {name: store.jitter(problem.upstream(name, output.shape)) for name, output in outputs.items()}
+    return _backward(problem, leaves, outputs, lambda name: upstream[name].to(outputs[name].dtype))
+
+
+def evaluate_in_batch(problem: Problem, count: int, generator: torch.Generator) -> list[dict[Key, Tensor]]:
+    """So many draws in one pass, since a small problem's time goes on dispatch rather than arithmetic."""
+
+    def one_draw(leaves: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return _forward(problem, torch.float32, Draw(problem, generator), leaves)
+
+    leaves = {
+        name: torch.stack([problem.tensors[name].float()] * count).requires_grad_() for name in problem.differentiable
+    }
+    outputs = torch.vmap(one_draw, randomness="different")(leaves)
+    jitter = Draw(problem, generator).jitter
+    upstream = {name: jitter(problem.upstream(name, each.shape[1:]).expand_as(each)) for name, each in outputs.items()}
+    results = _backward(problem, leaves, outputs, lambda name: upstream[name].to(outputs[name].dtype)).values
+    return [{key: value[index] for key, value in results.items()} for index in range(count)]
+
+
+def evaluate_widened(
+    problem: Problem, mode: Widening, shown: Precision | None, before: Callable[[str, Tensor], None] | None = None
+) -> Evaluation:
+    """The operands show the dtype of `shown`'s inputs, or without it their own. `before` gets each of them."""
+    dtype, precision = (shown.inputs.dtype, shown) if shown else (None, problem.allowance.precision)
+    operands = {}
+    for name, tensor in problem.tensors.items():
+        operands[name] = mode.widen(
+            tensor, dtype if tensor.is_floating_point() else None, live=name in problem.differentiable
+        )
+        if before:
+            before(name, operands[name])
+    leaves = {name: operands[name].requires_grad_() for name in problem.differentiable}
+    seed_generators(problem.seed + problem.chance, [torch.device(mode.device)])
+    with plain_operators(), mode:
+        operands |= {name: leaves[name].clone() for name in problem.writable if name in leaves}
+        with precision.autocasting("cpu"):
+            outputs = call_reference(problem.op, problem.profile, Exact(), operands)
+        mode.in_backward = True
+
+        def upstream(name: str) -> Tensor:
+            with mode.paused():
+                return mode.widen(problem.upstream(name, outputs[name].shape), outputs[name].dtype)
+
+        found = _backward(problem, leaves, outputs, upstream)
+    return Evaluation({key: narrow(value) for key, value in found.values.items()}, found.outlines)
+
+
+@contextlib.contextmanager
+def plain_operators() -> Iterator[None]:
+    """The fused ones have no fp64, and hide the products within them."""
+    plain_convolutions = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with plain_convolutions, sdpa_kernel(SDPBackend.MATH), eagerly(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they would be about inputs that the user never gave
+        yield
+
+
+def outlines_of(problem: Problem) -> dict[str, Outline]:
+    """Of an op with a dtype rule of its own."""
+    return evaluate(problem, torch.float32, Exact()).outlines
+
+
+def _forward(problem: Problem, dtype: torch.dtype, store: Exact, leaves: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    tensors = {name: leaves[name] if name in leaves else _fresh(each, dtype) for name, each in problem.tensors.items()}
+    tensors |= {name: store.operand(name, tensors[name]) for name in problem.named(*DIFFERENTIABLE)}
+    return call_reference(problem.op, problem.profile, store, tensors)
+
+
+def _backward(
+    problem: Problem, leaves: Mapping[str, Tensor], outputs: Mapping[str, Tensor], upstream: Callable[[str], Any]
+) -> Evaluation:
+    roots = [name for name, output in outputs.items() if output.requires_grad and name not in problem.operands]
+    results = {("output", name): output.detach() for name, output in outputs.items()}
+    if roots and leaves:
+        given = [upstream(name) for name in roots]
+        found = torch.autograd.grad(
+            [outputs[name] for name in roots], [*leaves.values()], given, materialize_grads=True
+        )
+        results |= {("gradient", name): gradient for name, gradient in zip(leaves, found, strict=True)}
+    return Evaluation(
+        results, {name: Outline(t.shape, t.dtype, name in roots and bool(leaves)) for name, t in outputs.items()}
+    )
+
+
+def _fresh(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)

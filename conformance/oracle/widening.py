@@ -1,0 +1,273 @@
+"""Running ordinary PyTorch code in a wider dtype than it believes.
+
+Each floating-point tensor shows the dtype that it would have in the cell, so that `x.dtype`, casts, type promotion,
+autocast and autograd all behave as they would there. Its values are held in the wide dtype, and are never rounded to
+the one that it shows.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.operators import SOFTMAXES, Traits, traits_of
+from conformance.torch_compat import (
+    HollowTensor,
+    TorchDispatchMode,
+    active_modes,
+    return_and_correct_aliasing,
+    set_active_modes,
+)
+
+_COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
+_OVERWRITING = ("index_put", "index_copy", "scatter")
+
+
+@dataclass
+class Origin:
+    """Where a tensor's values come from. Its views share this."""
+
+    given: bool = False  # they are those of operands, merely moved about
+    statistic: bool = False  # they are made of reductions' results and constants alone
+    live: bool = False  # they depend on an operand that has a gradient
+    rounded: bool = False  # to the working precision
+
+
+class Wide(HollowTensor):
+    def __init__(self, held: Tensor, dtype: torch.dtype, origin: Origin) -> None:
+        self.held, self.origin = held, origin
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return repr(self.held)
+
+    def tolist(self) -> Any:
+        return self.held.tolist()
+
+    def data_ptr(self) -> NoReturn:
+        raise RuntimeError("only PyTorch's own operators can be given its tensors")
+
+
+class Widening(TorchDispatchMode):
+    """Subclasses change what enters an operator, how it is run, and what becomes of its results."""
+
+    def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.dtype, self.device = dtype, device  # random numbers are drawn on that device
+        self.in_backward = False
+        self.work = self.halves = 0  # the elements that it has made, and the tensors that show a half dtype
+        self.draws: list[Tensor] = []
+        self.exponents, self.largest_exponent = torch.zeros(()), 0.0  # the last softmax's, by row, and of all
+        self.ambiguous = False  # several values were written to one place, of which any may stay
+
+    def widen(self, tensor: Tensor, shown: torch.dtype | None = None, *, live: bool = False) -> Tensor:
+        if not _is_inexact(tensor.dtype):
+            return tensor.clone()
+        held = tensor.detach().to("cpu", self._wide(tensor.dtype), copy=True)
+        return Wide(held, shown or tensor.dtype, Origin(given=True, live=live))
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        modes = active_modes()
+        set_active_modes(([], [], None))
+        try:
+            yield
+        finally:
+            set_active_modes(modes)
+
+    def entering(self, traits: Traits, tensor: Wide, operands: Sequence[Wide], *, written: bool) -> Tensor:
+        return tensor.held
+
+    def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
+        return operator(*args, **kwargs)
+
+    def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
+        """It may change `result.held` in place."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        traits, given, operands = traits_of(operator), (args, kwargs or {}), list[Wide]()
+        asked_for: list[torch.dtype] = []
+
+        def adopt(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                if not _is_inexact(value.dtype):
+                    return value.cpu()
+                operands.append(value if isinstance(value, Wide) else self.widen(value))  # type: ignore[arg-type]
+                return operands[-1]
+            if isinstance(value, torch.dtype) and _is_inexact(value):
+                asked_for.append(value)
+                return self._wide(value)
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+
+        args, kwargs = _map(adopt, given)
+        written = [kwargs.get(name) if name in kwargs else args[at] for at, name in traits.written]
+        if traits.name == "view" and isinstance(args[1], torch.dtype) and operands:  # it looks at the very bits
+            bits = operands[0].held.to(operands[0].dtype).view(given[0][1])
+            return self.widen(bits)
+
+        def held(value: Any) -> Any:
+            if not isinstance(value, Wide):
+                return value
+            return self.entering(traits, value, operands, written=any(value is each for each in written))
+
+        shown = asked_for[0] if asked_for else _shown_dtype(traits, operands)
+        result = self._result(operator, traits, _map(held, args), _map(held, kwargs), operands, shown)
+        if not written:
+            return self._wrap(traits, result, operands, shown)
+        for (at, name), target in zip(traits.written, written, strict=True):
+            self._note_written(traits, given[1][name] if name in given[1] else given[0][at], target, operands)
+        if traits.changes_shape:
+            return return_and_correct_aliasing(operator, args, kwargs, written[0])
+        originals = {id(t.held if isinstance(t, Wide) else t): t for t in written}
+        return _map(
+            lambda each: (
+                originals.get(id(each)) if id(each) in originals else self._wrap(traits, each, operands, shown)
+            ),
+            result,
+        )
+
+    def _result(
+        self,
+        operator: Any,
+        traits: Traits,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        operands: list[Wide],
+        shown: torch.dtype,
+    ) -> Any:
+        self.work += _COST_OF_A_CALL
+        if traits.random:
+            return self._random(operator, traits, args, kwargs, shown)
+        if traits.name in _OVERWRITING and not self.in_backward:
+            self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
+        if traits.name in SOFTMAXES and args[0].numel():
+            self.exponents = args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0).abs()
+            self.largest_exponent = max(self.largest_exponent, self.exponents.max().item())
+        if operands:
+            return self.run(operator, traits, args, kwargs, any(each.origin.live for each in operands))
+        torch.set_default_dtype(self.dtype)
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    def _random(
+        self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], shown: torch.dtype
+    ) -> Any:
+        """In the dtype and on the device where a kernel would draw them, since both change the numbers."""
+
+        def real(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value.to(self.device, shown if value.is_floating_point() else value.dtype, copy=True)
+            return (
+                shown
+                if value is self.dtype
+                else torch.device(self.device)
+                if isinstance(value, torch.device)
+                else value
+            )
+
+        real_args, real_kwargs = _map(real, (args, kwargs))
+        drawn = _map(lambda each: each.cpu() if isinstance(each, Tensor) else each, operator(*real_args, **real_kwargs))
+        self.draws.append(drawn if isinstance(drawn, Tensor) else drawn[-1])
+        if traits.written:
+            return args[0].copy_(drawn)
+        return _map(lambda each: each.to(self.dtype) if each.is_floating_point() else each, drawn)
+
+    def _wrap(self, traits: Traits, result: Any, operands: list[Wide], shown: torch.dtype) -> Any:
+        count = 0
+
+        def wrap(held: Any) -> Any:
+            nonlocal count
+            if not isinstance(held, Tensor):
+                return held
+            count += 1
+            self.work += 0 if traits.is_view else held.numel()
+            if not _is_inexact(held.dtype):
+                return held
+            dtype = (
+                shown
+                if held.is_complex() == shown.is_complex
+                else torch.complex64
+                if held.is_complex()
+                else torch.float32
+            )
+            if traits.is_view and operands:
+                return Wide(held, dtype, operands[0].origin)
+            self.halves += dtype.itemsize == 2
+            wide, is_statistic = Wide(held, dtype, _origin(traits, operands)), traits.saves_statistics and count > 1
+            wide.origin.statistic |= is_statistic
+            self.leaving(traits, wide, operands, is_statistic=is_statistic)
+            return wide
+
+        return _map(wrap, result)
+
+    def _note_written(self, traits: Traits, original: Any, target: Any, operands: list[Wide]) -> None:
+        if not isinstance(target, Wide) or traits.changes_shape:
+            return
+        if target.shape != target.held.shape:
+            raise RuntimeError(f"its out= tensor has the shape {list(target.shape)}, due {list(target.held.shape)}")
+        vars(target.origin).update(vars(_origin(traits, operands)))
+        self.work += target.numel()
+        self.leaving(traits, target, operands, is_statistic=False)
+        if original is not target:
+            original.copy_(target.held)
+
+    def _wide(self, dtype: torch.dtype) -> torch.dtype:
+        return self.dtype.to_complex() if dtype.is_complex else self.dtype
+
+
+def narrow(tensor: Tensor) -> Tensor:
+    """The values that a tensor holds, as an ordinary one."""
+    return tensor.held if isinstance(tensor, Wide) else tensor.detach()
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _map(change: Callable[[Any], Any], value: Any) -> Any:
+    """Several times quicker than torch's pytree, which matters at one call for each operator."""
+    if type(value) in (list, tuple):
+        return type(value)([_map(change, each) for each in value])
+    if type(value) is dict:
+        return {name: _map(change, each) for name, each in value.items()}
+    return change(value)
+
+
+def _shown_dtype(traits: Traits, operands: Sequence[Wide]) -> torch.dtype:
+    if not operands:
+        return torch.float32
+    if not traits.promotes:
+        return operands[0].dtype
+    return functools.reduce(
+        torch.promote_types, [each.dtype for each in operands if each.dim()] or [each.dtype for each in operands]
+    )
+
+
+def _origin(traits: Traits, operands: Sequence[Wide]) -> Origin:
+    origins = (
+        [] if traits.name.startswith("new_") or traits.name.endswith("_like") else [each.origin for each in operands]
+    )
+    # A maximum is exact, and a reduction too.
+    of_statistics = all(each.statistic for each in origins)
+    return Origin(
+        given=traits.exact and all(each.given for each in origins),
+        statistic=traits.reduces or traits.name in ("amax", "amin", "max", "min") or of_statistics,
+        live=any(each.live for each in origins),
+        rounded=traits.exact and bool(origins) and all(each.rounded for each in origins),
+    )
+
+
+def _overwrites_itself(operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Found by writing each value's number instead, and counting those that stay."""
+    at = 2 if traits.name == "index_put" else 3
+    values, accumulates = args[at], kwargs.get("reduce") or (traits.name == "index_put" and list(args[3:4]) == [True])
+    if accumulates or not isinstance(values, Tensor) or values.numel() < 2 or "out" in kwargs:
+        return False
+    numbers = torch.arange(1, values.numel() + 1).view(values.shape)
+    written = operator(torch.zeros(args[0].shape, dtype=torch.int64), *args[1:at], numbers)
+    return len(written[written > 0].unique()) < (args[2] if traits.name == "scatter" else values).numel()

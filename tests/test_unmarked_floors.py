@@ -1,0 +1,93 @@
+"""The two floors that need no `store` marks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from conformance import verify
+
+from .plain_kernels import randn, rounding_once, router
+
+pytestmark = pytest.mark.quick
+DTYPES = ["fp32", "fp16", "bf16"]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def passes(kernel, reference, *args, dtype="bf16", **settings):
+    verdict = verify(kernel, reference, args, dtype=dtype, stress=False, **settings)
+    assert verdict.ok or verdict.failures, verdict
+    return verdict.ok
+
+
+def test_stepwise_allows_the_roundings_of_the_reference_as_written_and_fused_does_not():
+    def reference(x):
+        return (x + 50) - 50
+
+    assert passes(reference, reference, randn(16, 64))
+    assert not passes(reference, reference, randn(16, 64), floor="fused")
+    assert not passes(reference, lambda x: reference(x.float()).to(x.dtype), randn(16, 64))
+
+
+def test_a_single_op_allows_no_rounded_statistic():
+    def by_steps(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred * centred.square().mean(-1, keepdim=True).add(1e-5).rsqrt()
+
+    assert passes(by_steps, by_steps, randn(16, 64) + 100)
+    assert not passes(by_steps, lambda x: F.layer_norm(x, (64,)), randn(16, 64) + 100)
+    assert not passes(by_steps, by_steps, randn(16, 64) + 100, floor="fused")
+
+
+def test_the_truth_is_in_fp64_even_where_the_reference_says_float():
+    def reference(x):
+        return (x.float() + 1e5) - 1e5
+
+    assert passes(torch.clone, reference, torch.randn(16, 64), dtype="fp32")
+    assert passes(reference, reference, torch.randn(16, 64), dtype="fp32")
+
+
+def test_an_overflow_that_the_truth_shares_is_no_fault():
+    x = torch.linspace(0, 20, 1024).view(16, 64)
+    assert passes(torch.exp, torch.exp, x, dtype="fp16")
+    assert not passes(lambda x: x.exp() / 1e5, lambda x: x.exp() / 1e5, x, dtype="fp16")
+
+
+KINKED = {
+    "relu": lambda x, w: F.relu(x @ w),
+    "clamp": lambda x, w: (x @ w).clamp(-4, 4),
+    "hardtanh": lambda x, w: F.hardtanh(x @ w / 8),
+    "amax": lambda x, w: (x @ w).amax(-1),
+    "max": lambda x, w: (x @ w).max(-1),
+    "maximum": lambda x, w: torch.maximum(x @ w, 3 * x),
+    "pool": lambda x, w: F.max_pool1d(x @ w, 4),
+    "argmax": lambda x, w: (x @ w).argmax(-1),
+    "router": lambda x, w: router(x @ w / 8),
+    "quantise": lambda x, w: (x @ w).round().to(torch.int8),
+}
+
+
+@pytest.mark.parametrize("name", KINKED)
+def test_either_side_of_a_kink_is_right(name):
+    reference, args = KINKED[name], (randn(512, 64), randn(64, 64))
+    assert passes(reference, reference, *args, dtype=DTYPES)
+    assert passes(rounding_once(reference), reference, *args, dtype=DTYPES)
+    assert passes(reference, reference, *args, floor="fused")
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("relu", lambda x, w: F.relu(x @ w).detach() + (x @ w - (x @ w).detach())),
+        ("relu", lambda x, w: F.leaky_relu(x @ w, 0.05)),
+        ("clamp", lambda x, w: (x @ w).clamp(-4, 4.25)),
+        ("amax", lambda x, w: (x @ w)[:, :-4].amax(-1)),
+        ("argmax", lambda x, w: (x @ w)[:, :-1].argmax(-1)),
+        ("quantise", lambda x, w: (x @ w).to(torch.int8)),
+    ],
+)
+def test_a_kink_excuses_no_fault_beside_it(name, kernel):
+    assert not passes(kernel, KINKED[name], randn(512, 64), randn(64, 64))
