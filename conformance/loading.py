@@ -53,7 +53,9 @@ def _plain_in(module: ModuleType) -> Plain:
             "it must define reference and example, or OP = conformance.Op(...), or be a KernelBench problem"
         )
     settings = {
-        name: getattr(module, name) for name in ("kwargs", "floor", "fixed", "in_place") if hasattr(module, name)
+        name: getattr(module, name)
+        for name in ("kwargs", "floor", "fixed", "in_place", "bench_sizes")
+        if hasattr(module, name)
     }
     return Plain(module.reference, module.example, **settings)
 

@@ -60,6 +60,10 @@ class ProfileTrial:
     def rank(self) -> int:
         return self.caller.device.rank
 
+    @property
+    def has_backward(self) -> bool:
+        return len(self.first.detached) < sum(each.has_gradient for each in self.outlines.values())
+
     def run(self, **replaced: Tensor) -> Observation:
         return self.run_variant(Replaced(list(replaced)), self.problem.with_values(replaced))
 

@@ -1,9 +1,10 @@
 """From the ranks' reports to a verdict. Imports no torch, so that a supervisor of ranks can use it."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from conformance.checking.options import accepted_options
 from conformance.results.failure import Failure, Raised, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Verdict
 from conformance.spec.formats import FP32
@@ -76,7 +77,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
     elif any(result.failures()):
         result.status = "fail"
         _drop_unfounded_hints(result, {report.aim for report in reports})
-        result.accepted_options = _accepted_options(result, accepted, limits)
+        result.accepted_options = accepted_options(result, {each.profile: each.options for each in accepted}, limits)
         if "ranks" not in limits.skip_checks:
             _blame_ranks(result)
     elif refusals and not any(report.uses_b or not terms.precision.mixed for report in accepted):
@@ -98,43 +99,6 @@ def _legitimate_refusals(reports: Sequence[ProfileReport], terms: Terms) -> dict
         for report in reports
         if report.profile not in accepted_somewhere and (any_half or (precision.mixed and report.uses_b))
     }
-
-
-def _accepted_options(result: Verdict, reports: Sequence[ProfileReport], limits: Limits) -> dict[str, list[Any]]:
-    """The `supports.options` under which it refuses nothing, if refusing options is all that it does wrong."""
-    failures = [failure for _, failure in result.failures()]
-    if not all(each.kind == "not_a_drop_in" or (each.kind, each.phase) == ("raised", "forward") for each in failures):
-        return {}
-    refused, taken, found = {failure.profile for failure in failures}, dict[str, list[Any]](), dict[str, list[Any]]()
-    for report in (report for report in reports if report.profile not in refused):
-        for name, value in report.options.items():
-            taken.setdefault(name, []).extend([value] * (value not in taken[name]))
-    for report in (report for report in reports if report.profile in refused):
-        if not (
-            new := {
-                name: taken[name] for name, value in report.options.items() if value not in taken.get(name, [value])
-            }
-        ):
-            return {}
-        found |= new
-    return {name: list(values) for name, values in limits.options.items()} | found
-
-
-def fewest_options(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> dict[str, list[Any]]:
-    """A refused profile may set several options, of which the kernel takes some."""
-
-    def suffices(options: dict[str, list[Any]]) -> bool:
-        runs = attempt(replace(terms, limits=replace(terms.limits, options=options))).checks.get("runs")
-        return runs is not None and not runs.failures
-
-    options = failed.accepted_options
-    if not options or not suffices(options):
-        return {}
-    for name in [name for name, values in options.items() if values != terms.limits.options.get(name)]:
-        fewer = {other: values for other, values in options.items() if other != name}
-        if name not in terms.limits.options and fewer and suffices(fewer):
-            options = fewer
-    return options
 
 
 def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:

@@ -65,7 +65,7 @@ class Derivation:
             has_gradient=any(each.requires_grad for each in operands.given.values()),
             index_sizes=operands.index_sizes(),
         )
-        return replace(op, profiles=[*op.profiles, *derived], dropped=deriver.dropped)
+        return replace(op, profiles=[*op.profiles, *derived], dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
 
     def _observed(self, op: DerivedOp) -> DerivedOp:
         """With what a forward pass of the reference shows: its results, its randomness, and what autocast does."""

@@ -33,20 +33,20 @@ def _sized(*sizes: float) -> list[Stress]:
 
 # Each has milder values, for when its results do not fit the dtype.
 _VALUES = {
-    "signed": (
-        [Stress(size=3, mean=0), Stress(size=0.3, mean=0)],
-        "negative values mishandled, or a parameter ignored",
-    ),
+    "large": (_sized(300, 100, 30, 10), "squares or exp overflowing"),
+    "huge": (_sized(1e6, 6000, 1500), "an intermediate value overflowing fp16"),
+    "tiny": ([Stress(size=3e-3)], "eps misplaced, or squares underflowing fp16"),
+    "minute": ([Stress(size=1e-9), Stress(size=2e-4)], "eps misplaced, or values that pass through fp16"),
     "offset": (
         [Stress(size=0.5, mean=100.2), Stress(size=0.5, mean=8.2)],
         "statistics rounded or cancelled, or exp overflowing",
     ),
     "negative": ([Stress(size=2, mean=-120)], "a maximum that starts at 0, a block padded with 0, or exp overflowing"),
-    "large": (_sized(300, 100, 30, 10), "squares or exp overflowing"),
-    "huge": (_sized(1e6, 6000, 1500), "an intermediate value overflowing fp16"),
-    "tiny": ([Stress(size=3e-3)], "eps misplaced, or squares underflowing fp16"),
-    "minute": ([Stress(size=1e-9), Stress(size=2e-4)], "eps misplaced, or values that pass through fp16"),
     "zero_rows": ([Stress(zero_rows=3)], "eps ignored or underflowing fp16, or a division by zero"),
+    "signed": (
+        [Stress(size=3, mean=0), Stress(size=0.3, mean=0)],
+        "negative values mishandled, or a parameter ignored",
+    ),
 }
 KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "repeated")
 

@@ -60,9 +60,9 @@ def compute_due(problem: Problem) -> dict[Key, Due]:
 
 
 def _from_marks(problem: Problem, truth: Evaluation, largest_exponent: float) -> dict[Key, Due]:
-    fp32 = evaluate(problem, torch.float32, Exact()).values
     variances = _last_rounding(problem, truth, max(jitter_width(problem), 8 * largest_exponent))
     _add_misses(variances, truth.values, _marked_draws(problem), 1 / DRAWS)
+    fp32 = evaluate(problem, torch.float32, Exact()).values
     return {key: replace(due, fp32=fp32[key]) for key, due in _dues(truth, variances, {}).items()}
 
 

@@ -4,8 +4,9 @@ import contextlib
 import time
 from dataclasses import replace
 
+from conformance.checking.options import fewest_options
 from conformance.checking.remedies import find_workaround
-from conformance.checking.verdict import ProfileReport, Terms, decide, fewest_options
+from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
 from conformance.isolation.group import Site
@@ -74,7 +75,9 @@ class Runner:
                 result.repro = repro_path(result.id)
         # Each attempt on a kernel that hangs would cost the whole timeout again.
         if result.status != "timeout" and settings.isolate:
-            result.accepted_options = fewest_options(result, job.terms, attempt)
+            result.accepted_options = fewest_options(
+                result.accepted_options, job.terms.limits, lambda limits: attempt(replace(job.terms, limits=limits))
+            )
             result.workaround = find_workaround(trouble, result, job.terms, attempt)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import yaml
 
 from conformance.matrix.load import op_source
+from conformance.spec.op import DerivedOp
 from conformance.starter.requirement import git_requirement, own_wheel
 from conformance.templating import templates_of
 
@@ -13,9 +14,13 @@ WRAPPER = "conformance_kernels.py"
 
 def starter_files(op_entry: str) -> dict[str, bytes]:
     op, source = op_source(op_entry, Path.cwd(), "--op")
-    from conformance.starter.wrapper import Wrapper  # it imports torch
+    # These import torch.
+    from conformance.loading import load_op
+    from conformance.starter.plain import PlainWrapper
+    from conformance.starter.wrapper import Wrapper
 
-    wrapper, wheels = Wrapper(op, source), {}
+    loaded, wheels = load_op(source), {}
+    wrapper = PlainWrapper(op, source, loaded) if isinstance(loaded, DerivedOp) else Wrapper(op, source)
     if (requirement := git_requirement()) is None:
         name, wheel = own_wheel()
         requirement, wheels[f".github/{name}"] = f"./.github/{name}", wheel

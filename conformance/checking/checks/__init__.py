@@ -28,7 +28,8 @@ class Check:
     of_gradients: bool = False
 
     def applies(self, trial: ProfileTrial) -> bool:
-        if self.of_gradients and not trial.true_gradients:
+        # That a kernel has no backward pass is said once.
+        if self.of_gradients and not (trial.true_gradients and (trial.has_backward or self.judge is basic.backward)):
             return False
         if self.needs == "a rerun profile" and not trial.profile.rerun:
             return False

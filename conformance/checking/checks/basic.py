@@ -68,6 +68,6 @@ def _values(trial: ProfileTrial, wanted: str) -> Records:
 def _detached(trial: ProfileTrial) -> str | None:
     if not (names := trial.first.detached):
         return None
-    if len(names) == sum(each.has_gradient for each in trial.outlines.values()):
+    if not trial.has_backward:
         return 'it has no backward; if that is meant, say supports: {backward: false}, or skip=["backward"]'
     return f"{', '.join(names)} is cut off from autograd; if that is meant, detach it in the reference too"
