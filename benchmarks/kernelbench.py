@@ -38,8 +38,9 @@ class IdealOps(TorchDispatchMode):
         wide = {id(each): each.float() for each in halves}
         wide_args, wide_kwargs = tree_map_only(torch.Tensor, lambda each: wide.get(id(each), each), given)
         result, half = operator(*wide_args, **wide_kwargs), halves[0].dtype
-        if "batch_norm" in str(operator) or written_arguments(operator):
-            for each in halves:
+        updated = args[3:5] if operator is torch.ops.aten.native_batch_norm.default else ()
+        for each in (*updated, *(args[at] for at, _ in written_arguments(operator))):
+            if id(each) in wide:
                 each.data.copy_(wide[id(each)])
         if written_arguments(operator):
             return args[0]

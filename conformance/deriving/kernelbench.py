@@ -1,6 +1,7 @@
 """A KernelBench problem, shrunk to sizes at which its reference can run in fp64 on a CPU."""
 
 import ast
+import copy
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -36,7 +37,7 @@ def shrunk_problem(module: ModuleType) -> Plain:
                 continue
             model, args = namespace["Model"](*namespace["get_init_inputs"]()), tuple(namespace["get_inputs"]())
             if _work(model, args) <= _MOST_WORK:
-                notes = [f"its sizes are shrunk: {', '.join(changes)}"] if changes else []
+                notes = [f"its sizes are shrunk: {', '.join(dict.fromkeys(changes))}"] if changes else []
                 return Plain(model, args, build_with=namespace["get_init_inputs"](), notes=notes)
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
@@ -66,7 +67,12 @@ def _executed(tree: ast.Module, module: ModuleType, shrink: Shrink) -> tuple[dic
     """The file's names, with each size that it states shrunk before any other is worked out from it."""
     namespace: dict[str, Any] = {name: vars(module).get(name) for name in ("__name__", "__file__", "__package__")}
     changes = []
-    for statement in tree.body:
+    for statement in copy.deepcopy(tree.body):
+        if isinstance(statement, ast.FunctionDef) and statement.name == "get_inputs":
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Constant) and type(old := node.value) is int and shrink("", old) != old:
+                    node.value = shrink("", old)
+                    changes.append(f"{old} → {node.value} in get_inputs")
         exec(compile(ast.Module([statement], []), str(module.__file__), "exec"), namespace)
         names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
         if isinstance(statement, ast.Assign) and all(isinstance(node.ctx, ast.Store) for node in names):

@@ -49,7 +49,7 @@ def compare(got: Tensor, due: Due, largest: float, scale: float = 1) -> Error:
 
 
 def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
-    truth, variance = due.truth, due.variance
+    truth, variance = due.truth, due.variance.double()
     error = got.to(torch.float64, memory_format=torch.contiguous_format, copy=True).div_(scale).sub_(truth)
     if not error.sum().isfinite():
         overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest

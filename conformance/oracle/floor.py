@@ -30,6 +30,7 @@ from conformance.spec.precision import Precision
 DRAWS = 4
 _MOST_KINK_DRAWS = 8
 _MOST_BATCHED_ELEMENTS = 50_000
+_HUGE = 2**22  # elements, above which memory counts for more than time
 _CHUNK = 2**17  # elements, which then stay in the processor's cache
 _FLUSHED = 1e-34  # kernels flush fp32's subnormals, and so lose what they go on to make of them
 Values = Mapping[Key, Tensor]
@@ -43,7 +44,7 @@ class CannotJudgeError(Exception):
 class Due:
     truth: Tensor  # the reference in fp64
     variance: Tensor  # the floor, squared, per element
-    fp32: Tensor | None = None  # the reference in fp32, if it has marks
+    fp32: Tensor | None = None  # the reference in fp32, if it has marks and is not huge
     kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
     outline: Outline | None = None  # of an output
     largest_step: float = 0.0  # of the products in fp16 on the way to a gradient
@@ -62,8 +63,9 @@ def compute_due(problem: Problem) -> dict[Key, Due]:
 def _from_marks(problem: Problem, truth: Evaluation, largest_exponent: float) -> dict[Key, Due]:
     variances = _last_rounding(problem, truth, max(jitter_width(problem), 8 * largest_exponent))
     _add_misses(variances, truth.values, _marked_draws(problem), 1 / DRAWS)
-    fp32 = evaluate(problem, torch.float32, Exact()).values
-    return {key: replace(due, fp32=fp32[key]) for key, due in _dues(truth, variances, {}).items()}
+    is_huge = any(each.numel() > _HUGE for each in variances.values())
+    fp32 = {} if is_huge else evaluate(problem, torch.float32, Exact()).values
+    return {key: replace(due, fp32=fp32.get(key)) for key, due in _dues(truth, variances, {}).items()}
 
 
 def _marked_draws(problem: Problem) -> Iterable[Values]:
@@ -152,7 +154,10 @@ def _last_rounding(problem: Problem, truth: Evaluation, roundoffs: float) -> dic
     """The variance of storing each result, and of fp32's own arithmetic."""
     variances = {}
     for (kind, name), value in truth.values.items():
-        variances[kind, name] = variance = torch.full(value.shape, _FLUSHED**2, dtype=torch.float64)
+        # Only for ordinary values does fp32 hold the squares of their errors.
+        is_narrow = value.numel() > _HUGE and value.is_floating_point() and 1e-5 < max(map(abs, value.aminmax())) < 1e12
+        variance = torch.full(value.shape, _FLUSHED**2, dtype=torch.float32 if is_narrow else torch.float64)
+        variances[kind, name] = variance
         if not value.is_floating_point():
             continue
         own = FORMATS.get(dtype_name(truth.outlines[name].dtype), FP32) if kind == "output" else FP32
@@ -168,11 +173,14 @@ def _last_rounding(problem: Problem, truth: Evaluation, roundoffs: float) -> dic
 
 
 def _add_misses(variances: Values, truth: Values, draws: Iterable[Values], weight: float) -> None:
-    for draw in draws:
+    def add(draw: Values) -> None:
         for key in (key for key in variances if key in draw and draw[key].shape == truth[key].shape):
             for drawn, true, total in chunks(draw[key], truth[key], variances[key]):
                 miss = drawn.to(torch.float64, copy=True).sub_(true.double()).nan_to_num_(0, 0, 0)
                 total.addcmul_(miss, miss, value=weight)
+
+    for draw in draws:
+        add(draw)
         del draw  # before the next one is made
 
 

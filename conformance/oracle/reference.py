@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from conformance.oracle.marks import Draw, Exact
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.widening import Widening, narrow
-from conformance.spec.op import Op, Profile
+from conformance.spec.op import DerivedOp, Op, Profile
 from conformance.spec.precision import Precision
 from conformance.torch_state import eagerly, seed_generators
 
@@ -90,7 +90,8 @@ def evaluate_widened(
         if before:
             before(name, operands[name])
     leaves = {name: operands[name].requires_grad_() for name in problem.differentiable}
-    seed_generators(problem.seed + problem.chance, [torch.device(mode.device)])
+    if isinstance(problem.op, DerivedOp):  # it is to draw what the kernel draws
+        seed_generators(problem.seed + problem.chance, [torch.device(mode.device)])
     with plain_operators(), mode:
         operands |= {name: leaves[name].clone() for name in problem.writable if name in leaves}
         with precision.autocasting("cpu"):
