@@ -4,6 +4,7 @@ import re
 import runpy
 
 import pytest
+import torch
 
 from conformance import cases
 from conformance.checking import checks
@@ -32,8 +33,20 @@ def test_a_fault_in_a_users_op_is_found_and_gets_a_repro(lab, project):
 
 
 def test_the_example_in_the_docs_is_the_file():
-    for page, name in (("own-op.md", "bias_gelu.py"), ("kernels.md", "matrix.yaml")):
+    for page, name in (("own-op.md", "bias_gelu.py"), ("kernels.md", "matrix.yaml"), ("kernels.md", "swiglu.py")):
         assert (EXAMPLES / name).read_text() in (ROOT / "docs" / page).read_text()
+
+
+def test_the_readmes_assertion_fails_as_it_shows():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    names = {"torch": torch, "F": torch.nn.functional, **runpy.run_path(EXAMPLES / "kernels.py")}
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+    torch.manual_seed(0)
+    with pytest.raises(AssertionError) as raised:
+        names["test_rms_norm"]()
+    shown = re.search(r"AssertionError: (.*?)```", readme, re.DOTALL)[1].splitlines()
+    told = [re.sub(r"[\d.,]", "", line).split() for line in (*str(raised.value).splitlines(), "...")]
+    assert [line for line in shown if re.sub(r"[\d.,]", "", line).split() not in told] == []
 
 
 @pytest.mark.quick

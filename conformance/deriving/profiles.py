@@ -37,6 +37,7 @@ _VALUES = {
     "huge": (_sized(1e6, 6000, 1500), "an intermediate value overflowing fp16"),
     "tiny": ([Stress(size=3e-3)], "eps misplaced, or squares underflowing fp16"),
     "minute": ([Stress(size=1e-9), Stress(size=2e-4)], "eps misplaced, or values that pass through fp16"),
+    "subnormal": ([Stress(size=2e-5)], "fp16's subnormal numbers flushed to zero"),
     "offset": (
         [Stress(size=0.5, mean=100.2), Stress(size=0.5, mean=8.2)],
         "statistics rounded or cancelled, or exp overflowing",

@@ -12,8 +12,8 @@ def inputs(p):
     }
 
 
-def reference(p, store, input, bias):
-    x = store(input + bias)
+def reference(p, input, bias):
+    x = input + bias
     return 0.5 * x * (1 + torch.erf(x / 2**0.5))
 
 

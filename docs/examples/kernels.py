@@ -27,3 +27,13 @@ def fused_rms(rows, gain, epsilon):
 
 def rms_norm(input, normalized_shape, weight, eps):
     return fused_rms(input.reshape(-1, input.shape[-1]), weight, eps).view(input.shape)
+
+
+def swiglu(gate, up):
+    return (torch.nn.functional.silu(gate.float()) * up).to(gate.dtype)
+
+
+def my_rms_norm(x, weight):
+    """It squares in the input's dtype."""
+    mean_square = x.square().float().mean(-1, keepdim=True)
+    return (x * torch.rsqrt(mean_square + 1e-6) * weight).to(x.dtype)
