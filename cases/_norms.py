@@ -4,9 +4,12 @@ import torch
 
 from conformance import Operand, Profile
 
+from ._sums import HALF_SUMS, cancelling
+
 SIZES = {"rows": 37, "width": 96}
 OPTIONS = {"eps": 1e-5, "elementwise_affine": True, "dims": 1, "batch_dims": 1}
-DATA = {"mean": 0.0, "std": 1.0, "zero_rows": 0}
+SIZE_RANGES = {"rows": (3, 66000), "width": (8, 131080)}
+DATA = {"mean": 0.0, "std": 1.0, "zero_rows": 0, "zero_share": 0.0}
 BENCH_SIZES = {
     "small": {"rows": 128, "width": 256},
     "typical": {"rows": 1024, "width": 768},
@@ -20,12 +23,17 @@ PROFILES = [
     Profile("narrow", rows=256, width=8, finds="dividing by width - 1, or a row shorter than a block"),
     Profile("odd", rows=13, width=1031, finds="a ragged last block"),
     Profile("wide", rows=4, width=16384, mean=1, std=3, finds="row statistics summed in half precision"),
-    Profile("tall", rows=8192, width=32, mean=1, upstream_mean=1, finds="parameter gradients summed in half precision"),
+    Profile("tall", rows=8192, width=32, mean=1, upstream_mean=1, finds_in_backward=HALF_SUMS),
+    cancelling("cancel_rows", rows=8192, width=16, mean=1),
     Profile("many_rows", rows=66000, width=8, finds="a 16-bit row count, or sums in half precision"),
     Profile("offset", rows=32, width=256, mean=100.2, std=0.5, finds="statistics rounded or cancelled"),
+    Profile(
+        "offset_wide", rows=3, width=16384, mean=100.2, std=0.5, may_be_refused=True, finds="statistics that cancel"
+    ),
     Profile("large", std=300, finds="squares overflowing fp16"),
     Profile("tiny", std=0.003, finds="eps misplaced, or squares underflowing fp16"),
     Profile("zero_rows", zero_rows=3, eps=1e-8, upstream_scale=1 / 16, finds="eps ignored, or underflowing fp16"),
+    Profile("zero_blocks", rows=3, width=16384, zero_share=0.75, may_be_refused=True, finds="a block of zeros"),
     Profile("no_affine", elementwise_affine=False, eps=1e-2, rerun=True, finds="eps ignored, or a weight assumed"),
     Profile("two_dims", width=20, dims=2, finds="only the last dimension normalised"),
 ]
@@ -40,5 +48,7 @@ def input_and_weight(p: Profile) -> dict[str, Operand]:
     batch = (*[2] * (p.batch_dims - 1), p.rows) if p.batch_dims else ()
     x = p.mean + p.std * torch.randn(*batch, *shape(p))
     x[: p.zero_rows] = 0
+    if p.zero_share:
+        x[..., : int(p.zero_share * p.width)] = 0
     weight = {"weight": Operand(1 + 0.5 * torch.randn(shape(p)), "parameter")} if p.elementwise_affine else {}
     return {"input": Operand(x), **weight}

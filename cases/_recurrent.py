@@ -9,6 +9,12 @@ from torch import Tensor
 from conformance import Operand, Profile, Store
 
 SIZES = {"steps": 6, "batch": 5, "features": 12, "hidden": 16}
+SIZE_RANGES: dict[str, Any] = {
+    "steps": (1, 512),
+    "batch": (2, 66000),
+    "features": (2, 8200),
+    "hidden": (2, 520, {"steps": 2, "batch": 2}),
+}
 DATA = {"mean": 0.0, "std": 1.0}
 # Fused paths return the autocast dtype; step-by-step ones promote to that of their states.
 POLICY: Mapping[str, Literal["promote"]] = {"cpu": "promote", "cuda": "promote", "xla": "promote"}
@@ -33,7 +39,7 @@ def lstm_step(store: Store, from_input: Tensor, from_hidden: Tensor, states: Seq
     admit, forget, _, emit = sigmoid(store, gates).chunk(4, -1)
     candidate = tanh(store, gates.chunk(4, -1)[2])
     cell = store(store(forget * states[1]) + store(admit * candidate))
-    return store(emit * tanh(store, cell)), cell
+    return store(emit * tanh(store, cell.clamp(-1e4, 1e4))), cell  # the tanh of an infinite state is 1
 
 
 def scan(

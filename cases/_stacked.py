@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from conformance import Operand, Profile, Store
 
 from ._recurrent import Step, initial_states, layer_parameters, scan, weights_of, without_autocast
+from ._sums import cancelling
 
 
 def stack_inputs(p: Profile, gates: int, states: Sequence[str]) -> dict[str, Operand]:
@@ -29,7 +30,7 @@ def stack_reference(
 ) -> dict[str, Tensor]:
     x = input.transpose(0, 1) if p.batch_first else input
     valid = (torch.arange(p.steps)[:, None] < _lengths(p))[..., None] if p.packed else None
-    zeros = x.new_zeros(2 * p.num_layers, p.batch, p.hidden)
+    zeros = x.new_zeros(2 * p.num_layers, x.shape[1], p.hidden)
     finals: list[Sequence[Tensor]] = []
     for layer in range(p.num_layers):
         halves = []
@@ -116,8 +117,19 @@ PROFILES = [
         hidden=8,
         initial_state="A",
         upstream_mean=1,
-        finds="parameter gradients summed over the batch in half precision",
+        finds_in_backward="parameter gradients summed over the batch in half precision",
     ),
+    Profile(
+        "three_layers",
+        steps=3,
+        batch=3,
+        num_layers=3,
+        bidirectional=True,
+        initial_state="A",
+        may_be_refused=True,
+        finds="a middle layer given another's weights or states",
+    ),
+    cancelling("cancel_batch", steps=1, batch=4096, features=4, hidden=4, mean=1, initial_state="A"),
     Profile("saturated", steps=3, std=30, finds="exp overflowing inside a gate"),
     Profile(
         "long",
@@ -125,6 +137,6 @@ PROFILES = [
         batch=2,
         mean=0.5,
         upstream_mean=1,
-        finds="parameter gradients summed over the steps in half precision",
+        finds_in_backward="parameter gradients summed over the steps in half precision",
     ),
 ]

@@ -7,16 +7,25 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Operand, Profile, Store
 
+from ._sums import cancelling
+
 
 def inputs(p: Profile) -> dict[str, Operand]:
     query = p.std * torch.randn(p.batch, p.heads, p.queries, p.head_size)
     key, value = torch.randn(2, p.batch, p.heads, p.keys, p.head_size)
     # With no scores of its own, a wholly masked row is uniform whether or not the fill swallows the scores.
     query[..., : p.masked_rows, :] = 0
-    operands = {"query": Operand(query), "key": Operand(p.std * key), "value": Operand(p.mean + value, dtype="B")}
+    key, value = p.std * key, p.mean + value
+    if p.shift:  # of all of a query's scores alike
+        query[..., 0], key[..., 0] = p.shift / 512, 512
+    if p.swings:
+        value[..., p.keys // 2 :, :] *= -1
+    operands = {"query": Operand(query), "key": Operand(key), "value": Operand(value, dtype="B")}
     visible = torch.rand(p.batch, 1, p.queries, p.keys) < 0.6
     visible[..., -1] = True
     visible[..., 1::2, : p.keys // 2] = False  # left padding, which hides whole blocks
+    if p.right_padding:
+        visible[..., -p.right_padding :] = False
     visible[..., : p.masked_rows, :] = False
     if p.attn_mask == "boolean":
         operands["attn_mask"] = Operand(visible, "constant")
@@ -54,7 +63,14 @@ OP = Op(
     dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
     sizes={"batch": 2, "heads": 3, "queries": 24, "keys": 24, "head_size": 16},
     options={"is_causal": False, "attn_mask": "none", "scale": None},
-    data={"mean": 0.0, "std": 1.0, "masked_rows": 0, "fill": "-inf"},
+    data={"mean": 0.0, "std": 1.0, "masked_rows": 0, "fill": "-inf", "shift": 0, "swings": False, "right_padding": 0},
+    size_ranges={
+        "batch": (1, 66000, {"queries": 1}),
+        "heads": (1, 136),
+        "queries": (2, 66000),
+        "keys": (2, 66000),
+        "head_size": (8, 520),
+    },
     bench_sizes={
         "small": {"batch": 2, "heads": 4, "queries": 128, "keys": 128, "head_size": 64},
         "typical": {"batch": 1, "heads": 12, "queries": 512, "keys": 512, "head_size": 64},
@@ -97,7 +113,45 @@ OP = Op(
             keys=8,
             head_size=8,
             upstream_mean=1,
-            finds="key and value gradients summed in half precision, or a 16-bit row count",
+            finds="a 16-bit row count",
+            finds_in_backward="key and value gradients summed in half precision, or a 16-bit row count",
         ),
+        Profile("far_below", shift=-245760, finds="a finite number that stands for minus infinity"),
+        Profile("far_above", shift=245760, finds="scores clamped, or overflowing fp16 before they are scaled"),
+        Profile(
+            "causal_blocks",
+            batch=1,
+            heads=1,
+            queries=400,
+            keys=400,
+            is_causal=True,
+            may_be_refused=True,
+            finds="a block beside the diagonal skipped, or not masked",
+        ),
+        Profile(
+            "causal_few_keys",
+            batch=1,
+            heads=1,
+            queries=400,
+            keys=5,
+            is_causal=True,
+            shift=-512,
+            may_be_refused=True,
+            finds="the padding of a ragged block of keys, unmasked below the diagonal",
+        ),
+        Profile(
+            "masked_blocks",
+            batch=1,
+            heads=1,
+            queries=4,
+            keys=8200,
+            attn_mask="boolean",
+            right_padding=2100,
+            may_be_refused=True,
+            finds="a block or a split with no key",
+        ),
+        Profile("broad", batch=1, heads=1, head_size=136, may_be_refused=True, finds="only 128 features handled"),
+        cancelling("cancel_keys", batch=1, heads=1, queries=4, keys=8192, std=0.3, mean=0.5, swings=True),
+        cancelling("cancel_queries", batch=1, heads=1, queries=8192, keys=8, head_size=8, std=0.3),
     ],
 )

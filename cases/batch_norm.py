@@ -7,6 +7,8 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Operand, Profile, Store
 
+from ._sums import cancelling
+
 
 def inputs(p: Profile) -> dict[str, Operand]:
     x = p.mean + p.std * torch.randn(p.batch, p.channels, *[p.length] * (p.dims - 2))
@@ -52,6 +54,7 @@ OP = Op(
     sizes={"batch": 37, "channels": 48, "length": 5},
     options={"eps": 1e-5, "momentum": 0.1, "affine": True, "track_running_stats": True, "training": True, "dims": 2},
     data={"mean": 0.0, "std": 1.0, "dead_channels": 0},
+    size_ranges={"batch": (6, 66000), "channels": (3, 66000), "length": (2, 66000, {"dims": 3, "batch": 2})},
     bench_sizes={
         "small": {"batch": 64, "channels": 256},
         "typical": {"batch": 16, "channels": 256, "length": 200, "dims": 3},
@@ -63,6 +66,7 @@ OP = Op(
         Profile("eval", training=False, rerun=True, finds="the running statistics ignored, or updated, in eval mode"),
         Profile("small_batch", batch=6, momentum=0.7, finds="biased and unbiased variance mixed up, or momentum"),
         Profile("tall", batch=8192, channels=32, mean=1, std=3, upstream_mean=1, finds="sums kept in half precision"),
+        cancelling("cancel_batch", batch=8192, channels=16),
         Profile("many_rows", batch=66000, channels=8, finds="a 16-bit count, or sums in half precision"),
         Profile("offset", batch=128, mean=100.2, std=0.5, finds="statistics rounded or cancelled"),
         Profile("offset_eval", mean=100.2, std=0.5, training=False, finds="the running statistics rounded"),

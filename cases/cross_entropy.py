@@ -13,12 +13,13 @@ from ._softmax import log_probabilities
 
 def inputs(p: Profile) -> dict[str, Tensor | Operand]:
     positions = (p.rows, *[5] * (p.dims - 2))
-    hidden = int(p.masked * p.classes)
-    target = torch.randint(hidden, p.classes, positions)
+    hidden, end = int(p.masked * p.classes), p.classes - int(p.masked_end * p.classes)
+    target = torch.randint(hidden, end, positions)
     logits = p.mean + p.std * torch.randn(*positions, p.classes)
-    logits[..., :hidden] = -torch.inf
+    logits[..., :hidden] = logits[..., end:] = -torch.inf
     logits.scatter_add_(-1, target[..., None], torch.full((*positions, 1), float(p.margin)))
     target[torch.rand(positions) < p.ignored] = p.ignore_index
+    target[: p.ignored_rows] = p.ignore_index
     weight = {"weight": Operand(0.25 + 2 * torch.rand(p.classes), "buffer", "A")} if p.weight else {}
     return {"input": logits.movedim(-1, 1).contiguous(), "target": target, **weight}
 
@@ -50,7 +51,8 @@ OP = Op(
     dtypes=DtypeRule(autocast=LOSS_POLICY, loss=True),
     sizes={"rows": 37, "classes": 50},
     options={"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0, "weight": False, "dims": 2},
-    data={"mean": 0.0, "std": 2.0, "margin": 0, "ignored": 0.0, "masked": 0.0},
+    data={"mean": 0.0, "std": 2.0, "margin": 0, "ignored": 0.0, "masked": 0.0, "masked_end": 0.0, "ignored_rows": 0},
+    size_ranges={"rows": (2, 66000, {"reduction": "none"}), "classes": (4, 262152, {"reduction": "none"})},
     bench_sizes={
         "small": {"rows": 256, "classes": 1000},
         "typical": {"rows": 32, "classes": 32000},
@@ -81,5 +83,25 @@ OP = Op(
         ),
         Profile("tall", rows=8192, classes=32, std=6, finds="the sum over the rows kept in half precision"),
         Profile("many_rows", rows=66000, classes=4, std=0.5, margin=1, finds="a 16-bit row count, or a count in fp16"),
+        Profile(
+            "masked_blocks",
+            rows=2,
+            classes=140003,
+            masked=0.5,
+            masked_end=0.25,
+            reduction="none",
+            may_be_refused=True,
+            finds="a block that is wholly -inf",
+        ),
+        Profile(
+            "ignored_blocks",
+            rows=8300,
+            classes=8,
+            ignored_rows=8200,
+            may_be_refused=True,
+            finds="a block of rows that are all ignored, or a mean of the blocks' means",
+        ),
+        Profile("far_below", mean=-60000, std=256, reduction="none", finds="a finite number that stands for -inf"),
+        Profile("far_above", mean=60000, std=256, reduction="none", finds="scores clamped, or overflowing fp16"),
     ],
 )

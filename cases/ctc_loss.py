@@ -32,7 +32,7 @@ def reference(
 ) -> Tensor:
     renormalised = log_probs - log_probs.logsumexp(-1, keepdim=True)
     log_probs = store.fp32(log_probs.detach()) + store(renormalised - renormalised.detach())
-    states = torch.full((p.batch, 2 * p.labels + 1), blank_index(p))
+    states = torch.full((len(targets), 2 * p.labels + 1), blank_index(p))
     states[:, 1::2] = targets
     no_skip = torch.where(states == pad(states, (2, 0), value=-1)[:, :-2], IMPOSSIBLE, 0)
     emitted = log_probs.gather(-1, states.expand(p.frames, -1, -1)).unbind()
@@ -43,7 +43,7 @@ def reference(
         shifted = pad(alpha[-1], (2, 0), value=IMPOSSIBLE)
         alpha.append(frame + alpha[-1].logaddexp(shifted[:, 1:-1]).logaddexp(shifted[:, :-2] + no_skip))
 
-    each = torch.arange(p.batch)
+    each = torch.arange(len(targets))
     last = pad(torch.stack(alpha)[input_lengths - 1, each], (1, 0), value=IMPOSSIBLE)
     losses = -last[each, 2 * target_lengths].logaddexp(last[each, 2 * target_lengths + 1])
     losses = store.log_space(torch.where(losses > -IMPOSSIBLE / 2, 0, losses))
@@ -57,6 +57,7 @@ def keywords(p: Profile) -> dict[str, Any]:
 def call_module(loss: Any, p: Profile, log_probs: Tensor, **rest: Tensor) -> Any:
     if log_probs.requires_grad:
         probs = log_probs.detach().double().softmax(-1)
+        log_probs = log_probs.view_as(log_probs)  # so that the hook lasts for this call alone
         log_probs.register_hook(lambda g: g if g is None else (g - probs * g.double().sum(-1, True)).to(g.dtype))
     return loss(log_probs, *rest.values())
 
@@ -79,6 +80,12 @@ OP = Op(
     sizes={"batch": 4, "frames": 16, "labels": 5, "classes": 6},
     options={"blank": 0, "reduction": "mean", "zero_infinity": False},
     data={"std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    size_ranges={
+        "batch": (2, 1031, {"reduction": "none"}),
+        "labels": (2, 520, {"frames": 1060, "batch": 2}),  # the lattice is twice as wide, and needs the frames
+        "frames": (4, 1031),
+        "classes": (4, 33000),
+    },
     bench_sizes={
         "small": {"batch": 4, "frames": 100, "labels": 20, "classes": 29},
         "typical": {"batch": 4, "frames": 400, "labels": 80, "classes": 29},

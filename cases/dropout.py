@@ -57,6 +57,16 @@ def check_mask(trial: Trial) -> list[str]:
     return []
 
 
+def check_zeros(trial: Trial) -> list[str] | None:
+    """An input of exactly zero, as after a ReLU, gets its gradient as often as any other."""
+    if not 0 < rate(trial.profile) < 1 or not trial.profile.rerun or not trial.first.gradients:
+        return None
+    lost = trial.run(input=torch.zeros_like(trial.first.inputs["input"])).gradients["input"] == 0
+    if improbable_count(lost.sum(), lost.numel(), rate(trial.profile)):
+        return [f"{int(lost.sum()):,} of {lost.numel():,} zeros get no gradient; due a rate of {rate(trial.profile):g}"]
+    return []
+
+
 def check_pattern(trial: Trial) -> list[str] | None:
     """No row or column has a rate of its own, and elements are independent at every distance."""
     return patterns(dropped(trial.first)) if 0 < rate(trial.profile) < 1 else None
@@ -81,10 +91,17 @@ OP = Op(
     recover=recover,
     call_function=lambda kernel, p, input: kernel(input, p=p.p, training=p.training),
     build_module=lambda kernel, p: kernel(p=p.p).train(p.training),
-    checks={"mask": check_mask, "gain": check_gain, "mask_pattern": check_pattern, "mask_fresh": check_fresh},
+    checks={
+        "mask": check_mask,
+        "gain": check_gain,
+        "mask_pattern": check_pattern,
+        "mask_fresh": check_fresh,
+        "mask_at_zero": check_zeros,
+    },
     sizes={"rows": 67, "width": 131},
     options={"p": 0.3, "training": True},
     data={"scale": 1.0},
+    size_ranges={"rows": (4, 66000), "width": (4, 66000)},
     bench_sizes={
         "small": {"rows": 128, "width": 256},
         "typical": {"rows": 1024, "width": 768},

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Store
 
-from ._recurrent import DATA, POLICY, SIZES, sigmoid, tanh
+from ._recurrent import DATA, POLICY, SIZE_RANGES, SIZES, sigmoid, tanh
 from ._stacked import BENCH_SIZES, OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
 
 
@@ -24,6 +24,7 @@ OP = Op(
     call_module=lambda module, p, **tensors: call_stack(module, p, ["h"], **tensors),
     dtypes=DtypeRule(autocast=POLICY, promotes_with=("h_0",)),
     sizes=SIZES,
+    size_ranges=SIZE_RANGES,
     options=OPTIONS,
     data=DATA,
     bench_sizes=BENCH_SIZES,

@@ -92,7 +92,7 @@
   device: cpu
   check: backward
   tensor: [key, value]
-  profile: tall
+  profile: [tall, cancel_queries]
   reason: Key and value gradients are summed over the blocks of queries in half precision.
 
 - kernel: torch

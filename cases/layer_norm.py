@@ -7,7 +7,7 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Operand, Profile, Store
 
-from ._norms import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZES, input_and_weight, shape
+from ._norms import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZE_RANGES, SIZES, input_and_weight, shape
 
 
 def inputs(p: Profile) -> dict[str, Operand]:
@@ -41,6 +41,7 @@ OP = Op(
     build_module=build_module,
     dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "input"}),
     sizes=SIZES,
+    size_ranges=SIZE_RANGES,
     options=OPTIONS | {"bias": True},
     data=DATA,
     bench_sizes=BENCH_SIZES,

@@ -7,9 +7,13 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Operand, Profile, Store
 
+from ._sums import HALF_SUMS, cancelling
+
 
 def inputs(p: Profile) -> dict[str, Operand]:
     x = p.scale * (p.mean + torch.randn(*[2] * (p.batch_dims - 1), p.rows, p.in_features))
+    if p.swings:
+        x[..., p.in_features // 2 :] *= -1
     weight = (p.mean + torch.randn(p.out_features, p.in_features)) / p.in_features**0.5
     bias = {"bias": Operand(torch.randn(p.out_features), "parameter")} if p.bias else {}
     return {"input": Operand(x), "weight": Operand(weight, "parameter"), **bias}
@@ -32,7 +36,8 @@ OP = Op(
     dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
     sizes={"rows": 37, "in_features": 96, "out_features": 40},
     options={"bias": True, "batch_dims": 1},
-    data={"mean": 0.0, "scale": 1.0},
+    data={"mean": 0.0, "scale": 1.0, "swings": False},
+    size_ranges={"rows": (2, 66000), "in_features": (2, 66000), "out_features": (2, 262152)},
     bench_sizes={
         "small": {"rows": 128, "in_features": 256, "out_features": 256},
         "typical": {"rows": 256, "in_features": 768, "out_features": 3072},
@@ -50,7 +55,7 @@ OP = Op(
             out_features=16384,
             mean=0.5,
             upstream_mean=1,
-            finds="the input gradient summed in half precision",
+            finds_in_backward="the input gradient summed in half precision",
         ),
         Profile(
             "tall",
@@ -59,7 +64,7 @@ OP = Op(
             out_features=32,
             mean=1,
             upstream_mean=1,
-            finds="parameter gradients summed in half precision",
+            finds_in_backward=HALF_SUMS,
         ),
         Profile(
             "many_rows",
@@ -69,5 +74,8 @@ OP = Op(
             finds="a 16-bit row count, or sums in half precision",
         ),
         Profile("large", scale=1000, finds="an intermediate value overflowing fp16"),
+        cancelling("cancel_in_features", rows=8, in_features=16384, out_features=8, mean=0.7, swings=True),
+        cancelling("cancel_out_features", rows=8, in_features=8, out_features=16384, mean=0.7),
+        cancelling("cancel_rows", rows=16384, in_features=8, out_features=8, mean=0.7),
     ],
 )

@@ -6,11 +6,14 @@ from torch import Tensor
 from conformance import DtypeRule, Op, Profile
 
 from ._softmax import log_probabilities
+from ._sums import cancelling
 
 
 def inputs(p: Profile) -> dict[str, Tensor]:
     x = p.mean + p.std * torch.randn(*[3] * (p.dims - 2), p.rows, p.width)
     x[..., : int(p.masked * p.width)] = -torch.inf
+    if p.masked_end:
+        x[..., -int(p.masked_end * p.width) :] = -torch.inf
     return {"input": x.movedim(-1, p.dim).contiguous()}
 
 
@@ -23,7 +26,8 @@ OP = Op(
     dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "fp32"}),
     sizes={"rows": 37, "width": 96},
     options={"dim": -1, "dims": 2},
-    data={"mean": 0.0, "std": 2.0, "masked": 0.0},
+    data={"mean": 0.0, "std": 2.0, "masked": 0.0, "masked_end": 0.0},
+    size_ranges={"rows": (2, 66000), "width": (4, 262152)},
     bench_sizes={
         "small": {"rows": 256, "width": 1000},
         "typical": {"rows": 32, "width": 32000},
@@ -40,5 +44,17 @@ OP = Op(
         Profile("masked", width=2048, rows=5, masked=0.75, finds="-inf turning into NaN"),
         Profile("flat", rows=2, width=70000, std=0.001, upstream_mean=0.5, finds="a row's sum kept in half precision"),
         Profile("many_rows", rows=66000, width=4, finds="a 16-bit row count"),
+        Profile(
+            "masked_blocks",
+            rows=2,
+            width=140003,
+            masked=0.5,
+            masked_end=0.25,
+            may_be_refused=True,
+            finds="a block that is wholly -inf",
+        ),
+        Profile("far_below", mean=-60000, std=256, finds="a finite number that stands for minus infinity"),
+        Profile("far_above", mean=60000, std=256, finds="scores clamped, or overflowing fp16"),
+        cancelling("cancel_width", rows=4, width=8192, std=4),
     ],
 )

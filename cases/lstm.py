@@ -2,7 +2,7 @@
 
 from conformance import DtypeRule, Op
 
-from ._recurrent import DATA, POLICY, SIZES, lstm_step
+from ._recurrent import DATA, POLICY, SIZE_RANGES, SIZES, lstm_step
 from ._stacked import BENCH_SIZES, OPTIONS, PROFILES, build_stack, call_stack, stack_inputs, stack_reference
 
 OP = Op(
@@ -13,6 +13,7 @@ OP = Op(
     call_module=lambda module, p, **tensors: call_stack(module, p, ["h", "c"], **tensors),
     dtypes=DtypeRule(autocast=POLICY, promotes_with=("h_0", "c_0")),
     sizes=SIZES,
+    size_ranges=SIZE_RANGES,
     options=OPTIONS,
     data=DATA,
     bench_sizes=BENCH_SIZES,

@@ -10,6 +10,7 @@ from conformance import DtypeRule, Op, Operand, Profile, Store
 from ._recurrent import (
     DATA,
     POLICY,
+    SIZE_RANGES,
     SIZES,
     initial_states,
     layer_parameters,
@@ -18,6 +19,7 @@ from ._recurrent import (
     weights_of,
     without_autocast,
 )
+from ._sums import cancelling
 
 
 def inputs(p: Profile) -> dict[str, Operand]:
@@ -26,7 +28,7 @@ def inputs(p: Profile) -> dict[str, Operand]:
 
 
 def reference(p: Profile, store: Store, input: Tensor, **tensors: Tensor) -> dict[str, Tensor]:
-    start = [tensors.get(name, input.new_zeros(p.batch, p.hidden)) for name in ("h_0", "c_0")]
+    start = [tensors.get(name, input.new_zeros(input.shape[1], p.hidden)) for name in ("h_0", "c_0")]
     every_h, (_, c) = scan(lstm_step, store, input, start, weights_of(tensors))
     return {"h": every_h, "c": c}
 
@@ -52,6 +54,7 @@ OP = Op(
     call_module=call_module,
     dtypes=DtypeRule(autocast=POLICY, promotes_with=("h_0", "c_0")),
     sizes=SIZES | {"steps": 1},
+    size_ranges=SIZE_RANGES,
     options={"bias": True, "initial_state": "A"},
     data=DATA,
     bench_sizes={
@@ -73,6 +76,7 @@ OP = Op(
             upstream_mean=1,
             finds="sums over the batch in half precision, or a 16-bit row count",
         ),
+        cancelling("cancel_batch", batch=4096, features=4, hidden=4, mean=1),
         Profile("unrolled", steps=6, initial_state="none", finds="its own states mishandled when fed back"),
         Profile(
             "long",
@@ -80,7 +84,7 @@ OP = Op(
             batch=2,
             mean=0.5,
             upstream_mean=1,
-            finds="parameter gradients summed over the steps in half precision",
+            finds_in_backward="parameter gradients summed over the steps in half precision",
         ),
     ],
 )

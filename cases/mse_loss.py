@@ -27,6 +27,7 @@ OP = Op(
     sizes={"rows": 37, "width": 29},
     options={"reduction": "mean"},
     data={"mean": 0.0, "gap": 1.0},
+    size_ranges={"rows": (2, 66000, {"reduction": "none"}), "width": (2, 1_000_003, {"reduction": "none"})},
     bench_sizes={
         "small": {"rows": 256, "width": 80},
         "typical": {"rows": 8000, "width": 80},

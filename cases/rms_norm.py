@@ -7,7 +7,7 @@ from torch import Tensor
 
 from conformance import DtypeRule, Op, Profile, Store
 
-from ._norms import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZES, input_and_weight, shape
+from ._norms import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZE_RANGES, SIZES, input_and_weight, shape
 
 
 def reference(p: Profile, store: Store, input: Tensor, weight: Tensor | float = 1) -> Tensor:
@@ -28,6 +28,7 @@ OP = Op(
     build_module=build_module,
     dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "input"}),
     sizes=SIZES,
+    size_ranges=SIZE_RANGES,
     options=OPTIONS,
     data=DATA,
     bench_sizes=BENCH_SIZES,

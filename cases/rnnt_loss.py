@@ -67,6 +67,12 @@ OP = Op(
     sizes={"batch": 4, "frames": 12, "labels": 5, "classes": 11},
     options={"blank": 0, "reduction": "mean"},
     data={"mean": 0.0, "std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    size_ranges={
+        "batch": (2, 1031, {"reduction": "none"}),
+        "frames": (3, 1031, {"batch": 2, "labels": 2}),
+        "labels": (2, 1031, {"batch": 2, "frames": 3}),
+        "classes": (4, 33000),
+    },
     bench_sizes={
         "small": {"batch": 2, "frames": 50, "labels": 10, "classes": 128},
         "typical": {"batch": 1, "frames": 100, "labels": 20, "classes": 512},
@@ -87,6 +93,7 @@ OP = Op(
             finds="one frame, or an empty target, mishandled",
         ),
         Profile("negative", mean=-120, finds="a maximum that starts at 0, or a block padded with 0"),
+        Profile("far_below", mean=-12000, std=8, finds="a finite number that stands for minus infinity"),
         Profile("confident", std=10, mean=80, finds="exp overflowing, or log-probabilities rounded"),
         Profile(
             "many_classes",

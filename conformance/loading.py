@@ -16,7 +16,7 @@ import torch
 from conformance import cases
 from conformance.deriving.example import Plain
 from conformance.deriving.kernelbench import is_problem, shrunk_problem
-from conformance.deriving.op import Derivation
+from conformance.deriving.op import Derivation, with_long_sizes
 from conformance.errors import UsageError, suggestion
 from conformance.oracle.floor import CannotJudgeError
 from conformance.spec.cell import Source
@@ -37,7 +37,7 @@ def load_op(source: Source) -> Op:
         seed_generators(0)  # an example may be drawn as its file is imported
         module = import_source(source)
         if isinstance(op := getattr(module, "OP", None), Op):
-            return op
+            return with_long_sizes(op)
         try:
             seed_generators(0)
             return Derivation(_plain_in(module)).op()

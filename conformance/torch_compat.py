@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import importlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.autograd.profiler_legacy
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import Node
@@ -88,6 +90,22 @@ def load_lazy_parts() -> None:
 
 def onednn_has(half: str) -> bool:
     return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{half}_supported")())
+
+
+@contextlib.contextmanager
+def operators_called() -> Iterator[list[str]]:
+    """Once it ends, the list has the outermost ones, less the casts that change nothing.
+
+    Unlike a mode, the profiler makes no compiled code run otherwise. Its legacy form prints nothing.
+    """
+    names: list[str] = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        profile = torch.autograd.profiler_legacy.profile()
+    with profile:
+        yield names
+    outermost = [each for each in profile.function_events or () if each.cpu_parent is None]
+    names += [each.name for each in outermost if each.cpu_children or each.name not in ("aten::to", "aten::type_as")]
 
 
 def keep_stream_busy(cycles: int) -> None:

@@ -39,6 +39,7 @@ class Setting:
         lines = [f"{cell.status.upper()} {title}", *(diagnose(cell, None).splitlines()[1:] if cell.failing else ())]
         told = [
             *(("floors", text) for text in self._floors()),
+            *[("observed", ", ".join(cell.observations))] * bool(cell.observed),
             ("checks", ", ".join(cell.checks)),
             ("profiles", ", ".join(self._profiles())),
             *(("left out", text) for text in self._left_out()),

@@ -29,7 +29,7 @@ from conformance.spec import axes
 from conformance.spec.cell import Cell, Seat
 from conformance.spec.formats import FORMATS, dtype_name
 from conformance.spec.op import DerivedOp, Floor
-from conformance.spec.profiles import Limits
+from conformance.spec.profiles import PROMISES, Limits
 from conformance.torch_compat import load_lazy_parts
 from conformance.torch_state import SURROUNDINGS, borrowed_state, pin, present_devices, save, seed_generators
 
@@ -52,6 +52,7 @@ def assert_conforms(
     in_place: Names = (),
     skip: Collection[str] = (),
     seed: int = 0,
+    promises: Collection[str] = (),
 ) -> None:
     """Raise AssertionError, with a diagnosis, unless `kernel` computes what `reference` does, forward and backward.
 
@@ -65,14 +66,14 @@ def assert_conforms(
     fixed: the positions or names of the arguments whose values stress must leave alone.
     in_place: those of the arguments that the kernel updates on purpose.
     skip: the names of checks and derived profiles to leave out.
+    promises: further checks: "repeatable", "batch_invariant" or "past_int32".
 
     Tensors, modules, generators and torch's settings are left as they were. docs/kernels.md says more.
     """
     __tracebackhide__ = True
     settings: dict[str, Any] = {"floor": floor, "products": products, "stress": stress, "fixed": fixed, "skip": skip}
-    judgement = verify(
-        kernel, reference, args, kwargs, dtype=dtype, autocast=autocast, in_place=in_place, seed=seed, **settings
-    )
+    settings |= {"in_place": in_place, "seed": seed, "promises": promises}
+    judgement = verify(kernel, reference, args, kwargs, dtype=dtype, autocast=autocast, **settings)
     if not judgement.ok:
         raise AssertionError(str(judgement))
 
@@ -92,6 +93,7 @@ def verify(
     in_place: Names = (),
     skip: Collection[str] = (),
     seed: int = 0,
+    promises: Collection[str] = (),
 ) -> Judgement:
     """As `assert_conforms`, but return the verdict: `ok`, `failures`, and a readable `str`."""
     _require_callable("kernel", kernel)
@@ -107,6 +109,7 @@ def verify(
         _each("autocast", autocast, axes.autocast),
         _listed(skip),
     )
+    promised = [one_of("promise", PROMISES, each) for each in _listed(promises)]
     surround, present = save(SURROUNDINGS), present_devices()
     own_modes = {each.type: _autocast_on(each.type) for each in [torch.device("cpu"), *present]}
     plain = Plain(
@@ -133,7 +136,8 @@ def verify(
             op = derivation.op()
         except CannotJudgeError as error:
             return Judgement([Setting(CellResult.of(cells[0], Verdict(status="error", reason=str(error))))])
-        task = Task(op, Terms(limits=_limits(op, skipped), seed=seed), surround=surround)
+        terms = Terms(limits=replace(_limits(op, skipped), promises=promised), seed=seed)
+        task = Task(op, terms, stock=reference, surround=surround)
         device = device_named(where.type, Seat(local_rank=where.index or 0))
         return Judgement([_judge(kernel, task, cell, device) for cell in cells])
 
@@ -148,7 +152,8 @@ def _judge(kernel: Any, task: Task, cell: Cell, device: Device) -> Setting:
     left_out = [each.name for each in op.profiles if each.name not in (next(iter(verdict.profiles)), *worst)]
     limits = replace(terms.limits, skip_profiles=left_out, skip_checks=set(checks.BUILT_IN) - {"forward", "backward"})
     other = replace(op, floor="fused" if op.floor == "stepwise" else "stepwise")
-    second = check_kernel(kernel, replace(task, op=other, terms=replace(terms, limits=limits)), device, advise=False)
+    again = replace(task, op=other, terms=replace(terms, limits=limits), stock=None)
+    second = check_kernel(kernel, again, device, advise=False)
     return Setting(CellResult.of(cell, verdict), {op.floor: verdict, other.floor: second})
 
 

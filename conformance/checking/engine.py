@@ -1,25 +1,26 @@
 """Every profile through every check: on one rank of many, or from start to end in the caller's process."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conformance.checking import checks
+from conformance.checking.checks.traits import compare_with_stock
 from conformance.checking.fairness import fair_problem, refused_shape, require_same_draw
 from conformance.checking.link import Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.remedies import Trouble, find_workaround
 from conformance.checking.subject import is_module
-from conformance.checking.trial import Oracle, ProfileTrial, Records, RunFailedError, dtype_names
-from conformance.checking.variant import Variant
+from conformance.checking.trial import Oracle, ProfileTrial, Records, RunFailedError
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
+from conformance.oracle.allowance import Allowance
 from conformance.oracle.floor import CannotJudgeError, compute_due
 from conformance.oracle.problem import Problem, side
 from conformance.results.failure import Failure, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Verdict
+from conformance.spec.formats import FP32
 from conformance.spec.op import DerivedOp, DerivedProfile, Op, Profile
 from conformance.spec.profiles import wanted_settings
 from conformance.torch_state import borrowed_state, pin
@@ -32,12 +33,14 @@ class Task:
     op: Op
     terms: Terms = field(default_factory=Terms)
     oracle: Oracle = compute_due
-    stock: Any = None  # a kernel whose dtypes are recorded beside this one's
+    stock: Any = None  # the kernel that this one stands in for
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
 
     def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
         fitted = self.terms.limits.fit(self.op, profile)
-        problem = Problem.draw(self.op, fitted, self.terms.precision, device, self.terms.seed, rank)
+        problem = Problem.draw(
+            self.op, fitted, self.terms.precision, device, self.terms.seed, rank * fitted.differs_by_rank
+        )
         return replace(problem, backward=self.terms.limits.backward)
 
     def problem_behind(self, failure: Failure, device: str) -> Problem:
@@ -81,6 +84,9 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     draw = functools.partial(task.problem, device=device.kind, rank=device.rank)
     pin()
     profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
+    if Allowance(terms.precision, op.dtypes, device.kind).working == (FP32,):
+        # Partial sums that cancel cost any order of summation in fp32 more than the floor allows.
+        profiles = [profile for profile in profiles if not profile.upstream_swings] or profiles
     for profile in profiles:
         link.enter(None, profile=profile.name)
         device.take_fallbacks()
@@ -88,7 +94,7 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
         trial = None  # its tensors go before the next ones come
         try:
             problem, due = fair_problem(profile, draw, task.oracle, link)
-            trial = ProfileTrial(caller, problem, task.oracle, due)
+            trial = ProfileTrial(caller, problem, task.oracle, due, terms.limits)
             del problem, due
             require_same_draw(trial)
         except CannotJudgeError as error:
@@ -110,9 +116,10 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
 
 def _run_checks(trial: ProfileTrial, terms: Terms) -> dict[str, CheckResult]:
     link, results = trial.caller.link, {}
-    idle_engines = set(checks.ENGINES) - set(terms.engines if link.world_size > 1 else ())
+    idle = set(checks.ENGINES) - set(terms.engines if link.world_size > 1 else ())
+    idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
     for name, check in checks.for_op(trial.problem.op).items():
-        if name in terms.limits.skip_checks or name in idle_engines:
+        if name in terms.limits.skip_checks or name in idle:
             continue
         trial.check = name
         if check.applies(trial) and (records := _run_check(check, trial)) is not None:
@@ -127,8 +134,10 @@ def _report(
 ) -> ProfileReport:
     op, device, stopped, settings = task.op, trial.caller.device, trial.first.stopped, trial.profile.settings
     fallbacks = device.take_fallbacks()
-    if is_first and device.rank == 0 and task.stock and not task.terms.remedy:
-        _record_stock_dtypes(task.stock, trial)
+    observed = {trait: not failures for trait, failures in trial.differences.items()}
+    if is_first and device.rank == 0 and task.stock is not None and not task.terms.remedy:
+        only_stock = compare_with_stock(trial, task.stock)
+        observed |= {} if only_stock is None else {"only_stock": only_stock}
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
     skips = [*_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]), *trial.skips]
     if not task.terms.limits.backward:
@@ -150,7 +159,8 @@ def _report(
         refusal=stopped.failure.raised if stopped and stopped.in_forward and stopped.may_refuse_dtypes else None,
         uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
         has_gradients=bool(trial.true_gradients),
-        aim=wanted.finds,
+        aims=(wanted.finds, wanted.finds_in_backward),
+        observed=observed,
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
     )
 
@@ -177,10 +187,3 @@ def _check_result(records: Records) -> CheckResult:
     failures = [record for record in records if isinstance(record, Failure)]
     measurements = [record for record in records if isinstance(record, Measurement)]
     return CheckResult(status="fail" if failures else "pass", failures=failures, measurements=measurements)
-
-
-def _record_stock_dtypes(stock: Any, trial: ProfileTrial) -> None:
-    # Only for comparison, so a stock kernel that raises leaves it blank.
-    with contextlib.suppress(Exception):
-        seen = Caller(stock, trial.caller.device, LocalLink()).observe(trial.problem, trial.outlines, Variant())
-        trial.dtypes.stock_outputs = dtype_names(seen.outputs)

@@ -30,18 +30,22 @@ def fair_problem(
         milder, obstacle = copy.copy(profile), None
         milder.settings = {**profile.settings, **settings}
         try:
-            due = oracle(problem := draw(milder))
+            problem = draw(milder)
+            due = None if problem.op.recover else oracle(problem)
         except (CannotJudgeError, BadExampleError) as error:
             obstacle = str(error)
+        except Exception as error:  # an op file was not written for every size
+            obstacle = f"the op raised {type(error).__name__}: {error}"
         if not (obstacle := next(filter(None, link.gather(obstacle)), None)):
             return problem, due
     raise CannotJudgeError(obstacle)
 
 
 def refused_shape(trial: ProfileTrial) -> Raised | None:
-    """The error with which every rank turned down the sizes of a derived profile, if they did."""
+    """The error with which every rank turned down sizes or options that it need not take, if they did."""
     profile, stopped = trial.profile, trial.first.stopped
-    if not isinstance(profile, DerivedProfile) or trial.problem.op.sizes.items() <= profile.settings.items():
+    op = trial.problem.op
+    if not profile.may_be_refused or {**op.sizes, **op.options}.items() <= profile.settings.items():
         return None
     refusal = stopped.failure.raised if stopped and stopped.in_forward and stopped.deliberate else None
     return refusal if all(trial.gather(refusal is not None)) else None

@@ -17,7 +17,7 @@ from conformance.checking.subject import NotADropInError, Subject
 from conformance.checking.variant import Tensors, Variant
 from conformance.devices.base import Device
 from conformance.oracle.problem import Problem
-from conformance.oracle.reference import Outline
+from conformance.oracle.reference import Key, Outline
 from conformance.results.failure import Failure
 from conformance.spec.op import DerivedOp, Op
 from conformance.torch_state import pin
@@ -46,10 +46,53 @@ class Observation:
     stopped: Breakdown | None = None
     complete: bool = False  # every rank got through forward and backward
 
+    def differences(self, other: "Observation") -> dict[Key, int]:
+        """How many elements of each tensor are not the same in the two."""
+        found = {}
+        for kind, ones, others in (
+            ("output", self.outputs, other.outputs),
+            ("gradient", self.gradients, other.gradients),
+        ):
+            for name, one in ones.items():
+                if name in others and not equal(one, others[name]):
+                    found[kind, name] = int(((one != others[name]) & ~(one.isnan() & others[name].isnan())).sum())
+        return {key: count for key, count in found.items() if count}
+
     @property
     def breakdowns(self) -> list[Failure]:
         """Why it stopped early on this rank."""
         return [self.stopped.failure] if self.stopped else list(self.misshapen)
+
+
+class Stage:
+    """The kernel and its tensors on the device. A second call finds the same ones, updated in place."""
+
+    def __init__(self) -> None:
+        self.subject: Subject | None = None
+        self.fed: dict[str, Tensor] = {}
+        self.inputs: dict[str, Tensor] = {}  # copies of those, which the kernel gets
+        self._histories: dict[str, object] = {}
+
+    def set(self, caller: "Caller", problem: Problem, variant: Variant) -> tuple[Subject, Tensors]:
+        """With the tensors that have gradients."""
+        if self.subject is None:
+            where = caller.device.activate()
+            self.subject = Subject(caller.kernel, problem, where, caller.remedy)
+            self.fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
+            for name in problem.named("input"):
+                caller.device.distribute(self.fed[name])
+        else:
+            self.subject.update(problem)
+            # One that the kernel has worked on in place belongs to the first call's graph.
+            self.inputs = {name: each for name, each in self.inputs.items() if each.grad_fn is self._histories[name]}
+            with torch.no_grad():
+                for name, tensor in [*self.fed.items(), *self.inputs.items()]:
+                    tensor.copy_(problem.tensors[name]).grad = None
+        every = self.fed | self.subject.held
+        leaves = {name: every[name].requires_grad_(variant.requires_grad(name)) for name in problem.differentiable}
+        self.inputs = {n: self.inputs[n] if n in self.inputs else variant.lay_out(n, t) for n, t in self.fed.items()}
+        self._histories = {name: each.grad_fn for name, each in self.inputs.items()}
+        return self.subject, leaves
 
 
 @dataclass(frozen=True)
@@ -62,18 +105,21 @@ class Caller:
     remedy: str | None = None  # the code of a workaround to call it through
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
 
-    def observe(self, problem: Problem, outlines: Outlines, variant: Variant) -> Observation:
-        seen, where = Observation(problem.tensors), self.device.activate()
+    def observe(
+        self,
+        problem: Problem,
+        outlines: Outlines,
+        variant: Variant,
+        stage: Stage | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> Observation:
+        """`meanwhile` makes the other call of a variant that interrupts this one."""
+        seen, where, stage = Observation(problem.tensors), self.device.activate(), stage or Stage()
         place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
         charged = functools.partial(self._charged, seen, problem.op, place, variant.describe())
         with charged("forward"):
-            subject = Subject(self.kernel, problem, where, self.remedy)
-            fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
-            for name in problem.named("input"):
-                self.device.distribute(fed[name])
-            every = fed | subject.held
-            leaves = {n: every[n].requires_grad_(variant.requires_grad(n)) for n in problem.differentiable}
-            inputs = {name: variant.lay_out(name, tensor) for name, tensor in fed.items()}
+            subject, leaves = stage.set(self, problem, variant)
+            inputs = stage.inputs
             forward = variant.prepare(subject, inputs, leaves)
             if isinstance(problem.op, DerivedOp):  # it is to draw what the reference drew
                 self.device.seed(problem.seed + problem.chance)
@@ -82,10 +128,14 @@ class Caller:
             self.device.synchronize()
             seen.outputs = _copy_outputs(outputs, outlines)
             seen.misshapen = list(_misshapen(outputs, outlines, where, place))
-            handed = {name: (every | inputs)[name] for name in problem.operands if name not in problem.writable}
+            handed = {name: (subject.held | inputs)[name] for name in problem.operands if name not in problem.writable}
             _note_overwritten(seen, "forward", handed, problem.tensors)
         if not self._all_ranks_go_on(seen):
             return seen
+        if variant.interrupts("forward"):
+            meanwhile()
+            subject.resume(inputs)
+            seen.outputs = _copy_outputs(outputs, outlines)
         roots = {
             name: outputs[name] for name, due in outlines.items() if due.has_gradient and outputs[name].requires_grad
         }
@@ -96,9 +146,12 @@ class Caller:
             if roots:
                 variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
-            seen.gradients = {name: snapshot(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+            seen.gradients = gradients_of(leaves)
             _note_overwritten(seen, "backward", handed | upstream, problem.tensors | due)
         seen.complete = self._all_ranks_go_on(seen)
+        if seen.complete and variant.interrupts("backward"):
+            meanwhile()
+            seen.gradients = gradients_of(leaves)
         return seen
 
     @contextlib.contextmanager
@@ -127,6 +180,10 @@ class Caller:
 
 def snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense().to("cpu", copy=True)
+
+
+def gradients_of(leaves: Tensors) -> dict[str, Tensor]:
+    return {name: snapshot(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
 
 
 def equal(one: Tensor, other: Tensor) -> bool:

@@ -25,6 +25,7 @@ class Breakdown:
     failure: Failure
     deliberate: bool = False
     may_refuse_dtypes: bool = False  # the kernel's own raise or assert, or an error that speaks of dtypes
+    out_of_memory: bool = False
 
     @classmethod
     def of(cls, error: Exception, **fields: Any) -> "Breakdown":
@@ -33,7 +34,8 @@ class Breakdown:
         detail = "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in frames[-_MOST_FRAMES:])
         deliberate = not isinstance(error, _ACCIDENTS)
         about_dtypes = deliberate and (_from_a_raise_statement(error) or bool(_DTYPE_WORDS.search(str(error))))
-        return cls(Failure(kind="raised", raised=raised(error), detail=detail, **fields), deliberate, about_dtypes)
+        failure = Failure(kind="raised", raised=raised(error), detail=detail, **fields)
+        return cls(failure, deliberate, about_dtypes, isinstance(error, torch.OutOfMemoryError))
 
     @property
     def in_forward(self) -> bool:

@@ -1,7 +1,7 @@
 """A function or a module class, presented alike: as one module that holds the problem's parameters."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Subject(nn.Module):
         self.problem = problem
         self.held: dict[str, Tensor] = {}  # parameters and buffers, by operand name
         self.module: nn.Module | None = None
-        self.call = functools.partial(self._call, kernel)
+        self._kernel: Callable[[], Any] = lambda: kernel  # as an attribute, a module would become a part of this one
         if problem.op.build_module and is_module(kernel, problem.op):
             self._build(problem.op.build_module(kernel, problem.profile), device)
             return
@@ -34,7 +34,7 @@ class Subject(nn.Module):
         self.owned = nn.ParameterList(self.held[name] for name in problem.named("parameter"))
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
-        returned = self.call(inputs)
+        returned = self._call(self._kernel(), inputs)
         if isinstance(self.problem.op, DerivedOp):
             return dict(returned)
         outputs = returned if isinstance(returned, Mapping) else {"output": returned}
@@ -50,6 +50,22 @@ class Subject(nn.Module):
             return op.call_function(self.reach(kernel), profile, **inputs, **self.held | parameters)
         module = self.reach(self.module)
         return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
+
+    def resume(self, inputs: Mapping[str, Tensor]) -> None:
+        """After another call of the kernel, which may be one instance of a module for both."""
+        if isinstance(self.problem.op, DerivedOp):
+            self.problem.op.lend(self._kernel(), {**inputs, **self.held})
+
+    @torch.no_grad()
+    def update(self, problem: Problem) -> None:
+        """In place, as an optimiser does."""
+        self.problem = problem
+        for name in problem.named("parameter", "buffer"):
+            if name in problem.writable and self.module is None:
+                self.held[name] = self.held[name].clone()  # so that a module that has rebound it gets it again
+            elif name in problem.writable and self.module is not None:
+                self.held[name] = _find(name, "buffer", dict(self.module.named_buffers()))
+            self.held[name].copy_(problem.tensors[name]).grad = None
 
     def reach(self, kernel: Any) -> Any:
         """What the op calls in the kernel's place."""

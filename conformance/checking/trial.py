@@ -1,23 +1,25 @@
 """One profile of one cell on one rank: what the checks work with."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from conformance.checking.observation import Caller, Observation, equal
+from conformance.checking.observation import Caller, Observation, Outlines, equal
 from conformance.checking.variant import Replaced, Variant
 from conformance.oracle.compare import Error, compare
 from conformance.oracle.floor import Due
 from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
-from conformance.oracle.reference import Key, evaluate
+from conformance.oracle.reference import Key, Outline, evaluate
 from conformance.results.failure import Failure, FailureKind, Skip
-from conformance.results.model import Measurement, NotFinite, ObservedDtypes
+from conformance.results.model import Measurement, NotFinite, ObservedDtypes, Trait
 from conformance.spec.formats import FP16, dtype_name
 from conformance.spec.op import Profile
+from conformance.spec.profiles import Limits
 
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
@@ -34,9 +36,12 @@ class RunFailedError(Exception):
 
 
 class ProfileTrial:
-    def __init__(self, caller: Caller, problem: Problem, oracle: Oracle, due: Dues | None) -> None:
+    def __init__(self, caller: Caller, problem: Problem, oracle: Oracle, due: Dues | None, limits: Limits) -> None:
         """`due` is None for an op whose reference needs what the kernel drew."""
-        self.caller, self.problem, self._oracle, self._due = caller, problem, oracle, due
+        self.caller, self.problem, self.oracle, self.due, self.limits = caller, problem, oracle, due, limits
+        self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at
+        self.overwrites: dict[str, tuple[str, Variant]] = {}  # each tensor that a run wrote to, and in which phase
+        self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
         self.skips: list[Skip] = []
         self.raised_later = False
         self.check = ""  # the one under way
@@ -45,11 +50,12 @@ class ProfileTrial:
             values, self.outlines = plain.values, plain.outlines
         else:
             values = {key: each.truth for key, each in due.items()}
-            self.outlines = {name: each.outline for (_, name), each in due.items() if each.outline}
+            self.outlines = outlines_in(due)
         self.true_gradients = [value for (kind, _), value in values.items() if kind == "gradient"]
         self.largest_step = max((each.largest_step for each in (due or {}).values()), default=0.0)
         caller.device.seed(problem.seed + problem.chance)
         self.first = caller.observe(problem, self.outlines, Variant())
+        self._note_overwrites(self.first, Variant())
         self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
 
     @property
@@ -65,7 +71,9 @@ class ProfileTrial:
         return len(self.first.detached) < sum(each.has_gradient for each in self.outlines.values())
 
     def run(self, **replaced: Tensor) -> Observation:
-        return self.run_variant(Replaced(list(replaced)), self.problem.with_values(replaced))
+        seen = self.run_variant(Replaced(list(replaced)), self.problem.with_values(replaced))
+        self.repeats += [seen] * (not replaced)
+        return seen
 
     def refuses(self, **replaced: Tensor) -> bool:
         seen = self.caller.observe(self.problem.with_values(replaced), self.outlines, Replaced(list(replaced)))
@@ -74,12 +82,19 @@ class ProfileTrial:
     def gather(self, value: Value) -> list[Value]:
         return self.caller.link.gather(value)
 
-    def run_variant(self, variant: Variant, problem: Problem | None = None) -> Observation:
-        seen = self.caller.observe(problem or variant.pose(self.problem), self.outlines, variant)
+    def run_variant(
+        self, variant: Variant, problem: Problem | None = None, outlines: Outlines | None = None, **more: Any
+    ) -> Observation:
+        seen = self.caller.observe(problem or variant.pose(self.problem), outlines or self.outlines, variant, **more)
         if not seen.complete:
             self.raised_later = True
             raise RunFailedError(seen)
+        self._note_overwrites(seen, variant)
         return seen
+
+    def _note_overwrites(self, seen: Observation, variant: Variant) -> None:
+        for name, phase in seen.overwritten.items():
+            self.overwrites.setdefault(name, (phase, variant))
 
     @cached_property
     def first_errors(self) -> dict[Key, Error]:
@@ -92,7 +107,14 @@ class ProfileTrial:
         repeated = set() if seen is self.first else self._repeated(seen, problem)
         if repeated and repeated >= self.first_errors.keys():
             return {}
-        due, scale = self._due_for(problem, seen)
+        errors = self._compared(seen, repeated, *self._due_for(problem, seen), problem)
+        if any(error.bound.part == "element" for error in errors.values()):
+            errors = self._compared(seen, repeated, *self._due_for(replace(problem, closely=True), seen), problem)
+        return errors
+
+    def _compared(
+        self, seen: Observation, repeated: set[Key], due: Dues, scale: float, problem: Problem
+    ) -> dict[Key, Error]:
         errors = {}
         for (kind, name), expected in due.items():
             if (kind, name) in repeated:
@@ -124,11 +146,11 @@ class ProfileTrial:
     def _due_for(self, problem: Problem, seen: Observation) -> tuple[Dues, float]:
         """With the factor by which its gradients are to be scaled."""
         if recover := problem.op.recover:
-            return self._oracle(problem.with_values(recover(problem.profile, seen))), 1
+            return self.oracle(problem.with_values(recover(problem.profile, seen))), 1
         # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
-        if self._due and (problem is self.problem or (problem.loss_scale != 1 and not self._underflows)):
-            return self._due, problem.loss_scale
-        return self._oracle(problem), 1
+        if self.due and (problem is self.problem or (problem.loss_scale != 1 and not self._underflows)):
+            return self.oracle(replace(problem, loss_scale=1.0)) if problem.closely else self.due, problem.loss_scale
+        return self.oracle(problem), 1
 
     @cached_property
     def _underflows(self) -> bool:
@@ -145,6 +167,7 @@ class ProfileTrial:
 
     def wrong_values(self, key: Key, error: Error, variant: Variant, **fields: Any) -> Failure:
         assert error.worst is not None
+        count, extent = error.finer or error.not_finite or (0, 0.0)
         return self.failure(
             "not_finite" if error.not_finite else "wrong_values",
             variant,
@@ -153,8 +176,8 @@ class ProfileTrial:
             got=f"{error.worst.got:.7g}",
             due=f"{error.worst.due:.7g}",
             at=error.worst.index,
-            remark=error.not_finite and f"{error.not_finite[0]:,} of {error.size:,} elements",
-            times_floor=error.part if error.bound.elements else error.whole,
+            remark=f"{count:,} of {error.size:,} elements" if count else None,
+            times_floor=extent if error.finer else error.part if error.bound.elements else error.whole,
             bound=error.bound,
             **fields,
         )
@@ -171,6 +194,10 @@ class ProfileTrial:
             not_finite=NotFinite(elements=count, rest=float(f"{rest:.3g}")) if count else None,
             **rounded,
         )
+
+
+def outlines_in(due: Dues) -> dict[str, Outline]:
+    return {name: each.outline for (_, name), each in due.items() if each.outline}
 
 
 def _same(got: Tensor, before: Tensor, scale: float = 1) -> bool:

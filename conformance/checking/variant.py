@@ -33,6 +33,9 @@ class Variant:
     def requires_grad(self, name: str) -> bool:
         return True
 
+    def expects_output(self, name: str) -> bool:
+        return True
+
     def expects_gradient(self, name: str) -> bool:
         return self.requires_grad(name)
 
@@ -46,6 +49,10 @@ class Variant:
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
         torch.autograd.backward(roots, upstream)
+
+    def interrupts(self, phase: str) -> bool:
+        """Whether another call comes after that phase, before its results are read."""
+        return False
 
     def __init_subclass__(cls) -> None:
         _CLASSES[cls.__name__] = cls

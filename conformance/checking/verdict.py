@@ -6,12 +6,13 @@ from typing import Any
 
 from conformance.checking.options import accepted_options
 from conformance.results.failure import Failure, Raised, Skip
-from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Verdict
+from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Trait, Verdict
 from conformance.spec.formats import FP32
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
 _CLEARLY = 5  # times worse
+_NO_BATCH = "no profile that ran has a batch of independent rows"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class ProfileReport:
     refusal: Raised | None = None  # the first run's forward pass raised, seemingly over its dtypes
     uses_b: bool = False
     has_gradients: bool = False
-    aim: str = ""  # what the profile finds
+    aims: tuple[str, ...] = ()  # what the profile finds
+    observed: dict[Trait, bool] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # those that YAML can spell
     obstacle: str | None = None  # why the kernel cannot be judged at all
 
@@ -59,6 +61,8 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         *(skip for report in reports for skip in report.skips),
         *refusals.values(),
     ]
+    tried = {*(name for report in ran for name in report.checks), *(skip.name for skip in skips)}
+    skips += [Skip(kind="check", name=name, reason=_NO_BATCH) for name in limits.promises if name not in tried]
     fallbacks = list(dict.fromkeys(operator for report in reports for operator in report.fallbacks))
     notes = dict.fromkeys(note for report in reports for note in report.notes)
     result = Verdict(
@@ -69,6 +73,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         notes=[*notes, *(f"{operator} falls back to the CPU" for operator in fallbacks)],
         fallbacks=fallbacks,
         forward_only=bool(ran) and not any(report.has_gradients for report in ran),
+        observed={t: all(each.observed.get(t, True) for each in ran) for report in ran for t in report.observed},
     )
     if ending:
         # A check that did not see every profile has not passed.
@@ -76,7 +81,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         result.end(*ending)
     elif any(result.failures()):
         result.status = "fail"
-        _drop_unfounded_hints(result, {report.aim for report in reports})
+        _drop_unfounded_hints(result, {aim for report in reports for aim in report.aims})
         result.accepted_options = accepted_options(result, {each.profile: each.options for each in accepted}, limits)
         if "ranks" not in limits.skip_checks:
             _blame_ranks(result)

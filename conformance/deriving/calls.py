@@ -44,7 +44,7 @@ class Calls:
         """An operand is among its results if it changes that operand in the example."""
         watched = [*self._operands.in_place, *self._operands.buffers]
         before = {name: tensors[name].detach().clone() for name in watched if self.results is None}
-        returned = self._call(self._reference, self._owner, p, tensors, self._withheld)
+        returned = self._call(self._reference, self.lend(self._owner, tensors), p, tensors, self._withheld)
         changed = self.results or [name for name, was in before.items() if not torch.equal(was, returned[name])]
         return {
             name: each if isinstance(each, Tensor) else torch.tensor(each)
@@ -53,14 +53,12 @@ class Calls:
         }
 
     def kernel(self, kernel: Any, reach: Callable[[Any], Any], p: Profile, tensors: Tensors) -> dict[str, Any]:
-        if isinstance(kernel, type):
-            if kernel not in self._instances:
-                self._instances[kernel] = kernel(*self._build_with)
-            kernel = self._instances[kernel]
-        device, module = self._operands.device_of(tensors), module_of(kernel)
+        kernel, device = self._instance(kernel), self._operands.device_of(tensors)
         tensors = {name: each.cpu() if name in self._operands.on_host else each for name, each in tensors.items()}
         ours = {each.grad_fn for each in tensors.values()}
-        outputs = self._call(reach(kernel), self._owner if module is None else module, p, tensors)
+        outputs = self._call(
+            reach(kernel), self.lend(kernel, tensors), p, tensors, self._withheld * (kernel is self._reference)
+        )
         self._spare_others_gradients(outputs, tensors, ours)
         missing, written = [name for name in self.results or () if outputs.get(name) is None], self._operands.in_place
         if outputs["output"] is None and len(missing) <= len(written):  # it leaves its results in its arguments
@@ -68,17 +66,33 @@ class Calls:
         numbers = {name: each for name, each in outputs.items() if isinstance(each, int | float)}
         return outputs | {name: torch.tensor(each, device=device) for name, each in numbers.items()}
 
+    def lend(self, kernel: Any, tensors: Tensors) -> tuple[nn.Module | None, dict[str, str]]:
+        """The module whose state is among `tensors` now holds them. With it comes the path of each."""
+        operands, module = self._operands, module_of(self._instance(kernel))
+        if (module := self._owner if module is None else module) is None:
+            return None, {}
+        if id(module) not in self._loans:
+            self._loans[id(module)] = Loan(module)
+        loan = self._loans[id(module)]
+        paths = {operands.of_state[name]: path for name, path in match_state(operands.state, loan.own).items()}
+        loan.hold({path: tensors[name] for name, path in paths.items()}, operands.device_of(tensors))
+        return module, paths
+
+    def _instance(self, kernel: Any) -> Any:
+        if isinstance(kernel, type) and kernel not in self._instances:
+            self._instances[kernel] = kernel(*self._build_with)
+        return self._instances[kernel] if isinstance(kernel, type) else kernel
+
     def _call(
-        self, function: Any, module: nn.Module | None, p: Profile, tensors: Tensors, without: Collection[str] = ()
+        self,
+        function: Any,
+        lent: tuple[nn.Module | None, dict[str, str]],
+        p: Profile,
+        tensors: Tensors,
+        without: Collection[str] = (),
     ) -> dict[str, Any]:
         """Its results by name, with the arguments and buffers that it may have changed."""
-        operands, paths = self._operands, {}
-        if module is not None:
-            if id(module) not in self._loans:
-                self._loans[id(module)] = Loan(module)
-            loan = self._loans[id(module)]
-            paths = {operands.of_state[name]: path for name, path in match_state(operands.state, loan.own).items()}
-            loan.hold({path: tensors[name] for name, path in paths.items()}, operands.device_of(tensors))
+        operands, (module, paths) = self._operands, lent
         example, numbers = operands.arguments_at(p)
         returned = example.call(function, tensors, numbers, without)
         # Looked up afresh, since a module may rebind a buffer rather than update it.

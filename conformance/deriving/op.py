@@ -14,12 +14,13 @@ from conformance.deriving.example import Plain
 from conformance.deriving.operands import Operands
 from conformance.deriving.profiles import Deriver
 from conformance.oracle.floor import CannotJudgeError, widened_truth
+from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import evaluate_widened
 from conformance.oracle.widening import Widening
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.formats import BF16
-from conformance.spec.op import DerivedOp, Profile
+from conformance.spec.op import DerivedOp, Op, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
@@ -40,7 +41,12 @@ class Derivation:
             reference=calls.reference,
             call_function=lambda kernel, p, /, **tensors: calls.kernel(kernel, lambda each: each, p, tensors),
             call_kernel=calls.kernel,
+            lend=calls.lend,
+            plain=plain.reference,
             control=calls.control,
+            other_values=operands.other_values,
+            free=operands.unstructured,
+            batched=operands.batched(),
             profiles=[Profile(EXAMPLE)],
             sizes=operands.declared_sizes,
             data={"stress": None},
@@ -64,6 +70,7 @@ class Derivation:
             has_values=bool(operands.free),
             has_gradient=any(each.requires_grad for each in operands.given.values()),
             index_sizes=operands.index_sizes(),
+            mask_sizes=operands.mask_sizes(),
         )
         return replace(op, profiles=[*op.profiles, *derived], dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
 
@@ -74,6 +81,9 @@ class Derivation:
             raise CannotJudgeError(
                 "the reference returns no tensor; if it works in place, name that argument in in_place"
             )
+        self.operands.fills_scores = bool(plain.operators & {*SOFTMAXES, "logsumexp"}) and not (
+            plain.operators & MATRIX_PRODUCTS
+        )
         self.calls.results = results = list(found.outlines)
         lowered, _, _ = widened_truth(_problem(replace(op, own_dtypes={}), {}, Precision(autocast=BF16)))
         rule = DtypeRule(
@@ -89,12 +99,28 @@ class Derivation:
         return any(_work(replace(op, sizes={"tried": length}), {}) is not None for length in lengths)
 
 
-def _problem(op: DerivedOp, sizes: Mapping[str, Any], precision: Precision) -> Problem:
+def with_long_sizes(op: Op) -> Op:
+    """An op file that gives no `size_ranges` has its sizes taken as far as the memory budget allows."""
+    if op.size_ranges is not None:
+        return op
+    first, names = op.profiles[0].settings, {each.name for each in op.profiles}
+    deriver = Deriver(
+        {name: first.get(name, length) for name, length in op.sizes.items()},
+        lambda sizes: _work(op, {**first, **sizes}),
+    )
+    others = {name: value for name, value in first.items() if name not in op.sizes}
+    derived = [each for each in deriver.by_length({}, {}, shortest=1024) if each.name not in names]
+    for each in derived:
+        each.settings, each.milder = {**others, **each.settings}, ()
+    return replace(op, profiles=[*op.profiles, *derived])
+
+
+def _problem(op: Op, sizes: Mapping[str, Any], precision: Precision) -> Problem:
     profile = Limits().fit(op, Profile(EXAMPLE, **sizes))
     return replace(Problem.draw(op, profile, precision, "cpu", seed=0), backward=False)
 
 
-def _work(op: DerivedOp, sizes: Mapping[str, int]) -> int | None:
+def _work(op: Op, sizes: Mapping[str, int]) -> int | None:
     with contextlib.suppress(Exception):
         problem, mode = _problem(op, sizes, Precision()), Widening(torch.float32)
         evaluate_widened(problem, mode, Precision())

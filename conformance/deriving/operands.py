@@ -1,6 +1,9 @@
 """An example's tensors as an op's operands, for any sizes and values."""
 
+import contextlib
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -10,6 +13,7 @@ from conformance.deriving import values
 from conformance.deriving.dimensions import Dimension, is_index, is_offsets
 from conformance.deriving.example import BadExampleError, Example, Plain, size_defaults
 from conformance.deriving.modules import match_state, module_of, state_of
+from conformance.deriving.trees import leaves
 from conformance.deriving.values import Stress
 from conformance.spec.op import Operand, Profile
 from conformance.torch_state import seed_generators
@@ -52,6 +56,43 @@ class Operands:
         spared = self.fixed | self.weights | self._outputs
         self.free = [n for n, kind in self._kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
         self._indices = [name for name, each in example.tensors.items() if is_index(each) and name not in self.fixed]
+        self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
+        self.masks = [n for n, t in example.tensors.items() if n not in self.fixed and values.is_mask(t.detach().cpu())]
+        self.fills_scores = False  # whether the first free operand may be masked with -inf
+
+    def other_values(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For another call. The rows change places, which keeps what structure they have."""
+        moved = [*self.free, *self._indices * self._plain.stress]
+        other = {name: tensors[name].flip(0) for name in moved if tensors[name].dim()}
+        scaled = [name for name in self.unstructured if self._kinds.get(name) != "log_probabilities"]
+        return other | {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
+
+    def batched(self) -> list[str]:
+        """None where a whole number among the arguments may follow their length."""
+        tensors = {name: each for name, each in self.example.tensors.items() if each.dim()}
+        rows = len(next(iter(tensors.values()), ()))
+        numbers = [each for each in leaves(dict(self.example.arguments), "").values() if type(each) is int]
+        if not rows or any(each > 0 and each % rows == 0 for each in numbers):
+            return []
+        lacking = self.weights - {name for name, each in tensors.items() if each.shape[1:] and len(each) == rows}
+        return [name for name, each in tensors.items() if len(each) == rows and name not in lacking]
+
+    def mask_sizes(self) -> list[str]:
+        """The sizes along which a mask can fill whole blocks."""
+        names = [*self.masks, *self.free[: self.fills_scores]]
+        last = {(name, self.given[name].dim() - 1) for name in names}
+        found = [size for size, each in self.dimensions.items() if last & each.axes.keys()]
+        for size, length in self.declared_sizes.items() if names else ():
+            with contextlib.suppress(BadExampleError):
+                longer = self._example_at(self.declared_sizes | {size: 2 * length}).tensors
+                found += [size] * any(longer[name].shape[-1:] != self.given[name].shape[-1:] for name in names)
+        return found
+
+    def _may_vary(self, weight: str) -> bool:
+        given = self.given[weight]
+        is_argument = self._plain.stress and self._kinds.get(weight) == "free"
+        is_learned = given.requires_grad or isinstance(given, nn.Parameter)
+        return given.is_floating_point() and weight not in self.fixed and (is_learned or is_argument)
 
     def draw(self, p: Profile) -> dict[str, Operand]:
         """Without stress, and at its own sizes, this is the example as it was given."""
@@ -118,7 +159,15 @@ class Operands:
         return tensor
 
     def _stressed(self, name: str, tensor: Tensor, stress: Stress) -> Tensor:
+        if stress.masked and (name in self.masks or name in self.free[: self.fills_scores]):
+            fill = self.given[name].min().item() if name in self.masks else -math.inf
+            return values.normalised(values.masked(tensor, fill), self._kinds[name])
+        if stress.swings and name in self.unstructured:
+            swung = values.swung(tensor, changes_sign=name in self.free[:1])
+            return values.normalised(swung, self._kinds.get(name, "free"))
         if name in (self.free[:1] if stress.first_only else self.free):
+            if stress.opposed and stress.mean and name != self.free[0]:
+                stress = replace(stress, mean=-stress.mean)
             return values.normalised(values.stressed(tensor, stress), self._kinds[name])
         if name in self._indices and stress.repeated:
             return values.repeated(tensor)

@@ -1,4 +1,4 @@
-"""The profiles that are derived from an example. docs/kernels.md lists them."""
+"""The profiles that are derived from an example. docs/derived.md lists them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,12 +14,14 @@ Work = Callable[[Sizes], int | None]
 
 _MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
+_LIGHT_WORK = 600_000
 _PROBES = (24, 48, 96)
 _PLAIN = Stress()
-# For each dimension in turn. The lengths are past a block of 1024, past one of 8192, and past 16 bits.
+# For each dimension in turn. The last three are past a block of 1024, past one of 8192, and past 16 bits.
 _LENGTHS = {
     "one": (1, "a dimension of size one squeezed away, or read past its end"),
     "narrow": (7, "a dimension shorter than a block, or a count that is off by one"),
+    "usual": (768, "a count of blocks or warps that is no power of two"),
     "odd": (1031, "a ragged last block, or only the first block handled"),
     "long": (8195, "sums over this dimension kept in half precision"),
     "many": (66001, "a 16-bit count or index, or sums in half precision"),
@@ -29,6 +31,12 @@ _LENGTHS = {
 def _sized(*sizes: float) -> list[Stress]:
     """A product of two operands may not fit at a size where either alone does."""
     return [Stress(size=size, first_only=alone) for size in sizes for alone in (False, True)]
+
+
+def _far(sign: int) -> list[Stress]:
+    """Below zero, the operands' means have opposite signs, so that their products lie there too."""
+    means = (6e4, 1.2e4, 120, 60, 20)
+    return [Stress(size=mean / 64, mean=sign * mean, opposed=sign < 0) for mean in means]
 
 
 # Each has milder values, for when its results do not fit the dtype.
@@ -43,13 +51,15 @@ _VALUES = {
         "statistics rounded or cancelled, or exp overflowing",
     ),
     "negative": ([Stress(size=2, mean=-120)], "a maximum that starts at 0, a block padded with 0, or exp overflowing"),
+    "far_below": (_far(-1), "a finite number that stands for minus infinity, or a maximum that starts at one"),
+    "far_above": (_far(1), "a finite number that stands for infinity, or a result that is clamped"),
     "zero_rows": ([Stress(zero_rows=3)], "eps ignored or underflowing fp16, or a division by zero"),
     "signed": (
         [Stress(size=3, mean=0), Stress(size=0.3, mean=0)],
         "negative values mishandled, or a parameter ignored",
     ),
 }
-KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "repeated")
+KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "repeated", "cancel", "masked")
 
 
 def kind_of(profile: str) -> str:
@@ -61,7 +71,9 @@ class Deriver:
         self._sizes, self._work = sizes, cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
 
-    def profiles(self, *, has_values: bool, has_gradient: bool, index_sizes: Sequence[str] | None) -> Iterator[Profile]:
+    def profiles(
+        self, *, has_values: bool, has_gradient: bool, index_sizes: Sequence[str] | None, mask_sizes: Sequence[str]
+    ) -> Iterator[Profile]:
         """`index_sizes` are those that tensors of indices have, if there are such tensors."""
         base = self._affordable({})
         if base is None:
@@ -81,22 +93,36 @@ class Deriver:
         if has_gradient:
             yield DerivedProfile(
                 "upstream_mean",
-                finds="a term of the gradient left out, or a parameter ignored",
+                finds="a parameter ignored",
+                finds_in_backward="a term of the gradient left out",
                 upstream_mean=1,
                 stress=_PLAIN,
                 **base,
             )
         yield from self.by_length({"stress": _PLAIN}, {"stress": Stress(lift=1)})
+        for size in self._sizes:
+            if sizes := self._with_length(size, _LENGTHS["long"][0], _LIGHT_WORK):
+                yield DerivedProfile(
+                    f"cancel_{size}",
+                    finds="large partial sums that cancel, added up in half precision",
+                    upstream_mean=0.5,
+                    upstream_swings=True,
+                    stress=Stress(swings=True),
+                    **sizes,
+                )
+            if size in mask_sizes and (sizes := self._with_length(size, _LENGTHS["many"][0]) or sizes):
+                finds = "a block that is wholly masked or ignored"
+                yield DerivedProfile(f"masked_{size}", finds=finds, stress=Stress(masked=True), **sizes)
         if index_sizes is not None:
             sizes = next(filter(None, (self._with_length(name, _LENGTHS["long"][0]) for name in index_sizes)), base)
             finds = "repeated indices overwritten rather than summed, or summed in half precision"
             yield DerivedProfile("repeated", finds=finds, upstream_mean=1, stress=Stress(repeated=True), **sizes)
 
-    def by_length(self, plain: Mapping[str, Any], lifted: Mapping[str, Any]) -> Iterator[Profile]:
+    def by_length(self, plain: Sizes, lifted: Sizes, shortest: int = 1) -> Iterator[DerivedProfile]:
         """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""
         for size in self._sizes:
             taken = [self._sizes[size]]
-            for kind, (length, finds) in _LENGTHS.items():
+            for kind, (length, finds) in (each for each in _LENGTHS.items() if each[1][0] >= shortest):
                 name, sizes = f"{kind}_{size}", self._with_length(size, length)
                 if sizes is None:
                     self.dropped[name] = self._why_not(size, length)
@@ -111,7 +137,7 @@ class Deriver:
             return "it is over the memory budget"
         return "the reference refuses it"
 
-    def _with_length(self, size: str, length: int) -> Sizes | None:
+    def _with_length(self, size: str, length: int, usual: int = _USUAL_WORK) -> Sizes | None:
         """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
         for multiple in (1, 2, 4, 8) if length > 1 else (1,):
             wanted = math.ceil(length / multiple) * multiple
@@ -124,11 +150,11 @@ class Deriver:
             ):
                 continue
             for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in (2, 4) if length > _PROBES[-1])):
-                if sizes := self._affordable({size: shorter}):
+                if sizes := self._affordable({size: shorter}, usual):
                     return sizes
         return None
 
-    def _affordable(self, chosen: Sizes) -> Sizes | None:
+    def _affordable(self, chosen: Sizes, usual: int = _USUAL_WORK) -> Sizes | None:
         """The other sizes shrink, the last one last, since kernels are most particular about it."""
         sizes, long = {**self._sizes, **chosen}, next((n for n, length in chosen.items() if length > _PROBES[-1]), None)
         others = [name for name in self._sizes if name not in chosen]
@@ -138,7 +164,7 @@ class Deriver:
         ]
         work = self._estimate(sizes, long)
         for name, most in steps:
-            if work is not None and work <= _USUAL_WORK:
+            if work is not None and work <= usual:
                 break
             if sizes[name] > most and (smaller := self._estimate(sizes | {name: most}, long)) is not None:
                 sizes[name], work = most, smaller

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _MOST_LEVELS = 3  # a tensor with no more distinct values is a mask or a label
 _MOST_SAMPLES = 2**14
+_LONG = 1024
 _MASK = 6e4  # beyond this a value is a mask's fill
 
 Kind = Literal["free", "probabilities", "log_probabilities", "levels"]
@@ -22,6 +23,9 @@ class Stress:
     mean: float | None = None
     lift: float = 0.0  # in deviations
     first_only: bool = False  # the other operands stay as they are
+    opposed: bool = False  # the other operands' mean has the other sign
+    swings: bool = False  # each has a mean, which in the first operand changes sign half way
+    masked: bool = False  # whole blocks are
     zero_rows: int = 0
     repeated: bool = False  # of indices
 
@@ -99,6 +103,31 @@ def stressed(tensor: Tensor, stress: Stress) -> Tensor:
         zeroed = (rows < min(stress.zero_rows, len(rows) // 2 or 1)).view(*changed.shape[:-1], -1)
         changed = changed.masked_fill(zeroed, 0)
     return changed
+
+
+def is_mask(tensor: Tensor) -> bool:
+    """Or labels, some of which are to be ignored."""
+    if not tensor.dim() or tensor.numel() < 2 or tensor.requires_grad or tensor.is_complex():
+        return False
+    least = tensor.min().item()
+    return tensor.dtype == torch.bool or bool(least < (-_MASK if tensor.is_floating_point() else 0))
+
+
+def masked(tensor: Tensor, fill: float) -> Tensor:
+    """All but the third quarter of its last dimension, if that is long."""
+    if not tensor.dim() or tensor.shape[-1] < _LONG:
+        return tensor
+    return tensor.masked_fill(torch.arange(tensor.shape[-1]) * 4 // tensor.shape[-1] != 2, fill)
+
+
+def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:
+    values = tensor.float()
+    if max(tensor.shape, default=0) < _LONG or not (values.abs() < _MASK).all():
+        return tensor
+    values = values + (0.7 * values.std() - values.mean()).clamp(min=0)
+    if changes_sign:
+        values.tensor_split(2, values.shape.index(max(values.shape)))[1].neg_()
+    return values
 
 
 def normalised(tensor: Tensor, kind: Kind) -> Tensor:

@@ -24,7 +24,9 @@ class Kernel:
     def limits_on(self, device: str) -> Limits:
         supports = self.supports
         skipped = [*supports.skip_profiles, *supports.skip_profiles_on.get(device, ())]
-        return Limits(supports.options, supports.sizes, skipped, supports.skip_checks, supports.backward)
+        return Limits(
+            supports.options, supports.sizes, skipped, supports.skip_checks, supports.backward, supports.promises
+        )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The shape of matrix.yaml."""
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -14,9 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from conformance.errors import one_of
 from conformance.matrix.document import UnknownKeyError
 from conformance.spec import axes
 from conformance.spec.cell import STOCK
+from conformance.spec.profiles import PROMISES
 
 Item = TypeVar("Item")
 
@@ -118,6 +121,7 @@ class Supports(Section):
     skip_profiles: AnyNumber[str] = []
     skip_profiles_on: dict[Annotated[str, BeforeValidator(axes.device)], OneOrMore[str]] = {}
     skip_checks: AnyNumber[str] = []
+    promises: AnyNumber[Annotated[str, AfterValidator(functools.partial(one_of, "promise", PROMISES))]] = []
 
 
 class KernelEntry(Section):

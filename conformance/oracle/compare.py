@@ -7,11 +7,14 @@ import numpy
 import torch
 from torch import Tensor
 
+from conformance.oracle.bias import biases, by_chance, sample
 from conformance.oracle.floor import Due, chunks
-from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT, Bound, budget_used
+from conformance.oracle.rounding import LEAST_JITTER, jitter_variance
+from conformance.spec.budget import ELEMENT_LIMIT, PART_LIMIT, WHOLE_LIMIT, Bound, budget_used
 
 _LEAST_PART = 32
 _MOST_STRAYS = 0.01  # of a tensor's elements
+_ONE_IN = 10_000  # so many elements may have a floor of its own that is too tight by chance
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Error:
     bound: Bound = field(default_factory=Bound)
     size: int = 0
     not_finite: tuple[int, float] | None = None  # how many elements wrongly are not, and `whole` over the rest
+    # If only some elements fail: how many, and the worst one's multiple of its floor. For a bias, its relative size.
+    finer: tuple[int, float] | None = None
 
     @property
     def budget_used(self) -> float:
@@ -78,7 +83,69 @@ def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
     if fails and whole <= WHOLE_LIMIT:
         start = min(int(row) * size, got.numel() - size)
         bound = Bound(scale * PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size))
-    return Error(whole, part, relative, scale * max_abs, element, scale * whole * math.sqrt(mean_variance), bound)
+    found = Error(whole, part, relative, scale * max_abs, element, scale * whole * math.sqrt(mean_variance), bound)
+    if fails or not got.is_floating_point():
+        return found
+    rows = _Rows(size, row_variances)
+    return _wrong_elements(found, got, due, scale, squared, rows) or _wrong_bias(found, got, due, scale) or found
+
+
+@dataclass(frozen=True)
+class _Rows:
+    size: int
+    variances: Tensor
+
+
+def _wrong_elements(found: Error, got: Tensor, due: Due, scale: float, squared: Tensor, rows: _Rows) -> Error | None:
+    """One element that is far off for its row, or several that are for themselves."""
+    limit = ELEMENT_LIMIT * max(1, found.whole)
+    places = torch.cat([part > limit**2 * own for part, own in chunks(squared, due.variance)]).nonzero().flatten()
+    if not len(places):
+        return None
+    row, misses = places // rows.size, squared.view(-1)[places]
+    floors = [
+        each.reshape(-1)[places].double() for each in (due.variance, due.kinks, due.disturbed) if each is not None
+    ]
+    # Another formula in fp32 may be off by a roundoff of the large elements.
+    large = _row_means(due.truth.nan_to_num(0, 0, 0).square_(), rows.size)[row]
+    own = torch.stack(floors).amax(0) + jitter_variance(LEAST_JITTER) * large
+    if due.may_cancel:  # then only those that are lost altogether count for themselves
+        own = own.where(got.reshape(-1)[places] == 0, own.maximum(rows.variances[row]))
+    spared = got.numel() // _ONE_IN + (0 if due.kinks is None else int(due.kinks.count_nonzero()))
+    tests = [(own, spared)] + [(own.maximum(rows.variances[row]), 0)] * (due.kinks is None)
+    for floor, spare in tests:
+        if (count := int(((ratios := (misses / floor).sqrt_()) > limit).sum())) > spare:
+            worst = int(ratios.argmax())
+            at, times = int(places[worst]), ratios[worst].item()
+            return replace(
+                found,
+                part=PART_LIMIT * times / limit,
+                worst=_element(got, due.truth, at, scale),
+                bound=Bound(scale * limit * floor[worst].sqrt().item(), (at, at + 1), "element"),
+                finer=(count, times),
+            )
+    return None
+
+
+def _wrong_bias(found: Error, got: Tensor, due: Due, scale: float) -> Error | None:
+    if due.bias is None or due.kinks is not None:
+        return None
+    rows, truth = sample(got), sample(due.truth)
+    assert rows is not None
+    assert truth is not None
+    for kind, errors in biases(rows / scale, truth).items():
+        if (bias := abs(errors.mean().item())) > due.bias and bias > (limit := max(due.bias, by_chance(errors))):
+            return replace(
+                found,
+                part=PART_LIMIT * bias / limit,
+                worst=_element(got, due.truth, int((errors * errors.mean()).argmax()), scale),
+                bound=Bound(scale * limit, (0, errors.numel()), kind),
+                finer=(
+                    errors.numel(),
+                    errors.mean().item() / truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item(),
+                ),
+            )
+    return None
 
 
 def _forgive_kinks_(squared: Tensor, variance: Tensor, kinks: Tensor, dtype: torch.dtype) -> None:
@@ -128,5 +195,9 @@ def _row_means(values: Tensor, size: int) -> Tensor:
 
 
 def _worst(got: Tensor, truth: Tensor, badness: Tensor, scale: float) -> Element:
-    index = [int(each) for each in numpy.unravel_index(int(badness.argmax()), got.shape)]
+    return _element(got, truth, int(badness.argmax()), scale)
+
+
+def _element(got: Tensor, truth: Tensor, place: int, scale: float) -> Element:
+    index = [int(each) for each in numpy.unravel_index(place, got.shape)]
     return Element(float(got[tuple(index)]), scale * truth[tuple(index)].item(), index)

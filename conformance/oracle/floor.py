@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from conformance.oracle.bias import sample, sound_bias
+from conformance.oracle.elements import DISTURBED_RUNS, disturbed_runs
 from conformance.oracle.kinks import OtherSide, Truth
 from conformance.oracle.marks import Draw, Exact, jitter_width, may_be_rounded
 from conformance.oracle.operators import LARGEST_EXPONENT
@@ -48,6 +50,10 @@ class Due:
     kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
     outline: Outline | None = None  # of an output
     largest_step: float = 0.0  # of the products in fp16 on the way to a gradient
+    # The gradient of an op that mixes elements. Sound formulas for it differ in which terms cancel exactly.
+    may_cancel: bool = False
+    bias: float | None = None  # that a sound kernel may have, where that is judged
+    disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `closely`
 
 
 def compute_due(problem: Problem) -> dict[Key, Due]:
@@ -61,11 +67,33 @@ def compute_due(problem: Problem) -> dict[Key, Due]:
 
 
 def _from_marks(problem: Problem, truth: Evaluation, largest_exponent: float) -> dict[Key, Due]:
-    variances = _last_rounding(problem, truth, max(jitter_width(problem), 8 * largest_exponent))
-    _add_misses(variances, truth.values, _marked_draws(problem), 1 / DRAWS)
+    roundoffs = _roundoffs(problem, largest_exponent)
+    variances = _last_rounding(problem, truth, roundoffs)
+    bias = _add_draws(problem, variances, truth.values, _marked_draws(problem), has_constant=False)
     is_huge = any(each.numel() > _HUGE for each in variances.values())
     fp32 = {} if is_huge else evaluate(problem, torch.float32, Exact()).values
-    return {key: replace(due, fp32=fp32.get(key)) for key, due in _dues(truth, variances, {}).items()}
+    disturbed = _disturbed(problem, truth.values, Precision(), roundoffs, has_marks=True)
+    dues = _dues(truth, variances, {}, bias, is_pointwise=False)
+    return {key: replace(due, fp32=fp32.get(key), disturbed=disturbed.get(key)) for key, due in dues.items()}
+
+
+def _roundoffs(problem: Problem, largest_exponent: float) -> float:
+    """By how many of fp32's two sound kernels may differ."""
+    return max(jitter_width(problem), 8 * largest_exponent)
+
+
+def _disturbed(
+    problem: Problem, truth: Values, shown: Precision | None, roundoffs: float, *, has_marks: bool
+) -> dict[Key, Tensor]:
+    if not problem.closely:
+        return {}
+    # Another formula may be off by fp32's own error in the terms that cancel.
+    spread = {
+        key: each.double().nan_to_num(0, 0, 0).square().mean().expand(each.shape) * jitter_variance(roundoffs)
+        for key, each in truth.items()
+    }
+    _add_misses(spread, truth, disturbed_runs(problem, shown, has_marks=has_marks), 1 / DISTURBED_RUNS)
+    return spread
 
 
 def _marked_draws(problem: Problem) -> Iterable[Values]:
@@ -86,7 +114,7 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
         rounding = Rounding(problem.op.floor, allowance.working, allowance.device, mode.deciders, seed, number)
 
         def store(name: str, operand: Tensor) -> None:
-            if may_be_rounded(problem, name):
+            if name in problem.operands and may_be_rounded(problem, name):
                 rounding.stored(operand)
 
         values = evaluate_widened(problem, rounding, shown, store).values
@@ -100,33 +128,39 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
                 yield evaluate_widened(problem, OtherSide(allowance.device, mode.deciders, seed, number), shown).values
 
     variances = _last_rounding(problem, truth, jitter_width(problem))
-    _add_misses(variances, truth.values, map(rounded, range(DRAWS)), 1 / DRAWS)
+    bias = _add_draws(problem, variances, truth.values, map(rounded, range(DRAWS)), has_constant=mode.has_constant)
     kinks = {key: torch.zeros_like(each) for key, each in variances.items() if mode.deciders}
     for numbers in (range(_MOST_KINK_DRAWS // 2), range(_MOST_KINK_DRAWS // 2, _MOST_KINK_DRAWS)):
         if kinks:
             _add_misses(kinks, truth.values, on_other_sides(numbers), 1 / _MOST_KINK_DRAWS)
             kinks = kinks if any((each > variances[key] / 2).any() for key, each in kinks.items()) else {}
     kinks = {key: each.masked_fill_(each <= variances[key], 0) for key, each in kinks.items()}
-    dues = _dues(truth, variances, {key: each for key, each in kinks.items() if each.any()})
-    return {key: replace(due, largest_step=mode.largest_step) for key, due in dues.items()}
+    dues = _dues(
+        truth, variances, {key: each for key, each in kinks.items() if each.any()}, bias, is_pointwise=mode.is_pointwise
+    )
+    disturbed = _disturbed(problem, truth.values, shown, _roundoffs(problem, mode.largest_exponent), has_marks=False)
+    return {
+        key: replace(due, largest_step=mode.largest_step, disturbed=disturbed.get(key)) for key, due in dues.items()
+    }
 
 
-def widened_truth(problem: Problem) -> tuple[Truth, Precision | None, Evaluation]:
+def widened_truth(
+    problem: Problem, before: Callable[[str, Tensor], None] | None = None
+) -> tuple[Truth, Precision | None, Evaluation]:
     """With the dtypes that the reference is shown: the cell's if it takes them, or else one for all its tensors."""
     inputs, errors = problem.allowance.precision.inputs, []
     as_written = isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise"
     for shown in (None, Precision(inputs, inputs), Precision()) if as_written else (Precision(),):
         try:
-            return (mode := Truth(problem.allowance.device)), shown, evaluate_widened(problem, mode, shown)
+            return (mode := Truth(problem.allowance.device)), shown, evaluate_widened(problem, mode, shown, before)
         except Exception as error:
             errors.append(error)
     try:
         evaluate(problem, torch.float32, Exact())
     except Exception as error:
         raise CannotJudgeError(f"the reference raised {type(error).__name__}: {error}") from error
-    raise CannotJudgeError(f"the reference does not run in fp64: {type(errors[0]).__name__}: {errors[0]}") from errors[
-        0
-    ]
+    first = errors[0]
+    raise CannotJudgeError(f"the reference does not run in fp64: {type(first).__name__}: {first}") from first
 
 
 def _require_fit(problem: Problem, truth: Evaluation, mode: Truth) -> None:
@@ -172,6 +206,28 @@ def _last_rounding(problem: Problem, truth: Evaluation, roundoffs: float) -> dic
     return variances
 
 
+def _add_draws(
+    problem: Problem, variances: Values, truth: Values, draws: Iterable[Values], *, has_constant: bool
+) -> dict[Key, float]:
+    """Add their misses, and return the bias that each tensor may have. That is judged on ordinary values, in half."""
+    coarsest = min(problem.allowance.working, key=lambda each: each.digits)
+    samples: dict[Key, list[Tensor]] = {key: [] for key in truth if problem.profile.rerun and coarsest != FP32}
+
+    def sampled(draw: Values) -> Values:
+        for key, taken in samples.items():
+            if key in draw and draw[key].shape == truth[key].shape and (rows := sample(draw[key])) is not None:
+                taken.append(rows)
+        return draw
+
+    _add_misses(variances, truth, map(sampled, draws), 1 / DRAWS)
+    return {
+        # Nearly every backward pass has a constant factor.
+        key: sound_bias(rows, drawn, coarsest, has_constant=has_constant or key[0] == "gradient")
+        for key, drawn in samples.items()
+        if (rows := sample(truth[key])) is not None
+    }
+
+
 def _add_misses(variances: Values, truth: Values, draws: Iterable[Values], weight: float) -> None:
     def add(draw: Values) -> None:
         for key in (key for key in variances if key in draw and draw[key].shape == truth[key].shape):
@@ -184,7 +240,9 @@ def _add_misses(variances: Values, truth: Values, draws: Iterable[Values], weigh
         del draw  # before the next one is made
 
 
-def _dues(truth: Evaluation, variances: Values, kinks: Values) -> dict[Key, Due]:
+def _dues(
+    truth: Evaluation, variances: Values, kinks: Values, bias: Mapping[Key, float], *, is_pointwise: bool
+) -> dict[Key, Due]:
     return {
         key: Due(
             value.double().contiguous(),
@@ -192,6 +250,8 @@ def _dues(truth: Evaluation, variances: Values, kinks: Values) -> dict[Key, Due]
             None,
             kinks.get(key),
             truth.outlines.get(key[1]) if key[0] == "output" else None,
+            may_cancel=key[0] == "gradient" and not is_pointwise,
+            bias=bias.get(key),
         )
         for key, value in truth.values.items()
     }

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.oracle.operators import COMPARISONS, EQUALITIES, KINKS, SELECTIONS, STAIRS, Traits
+from conformance.oracle.operators import COMPARISONS, EQUALITIES, KINKS, SCALINGS, SELECTIONS, STAIRS, Traits
 from conformance.oracle.rounding import UNIT_ROUNDOFF
 from conformance.oracle.widening import Wide, Widening
 
@@ -83,6 +83,9 @@ class Truth(Deciding):
     def __init__(self, device: str = "cpu") -> None:
         super().__init__(torch.float64, device, [])
         self.largest_step = 0.0  # of the values in the backward pass that show fp16
+        self.operators: set[str] = set()  # those of the forward pass
+        self.is_pointwise = True
+        self.has_constant = False  # as a factor, which a kernel may round
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         if self.in_backward and result.dtype == torch.float16 and traits.multiplies and result.numel():
@@ -90,6 +93,10 @@ class Truth(Deciding):
             self.largest_step = max([self.largest_step, *filter(math.isfinite, extremes)])
 
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
+        if not self.in_backward:
+            self.operators.add(traits.name)
+            self.is_pointwise &= traits.pointwise or traits.exact
+            self.has_constant |= traits.name in SCALINGS and any(map(_is_inexact_factor, [*args, *kwargs.values()]))
         self.deciders += [Decider(operator, args[at].clone()) for at in _deciding_places(traits, args, kwargs)]
         return operator(*args, **kwargs)
 
@@ -128,6 +135,12 @@ class OtherSide(Deciding):
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=self._chance).mul_(2).sub_(1).mul_(self._direction)
+
+
+def _is_inexact_factor(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, int | float) and math.frexp(value)[0] not in (0, 0.5, -0.5)
 
 
 def _deciding_places(traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> list[int]:

@@ -27,6 +27,8 @@ _EXACT = _names("""
     unsafe_split_with_sizes where zero zeros zeros_like
 """)
 _PRODUCTS = _names("_addmm_activation _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv")
+SCALINGS = _names("addcdiv addcmul div elu leaky_relu mul native_dropout")  # they may apply a constant factor
+MATRIX_PRODUCTS = _names("addmm bmm convolution dot mm mv")
 _REDUCTIONS = _names("linalg_vector_norm logsumexp mean nansum norm prod std std_mean sum var var_mean")
 _PROMOTING = _names("cat stack") | _PRODUCTS
 # Sound kernels compute these through a sum with 1, so they are off by fp32's roundoff however small they are.

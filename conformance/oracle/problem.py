@@ -16,6 +16,7 @@ from conformance.spec.profiles import Limits
 
 DIFFERENTIABLE = ("input", "parameter")
 RANK_STRIDE = 10_000  # between the seeds of two ranks
+OTHER_CALL = 2**25  # and between those of a problem and of `another`
 
 
 def derive_seed(*parts: object) -> int:
@@ -31,6 +32,7 @@ class Upstream:
     dtypes: tuple[torch.dtype, ...]  # in which they are exact
     repeated: bool
     loss_scale: float
+    swings: bool
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Problem:
     backward: bool = True
     chance: int = 1  # added to `seed` for the random numbers that the op itself draws
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
+    closely: bool = False  # its floor is to be fit for single elements, which costs more
 
     @classmethod
     def draw(cls, op: Op, profile: Profile, precision: Precision, device: str, seed: int, rank: int = 0) -> "Problem":
@@ -54,12 +57,14 @@ class Problem:
             shared = draw_operands(op, profile, first_seed)
             operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
         allowance = Allowance(precision, op.dtypes, device)
-        dtypes = {"A": precision.inputs.dtype, "B": precision.weights.dtype}
-        own = op.own_dtypes if isinstance(op, DerivedOp) else {}
-        for name, each in operands.items():
-            largest = None if name in own else allowance.largest_operand
-            operands[name] = replace(each, value=fitted(each.value, own.get(name, dtypes[side(each)]), largest))
-        return cls(op, profile, allowance, operands, own_seed)
+        return cls(op, profile, allowance, _rounded(op, operands, allowance), own_seed)
+
+    def another(self) -> "Problem":
+        """Other values of the same kind, such as the next layer or the next step would have."""
+        op, seed = self.op, self.seed + OTHER_CALL
+        if isinstance(op, DerivedOp):
+            return replace(self.with_values(op.other_values(self.tensors)), seed=seed)
+        return replace(self, operands=_rounded(op, draw_operands(op, self.profile, seed), self.allowance), seed=seed)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -98,9 +103,8 @@ class Problem:
     @property
     def upstream_recipe(self) -> Upstream:
         dtypes = tuple(each.dtype for each in self.allowance.working)
-        return Upstream(
-            self.profile.upstream_mean, self.profile.upstream_scale, dtypes, self.repeated_upstream, self.loss_scale
-        )
+        mean, scale, swings = self.profile.upstream_mean, self.profile.upstream_scale, self.profile.upstream_swings
+        return Upstream(mean, scale, dtypes, self.repeated_upstream, self.loss_scale, swings)
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
@@ -111,6 +115,9 @@ def draw_upstream(seed: int, shape: Sequence[int], recipe: Upstream) -> Tensor:
     chance = torch.Generator().manual_seed(seed)
     # A scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored.
     gradient = torch.randn(shape, generator=chance) + recipe.mean if shape else torch.rand((), generator=chance) + 1.5
+    if recipe.swings and max(shape, default=0) > 1024:  # the second and the last quarter change sign
+        for quarter in gradient.tensor_split(4, shape.index(max(shape)))[1::2]:
+            quarter.neg_()
     if recipe.repeated and shape:
         gradient = gradient[:1].expand_as(gradient).contiguous()
     if recipe.scale != 1:
@@ -133,6 +140,15 @@ def draw_operands(op: Op, profile: Profile, seed: int) -> dict[str, Operand]:
         name: each if isinstance(each, Operand) else Operand(each, "input" if each.is_floating_point() else "constant")
         for name, each in op.inputs(profile).items()
     }
+
+
+def _rounded(op: Op, operands: dict[str, Operand], allowance: Allowance) -> dict[str, Operand]:
+    dtypes = {"A": allowance.precision.inputs.dtype, "B": allowance.precision.weights.dtype}
+    own = op.own_dtypes if isinstance(op, DerivedOp) else {}
+    for name, each in operands.items():
+        largest = None if name in own else allowance.largest_operand
+        operands[name] = replace(each, value=fitted(each.value, own.get(name, dtypes[side(each)]), largest))
+    return operands
 
 
 def side(operand: Operand) -> str:

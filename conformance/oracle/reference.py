@@ -80,7 +80,10 @@ def evaluate_in_batch(problem: Problem, count: int, generator: torch.Generator) 
 def evaluate_widened(
     problem: Problem, mode: Widening, shown: Precision | None, before: Callable[[str, Tensor], None] | None = None
 ) -> Evaluation:
-    """The operands show the dtype of `shown`'s inputs, or without it their own. `before` gets each of them."""
+    """The operands show the dtype of `shown`'s inputs, or without it their own.
+
+    `before` gets each of them, and each upstream gradient as `NAME.grad`.
+    """
     dtype, precision = (shown.inputs.dtype, shown) if shown else (None, problem.allowance.precision)
     operands = {}
     for name, tensor in problem.tensors.items():
@@ -100,7 +103,10 @@ def evaluate_widened(
 
         def upstream(name: str) -> Tensor:
             with mode.paused():
-                return mode.widen(problem.upstream(name, outputs[name].shape), outputs[name].dtype)
+                gradient = mode.widen(problem.upstream(name, outputs[name].shape), outputs[name].dtype)
+                if before:
+                    before(f"{name}.grad", gradient)
+                return gradient
 
         found = _backward(problem, leaves, outputs, upstream)
     return Evaluation({key: narrow(value) for key, value in found.values.items()}, found.outlines)

@@ -55,10 +55,10 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
 
 
 def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[str]:
-    """One sentence for each tensor or error: its worst profile, then the others."""
+    """One sentence for each tensor and way of being wrong, or each error: its worst profile, then the others."""
     alike: dict[object, list[Failure]] = {}
     for failure in sorted(failures, key=lambda each: -cell.budget_used(check, each)):
-        alike.setdefault(failure.tensor or _gist_of(failure), []).append(failure)
+        alike.setdefault((failure.label, failure.kind) if failure.tensor else _gist_of(failure), []).append(failure)
     return [_sentence(cell, check, group) for group in alike.values()]
 
 
@@ -77,16 +77,18 @@ def faults(cell: CellResult) -> dict[object, list[tuple[str, Failure]]]:
 
 
 def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
-    """Cells of one kernel that fail the same checks, and with the same error if they raise."""
-    groups: dict[object, list[CellResult]] = {}
+    """Cells of one kernel that fail the same checks. The first one's diagnosis covers all that the others fail."""
+    groups: list[tuple[object, set[object], list[CellResult]]] = []
     for cell in cells:
-        symptoms = frozenset(
-            (name, _gist_of(failure) if name == "runs" else None)
-            for name, failure in cell.failures()
-            if failure.known is None
-        )
-        groups.setdefault((cell.op, cell.kernel, cell.status, symptoms), []).append(cell)
-    return list(groups.values())
+        failures = [(name, failure) for name, failure in cell.failures() if failure.known is None]
+        checks = frozenset((name, _gist_of(failure) if name == "runs" else None) for name, failure in failures)
+        key = (cell.op, cell.kernel, cell.status, checks)
+        symptoms: set[object] = {(name, each.profile, each.tensor, each.kind) for name, each in failures}
+        if group := next((members for at, shown, members in groups if at == key and symptoms <= shown), None):
+            group.append(cell)
+        else:
+            groups.append((key, symptoms, [cell]))
+    return [members for _, _, members in groups]
 
 
 def _gist_of(failure: Failure) -> object:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +12,7 @@ from tabulate import tabulate
 from conformance.report import escape, speed
 from conformance.report.diagnosis import diagnose, group_alike
 from conformance.report.grid import Grid, grids, legend, mark
-from conformance.results.model import CellResult, Environment, Results
+from conformance.results.model import TRAIT_WORDS, CellResult, Environment, Results
 from conformance.results.record import count
 
 _COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|hang": "yellow", "n/a|-": "dim"}
@@ -42,6 +42,8 @@ def show_results(console: Console, results: Results, out: Path | None, built_in:
     fallbacks = dict.fromkeys((cell.op, cell.kernel, operator) for cell in shown for operator in cell.fallbacks)
     for op, kernel, operator in fallbacks:
         say(console, f"{op} · {kernel}: {operator} falls back to the CPU", "dim")
+    for line in _observations([cell for cell in shown if cell.kernel not in built_in]):
+        say(console, line)
     refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel not in built_in}
     for cell in refusals.values():
         say(console, f"{cell.id}, for one, is unsupported: {cell.reason}", "dim")
@@ -75,6 +77,21 @@ def tally(results: Results) -> str:
     told = [f"{cells}: {', '.join(parts)}"] if results.cells or not results.training else []
     told += [count(len(results.training), "training")] if results.training else []
     return "; ".join(told) + ("" if results.complete else "; the run is incomplete")
+
+
+def _observations(cells: Sequence[CellResult]) -> Iterator[str]:
+    """A line for each kernel."""
+    by_kernel: dict[str, list[CellResult]] = {}
+    for cell in (cell for cell in cells if cell.observed):
+        by_kernel.setdefault(f"{cell.op} · {cell.kernel}", []).append(cell)
+    for name, own in by_kernel.items():
+        told = []
+        for trait, words in TRAIT_WORDS.items():
+            values = [cell.observed[trait] for cell in own if trait in cell.observed]
+            unwanted = values.count(trait == "only_stock")
+            share = f" in {unwanted} of {len(values)} cells" * (0 < unwanted < len(values))
+            told += [words[(trait == "only_stock") == bool(unwanted)] + share] * bool(values)
+        yield f"Observed of {name}: {'; '.join(told)}"
 
 
 def _table(grid: Grid) -> str:

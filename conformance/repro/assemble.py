@@ -53,7 +53,7 @@ def repro_script(
     if case.spawns:
         ending = f'if __name__ == "__main__":\n{textwrap.indent(ending, "    ")}'
     frame_code, frame.definitions = list(frame.definitions), {}
-    variant_code = _variant_class(variant, "\n".join(frame_code), frame) if case.steps else []
+    variant_code = _variant_class(variant, "\n".join(frame_code), frame) if case.steps or case.poisoned else []
 
     op_code = "\n".join(own.definitions)
     used = [

@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 
+from conformance.checking.checks.between_calls import Another, Interrupted, Updated
+from conformance.checking.checks.nan_and_inf import PoisonedOperand
 from conformance.checking.checks.ranks import Reduced
+from conformance.checking.checks.strided import StridedInputs
+from conformance.checking.checks.traits import Again
 from conformance.checking.subject import Subject, is_module
 from conformance.checking.variant import STEPS, Variant
-from conformance.oracle.problem import RANK_STRIDE, Problem, upstream_offset
+from conformance.oracle.problem import OTHER_CALL, RANK_STRIDE, Problem, upstream_offset
 from conformance.oracle.reference import outlines_of
 from conformance.results.failure import Failure
 from conformance.results.model import CellResult
@@ -27,7 +31,11 @@ class Case:
         self.timeout = timeout if self.ranks > 1 or cell.status == "timeout" else None
 
         # The operands
-        self.seed, self.rank_stride = problem.seed, RANK_STRIDE
+        self.seed, self.rank_stride = posed.seed, RANK_STRIDE * problem.profile.differs_by_rank
+        self.is_another, self.updated = isinstance(variant, Another), isinstance(variant, Updated)
+        self.other_seed = problem.seed if self.is_another else problem.seed + OTHER_CALL
+        self.interrupted = variant.after if isinstance(variant, Interrupted) else None
+        self.poisoned = variant.name if isinstance(variant, PoisonedOperand) else None
         floats = {name: tensor for name, tensor in problem.tensors.items() if tensor.is_floating_point()}
         self.dtypes = {name: tensor.dtype for name, tensor in floats.items()}
         largest = problem.allowance.largest_operand
@@ -35,23 +43,25 @@ class Case:
         self.fed, self.parameters = problem.named("input", "constant"), problem.named("parameter")
         self.buffers = problem.named("buffer")
         self.differentiable = [name for name in problem.differentiable if variant.requires_grad(name)]
-        self.upstream_seeds = {name: problem.seed + upstream_offset(name) for name in outlines_of(problem)}
-        self.repeats_inputs = posed.operands is not problem.operands
+        self.upstream_seeds = {name: posed.seed + upstream_offset(name) for name in outlines_of(problem)}
+        self.repeats_inputs = isinstance(variant, StridedInputs) and posed.operands is not problem.operands
 
         # How the kernel is called
         self.is_module, self.has_call_module = is_module(kernel, op), op.call_module is not None
         self.held_as, self.module_dtype = _held_as(kernel, problem), precision.weights.dtype
         self.autocast = precision.autocast.dtype if precision.autocast else None
         self.steps = [step for step in STEPS if getattr(type(variant), step) is not getattr(Variant, step)]
+        self.follows_a_call = bool(self.steps) or isinstance(variant, Again)
         self.reduces = isinstance(variant, Reduced)
 
         # What to look at
-        self.kind = "own_check" if check in op.checks else failure.kind
+        self.kind = "own_check" if check in op.checks and not failure.bound else failure.kind
         self.random = op.recover is not None or self.kind == "own_check"
         self.tensor, self.rank, self.reduced = failure.tensor or "", failure.rank or 0, failure.reduced
         self.of_gradient, self.bound = failure.phase == "backward", failure.bound is not None
         bound = failure.bound or Bound()
         self.limit, self.elements, self.overflows_at = float(f"{bound.limit:.3g}"), bound.elements, bound.overflows_at
+        self.bias = bound.part if bound.part in ("shift", "swell") else None
         self.label, self.allowed = (f"{failure.label}:", []) if self.bound else _fact_at_issue(failure, problem)
 
 
@@ -67,6 +77,10 @@ def _fact_at_issue(failure: Failure, problem: Problem) -> tuple[str, list[object
             return f"{name}'s shape, and whether it holds floats:", [(list(outlines_of(problem)[name].shape), True)]
         case "overwritten":
             return f"Elements of {name} that are overwritten:", [0]
+        case "swallowed":
+            return f"Whether {failure.label} is finite throughout:", [False]
+        case "broken_promise":
+            return f"Elements of {failure.label} that differ between the two calls:", [0]
         case "silent_cast":
             own = problem.tensors[name].dtype
             return f"{name}.grad before autograd's cast:", [

@@ -28,6 +28,11 @@ def upstream(name: str, output: Tensor, rank: int) -> Tensor:
     return draw_upstream(case.upstream_seeds[name] + case.rank_stride * rank, output.shape, recipe).to(output)
 
 
+def another(rank: int) -> Tensors:
+    torch.manual_seed(case.other_seed + case.rank_stride * rank)
+    return {name: t.to(case.dtypes.get(name, t.dtype)) for name, t in op_inputs(p).items()}
+
+
 def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
     leaves = {
         name: t.to(case.device, copy=True).requires_grad_(name in case.differentiable) for name, t in tensors.items()
@@ -80,11 +85,21 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
         )
     elif "prepare" in case.steps:
         forward = variant.prepare(forward, fed, leaves) if varied else forward
+    if case.updated:
+        for values in (another(rank), tensors):  # a call on other values, and then an update in place
+            with torch.autocast(case.device, case.autocast, enabled=case.autocast is not None):
+                with torch.no_grad():
+                    for name, t in [*leaves.items(), *fed.items()]:
+                        t.copy_(values[name])
+                if values is not tensors:
+                    forward(fed)
     if case.autocast:
         with torch.autocast(case.device, case.autocast):
             outputs = forward(fed)
     else:
         outputs = forward(fed)
+    if case.interrupted == "forward" and varied:
+        run(another(rank), rank, varied=False)
     if case.kind == "not_a_drop_in":
         assert all(map(torch.is_tensor, outputs.values())), f"got {[*map(type, outputs.values())]}, due tensors"
     result = SimpleNamespace(inputs=tensors, outputs={name: t.detach().cpu().clone() for name, t in outputs.items()})
@@ -96,6 +111,8 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
         )
     elif case.differentiable:
         torch.autograd.backward([*roots.values()], gradients)
+    if case.interrupted == "backward" and varied:
+        run(another(rank), rank, varied=False)
     result.gradients = {name: t.grad.cpu() for name, t in leaves.items() if t.grad is not None}
     if case.kind == "overwritten":
         result.before = tensors | {f"{name}.grad": upstream(name, t, rank) for name, t in roots.items()}
@@ -115,13 +132,19 @@ def main(rank: int) -> bool:
         faulthandler.dump_traceback_later(case.timeout, exit=True)
     torch.manual_seed(case.seed + case.rank_stride * rank)
     tensors = op_inputs(p)
-    if case.ranks > 1 and case.held_as:
+    if case.ranks > 1 and case.held_as and not case.is_another:
         torch.manual_seed(case.seed)
         tensors |= {name: t for name, t in op_inputs(p).items() if name not in case.fed}
     if case.clamp:
         tensors |= {name: within_range(tensors[name], case.clamp) for name in case.dtypes}
     tensors = {name: t.to(case.dtypes.get(name, t.dtype)) for name, t in tensors.items()}
-    if case.steps:
+    if case.is_another:
+        run(another(rank), rank)
+    if case.poisoned:
+        tensors[case.poisoned] = variant.poisoned(tensors[case.poisoned])
+    if case.random and case.kind == "broken_promise":
+        torch.manual_seed(case.seed + 1 + case.rank_stride * rank)
+    if case.follows_a_call:
         first = run(tensors, rank, varied=False)  # as the suite does, since a kernel may keep a plan made for it
     if case.random:
         torch.manual_seed(case.seed + 1 + case.rank_stride * rank)
@@ -134,6 +157,8 @@ def main(rank: int) -> bool:
         return passes_own_check(tensors, rank, result)
     elif case.reduced:
         return reduction_is_right(rank, result)
+    elif case.kind == "broken_promise":
+        return are_the_same(first, result)
     elif case.bound:
         return values_are_right(tensors, rank, result)
     else:
@@ -159,6 +184,12 @@ def passes_own_check(tensors: Tensors, rank: int, result: SimpleNamespace) -> bo
     problems = op_checks(trial)
     print("got:", "; ".join(problems or ["nothing wrong"]), "\ndue: nothing wrong")
     return not problems
+
+
+def are_the_same(first: SimpleNamespace, result: SimpleNamespace) -> bool:
+    one, other = ((each.gradients if case.of_gradient else each.outputs)[case.tensor] for each in (first, result))
+    print(case.label, f"got {int((one != other).sum())}, due 0")
+    return torch.equal(one, other)
 
 
 def reduction_is_right(rank: int, result: SimpleNamespace) -> bool:
@@ -198,7 +229,11 @@ def is_within_bound(rank: int, got: Tensor, due: Tensor) -> bool:
     )
     worst, error = errors.abs().argmax(), errors.square().mean().sqrt().item()
     print(case.label, f"got {got[worst]:.7g}, due {due[worst]:.7g} at its worst")
-    print(f"root-mean-square error {error:.3g}; rounding allows", case.limit)
+    if case.bias:
+        error = abs((errors * due.sign() if case.bias == "swell" else errors).nan_to_num(0, 0, 0).mean().item())
+        print(f"bias {error:.3g}; rounding allows", case.limit)
+    else:
+        print(f"root-mean-square error {error:.3g}; rounding allows", case.limit)
     return error <= case.limit or rank != case.rank if case.ranks > 1 else error <= case.limit
 
 
@@ -212,6 +247,8 @@ def facts_are_right(result: SimpleNamespace) -> bool:
         got = (list(result.outputs[case.tensor].shape), result.outputs[case.tensor].is_floating_point())
     elif case.kind == "overwritten":
         got = int((result.after[case.tensor].detach().cpu() != result.before[case.tensor].cpu()).sum())
+    elif case.kind == "swallowed":
+        got = bool((result.gradients if case.of_gradient else result.outputs)[case.tensor].isfinite().all())
     elif case.kind == "silent_cast":
         got = next(
             (dtype for name, dtype in variant.cast_from if name == case.tensor and dtype not in case.allowed),

@@ -21,6 +21,8 @@ FailureKind = Literal[
     "not_finite",
     "no_gradient",
     "overwritten",
+    "swallowed",
+    "broken_promise",
     "silent_cast",
     "missed_overflow",
     "skipped_step",
@@ -88,6 +90,11 @@ class Failure(Worded):
         example = f"got {got}, due {due}" + (f" at {self.at}" if self.at else "")
         row = " in its worst row" if self.bound and self.bound.elements else ""
         extent = f"{times(self.times_floor)} the rounding floor{row}" if self.times_floor < _EXACT else "not exact"
+        if self.bound and self.bound.part == "element":
+            extent = f"up to {times(self.times_floor)} the element's own rounding floor in {self.remark}"
+        elif self.bound and self.bound.part != "row":
+            words = ("high", "low") if self.bound.part == "shift" else ("large", "small")
+            extent = f"biased: {abs(self.times_floor):.2%} too {words[self.times_floor < 0]} on average"
         sentences: dict[FailureKind, str] = {
             "raised": " ".join(filter(None, [self.phase, self.how, f"raised {self.raised}"])),
             "not_a_drop_in": f"the kernel is not a drop-in: {self.remark}",
@@ -98,8 +105,10 @@ class Failure(Worded):
             "dtypes_disagree": f"{lead}outputs and states disagree: {got}",
             "wrong_values": f"{values} is {extent} ({example})",
             "not_finite": f"{values} is not finite where it should be, or the reverse ({self.remark}; {example})",
-            "no_gradient": f"{tensor}.grad is None: backward does not reach it",
-            "overwritten": f"{self.phase} overwrites {tensor}",
+            "no_gradient": f"{lead}{tensor}.grad is None: backward does not reach it",
+            "overwritten": f"{lead}{self.phase} overwrites {tensor}",
+            "swallowed": f"{values} is finite throughout, although it depends on that value",
+            "broken_promise": f"{values} differs in {self.remark}",
             "silent_cast": f"backward returns {tensor}.grad in {got}, which autograd silently casts to {due}",
             "missed_overflow": "the optimiser steps although the last rank's upstream gradient is inf",
             "skipped_step": "the step is skipped although nothing overflows",

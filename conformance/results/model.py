@@ -24,6 +24,13 @@ from conformance.spec.cell import Cell
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
 Phase = Literal["forward", "forward+backward", "step"]
+Trait = Literal["repeatable", "batch_invariant", "only_stock"]
+# What each says when it is false, and when it is true.
+TRAIT_WORDS: dict[Trait, tuple[str, str]] = {
+    "repeatable": ("not bitwise repeatable", "bitwise repeatable"),
+    "batch_invariant": ("not batch-invariant", "batch-invariant"),
+    "only_stock": ("does work of its own", "only calls the stock op"),
+}
 FAILING = ("fail", "crash", "timeout")
 
 
@@ -122,6 +129,7 @@ class Verdict(Record):
     notes: list[str] = []
     fallbacks: list[str] = []  # the operators that a device left to the CPU
     forward_only: bool = False
+    observed: dict[Trait, bool] = {}
     workaround: Workaround | None = None
     accepted_options: dict[str, list[Any]] = {}  # the `supports.options` that would spare it its failures
 
@@ -136,6 +144,10 @@ class Verdict(Record):
     @property
     def skipped(self) -> list[str]:
         return [skip.message for skip in self.skips]
+
+    @property
+    def observations(self) -> list[str]:
+        return [words[self.observed[trait]] for trait, words in TRAIT_WORDS.items() if trait in self.observed]
 
     @property
     def failing(self) -> bool:

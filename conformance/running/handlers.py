@@ -27,6 +27,7 @@ from conformance.repro.excerpt import NotLiftableError
 from conformance.results.model import CellResult
 from conformance.running.jobs import CellJob
 from conformance.running.provenance import FileWatcher
+from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import profile_at
 from conformance.torch_state import pin
 
@@ -88,7 +89,7 @@ def task_of(job: CellJob) -> Task:
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)
-    return Task(op, job.terms, stock=stock)
+    return Task(op, job.terms, stock=op.plain if isinstance(op, DerivedOp) else stock)
 
 
 def on_this_machine(job: CellJob) -> CellJob:

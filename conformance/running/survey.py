@@ -27,7 +27,7 @@ def summarise_op(source: Source) -> OpSummary:
         raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
     _require_signature(source, "reference", op.reference, ["p", *["store"] * takes_store(op, operands)], list(operands))
     _require_signature(source, "call_function", op.call_function, ["kernel", "p"], list(operands))
-    if taken := set(op.checks) & set(checks.BUILT_IN):
+    if taken := set(op.checks) & set(checks.RESERVED):
         raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")
     return OpSummary(
         mixed=has_b_operand(op),

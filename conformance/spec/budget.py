@@ -1,9 +1,11 @@
-"""How many times the floor an error may be, over a whole tensor and in its worst row."""
+"""How many times the floor an error may be, over a whole tensor and in its worst part."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 WHOLE_LIMIT = 4.0
 PART_LIMIT = 8.0
+ELEMENT_LIMIT = 12.0
 DEFAULT_BUDGET = 0.05  # an audit's: the relative error of a whole model
 
 
@@ -16,5 +18,7 @@ class Bound:
     """The budget in absolute terms, with which a repro script reaches the same verdict."""
 
     limit: float = 0.0  # the root-mean-square error allowed over `elements`
-    elements: tuple[int, int] | None = None  # the worst row's span in the flat tensor, if only that row fails
+    elements: tuple[int, int] | None = None  # the span in the flat tensor, if only a part fails
+    # With the last two, `limit` is on the mean error, and on the mean error away from zero.
+    part: Literal["row", "element", "shift", "swell"] = "row"
     overflows_at: float | None = None  # set if some elements may be inf

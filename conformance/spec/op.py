@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from conformance.errors import unknown
 from conformance.spec.dtype_rule import DtypeRule
+from conformance.spec.size_rule import SizeRange, long_sizes
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -22,9 +23,11 @@ class Profile:
     """A named input aimed at one way of going wrong.
 
     `settings` override the op's `sizes`, `options` and `data`, and are read back as attributes. `finds` names the
-    likely cause when values are wrong here but right on the op's first profile. The upstream gradient is normal
-    around `upstream_mean`, times `upstream_scale`. The checks that run the kernel again in other ways use the first
-    profile and those marked `rerun`.
+    likely cause when values are wrong here but right on the op's first profile, and `finds_in_backward` the one when
+    only gradients are. The upstream gradient is normal around `upstream_mean`, times `upstream_scale`. With
+    `upstream_swings`, that mean changes sign along a long dimension, so that large partial sums cancel; such a profile
+    runs only where a half dtype is in play. The checks that run the kernel again in other ways use the first profile
+    and those marked `rerun`. With `may_be_refused`, a kernel that raises on its sizes or options skips it.
     """
 
     def __init__(
@@ -32,17 +35,28 @@ class Profile:
         name: str,
         *,
         finds: str = "",
+        finds_in_backward: str = "",
         upstream_mean: float = 0.0,
         upstream_scale: float = 1.0,
+        upstream_swings: bool = False,
         rerun: bool = False,
+        may_be_refused: bool = False,
         **settings: Any,
     ) -> None:
         self.name = name
         self.finds = finds
+        self.finds_in_backward = finds_in_backward
         self.upstream_mean = upstream_mean
         self.upstream_scale = upstream_scale
+        self.upstream_swings = upstream_swings
         self.rerun = rerun
+        self.may_be_refused = may_be_refused
         self.settings = settings
+
+    @property
+    def differs_by_rank(self) -> bool:
+        """On the heavy profiles all ranks get the same data, so that they can share one reference."""
+        return self.rerun or not self.may_be_refused
 
     def __getattr__(self, setting: str) -> Any:
         try:
@@ -84,8 +98,17 @@ class Op:
     checks: Mapping[str, Callable[[Trial], Sequence[str] | None]] = field(default_factory=dict)
     bench_sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     floor: Floor = "fused"
+    size_ranges: Mapping[str, SizeRange] | None = None
 
     def __post_init__(self) -> None:
+        for name, (shortest, longest, *_) in (self.size_ranges or {}).items():
+            if name not in self.sizes:
+                raise ValueError(f"size_ranges: {unknown('size', name, self.sizes)}")
+            if not 0 < shortest <= longest:
+                raise ValueError(f"size_ranges[{name!r}] must be (shortest, longest); got ({shortest}, {longest})")
+        made = long_sizes(self.sizes, self.size_ranges or {}, {each.name: each.settings for each in self.profiles})
+        more = [Profile(name, finds=finds, may_be_refused=True, **settings) for name, finds, settings in made]
+        object.__setattr__(self, "profiles", [*self.profiles, *more] if self.profiles else [])
         if self.floor not in get_args(Floor):
             raise ValueError(unknown("floor", self.floor, get_args(Floor)))
         if self.call_function is None and self.build_module is None:
@@ -115,7 +138,7 @@ class DerivedProfile(Profile):
     """
 
     def __init__(self, name: str, *, milder: Sequence[Mapping[str, Any]] = (), **fields: Any) -> None:
-        super().__init__(name, **fields)
+        super().__init__(name, may_be_refused=True, **fields)
         self.milder = milder
 
 
@@ -125,7 +148,12 @@ class DerivedOp(Op):
 
     # Takes the kernel, a function that turns it into what is to be called, the profile, and the operands.
     call_kernel: Callable[[Any, Callable[[Any], Any], Profile, Mapping[str, Tensor]], Mapping[str, Any]]
-    control: Callable[[], Any]  # gives the reference as a kernel of its own
+    lend: Callable[[Any, Mapping[str, Tensor]], object]  # has a kernel's module hold these operands again
+    plain: Any  # the reference as it was given
+    control: Callable[[], Any]  # gives a copy of it, as a kernel of its own
+    other_values: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]  # for some operands, in another call
+    free: Collection[str] = ()  # the operands that may hold any number
+    batched: Collection[str] = ()  # those whose first dimension may be a batch
     own_dtypes: Mapping[str, dtype] = field(default_factory=dict)  # of the operands that keep theirs in every cell
     in_place: Collection[str] = ()  # the operands that a kernel may write to
     structured: Collection[str] = ()  # the operands whose values must not be changed

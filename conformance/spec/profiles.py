@@ -7,16 +7,19 @@ from typing import Any
 
 from conformance.spec.op import Op, Profile
 
+PROMISES = ("repeatable", "batch_invariant", "past_int32")
+
 
 @dataclass(frozen=True)
 class Limits:
-    """What a kernel gives up within a cell. The fields are those of `supports`."""
+    """What a kernel gives up within a cell, and what it takes on. The fields are those of `supports`."""
 
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     skip_profiles: Collection[str] = ()
     skip_checks: Collection[str] = ()
     backward: bool = True
+    promises: Collection[str] = ()  # the checks that it asks for
 
     def profiles_of(self, op: Op) -> list[Profile]:
         return [profile for profile in op.profiles if profile.name not in self.skip_profiles]

@@ -8,13 +8,18 @@ from typing import Literal
 from conformance.checking.checks import (
     autograd_modes,
     basic,
+    batches,
+    between_calls,
     engines,
     grad_dtype,
     loss_scale,
+    nan_and_inf,
     placement,
     ranks,
     strided,
+    traits,
 )
+from conformance.checking.checks.rerun import new_faults
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.spec.op import Op
 from conformance.spec.protocols import Trial
@@ -41,9 +46,8 @@ GENERAL = {
     "dtype": Check(basic.dtype, "nothing"),
     "forward": Check(basic.forward, "nothing"),
     "backward": Check(basic.backward, "a complete run", of_gradients=True),
-    "inputs_untouched": Check(basic.inputs_untouched, "a complete run"),
     "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
-    "strided": Check(strided.judge),
+    "strided": Check(strided.judge, "a complete run"),
     "second_backward": Check(autograd_modes.second_backward, of_gradients=True),
     "loss_scale": Check(loss_scale.judge, "a complete run", of_gradients=True),
     "no_grad": Check(autograd_modes.no_grad, "a complete run"),
@@ -58,14 +62,29 @@ ENGINES = {
     "bf16_compress": Check(functools.partial(engines.compressed, "bf16"), of_gradients=True),
     "grad_scaler": Check(engines.grad_scaler, of_gradients=True),
 }
-BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES
+# An op's own check may have one of these names, and then takes its place.
+ACROSS_CALLS = {
+    "between_calls": Check(between_calls.judge),
+    "other_batches": Check(batches.other_batches),
+    "nan_and_inf": Check(nan_and_inf.judge),
+}
+PROMISED = {
+    "repeatable": Check(traits.repeatable, "a complete run"),
+    "batch_invariant": Check(traits.batch_invariant),
+    "past_int32": Check(batches.past_int32),
+}
+OF_ALL_RUNS = {"inputs_untouched": Check(basic.inputs_untouched, "a complete run")}
+RESERVED = GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
+BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_ALL_RUNS
 
 
 def for_op(op: Op) -> dict[str, Check]:
     own = {name: Check(functools.partial(_own_check, judge), "a complete run") for name, judge in op.checks.items()}
-    return BUILT_IN | own
+    return GENERAL | ON_ACCELERATORS | ENGINES | own | BUILT_IN | own  # the later ones seed the generators anew
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:
     problems = judge(trial)
-    return None if problems is None else [trial.failure("other", remark=problem) for problem in problems]
+    records = [each for seen in trial.repeats for each in new_faults(trial, seen, traits.Again())]
+    trial.repeats.clear()
+    return None if problems is None else [*(trial.failure("other", remark=problem) for problem in problems), *records]

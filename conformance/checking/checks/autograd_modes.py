@@ -1,14 +1,14 @@
 """The other ways in which training and inference drive autograd."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from conformance.checking.checks.rerun import rerun
+from conformance.checking.checks.rerun import new_faults, rerun
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.problem import DIFFERENTIABLE
@@ -24,6 +24,9 @@ class SecondBackward(Variant):
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
         torch.autograd.backward(roots, [gradient.clone() for gradient in upstream], retain_graph=True)
+        self.first = {
+            name: leaf.grad.to_dense().cpu().clone() for name, leaf in leaves.items() if leaf.grad is not None
+        }
         for leaf in leaves.values():
             leaf.grad = None
         torch.autograd.backward(roots, upstream)
@@ -75,11 +78,13 @@ class Checkpointed(Variant):
 
 def second_backward(trial: ProfileTrial) -> Records:
     try:
-        return rerun(trial, SecondBackward(), "backward overwrites what forward saved")
+        seen = trial.run_variant(twice := SecondBackward())
     except RunFailedError as error:
         if error.seen.stopped is None or (error.seen.stopped.deliberate and error.seen.outputs):
             return []  # a clean refusal
         raise
+    records = new_faults(trial, seen, twice, "backward overwrites what forward saved")
+    return records or new_faults(trial, replace(seen, gradients=getattr(twice, "first", {})), twice)
 
 
 def no_grad(trial: ProfileTrial) -> Records | None:

@@ -3,8 +3,14 @@
 from conformance.checking.observation import Observation
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
+from conformance.oracle.compare import Error
+from conformance.oracle.reference import Key
+from conformance.results.failure import Failure
 from conformance.spec.formats import dtype_name
 from conformance.spec.op import DerivedOp
+
+_SMALL_RESULTS = "small results flushed or cut off, a formula that cancels in half precision, or an element left out"
+_BIAS = "truncation in the place of rounding, or a constant that is slightly off"
 
 
 def runs(trial: ProfileTrial) -> Records:
@@ -27,8 +33,10 @@ def inputs_untouched(trial: ProfileTrial) -> Records:
     is_derived = isinstance(trial.problem.op, DerivedOp)
     remedy = "name that argument in in_place" if is_derived else "add inputs_untouched to skip_checks"
     likely = f"it works in place; if that is meant, {remedy}"
-    written = trial.first.overwritten.items()
-    return [trial.failure("overwritten", tensor=name, phase=phase, likely=likely) for name, phase in written]
+    return [
+        trial.failure("overwritten", variant, tensor=name, phase=phase, likely=likely)
+        for name, (phase, variant) in trial.overwrites.items()
+    ]
 
 
 def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Records:
@@ -45,24 +53,33 @@ def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Re
     return records
 
 
+def wrong_tensor(
+    trial: ProfileTrial, seen: Observation, key: Key, error: Error, variant: Variant, likely: str | None
+) -> Failure:
+    if key[0] == "gradient" and key[1] not in seen.gradients:
+        return trial.failure("no_gradient", variant, tensor=key[1], phase="backward", bound=error.bound, likely=likely)
+    return trial.wrong_values(key, error, variant, likely=likely)
+
+
 def _values(trial: ProfileTrial, wanted: str) -> Records:
     records: Records = []
-    for (kind, name), error in trial.first_errors.items():
-        if kind != wanted:
-            continue
-        records.append(trial.measurement(name, error))
-        if error.budget_used <= 1:
-            continue
-        likely = _detached(trial) if kind == "gradient" else None
-        if kind == "gradient" and name not in trial.first.gradients:
-            records.append(
-                trial.failure("no_gradient", tensor=name, phase="backward", bound=error.bound, likely=likely)
-            )
-        else:
-            records.append(
-                trial.wrong_values((kind, name), error, Variant(), likely=likely or trial.profile.finds or None)
-            )
+    for key, error in trial.first_errors.items():
+        if key[0] == wanted:
+            records.append(trial.measurement(key[1], error))
+            if error.budget_used > 1:
+                records.append(wrong_tensor(trial, trial.first, key, error, Variant(), _likely(trial, key, error)))
     return records
+
+
+def _likely(trial: ProfileTrial, key: Key, error: Error) -> str | None:
+    if key[0] == "gradient" and (detached := _detached(trial)):
+        return detached
+    if key[0] == "gradient" and key[1] not in trial.first.gradients:
+        return None
+    if error.finer:
+        return _SMALL_RESULTS if error.bound.part == "element" else _BIAS
+    outputs_are_right = all(each.budget_used <= 1 for at, each in trial.first_errors.items() if at[0] == "output")
+    return (outputs_are_right and trial.profile.finds_in_backward) or trial.profile.finds or None
 
 
 def _detached(trial: ProfileTrial) -> str | None:

@@ -85,9 +85,8 @@ def grad_scaler(trial: ProfileTrial) -> Records | None:
     if trial.problem.named("parameter") and trial.problem.allowance.precision.weights != FP32:
         return None  # GradScaler is for fp32 parameters
     clean, overflowing = (ScaledStep(trial.caller.device.kind, overflow) for overflow in (False, True))
-    trial.run_variant(clean)
+    records = judge_reduction(trial, clean)
     trial.run_variant(overflowing)
-    records: Records = []
     if getattr(overflowing, "steps", None):
         likely = "backward turns inf and NaN into finite values, or a gradient bypasses the reduction"
         records.append(trial.failure("missed_overflow", overflowing, likely=likely))

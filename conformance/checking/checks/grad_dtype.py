@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.checking.checks.rerun import new_faults
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Tensors, Variant
 from conformance.spec.formats import dtype_name
@@ -64,7 +65,7 @@ def judge(trial: ProfileTrial) -> Records | None:
     except RunFailedError:  # the first run finished, so it is the watching that the kernel cannot bear
         trial.skip("backward does not run under a dispatch mode")
         return None
-    records: Records = []
+    records = new_faults(trial, seen, watched, "it keeps state between calls")
     for name, gradient in seen.gradients.items():
         cast_from = {dtype for operand, dtype in getattr(watched, "cast_from", ()) if operand == name}
         sources = sorted(cast_from or {gradient.dtype}, key=lambda each: -torch.finfo(each).eps)

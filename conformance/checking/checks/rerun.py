@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from conformance.checking.checks.basic import wrong_dtypes
+from conformance.checking.checks.basic import wrong_dtypes, wrong_tensor
 from conformance.checking.observation import Observation
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
@@ -23,16 +23,20 @@ def new_faults(
     likely: str | None = None,
     problem: Problem | None = None,
     baseline: Mapping[Key, Error] | None = None,
+    margin: float = 1,
 ) -> Records:
-    """The tensors that are over their budget in `seen`, and clearly worse than in `baseline` or the first run."""
+    """The tensors that are over their budget in `seen`, and clearly worse than in `baseline` or the first run.
+
+    `margin` is the further factor for a problem with other values, on which a borderline kernel errs more or less.
+    """
     changed_dtype = any(output.dtype != trial.first.outputs[name].dtype for name, output in seen.outputs.items())
     records = wrong_dtypes(trial, seen, variant) if changed_dtype else []
     for key, error in trial.errors(seen, problem or trial.problem).items():
         first = trial.first_errors[key]
-        asked_for = key[0] == "output" or variant.expects_gradient(key[1])
+        asked_for = variant.expects_output(key[1]) if key[0] == "output" else variant.expects_gradient(key[1])
         # Repeated values can cancel to a result, and so to a floor, of almost nothing.
         only_cancels = error.bound.limit < first.bound.limit / 2 and error.rms < first.bound.limit
-        clearly_worse = error.budget_used > max(1, 2 * (baseline or {}).get(key, first).budget_used)
+        clearly_worse = error.budget_used > margin * max(1, 2 * (baseline or {}).get(key, first).budget_used)
         if asked_for and clearly_worse and not only_cancels:
-            records += [trial.wrong_values(key, error, variant, likely=likely), trial.measurement(key[1], error)]
+            records += [wrong_tensor(trial, seen, key, error, variant, likely), trial.measurement(key[1], error)]
     return records

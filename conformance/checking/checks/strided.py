@@ -14,6 +14,8 @@ from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
 from conformance.spec.op import DerivedOp
 
+_LONG = range(4096, 20_000)  # a profile with such a size gets one layout, for the paths that only long inputs take
+
 
 # Each gives the same values with other strides.
 def transposed(t: Tensor) -> Tensor:
@@ -22,6 +24,10 @@ def transposed(t: Tensor) -> Tensor:
 
 def permuted(t: Tensor) -> Tensor:
     return t.transpose(0, 1).contiguous().transpose(0, 1) if t.dim() > 1 else t.clone()
+
+
+def channels_last(t: Tensor) -> Tensor:
+    return t.movedim(1, -1).contiguous().movedim(-1, 1) if t.dim() > 1 else t.clone()
 
 
 def padded(t: Tensor) -> Tensor:
@@ -75,12 +81,16 @@ class StridedUpstream(Strided):
         return replace(problem, repeated_upstream=True) if self.layout is expanded else problem
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
-        torch.autograd.backward(roots, [self.layout(gradient) for gradient in upstream])
+        for gradient in upstream:
+            gradient.data = self.layout(gradient.data)  # so that what the kernel writes to it shows
+        torch.autograd.backward(roots, upstream)
 
 
 def judge(trial: ProfileTrial) -> Records | None:
     problem, fed, op = trial.problem, trial.problem.named("input", "constant"), trial.problem.op
     repeatable = problem.named("input")
+    if not (trial.profile.rerun or any(trial.profile.settings[size] in _LONG for size in op.sizes)):
+        return None
     if isinstance(op, DerivedOp):
         if op.random:
             trial.skip("strides change which element gets which random number")
@@ -90,14 +100,15 @@ def judge(trial: ProfileTrial) -> Records | None:
     deepest_input = max((problem.tensors[name].dim() for name in fed), default=0)
     deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
-    for layout, fewest_dims in ((transposed, 2), (permuted, 3), (padded, 2), (sliced, 1)):
+    every = [(transposed, 2), (permuted, 3), (channels_last, 4), (padded, 2), (sliced, 1)]
+    for layout, fewest_dims in every if trial.profile.rerun else [(padded, 2) if deepest_input > 1 else (sliced, 1)]:
         if deepest_input >= fewest_dims:
             variants.append(StridedInputs(layout, fed))
         if deepest_output >= fewest_dims:
             variants.append(StridedUpstream(layout))
-    variants += [StridedInputs(expanded, [name]) for name in repeatable[:1]]
-    if deepest_output:
-        variants.append(StridedUpstream(expanded))
+    if trial.profile.rerun:
+        variants += [StridedInputs(expanded, [name]) for name in repeatable[:1]]
+        variants += [StridedUpstream(expanded)] * bool(deepest_output)
     return [record for variant in variants for record in _attempt(trial, variant)]
 
 

@@ -27,7 +27,7 @@ function bar(error, index, sizes) {
   const y = CHART.top + index * CHART.line;
   const inOneRow = isOver(error) && whole !== null && whole <= facts.limits.whole;
   const ratio = inOneRow ? part : whole;
-  const more = isOver(error) ? `, worst row ${times(part)}, relative error ${relative ?? "not finite"}` : "";
+  const more = isOver(error) ? `, worst part ${times(part)}, relative error ${relative ?? "not finite"}` : "";
   const tip = `${profile} (${sizes[profile] ?? ""}): ${times(whole)}${more}`;
   return svg(
     "g",
@@ -35,7 +35,7 @@ function bar(error, index, sizes) {
     svg("title", {}, tip),
     svg("text", { x: CHART.left - 5, y: y + 10, "text-anchor": "end" }, profile),
     svg("rect", { x: CHART.left, y: y + 2, width: position(ratio) - CHART.left, height: 9 }),
-    svg("text", { x: CHART.right + 5, y: y + 10 }, `${isOver(error) ? "✗ " : ""}${times(ratio)}${inOneRow ? " row" : ""}`),
+    svg("text", { x: CHART.right + 5, y: y + 10 }, `${isOver(error) ? "✗ " : ""}${times(ratio)}${inOneRow ? " part" : ""}`),
   );
 }
 
@@ -59,6 +59,6 @@ function plot({ errors, sizes }) {
   const failingFirst = [...errors].sort(([, one], [, other]) => other.some(isOver) - one.some(isOver));
   const charts = html("div", ...failingFirst.map(([tensor, each]) => chart(tensor, each, sizes)));
   charts.className = "charts";
-  const rule = `A sound kernel lands near 1×. The limit is ${facts.limits.whole}×, and ${facts.limits.part}× in a tensor's worst row.`;
+  const rule = `A sound kernel lands near 1×. The limit is ${facts.limits.whole}×, and ${facts.limits.part}× in a tensor's worst part: a row, single elements, or a bias.`;
   return [html("h3", "Error against the rounding floor, by profile"), html("p", rule), charts];
 }

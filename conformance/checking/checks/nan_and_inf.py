@@ -1,0 +1,131 @@
+"""NaN and inf get through to the results that depend on them. GradScaler, and whoever hunts a NaN, rely on that."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from conformance.checking.trial import ProfileTrial, Records, RunFailedError
+from conformance.checking.variant import Tensors, Variant
+from conformance.oracle.floor import CannotJudgeError, widened_truth
+from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.oracle.reference import Key
+from conformance.oracle.widening import narrow
+from conformance.spec.op import DerivedOp
+
+_MOST_OPERANDS = 4
+_MOST_PARAMETERS = 2
+_MOST_OUTPUTS = 3
+# Where the element is, as a share of the tensor. The first may be one that nothing depends on, or lie at a kink.
+_PLACES = (0.43, 0.08, None)
+_ENOUGH = 2  # places at which it is swallowed
+
+
+@dataclass
+class Poisoned(Variant):
+    name: str
+    value: str
+    at: int | None  # in the flat tensor; None for every element
+
+    def poisoned(self, tensor: Tensor) -> Tensor:
+        flat = tensor.flatten().clone()
+        flat[slice(None) if self.at is None else self.at] = float(self.value)
+        return flat.view(tensor.shape)
+
+    def describe(self) -> str:
+        return f"with {self.value} in {'all of ' * (self.at is None)}{self.name}"
+
+
+@dataclass
+class PoisonedOperand(Poisoned):
+    def pose(self, problem: Problem) -> Problem:
+        return problem.with_values({self.name: self.poisoned(problem.tensors[self.name])})
+
+
+@dataclass
+class PoisonedUpstream(Poisoned):
+    root: int
+
+    def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
+        torch.autograd.backward(roots, [self.poisoned(g) if i == self.root else g for i, g in enumerate(upstream)])
+
+
+def judge(trial: ProfileTrial) -> Records:
+    return [record for attempts in _attempts(trial) for record in _swallowed(trial, attempts)]
+
+
+def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
+    """For one tensor and one value, the places to try in turn."""
+    problem, op = trial.problem, trial.problem.op
+    names = op.free if isinstance(op, DerivedOp) else problem.named(*DIFFERENTIABLE)
+    fed = [name for name in names if name in problem.named("input", "constant")][:_MOST_OPERANDS]
+    held = [name for name in names if name in problem.named("parameter")][:_MOST_PARAMETERS]
+    roots = [name for name, each in trial.outlines.items() if each.has_gradient and name not in trial.first.detached]
+
+    def places(count: int) -> list[int | None]:
+        # A random op may drop any one element, and not the same one each time.
+        return [None if share is None or op.recover else int(share * count) for share in _PLACES if count]
+
+    for value in ("nan", "inf"):
+        for name in fed + held * (value == "nan"):
+            yield [PoisonedOperand(name, value, at) for at in places(problem.tensors[name].numel())]
+        for root, name in enumerate(roots[:_MOST_OUTPUTS]):
+            count = trial.outlines[name].shape.numel()
+            yield [PoisonedUpstream(f"{name}.grad", value, at, root) for at in places(count)]
+
+
+def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned]) -> Records:
+    """Kernels differ in how far they spread it, so one element that is not finite clears a tensor."""
+    kind = "gradient" if any(isinstance(each, PoisonedUpstream) for each in attempts) else "output"
+    before = trial.first.gradients if kind == "gradient" else trial.first.outputs
+    suspects = [name for name, each in before.items() if each.is_floating_point() and each.isfinite().all()]
+    for variant in attempts:
+        try:
+            seen = trial.run_variant(variant)
+        except RunFailedError:  # an error does not let it pass unseen
+            return []
+        results = seen.gradients if kind == "gradient" else seen.outputs
+        suspects = [name for name in suspects if name in results and results[name].isfinite().all()]
+        if not any(trial.gather(bool(suspects))):
+            return []
+    shown_by: dict[str, list[Poisoned]] = {name: [] for name in suspects}
+    for left, variant in zip(range(len(attempts), 0, -1), attempts, strict=True):
+        undecided = [(kind, name) for name, found in shown_by.items() if _ENOUGH - left <= len(found) < _ENOUGH]
+        for _, name in _reached(trial, variant, undecided):
+            shown_by[name].append(variant)
+    likely = "a maximum, clamp, comparison or saturating cast that turns NaN or inf into a number"
+    phase = "backward" if kind == "gradient" else "forward"
+    return [
+        trial.failure("swallowed", variants[0], tensor=name, phase=phase, likely=likely)
+        for name, variants in shown_by.items()
+        if len(variants) >= _ENOUGH
+    ]
+
+
+def _reached(trial: ProfileTrial, variant: Poisoned, keys: Sequence[Key]) -> list[Key]:
+    """Those in which the reference is not finite at an element that a finite value there changes too.
+
+    It may spread further, as in 0 × NaN for a masked element, and no kernel need follow it there.
+    """
+    if not keys:
+        return []
+    problem = replace(trial.problem, backward=isinstance(variant, PoisonedUpstream))
+    if problem.op.recover:
+        problem = problem.with_values(problem.op.recover(problem.profile, trial.first))
+
+    def results_with(value: str | None) -> dict[Key, Tensor]:
+        def poison(name: str, tensor: Tensor) -> None:
+            if name == variant.name and value:
+                narrow(tensor).copy_(replace(variant, value=value).poisoned(narrow(tensor)))
+
+        try:
+            return widened_truth(problem, poison)[2].values
+        except CannotJudgeError:  # it refuses such a value
+            return {}
+
+    spoilt = results_with(variant.value)
+    keys = [key for key in keys if key in spoilt and not spoilt[key].isfinite().all()]
+    moved, plain = (results_with("7.5"), results_with(None)) if keys else ({}, {})
+    alike = [key for key in keys if key in moved and moved[key].shape == spoilt[key].shape == plain[key].shape]
+    return [key for key in alike if (~spoilt[key].isfinite() & ~moved[key].isclose(plain[key], 1e-6, 1e-9)).any()]

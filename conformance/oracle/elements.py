@@ -1,0 +1,76 @@
+"""The floor of a single element. docs/oracle.md says why it needs more than that of a row."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.marks import Exact, may_be_rounded
+from conformance.oracle.operators import MATRIX_PRODUCTS, Traits
+from conformance.oracle.problem import Problem, derive_seed
+from conformance.oracle.reference import Key, evaluate, evaluate_widened
+from conformance.oracle.rounding import shake
+from conformance.oracle.totals import rounding_as_jitter
+from conformance.oracle.widening import Widening, narrow
+from conformance.spec.precision import Precision
+
+DISTURBED_RUNS = 8
+
+
+class _NotAProductError(Exception):
+    pass
+
+
+class _OnlyProducts(Widening):
+    def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
+        addends: Sequence[Any] = {"add": args[1:2], "addmm": args[:1]}.get(traits.name, ())
+        of_vectors = all(not isinstance(each, Tensor) or each.squeeze().dim() < 2 for each in addends)
+        if not (traits.exact or (of_vectors and traits.name in {*MATRIX_PRODUCTS, "add"})):
+            raise _NotAProductError
+        return operator(*args, **kwargs)
+
+
+class Disturbance(Exact):
+    """Moves each operand and upstream gradient by one rounding."""
+
+    def __init__(self, problem: Problem, shown: Precision | None) -> None:
+        self._chance = torch.Generator().manual_seed(derive_seed(problem.seed, "elements"))
+        self._roundoffs = max(map(rounding_as_jitter, problem.allowance.working))
+        may_round = any(may_be_rounded(problem, name) for name in problem.operands)
+        self._spares_matrices = not may_round and _is_bare_product(problem, shown)
+
+    def jitter(self, value: Tensor) -> Tensor:
+        is_spared = self._spares_matrices and sum(length > 1 for length in value.shape) > 1
+        return shake(value, self._roundoffs, self._chance) if value.is_floating_point() and not is_spared else value
+
+    def operand(self, name: str, value: Tensor) -> Tensor:
+        return self.jitter(value)
+
+
+def _is_bare_product(problem: Problem, shown: Precision | None) -> bool:
+    """A product of matrices, plus a bias. No sound kernel rounds on the way to that."""
+    with contextlib.suppress(Exception):
+        evaluate_widened(
+            replace(problem, backward=False), _OnlyProducts(torch.float32, problem.allowance.device), shown
+        )
+        return True
+    return False
+
+
+def disturbed_runs(problem: Problem, shown: Precision | None, *, has_marks: bool) -> Iterator[dict[Key, Tensor]]:
+    disturbance = Disturbance(problem, shown)
+
+    def disturb(name: str, tensor: Tensor) -> None:
+        narrow(tensor).copy_(disturbance.jitter(narrow(tensor)))
+
+    for _ in range(DISTURBED_RUNS):
+        with contextlib.suppress(Exception):  # values that the reference refuses
+            if has_marks:
+                yield evaluate(problem, torch.float32, disturbance).values
+            else:
+                yield evaluate_widened(
+                    problem, Widening(torch.float32, problem.allowance.device), shown, disturb
+                ).values
