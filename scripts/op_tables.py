@@ -18,6 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs/ops.md"
 HEADERS = {
     "calls": ["Op", "Is", "Function", "Class", "B tensors"],
     "names": ["Op", "Sizes", "Options", "Profiles"],
+    "ranges": ["Op", "Longest"],
     "checks": ["Op", "Check", "Holds when"],
     "policies": ["Op", "cpu", "cuda", "xla"],
     "bench": ["Op", *map(str.capitalize, BENCH_SIZES)],
@@ -43,6 +44,8 @@ def rows_by_table() -> dict[str, list[list[str]]]:
         b_tensors = dict.fromkeys(f"{role}s" if role in ("parameter", "buffer") else f"`{key}`" for key, role in in_b)
         rows["calls"].append([label, summary, function, constructor, ", ".join(b_tensors) * has_b_operand(op)])
         rows["names"].append([label, code(op.sizes), code(op.options), ", ".join(each.name for each in op.profiles)])
+        longest = (f"`{size}` {each[1]:,}" for size, each in (op.size_ranges or {}).items())
+        rows["ranges"].append([label, ", ".join(longest)])
         rows["checks"] += [[label, code([check]), inspect.getdoc(judge) or ""] for check, judge in op.checks.items()]
         rows["policies"].append([label, *(op.dtypes.autocast.get(each, "input") for each in HEADERS["policies"][1:])])
         sizes = (op.bench_sizes.get(size, {}) for size in BENCH_SIZES)

@@ -12,10 +12,12 @@ from conformance.repro.files import remove_old_repros, repro_path
 from .support import ONLY_ONE, failed_checks
 from .zoo.registry import specimens
 
-# One planted fault for each op, and one for each check.
+# One planted fault for each op, and one for each check, and those whose scripts have code of their own.
 FAULTY = sorted(
     {*{each.op: each for each in specimens() if each.check in ("forward", "backward")}.values()}
-    | {*{each.check: each for each in specimens() if each.check}.values()},
+    | {*{each.check: each for each in specimens() if each.check}.values()}
+    | {each for each in specimens() if each.check in ("between_calls", "nan_and_inf")}
+    | {each for each in specimens() if each.name in ("Truncates", "FlushesSmallResults")},
     key=lambda each: each.id,
 )
 

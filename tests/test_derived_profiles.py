@@ -111,7 +111,12 @@ def test_a_function_makes_the_arguments_at_each_size():
         return x[order] / width
 
     verdict = verify(lambda x, order, width: x[order] / 64, reference, example, skip=["long", "many"])
-    assert {failure.profile for failure in verdict.failures} == {"one_width", "narrow_width", "odd_width"}
+    assert {failure.profile for failure in verdict.failures} == {
+        "one_width",
+        "narrow_width",
+        "usual_width",
+        "odd_width",
+    }
 
 
 @pytest.mark.quick

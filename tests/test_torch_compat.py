@@ -132,3 +132,10 @@ def test_it_is_their_only_home_and_each_is_tested_here():
     offered = re.findall(r"^def (\w+)| as (\w+)$", inspect.getsource(compat), re.MULTILINE)
     tests = (ROOT / "tests/test_torch_compat.py").read_text()
     assert [name for name in map("".join, offered) if name not in tests] == []
+
+
+def test_the_outermost_operators_are_listed():
+    x = torch.ones(2, 2)
+    with compat.operators_called() as names:
+        nn.functional.linear(x.float(), x).half()
+    assert names == ["aten::linear", "aten::to"]

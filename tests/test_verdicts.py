@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from conformance.cases import gru
 from conformance.errors import UsageError
 from conformance.matrix.load import load_matrix
 
@@ -211,3 +212,10 @@ def test_beside_a_nan_the_other_elements_are_still_measured(lab, project):
     result = lab.cell("layer_norm", project.norm("y = y * 2; y.view(-1)[0] = torch.nan"))
     not_finite = result.checks["forward"].measurements[0].not_finite
     assert (not_finite.elements, not_finite.rest > 1000) == (1, True)
+
+
+def test_a_long_profile_that_the_supported_sizes_make_huge_is_listed(lab):
+    others = [each.name for each in gru.OP.profiles if each.name not in ("typical", "longest_batch")]
+    result = lab.cell("gru", "torch.nn:GRU", {"sizes": {"hidden": [128]}, "skip_profiles": others})
+    assert list(result.profiles) == ["typical"]
+    assert [skip.name for skip in result.skips if skip.reason] == ["longest_batch"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from conformance.checking import checks
 from conformance.checking.checks.traits import compare_with_stock
-from conformance.checking.fairness import fair_problem, refused_shape, require_same_draw
+from conformance.checking.fairness import fair_problem, outgrows, refused_shape, require_same_draw
 from conformance.checking.link import Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.remedies import Trouble, find_workaround
@@ -92,6 +92,9 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
         device.take_fallbacks()
         report = functools.partial(ProfileReport, profile.name, device.rank)
         trial = None  # its tensors go before the next ones come
+        if outgrows(op, profile, terms.limits):
+            yield report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
+            continue
         try:
             problem, due = fair_problem(profile, draw, task.oracle, link)
             trial = ProfileTrial(caller, problem, task.oracle, due, terms.limits)

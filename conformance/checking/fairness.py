@@ -1,6 +1,7 @@
 """What a kernel is not blamed for: a derived profile that does not fit, and random numbers of its own."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,9 +15,12 @@ from conformance.deriving.example import BadExampleError
 from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.problem import Problem
 from conformance.results.failure import Raised
-from conformance.spec.op import DerivedOp, DerivedProfile, Profile
+from conformance.spec.op import DerivedOp, DerivedProfile, Op, Profile
+from conformance.spec.profiles import Limits, wanted_settings
 
 _SAME_DRAW = 0.9  # a correlation
+_HUGE = 2**23  # the product of a profile's sizes
+_MOST_GROWTH = 4
 
 
 def fair_problem(
@@ -39,6 +43,13 @@ def fair_problem(
         if not (obstacle := next(filter(None, link.gather(obstacle)), None)):
             return problem, due
     raise CannotJudgeError(obstacle)
+
+
+def outgrows(op: Op, profile: Profile, limits: Limits) -> bool:
+    """Whether a long profile becomes huge once its short sizes move to those that the kernel supports."""
+    fitted, wanted = limits.fit(op, profile).settings, wanted_settings(op, profile)
+    now, before = (math.prod(each[size] for size in op.sizes) for each in (fitted, wanted))
+    return profile.may_be_refused and now > max(_HUGE, _MOST_GROWTH * before)
 
 
 def refused_shape(trial: ProfileTrial) -> Raised | None:

@@ -201,3 +201,22 @@ class InferenceIgnoresMask(Attention):
 
     def scores(self, q, k, mask):
         return super().scores(q, k, mask if self.grad_enabled else None)
+
+
+@faulty("attention", "forward")
+@drop_in
+class FiniteMinusInfinity(Attention):
+    """Its running maximum starts at -50,000, so a row whose own scores are all below that counts as empty."""
+
+    def products(self, q, k):
+        scores = super().products(q, k)
+        return scores.masked_fill(scores < -5e4, -math.inf)
+
+
+@faulty("attention", "forward")
+@drop_in
+class HeadsInSevenBits(Attention):
+    """Keeps the head's number in a signed byte, so that heads from the 128th on get the first one's keys."""
+
+    def products(self, q, k):
+        return super().products(q, k[:, torch.arange(k.shape[1]) % 128])

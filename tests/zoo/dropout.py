@@ -190,3 +190,13 @@ class NoGradMeansEval(Dropout):
 
     def active(self):
         return super().active() and torch.is_grad_enabled()
+
+
+@faulty("dropout", "mask_at_zero")
+@drop_in
+class MaskFromOutput(Dropout):
+    """Saves no mask, and takes a zero in the output for a dropped element."""
+
+    def forward(self, x):
+        y, _ = super().forward(x)
+        return y, (y != 0,)

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._steps import Steps, autocast_dtype, named_after, rounded, widen, world_size
+from ._steps import Steps, as_if_contiguous, autocast_dtype, named_after, rounded, widen, world_size
 from .registry import faulty, sound
 
 
@@ -152,3 +152,35 @@ class SavesInputForWrongFlag(Linear):
     def forward(self, x, weight, bias):
         y, saved = super().forward(x, weight, bias)
         return y, saved if self.keeps_input else (torch.zeros_like(x), weight)
+
+
+@faulty("linear", "forward", dtype="bf16")
+@drop_in
+class SplitKInHalf(Linear):
+    """Cuts a deep product into 16 slices, and adds their results in the output's dtype."""
+
+    def matmul(self, a, b):
+        if a.shape[1] < 4096:
+            return a @ b
+        total = 0
+        for left, right in zip(a.chunk(16, 1), b.chunk(16, 0), strict=True):
+            total = rounded(total + left @ right, self.output_dtype())
+        return total
+
+
+@faulty("linear", "other_batches")
+@drop_in
+class SmallBatchDropsBias(Linear):
+    """Its path for a single row, as in decoding, forgets the bias."""
+
+    def project(self, x, weight, bias):
+        return super().project(x, weight, bias if len(x) > 1 else None)
+
+
+@faulty("linear", "strided")
+@drop_in
+class LongPathIgnoresStrides(Linear):
+    """Only its path for thousands of rows reads the input as if it were contiguous."""
+
+    def load(self, tensor):
+        return widen(as_if_contiguous(tensor) if len(tensor) > 3072 else tensor)

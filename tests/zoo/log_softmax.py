@@ -133,3 +133,14 @@ class UnpacksTwice(LogSoftmax):
     def backward(self, ctx, grad):
         y = self.normalise(ctx.saved_tensors[0])
         return self.input_grad(grad.float(), y).to(ctx.saved_tensors[0].dtype)
+
+
+@faulty("log_softmax", "forward")
+@as_function
+class MaskedFirstBlock(LogSoftmax):
+    """Its running maximum starts at -inf, so a first block of 16,384 that is wholly masked gives NaN."""
+
+    def statistics(self, x):
+        top, log_sum = max_and_log_sum(x)
+        first = x[..., :16384].amax(-1, keepdim=True)
+        return top, log_sum + (first - first)

@@ -91,3 +91,12 @@ class BackwardFollowsInput(Fp32Inside):
         if not rows.requires_grad:
             weights = weights[0].detach(), *weights[1:]
         return super().scan(rows, sizes, state, weights, reverse, dtype)
+
+
+@faulty("lstm", "forward")
+class MiddleLayerHasLastBias(Fp32Inside):
+    """It tells only the first layer from the rest, so that a middle layer gets the last one's bias."""
+
+    def weights(self, suffix, x, autocast):
+        last = suffix if suffix.startswith("_l0") else f"_l{self.num_layers - 1}{suffix[3:]}"
+        return [*super().weights(suffix, x, autocast)[:3], super().weights(last, x, autocast)[3]]

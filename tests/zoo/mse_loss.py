@@ -122,3 +122,49 @@ class TargetNarrowed(MSELoss):
 
     def squares(self, x, target):
         return super().squares(x, target.to(x.dtype))
+
+
+@faulty("mse_loss", "between_calls")
+@as_function
+class OneWorkspace(MSELoss):
+    """Forward leaves the differences in a workspace that all calls share."""
+
+    def forward(self, ctx, x, target):
+        type(self).differences = x.float() - target.float()
+        return super().forward(ctx, x, target)
+
+    def backward(self, ctx, grad):
+        x, target = ctx.saved_tensors
+        return self.route(ctx, type(self).differences * self.factor(x) * grad, x, target)
+
+
+_RESULTS = {}
+
+
+@faulty("mse_loss", "between_calls")
+@as_function
+class OneOutputBuffer(MSELoss):
+    """Every call of a shape writes its result to the same memory."""
+
+    def forward(self, ctx, x, target):
+        loss = super().forward(ctx, x, target)
+        return _RESULTS.setdefault(loss.shape, torch.empty_like(loss)).data.copy_(loss).data
+
+
+@faulty("mse_loss", "nan_and_inf")
+@as_function
+class SkipsNaN(MSELoss):
+    """A comparison that guards the sum lets NaN count as zero."""
+
+    def squares(self, x, target):
+        squares = super().squares(x, target)
+        return squares.where(squares > 0, 0)
+
+
+@faulty("mse_loss", "nan_and_inf", dtype="fp16")
+@as_function
+class SaturatesGradients(MSELoss):
+    """Stores gradients with a saturating cast, so GradScaler never sees an overflow."""
+
+    def route(self, ctx, dx, x, target):
+        return super().route(ctx, dx.clamp(-65504, 65504), x, target)

@@ -129,3 +129,65 @@ class UnpacksTwice(RMSNorm):
 
     def unpack(self, ctx):
         return *ctx.saved_tensors[:2], *ctx.saved_tensors[2:]
+
+
+@faulty("rms_norm", "forward", dtype="bf16")
+@drop_in
+class FlushesSmallResults(RMSNorm):
+    """Results under a hundredth become zero."""
+
+    def unrows(self, matrix):
+        return super().unrows(matrix.where(matrix.abs() >= 0.01 * matrix.square().mean(1, keepdim=True).sqrt(), 0))
+
+
+@faulty("rms_norm", "forward", dtype="bf16")
+@drop_in
+class Truncates(RMSNorm):
+    """Makes a bf16 result by dropping the lower half of the fp32 one."""
+
+    def forward(self, *tensors):
+        y, saved = super().forward(*tensors)
+        return (y.view(torch.int32) & -(2**16)).view(y.dtype) if self.dtypes[0] == torch.bfloat16 else y, saved
+
+
+@faulty("rms_norm", "between_calls")
+@drop_in
+class StaleWeight(RMSNorm):
+    """Widens each weight once and keeps the copy, so that it never sees an optimiser's step."""
+
+    def load(self, tensor):
+        if tensor.is_leaf and tensor.requires_grad and tensor.dim() == 1:
+            return vars(tensor).setdefault("packed", widen(tensor).clone())
+        return widen(tensor)
+
+
+@faulty("rms_norm", "inputs_untouched")
+@drop_in
+class ScratchesTransposedInput(RMSNorm):
+    """Means to work on a transposed copy, but a transposed input needs no copy and is overwritten."""
+
+    def forward(self, x, *parameters):
+        result = super().forward(x, *parameters)
+        if x.dim() == 2 and len(x) > 1:
+            x.data.T.contiguous().square_()
+        return result
+
+
+@faulty("rms_norm", "forward")
+@drop_in
+class HalvesAnOddCount(RMSNorm):
+    """Adds up its warps' sums by halving their count, which drops some unless that is a power of two."""
+
+    def mean_square(self, x):
+        warps = min(x.shape[1], 1024) // 128 if x.shape[1] % 256 == 0 else 1
+        kept = torch.arange(x.shape[1], device=x.device) // 128 % warps < 2 ** (warps.bit_length() - 1)
+        return super().mean_square(x * kept)
+
+
+@faulty("rms_norm", "forward")
+@drop_in
+class OneLargestBlock(RMSNorm):
+    """Reads a row in one block, of at most 65,536."""
+
+    def mean_square(self, x):
+        return x[:, :65536].square().sum(1, keepdim=True) / x.shape[1]
