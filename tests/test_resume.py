@@ -32,6 +32,7 @@ def test_a_killed_run_resumes_until_a_module_that_its_kernel_imports_changes(pro
     project.norm(body)
     project.write("matrix.yaml", MATRIX)
     project.write("helper.py", "")
+    project.env.pop("TORCHINDUCTOR_CACHE_DIR", None)  # which this process's torch has set
     hang, calls = project.write("hang", ""), project.folder / "calls"
     results = project.folder / "reports/latest/results.json"
 
@@ -47,13 +48,14 @@ def test_a_killed_run_resumes_until_a_module_that_its_kernel_imports_changes(pro
         run.send_signal(signal.SIGKILL)
     assert not project.results()["complete"]
     hang.unlink()
+    project.env["TMPDIR"] = str(project.write("other/file", "").parent)
     assert resume()[0] == {"torch.bfloat16"}
     project.write("helper.py", "edited = True")
     called, said = resume()
     assert (len(called), "helper.py has changed" in said) == (3, True)
     project.env["TORCH_SHOW_CPP_STACKTRACES"] = "0"
     called, said = resume()
-    assert (len(called), "the environment has changed" in said) == (3, True)
+    assert (len(called), "the variable TORCH_SHOW_CPP_STACKTRACES has changed" in said) == (3, True)
     project.write("matrix.yaml", MATRIX.replace("tall]", "tall, wide]"))
     called, said = resume()
     assert (len(called), "the matrix has changed" in said) == (3, True)

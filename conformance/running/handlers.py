@@ -26,8 +26,7 @@ from conformance.repro.assemble import repro_script, rerun_script
 from conformance.repro.excerpt import NotLiftableError
 from conformance.results.model import CellResult
 from conformance.running.jobs import CellJob
-from conformance.running.provenance import FileWatcher
-from conformance.spec.op import DerivedOp
+from conformance.running.watcher import Watcher
 from conformance.spec.profiles import profile_at
 from conformance.torch_state import pin
 
@@ -38,12 +37,12 @@ class Rank:
 
     current: ClassVar["Rank"]
     device: Device
-    watcher: FileWatcher
+    watcher: Watcher
 
 
 def join(kind: str) -> None:
     worker = Worker.current
-    Rank.current = Rank(device := device_named(kind, worker.start.seat), FileWatcher(worker.scratch))
+    Rank.current = Rank(device := device_named(kind, worker.start.seat), Watcher(worker.scratch))
     pin()
     device.activate()
     if worker.start.rendezvous is not None:
@@ -51,7 +50,7 @@ def join(kind: str) -> None:
 
 
 def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
-    """A report for each profile, and then the files that they rest on."""
+    """A report for each profile, and then what they rest on."""
     worker, job = Worker.current, on_this_machine(job)
     pin()
     op = load_op(job.op)
@@ -65,7 +64,9 @@ def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
             yield report
     except DeviceLostError as error:
         raise MishapError(Mishap("crash", error.failure)) from None
-    yield Rank.current.watcher.files()
+    for source in filter(None, (job.op, job.kernel)):
+        Rank.current.watcher.note_packages_around(source)
+    yield Rank.current.watcher.answers()
 
 
 def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, str] | None:

@@ -1,8 +1,11 @@
-"""The finished cells of a run, each with the files that its verdict rests on: what `--resume` reads."""
+"""The finished cells of a run, each with what its verdict rests on: what `--resume` reads."""
 
 import contextlib
 import functools
+import importlib
 import json
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from conformance.errors import WriteError
@@ -10,7 +13,10 @@ from conformance.matrix.known_issues import mark_known
 from conformance.results.files import cell_line, write_atomically
 from conformance.results.model import CellResult
 from conformance.running.plan import Plan
-from conformance.running.provenance import digest, signature
+from conformance.running.provenance import digest
+from conformance.running.watcher import answer, subject
+
+_MOST_CAUSES = 3
 
 
 class Journal:
@@ -22,7 +28,11 @@ class Journal:
             "the matrix": digest(plan.matrix_digest, plan.settings.engines),
             "the seed": plan.settings.seed,
             "--no-advice": plan.settings.advise,
-            "the environment": digest(plan.environment, plan.installation),
+            # The workers' notes hold whole paths, which in a copy of the project would be the original's.
+            "the project's folder": [str(plan.folder.resolve()), str(Path.cwd())],
+            "Python's search path": sys.path[1:],  # the first entry only tells how the command was started
+            **plan.installation,
+            **{f"environment.{key}": value for key, value in plan.environment if key != "packages"},
         }
         self._listed: set[str] = set()
         self._standing: list[CellResult] = []  # also those that this run's filters leave out
@@ -35,19 +45,25 @@ class Journal:
                 entries.append(json.loads(line))
         if not entries:
             return [], [f"there is no earlier run in {self._out}"]
-        if changed := [name for name, value in self._conditions.items() if entries[0].get(name) != value]:
-            return [], [f"{name} has changed" for name in changed]
-        lists = {entry["list"]: entry["files"] for entry in entries if "files" in entry}
-        now = functools.cache(signature)
-        edited = {key: [name for name, was in files.items() if now(name) != was] for key, files in lists.items()}
+        then, now = entries[0], self._conditions
+        if changed := [name for name in now | then if then.get(name) != now.get(name)]:
+            return [], _causes(changed)
+        importlib.invalidate_caches()
+        lists, ask = (
+            {entry["list"]: entry["answers"] for entry in entries if "answers" in entry},
+            functools.cache(answer),
+        )
+        edited = {
+            key: [subject(each) for each, was in asked.items() if ask(each) != was] for key, asked in lists.items()
+        }
         wanted = {cell.id for cell in self._plan.cells if cell not in self._plan.settled}
         for entry in (entry for entry in entries if "cell" in entry and not edited[entry["list"]]):
             result = CellResult.model_validate(entry["cell"] | {"sources": lists[entry["list"]]})
             if result.repro is None or (self._out / result.repro).exists():
                 mark_known(result, self._plan.known_issues)
                 self._standing.append(result)
-        causes = dict.fromkeys(f"{names[0]} has changed" for names in edited.values() if names)
-        return [result for result in self._standing if result.id in wanted], list(causes)
+        changed = list(dict.fromkeys(names[0] for names in edited.values() if names))
+        return [result for result in self._standing if result.id in wanted], _causes(changed)
 
     def start(self) -> None:
         write_atomically(self._path, json.dumps(self._conditions) + "\n" + "".join(map(self._lines, self._standing)))
@@ -63,6 +79,11 @@ class Journal:
 
     def _lines(self, result: CellResult) -> str:
         key = digest(result.sources)
-        files = "" if key in self._listed else json.dumps({"list": key, "files": result.sources}) + "\n"
+        answers = "" if key in self._listed else json.dumps({"list": key, "answers": result.sources}) + "\n"
         self._listed.add(key)
-        return f'{files}{{"list": "{key}", "cell": {cell_line(result)}}}\n'
+        return f'{answers}{{"list": "{key}", "cell": {cell_line(result)}}}\n'
+
+
+def _causes(changed: Sequence[str]) -> list[str]:
+    more = [f"and {len(changed) - _MOST_CAUSES:,} more"] if changed[_MOST_CAUSES:] else []
+    return [*(f"{name} has changed" for name in changed[:_MOST_CAUSES]), *more]

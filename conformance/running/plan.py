@@ -45,10 +45,15 @@ class Plan:
     scratch: Path
     servers: dict[Env, str]
     matrix_digest: str
-    installation: str  # a digest
+    installation: dict[str, str]
     rooms: dict[str, int]  # how many processes fit on each device that sets a limit
     bench_sizes: dict[str, tuple[str, ...]]  # by op
     shard: Shard | None = None
+
+    @property
+    def folder(self) -> Path:
+        """The matrix's."""
+        return Path(next(iter(self.ops.values())).folder)
 
     def job(self, cell: Cell) -> CellJob:
         kernel, settings = self.kernels[cell.op, cell.kernel], self.settings

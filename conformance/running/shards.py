@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from conformance.results.model import Shard
 from conformance.running.plan import Plan
-from conformance.running.provenance import digest, signature
+from conformance.running.provenance import digest
+from conformance.running.watcher import signature
 
 
 def take_shard(plan: Plan, index: int, count: int) -> Plan:
