@@ -65,6 +65,17 @@ def test_nothing_is_overwritten(project):
     assert (list(project.folder.iterdir()), matrix.read_text()) == ([matrix], "mine")
 
 
+@pytest.mark.parametrize("before", [None, b"build", b"\xff\r\n/reports/latest/\r\n"])
+def test_git_ignores_a_runs_output(project, before):
+    if before:
+        Path(".gitignore").write_bytes(before)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    assert main(["init", "--op=mse_loss"]) == 0
+    assert subprocess.run(["git", "check-ignore", "--quiet", "reports/latest/index.html"], check=False).returncode == 0
+    after = Path(".gitignore").read_bytes()
+    assert (after.startswith(before or b""), after.count(b"reports")) == (True, 1)
+
+
 def test_the_workflow_passes_the_first_pull_request_and_stops_a_regression(project, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("runner")
     env = project.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

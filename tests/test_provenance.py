@@ -6,9 +6,14 @@ import shutil
 
 import pytest
 
+from conformance.errors import UsageError
 from conformance.matrix.load import load_matrix
+from conformance.results.files import read_results
+from conformance.results.merge import merge
 from conformance.running.journal import Journal
+from conformance.running.recorder import Recorder
 from conformance.running.runner import Runner
+from conformance.running.shards import take_shard
 
 MATRIX = """
     {dtypes: [fp32, bf16], autocast: off, devices: cpu, world_sizes: 1, ops: mse_loss,
@@ -107,3 +112,26 @@ def test_a_copy_of_the_project_does_not_reuse_the_originals_pass(lab, user, tmp_
     (copy / "wrapper/kernels.py").write_text(BROKEN)
     resumed = Journal(lab.plan(load_matrix(copy / "matrix.yaml")), copy / "out")
     assert resumed.reusable() == ([], ["the project's folder has changed"])
+
+
+LAZY = "def loss(*args, **kwargs):\n    from fast import loss\n    return loss(*args, **kwargs)"
+READS_A_FILE = f"import pathlib\n(pathlib.Path(__file__).parent / 'fast.py').read_text()\n{SOUND}"
+
+
+@pytest.mark.parametrize("wrapper", [LAZY, OPTIONAL.format("fast"), READS_A_FILE], ids=["lazy", "optional", "data"])
+def test_shards_join_only_if_they_loaded_the_same_code(lab, user, tmp_path_factory, wrapper):
+    def shard(index, fast):
+        copy = shutil.copytree(user.folder, tmp_path_factory.mktemp("machine") / "project")
+        if fast:
+            (copy / "wrapper/fast.py").write_text(fast)
+        plan = take_shard(lab.plan(load_matrix(copy / "matrix.yaml")), index, 2)
+        with Recorder(plan, copy / "out", [first_result(plan)]):
+            pass
+        assert str(copy) not in (copy / "out/results.json").read_text()
+        return {f"part{index}": read_results(copy / "out")}
+
+    kernel(wrapper)(user)
+    first = shard(1, SOUND)
+    assert [len(run.cells) for run in merge(first | shard(2, SOUND))] == [2]
+    with pytest.raises(UsageError, match=r"fast(\.py)?, which the mse_loss kernel mine loads, differs"):
+        merge(first | shard(2, None if "ImportError" in wrapper else f"{SOUND}# edited"))

@@ -70,7 +70,8 @@ def test_a_full_disk_spoils_no_earlier_results(project, room):
     content = earlier.read_bytes()
     done = project.run("run", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
     assert (done.returncode, "cannot write" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
-    assert earlier.read_bytes() == content
+    assert earlier.with_name("results.previous.json").read_bytes() == content
+    assert main(["gate", str(earlier.with_name("results.previous.json")), str(earlier)]) != 0
 
 
 def test_shards_add_up_to_the_whole(project, capsys):

@@ -34,10 +34,10 @@ def execute(arguments: Namespace) -> int:
         result = audit_step(step, arguments.recipe, arguments.budget, not arguments.no_search, arguments.seed)
     except BadModelError as error:
         raise UsageError(f"{source.target}: {error}") from None
+    result.write(out)
     console = Console()
     for text, style in as_text(result):
         say(console, text, style)
-    result.write(out)
     say(console, f"Wrote {out / 'audit.json'} and {out / 'audit.html'}")
     return 0 if result.ok else 1
 

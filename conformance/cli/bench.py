@@ -1,7 +1,6 @@
 """`conformance bench`."""
 
 import contextlib
-import os
 from argparse import Namespace
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from conformance.benchmarking.timer import Timer
 from conformance.cli.progress import ProgressBar
 from conformance.cli.run import open_journal, run_matrix
 from conformance.errors import UsageError
-from conformance.isolation.cluster import Cluster
+from conformance.isolation.cluster import Cluster, supervises
 from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
 from conformance.matrix.schema import Selector
 from conformance.results.model import CellResult, Results
@@ -31,7 +30,7 @@ def execute(arguments: Namespace) -> int:
     if matrix.built_in and not (arguments.dtype or arguments.autocast):
         matrix = replace(matrix, file=matrix.file.model_copy(update={"exclude": _UNUSUAL}))
     status = run_matrix(matrix, arguments, _judge_and_time)
-    if (kept := arguments.out / BENCHMARK_JSON).exists() and os.environ.get("RANK", "0") == "0":
+    if (kept := arguments.out / BENCHMARK_JSON).exists() and supervises():
         print(f"pytest-benchmark's own results are in {kept}")
     return status
 

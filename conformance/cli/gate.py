@@ -24,9 +24,6 @@ def execute(arguments: Namespace) -> int:
     comparison = compare(base, new, arguments.require, arguments.slowdown or DEFAULT_SLOWDOWN)
     if arguments.allow:
         apply_allow_file(comparison, arguments.allow, arguments.spent)
-    console = Console()
-    for line, style in summary.as_text(comparison):
-        say(console, line, style)
     if arguments.junitxml:
         write_atomically(arguments.junitxml, summary.as_junit(comparison))
     if arguments.markdown:
@@ -37,4 +34,9 @@ def execute(arguments: Namespace) -> int:
                 file.write(f"\n{summary.as_markdown(comparison)}")
         except OSError as error:
             raise UsageError(f"GITHUB_STEP_SUMMARY: cannot write {step_summary}: {error.strerror}") from None
+    console = Console()
+    for line, style in summary.as_text(comparison):
+        say(console, line, style)
+    if not comparison.objections and {each.kind for each in comparison.changes if each.blocks} == {"not_judged"}:
+        raise UsageError("the suite could not judge some of NEW's cells")
     return 0 if comparison.passes else 1

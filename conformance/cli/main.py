@@ -3,41 +3,40 @@
 import contextlib
 import gc
 import importlib
-import os
 import signal
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 
 from conformance.cli.arguments import build_parser
+from conformance.cli.streams import forgiving_streams
 from conformance.errors import UsageError
 
 _MODULES = {"check": "run", "list": "listing"}
 _WITH_WORKERS = ("run", "check", "list", "bench", "train")
+_WRITING_RESULTS = ("run", "check", "bench", "train")
 _BRIEF = ("gate", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
-    try:
-        arguments = build_parser().parse_args(argv)
-        status = _execute(arguments)
-        sys.stdout.flush()
-    except UsageError as error:
-        print(f"conformance: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("conformance: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # such as `conformance list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except OSError as error:  # such as a full disk under the temporary folder
-        print(f"conformance: error: {error}", file=sys.stderr)
-        return 2
-    return status
+    with forgiving_streams():
+        arguments = None
+        try:
+            status = _execute(arguments := build_parser().parse_args(argv))
+            sys.stdout.flush()
+            return status
+        except KeyboardInterrupt:
+            status, complaint = 130, "interrupted"
+        except (UsageError, OSError) as error:  # the second for such as a full disk under the temporary folder
+            status, complaint = 2, f"error: {error}"
+        except (Exception, SystemExit) as error:  # Python would exit 1, which means that a kernel is wrong
+            if arguments is None and isinstance(error, SystemExit):  # --help
+                raise
+            status, complaint = 2, f"error: it stopped before a verdict, on {error!r}\n{traceback.format_exc(-10)}"
+        with contextlib.suppress(OSError):
+            print(f"conformance: {complaint}", file=sys.stderr)
+        return status
 
 
 def _execute(arguments: Namespace) -> int:
@@ -48,6 +47,12 @@ def _execute(arguments: Namespace) -> int:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # how CI systems cancel a job
             arguments.launcher = stack.enter_context(contextlib.closing(new_launcher()))
             arguments.launcher.address()  # torch loads there while the command loads here
+        if arguments.command in _WRITING_RESULTS:
+            from conformance.isolation.cluster import supervises
+            from conformance.results.folder import retire_results
+
+            if supervises():
+                retire_results(arguments.out)
         if arguments.command in _BRIEF:
             gc.disable()  # it would walk every cell of the results, many times
             stack.callback(gc.enable)

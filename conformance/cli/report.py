@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from rich.console import Console
 
+from conformance.errors import UsageError
 from conformance.matrix.catalog import built_in_names
 from conformance.report import training
 from conformance.report.exports import as_csv, as_markdown
@@ -17,23 +18,31 @@ from conformance.results.files import (
     require_writable,
     results_file,
     write_atomically,
-    write_results,
 )
+from conformance.results.folder import claimed, publish, retire_results
 from conformance.results.merge import merge
 from conformance.results.privacy import anonymise
 
 
 def execute(arguments: Namespace) -> int:
     paths, out = [results_file(path) for path in arguments.results], arguments.out
-    files = {str(path): gather_scripts(read_results(path), path.parent) for path in paths}
-    runs = merge(files)
+    joining = len(paths) > 1
+    try:
+        files = {str(path): gather_scripts(read_results(path), path.parent) for path in paths}
+        joining |= any(results.shard for results in files.values())
+        runs = merge(files)
+    except UsageError:
+        if joining and (out / RESULTS).resolve() not in {path.resolve() for path in paths}:
+            retire_results(out)  # or a gate would take an earlier join for this one
+        raise
     for run in runs:
         for cell in run.cells:
             anonymise(cell)
     require_writable(out)
     written = ["index.html", "table.md", "table.csv"]
-    if len(runs) == 1 and (len(files) > 1 or any(results.shard for results in files.values())):
-        write_results(runs[0], out / RESULTS)
+    if len(runs) == 1 and joining:
+        with claimed(out):
+            publish(runs[0], out)
         written.append(RESULTS)
     table = Table(runs)
     write_page(table, out / "index.html")

@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rich.console import Console
 
@@ -18,19 +17,19 @@ from conformance.matrix.catalog import built_in_names
 from conformance.matrix.expand import parse_filters, select_axes
 from conformance.matrix.known_issues import KnownIssue, stale_issues
 from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
-from conformance.matrix.schema import Selector
 from conformance.report.page import write_page
 from conformance.report.table import Table
 from conformance.report.terminal import say, show_results
 from conformance.repro.files import remove_old_repros
-from conformance.results.files import RESULTS, gather_scripts, require_writable
+from conformance.results.files import RESULTS, gather_scripts
+from conformance.results.folder import claimed
 from conformance.results.model import CellResult, Results
 from conformance.running.drive import drive
 from conformance.running.journal import Journal
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.recorder import Recorder
 from conformance.running.shards import take_shard
-from conformance.spec.cell import Cell
+from conformance.running.tested import require_tested
 
 # Runs a plan's cells, and returns their results and whether it was interrupted.
 Work = Callable[[Plan, Namespace, ProgressBar, Cluster | None], tuple[Results, bool]]
@@ -66,16 +65,17 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
     with ProgressBar(live=settings.isolate) as progress:
         whole = make_plan(matrix, filters, settings, arguments.launcher, cluster.machines if cluster else 1)
         plan = take_shard(whole, *arguments.shard) if arguments.shard else whole
-        require_writable(out)
-        results, interrupted = work(plan, arguments, progress, cluster)
+        with claimed(out):
+            results, interrupted = work(plan, arguments, progress, cluster)
+            write_page(Table([gather_scripts(results, out)]), out / "index.html")
+            if not interrupted:
+                remove_old_repros(out, keep={cell.repro for cell in results.cells if cell.repro})
 
-    write_page(Table([gather_scripts(results, out)]), out / "index.html")
     console = Console()
     show_results(console, results, out, built_in_names())
     if interrupted:
         say(console, f"Wrote the finished cells to {out / RESULTS}. Add --resume to run the rest.")
         return 130
-    remove_old_repros(out, keep={cell.repro for cell in results.cells if cell.repro})
     other_shards = list(set(whole.cells) - set(plan.cells) - set(whole.settled))
     # A narrowed run may leave out just the cells that a built-in entry is about.
     everything = matrix.built_in and not matrix.file.exclude and not any(getattr(filters, axis) for axis in FILTERS)
@@ -84,7 +84,7 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
     _show_stale(console, stale)
     say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
 
-    _require_tested(plan, results, other_shards, arguments.require)
+    require_tested(plan, results.cells, other_shards, arguments.require)
     strictly_stale = getattr(arguments, "strict", False) and any(not issue.built_in for issue in stale)
     return int(strictly_stale or any(cell.unexpected for cell in results.cells))
 
@@ -118,21 +118,3 @@ def _show_stale(console: Console, stale: Sequence[KnownIssue]) -> None:
     for issue in stale:
         text = f"stale known issue at {issue.place}, which matches no failure of its cells: {issue.entry.reason}"
         say(console, text, "yellow")
-
-
-def _require_tested(plan: Plan, results: Results, other_shards: Sequence[Cell], devices: Sequence[str]) -> None:
-    if faults := [cell for cell in results.cells if cell.status == "error"]:
-        raise UsageError(f"{len(faults)} of the cells could not be judged, starting with {faults[0].id}")
-
-    def require(complaint: str, within: Callable[[Any], bool], *, may_be_empty: bool = False) -> None:
-        cells = list(filter(within, results.cells))
-        if any(cell.ran for cell in cells) or any(map(within, other_shards)) or (may_be_empty and not cells):
-            return
-        raise UsageError(f"{complaint}: {cells[0].reason if cells else 'none is selected'}")
-
-    for device in devices:
-        require(f"--require {device}: no {device} cell ran", Selector(device=[device]).selects)
-    require("nothing was tested: no cell ran", lambda cell: True)
-    for kernel in (kernel for kernel in plan.kernels.values() if not kernel.built_in):
-        own = Selector(op=[kernel.op], kernel=[kernel.name]).selects
-        require(f"nothing was tested: no {kernel.op} cell of the kernel {kernel.name!r} ran", own, may_be_empty=True)

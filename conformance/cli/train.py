@@ -5,12 +5,14 @@ from argparse import Namespace
 
 from rich.console import Console
 
+from conformance.errors import UsageError
 from conformance.isolation.group import Site
 from conformance.report import training as training_view
 from conformance.report.page import write_page
 from conformance.report.table import Table
 from conformance.report.terminal import describe, say
-from conformance.results.files import RESULTS, require_writable, write_results
+from conformance.results.files import RESULTS
+from conformance.results.folder import claimed, publish
 from conformance.results.model import FORMAT, Results
 from conformance.running.availability import Surveyor
 from conformance.running.plan import DEFAULT_TIMEOUT
@@ -20,7 +22,21 @@ from conformance.version import VERSION
 
 
 def execute(arguments: Namespace) -> int:
-    require_writable(out := arguments.out)
+    with claimed(out := arguments.out):
+        results = _train(arguments)
+        publish(results, out)
+        write_page(Table([results]), out / "index.html")
+    console = Console()
+    say(console, f"{describe(results.environment)} · seed {results.seed}\n")
+    for text, style in training_view.as_text(results):
+        say(console, text, style)
+    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
+    if broken := [each for each in results.training if each.status == "error"]:
+        raise UsageError(f"{broken[0].model} in {broken[0].recipe} could not be judged: {broken[0].reason}")
+    return int(any(each.unexpected for each in results.training))
+
+
+def _train(arguments: Namespace) -> Results:
     launcher, steps, seed = arguments.launcher, arguments.steps, arguments.seed
     environment = Surveyor(launcher, DEFAULT_TIMEOUT).ask("environment", "describe_environment", [])
     models, recipes = (
@@ -33,7 +49,7 @@ def execute(arguments: Namespace) -> int:
     for training, outcome in train_all(every, Site(launcher.addresses, launcher.scratch)):
         outcomes[training] = outcome
         print(f"{len(outcomes)}/{len(every)} trained: {training.model} in {training.recipe}", file=sys.stderr)
-    results = Results(
+    return Results(
         format=FORMAT,
         suite_version=VERSION,
         seed=seed,
@@ -45,11 +61,3 @@ def execute(arguments: Namespace) -> int:
         ],
         cells=[],
     )
-    write_results(results, out / RESULTS)
-    write_page(Table([results]), out / "index.html")
-    console = Console()
-    say(console, f"{describe(environment)} · seed {seed}\n")
-    for text, style in training_view.as_text(results):
-        say(console, text, style)
-    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
-    return int(any(each.unexpected for each in results.training))

@@ -31,6 +31,11 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
+def supervises() -> bool:
+    """Whether this process writes the results."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
 @dataclass(frozen=True)
 class Member:
     rank: int

@@ -18,6 +18,8 @@ from conformance.results.model import FORMAT, CellResult, Results
 from conformance.results.privacy import anonymous
 
 RESULTS = "results.json"
+PREVIOUS = "results.previous.json"
+LARGEST = 256 << 20  # bytes, uncompressed; parsing takes many times as much memory
 
 
 def results_file(path: Path) -> Path:
@@ -27,13 +29,13 @@ def results_file(path: Path) -> Path:
 def read_results(path: Path) -> Results:
     path = results_file(path)
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
-    try:
-        data = json.loads(gzip.decompress(content) if path.suffix == ".gz" else content)
+        data = json.loads(_content(path))
     except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UsageError(f"{path}: not JSON, or cut short: {error}") from None
+    except OSError as error:
+        if path.name == RESULTS and not path.exists() and (earlier := path.with_name(PREVIOUS)).exists():
+            raise UsageError(f"{path}: the latest run wrote no results; those before it are in {earlier}") from None
+        raise UsageError(f"{path}: cannot read it: {error.strerror}") from None
     if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
         raise UsageError(f"{path}: not a results file: it has no 'format' number")
     if data["format"] > FORMAT:
@@ -51,6 +53,14 @@ def read_results(path: Path) -> Results:
         if count > 1:
             raise UsageError(f"{path}: not a results file: it has the cell {cell_id!r} {count} times")
     return results
+
+
+def _content(path: Path) -> bytes:
+    with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+        content = file.read(LARGEST + 1)
+    if len(content) > LARGEST:
+        raise UsageError(f"{path}: it holds over {LARGEST >> 20} MiB, the limit for results; split the matrix by --op")
+    return content
 
 
 def gather_scripts(results: Results, folder: Path) -> Results:

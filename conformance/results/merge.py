@@ -1,6 +1,7 @@
 """Joining several results files."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 
 from conformance.errors import UsageError
@@ -14,6 +15,7 @@ def merge(files: Mapping[str, Results]) -> list[Results]:
         groups.setdefault(repr(sorted(setting(results).items())), {})[name] = results
     for group in groups.values():
         _require_every_shard(group, files)
+        _require_same_code(group)
     return [_join(group) for group in groups.values()]
 
 
@@ -48,6 +50,18 @@ def _require_every_shard(group: Mapping[str, Results], files: Mapping[str, Resul
                 raise UsageError(f"the shards {name} and {other_name} conflict: {cause}")
         more = f", and {shard.count - len(present) - 1} more" if shard.count - len(present) > 1 else ""
         raise UsageError(f"shard {missing}/{shard.count} is missing{more}: {name} is shard {shard.index}/{shard.count}")
+
+
+def _require_same_code(group: Mapping[str, Results]) -> None:
+    shards = [(name, results.shard) for name, results in group.items() if results.shard]
+    for (one_name, one), (other_name, other) in combinations(shards, 2):
+        for owner in (owner for owner in one.code if owner in other.code and one.matrix == other.matrix):
+            for name, digests in one.code[owner].items():
+                # A name may be sought in several places, and not by every cell.
+                ones, others = set(digests), set(other.code[owner].get(name, ()))
+                if ones - others and others - ones:
+                    cause = f"{name}, which the {owner} loads, differs between them"
+                    raise UsageError(f"the shards {one_name} and {other_name} conflict: {cause}")
 
 
 def _join(files: Mapping[str, Results]) -> Results:

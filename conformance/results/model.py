@@ -261,6 +261,7 @@ class Shard(Record):
     index: PositiveInt
     count: PositiveInt
     matrix: str  # a digest that all shards of one run share
+    code: dict[str, dict[str, list[str]]] = {}  # by op and kernel: each module or file that it loaded, with its digests
 
 
 class TrainingResult(Record):

@@ -17,6 +17,7 @@ from conformance.results.model import CellResult
 from conformance.running.launch import new_launcher
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
 from conformance.running.runner import Runner
+from conformance.running.tested import require_tested
 from conformance.spec.cell import Cell
 
 
@@ -63,6 +64,8 @@ class CellPlugin:
             self.plan: Plan = pickle.loads(config.workerinput["conformance_plan"])
         else:
             self.plan = self._given or _plan_from_options(config)
+            if self._given is None:
+                config.pluginmanager.register(NothingTestedGuard(self.plan))
         self.runner = Runner(self.plan, self._cluster)
         config.add_cleanup(self.runner.close)
 
@@ -92,6 +95,29 @@ class CellPlugin:
                 vars(report)["conformance_result"] = item.result.model_dump() | {"sources": item.result.sources}
             item.result = None
         return report
+
+
+class NothingTestedGuard:
+    """Skipped cells alone would let pytest pass where `conformance run` does not."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._complaint = plan, ""
+        self._results: list[CellResult] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if dumped := getattr(report, "conformance_result", None):
+            self._results.append(CellResult.model_validate(dumped))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._results and session.exitstatus == pytest.ExitCode.OK:
+            try:
+                require_tested(self._plan, self._results)
+            except UsageError as error:
+                self._complaint, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._complaint:
+            terminalreporter.write_line(f"conformance: error: {self._complaint}", red=True)
 
 
 def _plan_from_options(config: pytest.Config) -> Plan:

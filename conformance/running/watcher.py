@@ -66,16 +66,19 @@ def subject(question: str) -> str:
     return f"the {kind} {name}"
 
 
-def portable(answers: Mapping[str, str], project: Path) -> set[tuple[str, str]]:
+def portable(answers: Mapping[str, str], roots: Sequence[Path]) -> set[tuple[str, str]]:
     """What another machine's copy of the project must agree with: modules by name, and files by relative path."""
     found = set()
     for question, answered in answers.items():
         kind, name, *_ = json.loads(question)
         if kind == "module":
-            found.add((name, answers.get(_question("file", answered), answered)))
-        elif kind == "file" and Path(name).is_relative_to(project):
-            found.add((str(Path(name).relative_to(project)), answered))
-    return {(name, content.split()[0]) for name, content in found}  # less a stamp's time
+            # A module that the worker wrote itself has no answer as a file.
+            found.add((name, answers.get(_question("file", answered)) if Path(answered).is_absolute() else answered))
+        elif kind == "file":
+            inside = [Path(name).relative_to(root) for root in roots if Path(name).is_relative_to(root)]
+            # Hidden folders hold caches and environments.
+            found |= {(str(path), answered) for path in inside[:1] if not any(p.startswith(".") for p in path.parts)}
+    return {(name, content.split()[0]) for name, content in found if content}  # less a stamp's time
 
 
 def _question(*parts: str) -> str:
