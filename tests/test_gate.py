@@ -3,6 +3,7 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from conformance.cases import layer_norm
 from conformance.cli.main import main
 from conformance.gate.compare import compare
 from conformance.results.failure import Failure, Skip
@@ -160,6 +161,56 @@ def test_rewording_every_message_of_real_runs_changes_no_verdict(base, new):
 )
 def test_across_versions_only_what_both_have_is_compared(new, expected):
     assert kinds(passing_cell(), new, suite_version="0.2.0") == expected
+
+
+def test_across_versions_narrowing_counts_on_the_profiles_that_base_ran(lab, project):
+    def cell(**supports):
+        kept = {"skip_profiles": [each.name for each in layer_norm.OP.profiles if each.name not in profiles]}
+        return lab.cell("layer_norm", project.norm(""), kept | supports)
+
+    def across_versions(old, new):
+        comparison = compare(results_of(old), results_of(new, suite_version="0.2.0"))
+        return [(change.kind, change.detail) for change in comparison.changes]
+
+    (asking,) = [each.name for each in layer_norm.OP.profiles if each.settings.get("bias") is False]
+    profiles = ["typical", asking]
+    whole, narrowed = cell(), cell(options={"bias": True})
+    lost = [("coverage_lost", "it no longer runs bias=False")]
+    assert across_versions(whole, narrowed) == lost
+    del whole.profiles[asking]
+    assert across_versions(whole, narrowed) == []
+    narrowed.profiles[asking].given_up = {}  # as in a file that does not say which profile asked
+    assert across_versions(whole, narrowed) == lost
+
+
+@pytest.mark.parametrize(("used", "expected"), [(8192, ([], True)), (4096, (["coverage_lost"], False))])
+def test_across_versions_a_profile_that_grew_is_no_narrowing(used, expected):
+    new = passing_cell(skips=[Skip(kind="setting", name="rows", wanted="9000", used=str(used))])
+    new.profiles["tall"].sizes, new.profiles["tall"].given_up = {"rows": used}, {"rows": "9000"}
+    assert kinds(passing_cell(), new, suite_version="0.2.0") == expected
+
+
+TRAITS = [
+    ("repeatable", True, "not_repeatable"),
+    ("batch_invariant", True, "not_batch_invariant"),
+    ("only_stock", False, "only_stock"),
+]
+
+
+@pytest.mark.parametrize("cell", [passing_cell, failing_cell])
+@pytest.mark.parametrize(("trait", "desirable", "kind"), TRAITS)
+def test_a_trait_is_compared_where_both_sides_observed_it(cell, trait, desirable, kind):
+    good, bad = cell(observed={trait: desirable}), cell(observed={trait: not desirable})
+    assert kinds(good, bad) == kinds(good, bad, suite_version="0.2.0") == ([kind], False)
+    assert kinds(bad, good) == (["trait_gained"], True)
+    assert kinds(bad, bad) == kinds(cell(), bad) == kinds(good, cell()) == ([], True)
+
+
+@pytest.mark.parametrize(("trait", "desirable", "kind"), TRAITS)
+def test_the_loss_of_a_trait_can_be_allowed(gate, project, trait, desirable, kind):
+    project.write("allow.yaml", f"- {{op: layer_norm, change: {kind}, reason: Meant.}}")
+    runs = [results_of(passing_cell(observed={trait: each})) for each in (desirable, not desirable)]
+    assert [gate(*runs, *flags)[0] for flags in ([], ["--allow=allow.yaml"])] == [1, 0]
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """From the ranks' reports to a verdict. Imports no torch, so that a supervisor of ranks can use it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +68,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
     result = Verdict(
         status="pass",
         checks=_merge_checks(accepted),
-        profiles={report.profile: report.result for report in reports if report.result and not report.rank},
+        profiles=dict(_profiles(reports)),
         skips=list({repr(skip): skip for skip in skips}.values()),
         notes=[*notes, *(f"{operator} falls back to the CPU" for operator in fallbacks)],
         fallbacks=fallbacks,
@@ -90,6 +90,13 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         return Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
     _keep_worst_rank(result)
     return result
+
+
+def _profiles(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, ProfileResult]]:
+    for report in reports:
+        if report.result and not report.rank:
+            given_up = {skip.name: skip.wanted for skip in report.skips if skip.kind == "setting"}
+            yield report.profile, report.result.model_copy(update={"given_up": given_up})
 
 
 def _legitimate_refusals(reports: Sequence[ProfileReport], terms: Terms) -> dict[str, Skip]:

@@ -6,9 +6,18 @@ from typing import Literal
 from conformance.results.model import CellResult, Results
 
 Regression = Literal[
-    "regressed", "new_failure", "fails_differently", "dtype_changed", "error_grew", "coverage_lost", "slower"
+    "regressed",
+    "new_failure",
+    "fails_differently",
+    "dtype_changed",
+    "error_grew",
+    "coverage_lost",
+    "slower",
+    "not_repeatable",
+    "not_batch_invariant",
+    "only_stock",
 ]
-Kind = Regression | Literal["not_judged", "fixed", "improved", "added", "not_compared"]
+Kind = Regression | Literal["not_judged", "fixed", "improved", "trait_gained", "added", "not_compared"]
 
 HEADINGS: dict[Kind, str] = {
     "regressed": "No longer passes",
@@ -18,13 +27,17 @@ HEADINGS: dict[Kind, str] = {
     "error_grew": "An error grew",
     "coverage_lost": "Tested before, and not now",
     "slower": "Slower",
+    "not_repeatable": "No longer bitwise repeatable",
+    "not_batch_invariant": "No longer batch-invariant",
+    "only_stock": "Now only calls the stock op",
     "not_judged": "The suite could not judge it",
     "fixed": "Fixed",
     "improved": "Fails in fewer ways",
+    "trait_gained": "Behaves better",
     "added": "New, and passes",
     "not_compared": "Fails only what the other version of the suite did not test",
 }
-_HARMLESS = ("fixed", "improved", "added", "not_compared")
+_HARMLESS = ("fixed", "improved", "trait_gained", "added", "not_compared")
 
 
 @dataclass

@@ -11,10 +11,16 @@ from conformance.gate.speed import DEFAULT_SLOWDOWN, compare_speed
 from conformance.report.diagnosis import explain
 from conformance.results.failure import Failure, gist
 from conformance.results.merge import differences
-from conformance.results.model import CellResult, Results
+from conformance.results.model import TRAIT_WORDS, CellResult, Results, Trait
 
 Difference = tuple[Kind, str]
 _MOST_NAMED = 3
+# The value that a user would rather have, and the change that loses it.
+_TRAITS: dict[Trait, tuple[bool, Kind]] = {
+    "repeatable": (True, "not_repeatable"),
+    "batch_invariant": (True, "not_batch_invariant"),
+    "only_stock": (False, "only_stock"),
+}
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,7 @@ def _differences(old: CellResult | None, new: CellResult | None, shared: Shared)
         yield from _status_differences(old, new, shared)
         if changed := list(dict.fromkeys(_changed_dtypes(old, new))):
             yield "dtype_changed", _some(changed)
+        yield from _changed_traits(old, new)
         if grown := grown_errors(old, new):
             yield "error_grew", _some(grown)
         if lost := _lost_coverage(old, new, shared):
@@ -178,8 +185,9 @@ def _lost_coverage(old: CellResult, new: CellResult, shared: Shared) -> list[str
         profiles |= old.profiles.keys() - new.profiles.keys()
     lost = [f"check {name}" for name in old.checks if name in checks - _skipped(old, "check")]
     lost += [f"profile {name}" for name in old.profiles if name in profiles - _skipped(old, "profile")]
-    if shared.checks is None and old.status in ("pass", "fail"):
-        lost += sorted(_given_up(new) - _given_up(old))
+    if old.status in ("pass", "fail"):
+        never_tested = set() if shared.checks is None else _newly_asked_for(old, new)
+        lost += sorted(_given_up(new) - _given_up(old) - never_tested)
     return lost
 
 
@@ -190,6 +198,25 @@ def _skipped(cell: CellResult, kind: str) -> set[str]:
 def _given_up(cell: CellResult) -> set[str]:
     """The sizes and options that `supports` replaced, such as width=1031."""
     return {f"{skip.name}={skip.wanted}" for skip in cell.skips if skip.kind == "setting"}
+
+
+def _newly_asked_for(old: CellResult, new: CellResult) -> set[str]:
+    """Of the settings that NEW gives up, those that only its version of the suite has."""
+    tested: dict[str, bool] = defaultdict(bool)
+    for name, profile in new.profiles.items():
+        was = old.profiles.get(name)
+        for setting, wanted in profile.given_up.items():
+            same_size = was and setting in was.sizes and was.sizes[setting] == profile.sizes.get(setting)
+            tested[f"{setting}={wanted}"] |= was is not None and not same_size
+    return {setting for setting, was_tested in tested.items() if not was_tested}
+
+
+def _changed_traits(old: CellResult, new: CellResult) -> Iterator[Difference]:
+    for trait, (desirable, loss) in _TRAITS.items():
+        was, now = old.observed.get(trait), new.observed.get(trait)
+        if was is not None and now is not None and was != now:
+            words = TRAIT_WORDS[trait]
+            yield "trait_gained" if now == desirable else loss, f"{words[was]} → {words[now]}"
 
 
 def _some(items: Sequence[str]) -> str:

@@ -79,6 +79,7 @@ class ObservedDtypes(Record):
 class ProfileResult(Record):
     sizes: dict[str, int]
     dtypes: ObservedDtypes
+    given_up: dict[str, str] = {}  # the sizes and options that it asks for, and that `supports` replaced
 
 
 class KnownAs(Record):
