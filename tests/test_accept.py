@@ -1,8 +1,10 @@
 import pytest
+import yaml
 
 from conformance.cli.main import main
 from conformance.matrix.known_issues import mark_known
 from conformance.matrix.load import load_matrix
+from conformance.results.failure import Failure
 from conformance.results.files import write_results
 
 from .samples import HOSTILE, failing_cell, raising_cell, results_of
@@ -76,3 +78,51 @@ def test_unfinished_or_foreign_results_are_refused(project, accept, matrix, fiel
     project.write("matrix.yaml", matrix)
     assert accept(**fields) == 2
     assert not (project.folder / "known_issues.yaml").exists()
+
+
+def accepted(project, *cells):
+    project.write("matrix.yaml", f"{MATRIX}\nknown_issues: known.yaml")
+    write_results(results_of(*cells), project.folder / "results.json")
+    assert main(["accept", str(project.folder), f"--matrix={project.folder}/matrix.yaml"]) == 0
+    assert all(forgiven(project, cell) for cell in cells)
+    return yaml.safe_load((project.folder / "known.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("text", "again", "other"),
+    [
+        ("[enforce fail at a.cpp:7] too wide", "[enforce fail at a.cpp:9] too wide", "[another] fault"),
+        ("0 is no width", "1 is no width", "0 is no height"),
+        ("expected 3 dimensions", "expected 2 dimensions", "expected a contiguous tensor"),
+        ("", "", "anything"),
+    ],
+)
+def test_an_error_is_forgiven_by_all_its_words(project, text, again, other):
+    accepted(project, raising_cell(text))
+    assert (forgiven(project, raising_cell(again)), forgiven(project, raising_cell(other))) == (True, False)
+
+
+def wrong(dtype, *places):
+    cell = failing_cell(dtype=dtype, checks={})
+    for check, tensor, profiles in places:
+        for profile in profiles.split():
+            cell.add_failure(check, Failure(kind="wrong_values", tensor=tensor, profile=profile))
+    return cell
+
+
+def test_one_fault_gets_one_entry_although_it_shows_unevenly(project):
+    cells = [
+        wrong(
+            "fp32", ("forward", "output", "a b c d"), ("backward", "input", "a b c"), ("backward", "weight", "a b d")
+        ),
+        wrong("bf16", ("forward", "output", "a b"), ("backward", "input", "a b")),
+    ]
+    (entry,) = accepted(project, *cells)
+    assert (entry["check"], entry["profile"]) == (["forward", "backward"], ["a", "b", "c", "d"])
+
+
+def test_unrelated_faults_do_not_forgive_each_other(project):
+    everywhere, sums = ("forward", "output", "a b tall"), ("backward", "bias", "tall")
+    assert len(accepted(project, wrong("bf16", everywhere, sums), wrong("fp16", ("backward", "bias", "large")))) == 3
+    for other in (wrong("bf16", ("backward", "bias", "a")), wrong("fp16", sums), wrong("fp16", everywhere)):
+        assert not forgiven(project, other)

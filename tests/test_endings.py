@@ -1,6 +1,7 @@
 """However a command ends, its exit status and its files tell the truth."""
 
 import gzip
+import json
 import os
 from unittest import mock
 
@@ -13,6 +14,7 @@ from conformance.results.model import Shard
 from conformance.training.plan import Trained
 
 from .samples import failing_cell, idle_cell, passing_cell, results_of
+from .support import ONLY_ONE
 
 ONE_CELL = ["--dtype=fp32", "--autocast=off", "--device=cpu", "--world-size=1"]
 
@@ -133,3 +135,14 @@ def test_a_suite_error_without_isolation_is_told_once(command, project, monkeypa
     monkeypatch.setattr("conformance.checking.engine.fair_problem", mock.Mock(side_effect=KeyError("ours")))
     status, said = command("check", "layer_norm", project.norm(""), *ONE_CELL, "--dtype=bf16", "--no-isolate")
     assert (status, said.count("KeyError: 'ours'"), len(said.splitlines()) < 100) == (2, 1, True), said
+
+
+def test_a_known_issue_of_a_misspelt_kernel_is_stale(command, project):
+    mine = {"name": "mine", "op": "layer_norm", "target": project.norm(""), "supports": ONLY_ONE}
+    project.write("matrix.yaml", json.dumps({"kernels": mine, "known_issues": "known.yaml"}))
+    project.write("known.yaml", "- {kernel: mien, op: layer_norm, check: dtype, reason: Why.}")
+    status, said = command("run", *ONE_CELL, "--strict", "-n0")
+    assert (status, "known.yaml:1: the matrix has no layer_norm kernel 'mien'; did you mean 'mine'?" in said) == (
+        1,
+        True,
+    )

@@ -15,7 +15,7 @@ from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster, under_torchrun
 from conformance.matrix.catalog import built_in_names
 from conformance.matrix.expand import parse_filters, select_axes
-from conformance.matrix.known_issues import KnownIssue, stale_issues
+from conformance.matrix.known_issues import KnownIssue, stale_issues, strangers
 from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
 from conformance.report.page import write_page
 from conformance.report.table import Table
@@ -81,12 +81,13 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
     everything = matrix.built_in and not matrix.file.exclude and not any(getattr(filters, axis) for axis in FILTERS)
     judged = [issue for issue in plan.known_issues if not any(map(issue.entry.selects, other_shards))]
     stale = stale_issues([issue for issue in judged if everything or not issue.built_in], results.cells)
-    _show_stale(console, stale)
+    misnamed = list(strangers(matrix.known_issues, matrix.kernels))
+    _show_stale(console, stale, misnamed)
     say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
 
     require_tested(plan, results.cells, other_shards, arguments.require)
-    strictly_stale = getattr(arguments, "strict", False) and any(not issue.built_in for issue in stale)
-    return int(strictly_stale or any(cell.unexpected for cell in results.cells))
+    strictly_stale = getattr(arguments, "strict", False) and (misnamed or any(not each.built_in for each in stale))
+    return 1 if strictly_stale or any(cell.unexpected for cell in results.cells) else 0
 
 
 def open_journal(plan: Plan, arguments: Namespace) -> tuple[Journal, list[CellResult]]:
@@ -114,7 +115,9 @@ def _judge(plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Clu
     return recorder.results, interrupted
 
 
-def _show_stale(console: Console, stale: Sequence[KnownIssue]) -> None:
+def _show_stale(console: Console, stale: Sequence[KnownIssue], misnamed: Sequence[tuple[KnownIssue, str]]) -> None:
+    for issue, hint in misnamed:
+        say(console, f"stale known issue at {issue.place}: {hint}", "yellow")
     for issue in stale:
         text = f"stale known issue at {issue.place}, which matches no failure of its cells: {issue.entry.reason}"
         say(console, text, "yellow")

@@ -1,66 +1,114 @@
-"""Known-issue entries that cover a run's unexpected failures, and no others."""
+"""Known-issue entries for a run's unexpected failures: as nearly as can be told, one for each fault."""
 
 import glob
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from conformance.report.diagnosis import explain
-from conformance.results.failure import Failure
+from conformance.results.failure import Failure, gist
 from conformance.results.model import CellResult
 from conformance.spec import axes
 
 Box = tuple[tuple[Any, ...], ...]  # some values of each axis, standing for all their combinations
-# Figures and paths change from run to run, so a message is matched up to the first of them.
-_STEADY_WORDS = re.compile(r"""(?:[A-Za-z_'"(),:=]+\.?(?:\s+|$)){1,30}""")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    cell: CellResult
+    check: str
+    failure: Failure
+
+    @property
+    def status(self) -> str | None:
+        return self.cell.status if self.failure.fatal else None
+
+    @property
+    def error(self) -> str | None:
+        return gist(str(self.failure.raised)) if self.failure.raised else None
+
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Failures of different families never share an entry."""
+        cell, failure = self.cell, self.failure
+        kind = "wrong_values" if failure.kind == "not_finite" else failure.kind
+        return cell.kernel, cell.op, kind, self.status, self.error, failure.profile is None, failure.tensor is None
+
+
+Fault = list[Sighting]
 
 
 def entries_for(cells: Sequence[CellResult], reason: str | None) -> list[dict[str, Any]]:
-    places: dict[tuple[Any, ...], list[CellResult]] = defaultdict(list)
-    reasons: dict[tuple[Any, ...], str] = {}
+    families: dict[tuple[object, ...], list[Sighting]] = defaultdict(list)
     for cell in cells:
-        for fault, failures in _faults(cell):
-            places[fault].append(cell)
-            reasons.setdefault(fault, reason or _reason(cell, dict(fault)["check"], failures))
-    entries = []
-    for fault, failing in places.items():
-        kernel, op, *symptoms = fault
-        for box in _boxes(tuple(getattr(cell, axis) for axis in axes.PLURALS) for cell in failing):
-            fields = [kernel, op, *zip(axes.PLURALS, box, strict=True), *symptoms, ("reason", reasons[fault])]
-            entries.append({key: _unwrapped(value) for key, value in fields if value})
-    return entries
+        for each in (Sighting(cell, check, failure) for check, failure in cell.failures() if failure.known is None):
+            families[each.family].append(each)
+    return [entry for family in families.values() for fault in _faults(family) for entry in _entries(fault, reason)]
 
 
-def _faults(cell: CellResult) -> Iterator[tuple[tuple[tuple[str, Any], ...], list[Failure]]]:
-    """Each way in which the cell fails, as an entry's fields. Tensors that fail on the same profiles share one."""
-    by_tensor: dict[tuple[Any, ...], list[Failure]] = defaultdict(list)
-    for check, failure in cell.failures():
-        if failure.known is None:
-            status = cell.status if failure.fatal else None
-            by_tensor[check, status, _message(failure), failure.profile is None, failure.tensor].append(failure)
-    merged: dict[tuple[Any, ...], list[Failure]] = defaultdict(list)
-    for (check, status, message, _, tensor), failures in by_tensor.items():
-        # Where a kernel runs out of time varies.
-        profiles = () if status == "timeout" else _patterns(failure.profile for failure in failures)
-        merged[check, status, message, profiles, tensor is None] += failures
-    for (check, status, message, profiles, _), failures in merged.items():
-        fields = {"kernel": cell.kernel, "op": cell.op, "check": check, "status": status, "profile": profiles}
-        fields |= {"tensor": _patterns(failure.tensor for failure in failures), "message": message}
-        yield tuple(fields.items()), failures
+def _faults(family: list[Sighting]) -> list[Fault]:
+    if family[0].error:  # its words tell it from any other
+        return [family]
+    symptoms: dict[tuple[object, ...], dict[str, Fault]] = defaultdict(lambda: defaultdict(list))
+    for each in family:
+        symptoms[each.check, each.failure.tensor][each.cell.id].append(each)
+    across_cells = [fault for by_cell in symptoms.values() for fault in _joined(by_cell.values(), _share_a_profile)]
+    return _joined(across_cells, _mostly_show_together)
 
 
-def _message(failure: Failure) -> str | None:
-    steady = _STEADY_WORDS.match(str(failure.raised or ""))
-    return steady[0].strip() if steady else None
+def _joined(parts: Iterable[Fault], belong_together: Callable[[Fault, Fault], bool]) -> list[Fault]:
+    faults: list[Fault] = []
+    for part in parts:
+        if kin := next((fault for fault in faults if belong_together(fault, part)), None):
+            kin += part
+        else:
+            faults.append(list(part))
+    return faults
+
+
+def _share_a_profile(one: Fault, other: Fault) -> bool:
+    return not {each.failure.profile for each in one}.isdisjoint(each.failure.profile for each in other)
+
+
+def _mostly_show_together(one: Fault, other: Fault) -> bool:
+    ones, others = ({(each.cell.id, each.failure.profile) for each in fault} for fault in (one, other))
+    return 2 * len(ones & others) >= len(ones | others)
+
+
+def _entries(fault: Fault, reason: str | None) -> Iterator[dict[str, Any]]:
+    by_point: dict[tuple[Any, ...], Fault] = defaultdict(list)
+    for each in fault:
+        by_point[tuple(getattr(each.cell, axis) for axis in axes.PLURALS)].append(each)
+    first = fault[0]
+    for box in _boxes(by_point):
+        inside = [each for point in product(*box) for each in by_point[point]]
+        fields: dict[str, Any] = {
+            "kernel": first.cell.kernel,
+            "op": first.cell.op,
+            **dict(zip(axes.PLURALS, box, strict=True)),
+        }
+        fields |= {
+            "check": tuple(dict.fromkeys(each.check for each in inside)),
+            "status": first.status,
+            # Where a kernel runs out of time varies.
+            "profile": () if first.status == "timeout" else _patterns(each.failure.profile for each in inside),
+            "tensor": _patterns(each.failure.tensor for each in inside),
+            "error": first.error,
+            "reason": reason or _reason(inside),
+        }
+        yield {key: _unwrapped(value) for key, value in fields.items() if value}
 
 
 def _patterns(names: Iterable[str | None]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(glob.escape(name) for name in names if name))
 
 
-def _reason(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:
-    return " ".join(explain(cell, check, failures)[0].split())
+def _reason(fault: Fault) -> str:
+    first = fault[0]
+    failures = [each.failure for each in fault if each.cell is first.cell and each.check == first.check]
+    return " ".join(explain(first.cell, first.check, failures)[0].split())
 
 
 def _boxes(points: Iterable[tuple[Any, ...]]) -> list[Box]:

@@ -1,6 +1,6 @@
 """Known-issues files: which failures the exit status forgives."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,9 +14,9 @@ from pydantic import Field, field_validator, model_validator
 from conformance import cases
 from conformance.errors import UsageError, suggestion, unknown
 from conformance.matrix.document import Document
-from conformance.matrix.kernel import OpSummary
+from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.schema import OneOrMore, Selector
-from conformance.results.failure import Failure
+from conformance.results.failure import Failure, Raised, gist
 from conformance.results.model import CellResult, Environment, KnownAs
 
 _FLAGS = ("native_fp16", "native_bf16")
@@ -32,6 +32,7 @@ class Entry(Selector):
     profile: OneOrMore[str] | None = None
     tensor: OneOrMore[str] | None = None
     message: OneOrMore[str] | None = None
+    error: OneOrMore[str] | None = None
     link: str | None = None
     when: dict[str, Any] = Field(default_factory=dict)
 
@@ -83,6 +84,7 @@ class KnownIssue:
                 or _matches(failure.tensor and f"{failure.tensor}.grad", entry.tensor)
             )
             and (entry.message is None or any(text in failure.message for text in entry.message))
+            and (entry.error is None or _is_one_of(failure.raised, entry.error))
         )
 
 
@@ -137,8 +139,20 @@ def stale_issues(issues: Iterable[KnownIssue], cells: Sequence[CellResult]) -> l
     ]
 
 
+def strangers(issues: Iterable[KnownIssue], kernels: Sequence[Kernel]) -> Iterator[tuple[KnownIssue, str]]:
+    """The user's entries that name a kernel which the matrix lacks for their ops, each with a hint."""
+    for issue in (issue for issue in issues if not issue.built_in):
+        names = [kernel.name for kernel in kernels if kernel.op in issue.entry.op]
+        for name in (name for name in issue.entry.kernel if name not in names):
+            yield issue, f"the matrix has no {' or '.join(issue.entry.op)} kernel {name!r}{suggestion(name, names)}"
+
+
 def _matches(name: str | None, patterns: list[str] | None) -> bool:
     return patterns is None or (name is not None and any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def _is_one_of(raised: Raised | None, errors: list[str]) -> bool:
+    return raised is not None and gist(str(raised)) in map(gist, errors)
 
 
 def _condition_holds(key: str, wanted: Any, environment: Environment) -> bool:

@@ -32,8 +32,8 @@ class Runner:
             return CellResult.of(cell, self.plan.settled[cell])
         started, job, settings = time.monotonic(), self.plan.job(cell), self.plan.settings
         result = self._check(job) if settings.isolate or cell.world_size > 1 else _check_here(job)
-        mark_known(result, self.plan.known_issues)
         anonymise(result, [job.op.folder])
+        mark_known(result, self.plan.known_issues)  # in the words that `accept` reads
         judged = time.monotonic()
         result.seconds = round(judged - started, 3)
         if result.failing and settings.advise:
