@@ -1,18 +1,5 @@
-"""The pytest plugin. It loads in every project that has this package, so it imports nothing until asked."""
+"""The pytest plugin, under the name that `-p` and `pytest_plugins` know it by."""
 
-import pytest
+from amp_conformance_plugin import pytest_addoption, pytest_configure
 
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("conformance", "mixed-precision conformance")
-    group.addoption("--conformance-matrix", metavar="FILE", help="add this matrix's cells to the tests")
-    group.addoption("--conformance-seed", metavar="N", type=int, default=0, help="seed of the cells' inputs")
-    group.addoption("--conformance-timeout", metavar="SECONDS", type=float, help="a kernel's time in one cell")
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    is_xdist_worker_of_a_run = "conformance_plan" in getattr(config, "workerinput", {})
-    if is_xdist_worker_of_a_run or config.getoption("conformance_matrix"):
-        from conformance.running.items import CellPlugin
-
-        config.pluginmanager.register(CellPlugin())
+__all__ = ["pytest_addoption", "pytest_configure"]

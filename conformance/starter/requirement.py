@@ -14,6 +14,7 @@ from conformance.errors import UsageError
 from conformance.version import VERSION
 
 _DISTRIBUTION = "amp-conformance"
+_PLUGIN = "amp_conformance_plugin.py"
 
 
 def git_requirement() -> str | None:
@@ -29,6 +30,7 @@ def own_wheel() -> tuple[str, bytes]:
     """The installed files as a wheel again, with its file name."""
     stem, installed = f"amp_conformance-{VERSION}", _distribution()
     files = {"conformance/cases/matrix.yaml": cases.DEFAULT_MATRIX.read_bytes()}
+    files[_PLUGIN] = (Path(__file__).parents[2] / _PLUGIN).read_bytes()
     for folder, prefix in ((Path(__file__).parents[1], "conformance"), (cases.FOLDER, "conformance/cases")):
         for path in sorted(folder.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts and path.name != "conftest.py":
