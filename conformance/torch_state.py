@@ -91,6 +91,8 @@ BACK_ENDS = [
     _attribute(_backends.mkldnn, "enabled", True),
     _attribute(_backends.cudnn, "enabled", True),
     _attribute(_backends.cudnn, "benchmark", False),
+    _attribute(_backends.cudnn, "deterministic", False),
+    _attribute(_backends.mkldnn, "deterministic", False),
     _attribute(_backends.cuda.matmul, "allow_fp16_accumulation", False),
     _attribute(_backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", True),
     _attribute(_backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True),

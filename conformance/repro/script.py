@@ -125,7 +125,8 @@ def main(rank: int) -> bool:
     torch.set_num_threads(1)
     if case.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     if case.world_size > case.ranks:
         torch_xla.runtime.use_spmd()
     if case.timeout:
