@@ -13,7 +13,7 @@ from conformance import cases
 from conformance.cli.main import main
 from conformance.matrix.load import load_matrix
 
-from .support import messages
+from .support import ROOT, messages
 
 WORKFLOW = ".github/workflows/conformance.yml"
 
@@ -76,6 +76,22 @@ def test_git_ignores_a_runs_output(project, before):
     assert (after.startswith(before or b""), after.count(b"reports")) == (True, 1)
 
 
+def test_every_workflow_takes_the_merges_first_parent_and_node_24_actions():
+    first_on_node_24 = {
+        "checkout": 5,
+        "setup-python": 6,
+        "upload-artifact": 6,
+        "upload-pages-artifact": 5,
+        "deploy-pages": 5,
+    }
+    assert main(["init", "--op=mse_loss"]) == 0
+    for file in (Path(WORKFLOW), *ROOT.glob(".github/workflows/*.yml")):
+        for name, job in yaml.safe_load(file.read_text())["jobs"].items():
+            assert job.get("env", {}).get("BASE_COMMIT") == ("${{ github.sha }}^1" if name == "gate" else None)
+            for action, major in (step["uses"].split("@v") for step in job["steps"] if "uses" in step):
+                assert int(major) >= first_on_node_24[action.removeprefix("actions/")], (file, action)
+
+
 def test_the_workflow_passes_the_first_pull_request_and_stops_a_regression(project, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("runner")
     env = project.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -91,7 +107,10 @@ def test_the_workflow_passes_the_first_pull_request_and_stops_a_regression(proje
         return git("rev-parse", "HEAD")
 
     def pull_request(base, head):
-        variables = {"BASE_COMMIT": base, "GITHUB_SHA": head, "RUNNER_TEMP": str(temporary / head)}
+        merge = git("commit-tree", f"{head}^{{tree}}", "-p", base, "-p", head, "-m", "merge")
+        variables = {"GITHUB_SHA": merge, "RUNNER_TEMP": str(temporary / head)}
+        for name, value in workflow["jobs"]["gate"]["env"].items():
+            variables[name] = value.replace("${{ github.sha }}", merge)
         scripts = [step["run"] for step in workflow["jobs"]["gate"]["steps"] if "run" in step][1:]
         return [subprocess.run(["bash", "-ec", each], env=env | variables, check=False).returncode for each in scripts]
 

@@ -9,8 +9,8 @@ jobs:
   lint-and-tests:
     runs-on: ubuntu-latest # it has Chrome, which the page's tests need
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: python -m pip install nox
@@ -19,12 +19,12 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     env:
-      BASE_COMMIT: ${{ github.event.pull_request.base.sha }}
+      BASE_COMMIT: ${{ github.sha }}^1 # what the pull request is merged into; the event's base may be older
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
-          fetch-depth: 0
-      - uses: actions/setup-python@v5
+          fetch-depth: 2
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: python -m pip install nox
@@ -48,7 +48,7 @@ jobs:
             allow=(--allow conformance_allow.yaml --spent "$RUNNER_TEMP/spent.yaml")
           fi
           nox -s gate -- "$RUNNER_TEMP/base" "$RUNNER_TEMP/new" "${allow[@]}" --junitxml "$RUNNER_TEMP/new/gate.xml"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: conformance
