@@ -1,6 +1,8 @@
 """What can be shown of the CUDA path without a GPU. Those marked `needs_cuda` show the rest, where there is one."""
 
+import contextlib
 import functools
+import json
 import os
 import runpy
 import subprocess
@@ -11,20 +13,29 @@ from unittest import mock
 import pytest
 import torch
 
+from conformance import audit
 from conformance.cases import layer_norm
-from conformance.checking.checks import placement
+from conformance.checking.checks import engines, placement
+from conformance.checking.checks.ranks import under_ddp
 from conformance.checking.engine import Task, check_kernel
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
+from conformance.devices.accelerator import Accelerator
 from conformance.devices.cpu import Cpu
-from conformance.matrix.load import single_kernel_matrix
-from conformance.running import capacity
+from conformance.isolation import launcher, pool
+from conformance.isolation.group import Group, GroupPlan, Outcome, Site
+from conformance.isolation.messages import Mishap, Request
+from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.results.failure import Failure
+from conformance.running import capacity, survey
+from conformance.running.availability import Availability
+from conformance.running.jobs import group_plan
 from conformance.spec import axes
-from conformance.spec.cell import Seat
+from conformance.spec.cell import Cell, Seat
 from conformance.spec.profiles import Limits
 
-from .support import ROOT, failed_checks, messages
+from .support import ONLY_ONE, ROOT, failed_checks, messages
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 LIGHT = Limits(skip_checks=["strided", "frozen"], skip_profiles=["tall", "many_rows", "wide"])
@@ -135,3 +146,116 @@ def test_side_stream_on_a_gpu(lab, project, on_the_default_stream):
     """
     result = lab.cell("layer_norm", project.norm(body), device="cuda")
     assert failed_checks(result) == ({"side_stream"} if on_the_default_stream else set())
+
+
+def test_ranks_that_cannot_connect_are_not_the_kernels_fault(lab, project):
+    """As with NCCL, joining works and the first collective does not."""
+    sabotage = """
+        import os, torch.distributed
+        def all_reduce(tensor):
+            if torch.distributed.get_world_size() == 3:
+                os.abort()
+            if torch.distributed.get_world_size() == 2:
+                raise RuntimeError("NCCL error: unhandled system error")
+        torch.distributed.all_reduce = all_reduce
+    """
+    env = {"PYTHONPATH": str(project.write("site/sitecustomize.py", sabotage).parent)}
+    kernel = {"name": "mine", "op": "layer_norm", "target": project.norm(""), "env": env, "supports": ONLY_ONE}
+    matrix = load_matrix(project.write("matrix.yaml", json.dumps({"kernels": kernel})))
+    alone, *together = lab.run(matrix, dtype="fp32", autocast="off", world_size="1,2,3,4")
+    assert [cell.status for cell in (alone, *together)] == ["pass", "not_run", "not_run", "not_run"]
+    for cell, cause in zip(together, ("unhandled system error", "SIGABRT", "4 ones add up to 1"), strict=True):
+        assert ("the first all_reduce over gloo" in cell.reason, cause in cell.reason) == (True, True), cell.reason
+
+
+def test_a_group_that_hangs_as_it_starts_is_waited_for_once(monkeypatch):
+    hung = Outcome(mishap=Mishap("timeout", Failure(kind="hang")), started=False)
+    monkeypatch.setattr(pool, "Group", start := mock.Mock(return_value=mock.Mock(request=lambda *_: hung)))
+    groups = pool.Pool(Site({}, ROOT), timeout=1, most_warm_groups=1)
+    outcomes = [groups.request(group_plan(world_size=2, tenant=kernel), None) for kernel in "ab"]
+    assert (outcomes, start.call_count) == ([hung, hung], 1)
+
+
+@pytest.mark.parametrize("gpus", [[(7, 0)], [(7, 5)], [(8, 0)], [(9, 0), (7, 5)]])
+def test_what_needs_sm80_is_unsupported_on_an_older_gpu(monkeypatch, gpus):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(Accelerator, "absence", lambda *_: None)
+    monkeypatch.setattr(Accelerator, "most_processes", lambda _: None)
+    matrix = load_matrix(ROOT / "matrix.yaml")
+    kernels, op = {each.name: each for each in matrix.kernels}, survey.summarise_op(matrix.ops["attention"])
+
+    def ask(place, question, *arguments, env=()):
+        if question == "survey_device":
+            return survey.survey_device(*arguments)
+        return [None] * len(kernels) if question == "missing_packages" else None
+
+    available = Availability(mock.Mock(ask=ask), list(kernels.values()), matrix.ops, [1, 2])
+    for name, dtype, autocast, needs_sm80 in [
+        *((name, "fp16", "off", True) for name in ("sdpa_flash", "sdpa_cudnn", "flash_attn")),
+        ("sdpa_efficient", "fp32", "bf16", True),
+        ("sdpa_efficient", "bf16", "off", True),
+        ("sdpa_efficient", "bf16", "fp16", False),
+        ("sdpa_math", "bf16", "off", False),
+    ]:
+        for ranks in (1, 2):
+            verdict = available.settle(Cell("attention", name, dtype, autocast, "cuda", ranks), kernels[name], op)
+            expected = ("unsupported", "sm") if needs_sm80 and min(gpus[:ranks]) < (8, 0) else None
+            assert (verdict and (verdict.status, verdict.ruled_out)) == expected
+
+
+@pytest.mark.parametrize("has_xccl", [False, True])
+def test_bf16_compress_runs_with_xccl_alone(monkeypatch, has_xccl):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+    monkeypatch.setattr(torch.distributed, "is_xccl_available", lambda: has_xccl)
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    monkeypatch.setattr(engines, "judge_reduction", lambda *_: [])
+    trial = mock.Mock()
+    assert (engines.compressed("bf16", trial), trial.skip.called) == (([], False) if has_xccl else (None, True))
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_ddp_leaves_buffers_alone_through_no_deprecated_argument(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert not under_ddp(torch.nn.BatchNorm1d(2)).will_sync_module_buffers()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+class OnTheHost(torch.Tensor):
+    pass
+
+
+class WithoutFp64(torch.overrides.TorchFunctionMode):
+    """Like MPS, for every tensor that has not come from `.cpu()`."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.Tensor.cpu and not result.requires_grad:
+            return result.as_subclass(OnTheHost)
+        if type(result) is torch.Tensor and result.dtype == torch.float64:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        return result
+
+
+def test_an_audit_needs_no_fp64_on_the_device_or_says_that_it_does():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8)), torch.randn(32, 8)
+    model[2].bias.data += 1e5  # too large for sums of squares in fp32 to be trusted
+    due = audit(model, (x,))
+    with WithoutFp64():
+        assert audit(model, (x,)).modules == due.modules
+        with pytest.raises(ValueError, match="judged against fp64, which cpu lacks"):
+            audit(model, (x,), recipe="fp32")
+
+
+def test_where_forking_is_unsafe_a_worker_loads_torch_itself(project, monkeypatch):
+    monkeypatch.setattr(launcher, "SPAWN", True)
+    monkeypatch.syspath_prepend(project.folder)
+    project.write("metal.py", "import os\nLOADER = os.getpid()\ndef own(): return LOADER == os.getpid()")
+    with contextlib.closing(launcher.Launcher(["metal"])) as servers:
+        site, plan = Site({(): servers.address()}, servers.scratch), GroupPlan(Request("os:getpid"))
+        with contextlib.closing(Group(site, plan)) as group:
+            assert group.request(Request("metal:own"), 60).answer is True
+            assert "exited with status 3" in group.request(Request("sys:exit", (3,)), 60).mishap.failure.message

@@ -1,9 +1,11 @@
 """The catalogue and its wrappers. Libraries that need a GPU or a build are stood in for, by their real signatures."""
 
+import contextlib
 import functools
 import importlib.util
 import runpy
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,15 +13,22 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from conformance import Profile, cases
-from conformance.cases import rnnt_loss
+from conformance import DtypeRule, Profile, cases
+from conformance.cases import layer_norm, rnnt_loss
+from conformance.checking.engine import Task, check_kernel
+from conformance.checking.verdict import Terms
+from conformance.devices import device_named
 from conformance.loading import load_op
 from conformance.matrix.expand import check_supports
-from conformance.matrix.known_issues import check_names
+from conformance.matrix.known_issues import check_names, mark_known
 from conformance.matrix.load import load_matrix
+from conformance.results.model import CellResult
 from conformance.running.survey import missing_packages, summarise_op
+from conformance.spec.cell import Cell
+from conformance.spec.precision import Precision
+from conformance.spec.profiles import Limits
 
-from .support import ROOT
+from .support import ONLY_ONE, ROOT, messages
 
 FOLDER = cases.FOLDER / "kernels"
 CATALOG = load_matrix(cases.DEFAULT_MATRIX)
@@ -157,6 +166,23 @@ def test_every_profile_that_apex_supports_fits_its_classes(wrapper):
             assert op.build_module(target, profile).eps == profile.eps
 
 
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "known"), [("fp32", "fp16", True), ("fp16+fp32", "bf16", True), ("bf16+fp32", "bf16", False)]
+)
+def test_apex_casting_down_under_autocast_is_a_known_issue(dtype, autocast, known):
+    def like_apex(x, shape, weight, bias, eps):
+        low = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        x, weight, bias = (each.to(low).float() for each in (x, weight, bias))
+        return F.layer_norm(x, shape, weight, bias, eps).to(low)
+
+    as_on_cuda = replace(layer_norm.OP, dtypes=DtypeRule(autocast={"cpu": layer_norm.OP.dtypes.autocast["cuda"]}))
+    task = Task(as_on_cuda, Terms(Precision.named(dtype, autocast), Limits(**ONLY_ONE)))
+    verdict = check_kernel(like_apex, task, device_named("cpu"), advise=False)
+    cell = CellResult.of(Cell("layer_norm", "apex", dtype, autocast, "cuda", 1), verdict)
+    mark_known(cell, CATALOG.known_issues)
+    assert (cell.failing, cell.unexpected) == (known, False), messages(cell)
+
+
 def test_the_unrelated_apex_on_pypi_does_not_count(project, monkeypatch):
     if importlib.util.find_spec("fused_layer_norm_cuda"):
         pytest.skip("NVIDIA's apex is installed")
@@ -200,6 +226,24 @@ def test_the_triton_example_passes_under_the_interpreter(lab):
     matrix.kernels[-1].supports.skip_profiles = ["wide", "tall", "many_rows"]  # the slowest
     (cell,) = lab.run(matrix, kernel="triton_interpreted", dtype="fp16+fp32", autocast="fp16", world_size=1)
     assert cell.status == "pass"
+
+
+def test_the_triton_example_launches_on_its_tensors_device(monkeypatch):
+    pytest.importorskip("triton")
+    norm = runpy.run_path(str(ROOT / "docs/examples/triton_norm.py"))["rms_norm"]
+    guards, launches = [], []
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        guards.append(tensor.device)
+        yield
+        guards.pop()
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr("triton.JITFunction.run", lambda *_, **__: launches.append([*guards]))
+    x = torch.ones(2, 4, requires_grad=True)
+    norm(x, (4,)).sum().backward()
+    assert launches == [[x.device]] * 2
 
 
 def test_a_slow_kernel_is_one_flag_away(lab):

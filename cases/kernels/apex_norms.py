@@ -1,4 +1,4 @@
-"""NVIDIA apex's fused norms, which are drop-ins as they are."""
+"""NVIDIA apex's fused norms, which take PyTorch's arguments. Unlike PyTorch's, they cast down under autocast."""
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 

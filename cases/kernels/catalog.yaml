@@ -79,7 +79,7 @@
   target: conformance.cases.kernels.flash:attention
   requires: [flash_attn, flash_attn_2_cuda]
   install: pip install flash-attn --no-build-isolation
-  supports: {devices: cuda, dtypes: [fp16, bf16], options: {attn_mask: none}}
+  supports: {devices: cuda, dtypes: [fp16, bf16], skip_cells: &ampere {below_sm: 80}, options: {attn_mask: none}}
 
 - name: warp_rnnt
   op: rnnt_loss
@@ -101,16 +101,23 @@
   target: conformance.cases.kernels.sdpa:flash
   supports:
     devices: cuda
-    skip_cells: &half_only {dtype: fp32, autocast: off}
+    skip_cells: &half_on_ampere [{dtype: fp32, autocast: off}, *ampere]
     options: {attn_mask: none}
     skip_profiles: causal_cross # its causal mask must be square
 # The same switch picks another kernel on the CPU, which has none of those limits.
 - {name: sdpa_flash_cpu, op: attention, target: "conformance.cases.kernels.sdpa:flash", supports: {devices: cpu}}
-- {name: sdpa_efficient, op: attention, target: "conformance.cases.kernels.sdpa:efficient", supports: {devices: cuda}}
+- name: sdpa_efficient
+  op: attention
+  target: conformance.cases.kernels.sdpa:efficient
+  supports:
+    devices: cuda
+    skip_cells:
+      - {below_sm: 80, autocast: bf16}
+      - {below_sm: 80, autocast: off, dtype: [bf16, bf16+fp32, bf16+fp16]}
 - name: sdpa_cudnn
   op: attention
   target: conformance.cases.kernels.sdpa:cudnn
-  supports: {devices: cuda, skip_cells: *half_only}
+  supports: {devices: cuda, skip_cells: *half_on_ampere}
 
 # Dynamo cannot capture the other four ops.
 - &compile

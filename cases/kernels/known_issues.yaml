@@ -204,3 +204,18 @@
   tensor: [weight_*, bias_*]
   profile: long
   reason: Autograd sums the parameters' gradients over the steps in half precision.
+
+# Read from apex's source, and shown on a stand-in that casts alike. It has never run here.
+- &apex_casts_down
+  kernel: apex
+  op: [layer_norm, rms_norm]
+  dtype: [fp32, bf16, bf16+fp32]
+  autocast: fp16
+  check: [dtype, forward, backward, loss_scale]
+  reason: Under autocast it casts the input and the weights to the autocast dtype, where PyTorch's norms run in fp32.
+  link: https://github.com/NVIDIA/apex/blob/master/apex/_autocast_utils.py
+
+- <<: *apex_casts_down
+  dtype: [fp32, fp16, fp16+fp32]
+  autocast: bf16
+  check: [dtype, forward, backward]

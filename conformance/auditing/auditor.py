@@ -16,7 +16,7 @@ from conformance.auditing.ranking import rank
 from conformance.auditing.result import Audit
 from conformance.auditing.run import Run
 from conformance.auditing.search import Search
-from conformance.auditing.step import Step
+from conformance.auditing.step import BadModelError, Step
 from conformance.auditing.totals import total_error, underflow_share
 from conformance.auditing.watch import Patch
 from conformance.auditing.workarounds import Patched, run_patched
@@ -24,7 +24,7 @@ from conformance.borrowing import borrowed
 from conformance.devices.environment import describe_environment
 from conformance.results.audit import FirstNotFinite, ModuleAudit, TotalError, Underflow, label
 from conformance.results.record import count
-from conformance.spec.formats import FP16, dtype_name
+from conformance.spec.formats import FP16, FP32, dtype_name
 from conformance.spec.precision import NAMED, Precision
 from conformance.torch_compat import without_recomputation
 from conformance.torch_state import BLOCKS, TF32, borrowed_state, eagerly
@@ -35,6 +35,8 @@ _BACK_OFF = 16  # what a loss scale that overflows is divided by
 
 def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) -> Audit:
     casting = Casting(step, NAMED[recipe])
+    if casting.working == FP32:
+        _require_fp64(step)
     # Recomputation would look like further calls of each module.
     with borrowed_state(step.devices, [*BLOCKS, *TF32]), without_recomputation(), eagerly():
         fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
@@ -77,6 +79,15 @@ def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) 
         cells=cells,
         modules=modules,
     )
+
+
+def _require_fp64(step: Step) -> None:
+    """Without it no module could be judged, and the audit would pass."""
+    for device in step.devices:
+        try:
+            torch.zeros(1, dtype=torch.float64, device=device)
+        except (TypeError, RuntimeError):
+            raise BadModelError(f"fp32 is judged against fp64, which {device} lacks; audit it on the CPU") from None
 
 
 def _baseline(step: Step, seed: int, patches: Sequence[Patch]) -> Baseline:

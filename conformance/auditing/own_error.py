@@ -130,7 +130,8 @@ class Judge:
         if gradient is None:
             return 0.0 if self._baseline.upstream else min(1.0, relative([squares(got, due)])) ** 2
         scale = self._mixed.run.loss_scale / self._scale
-        return float((got.float() - due).mul_(gradient).nan_to_num_(0, 0, 0).double().norm() / scale) ** 2
+        harm = (got.float() - due).mul_(gradient).nan_to_num_(0, 0, 0)
+        return squares(harm, torch.zeros_like(harm))[0] / scale**2
 
 
 def _describe(key: Key, name: Name) -> str:

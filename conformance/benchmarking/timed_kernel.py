@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from conformance.checking.checks.ranks import under_ddp
 from conformance.checking.subject import NotADropInError, Subject
 from conformance.devices.base import Device
 from conformance.oracle.problem import Problem
@@ -102,7 +102,7 @@ class TimedKernel:
     @functools.cached_property
     def _parallel(self) -> nn.Module:
         self._leaves += (model := Replay(self._subject, self._where)).parameters(recurse=False)
-        return DistributedDataParallel(model, broadcast_buffers=False)
+        return under_ddp(model)
 
     def _fresh_calls(self) -> list[Call]:
         """A kernel may work in place."""

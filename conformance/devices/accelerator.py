@@ -37,6 +37,12 @@ class Accelerator(Device):
         free, _ = module.mem_get_info(self.activate())  # every group's rank 0 is on this one
         return int(free // _BYTES_PER_PROCESS)
 
+    def compute_capability(self, world_size: int) -> int | None:
+        if self.kind != "cuda":
+            return None
+        major, minor = min(map(torch.cuda.get_device_capability, range(min(world_size, torch.cuda.device_count()))))
+        return 10 * major + minor
+
     def activate(self) -> torch.device:
         self._load_back_end()
         torch.accelerator.set_device_index(self._index)

@@ -28,6 +28,10 @@ class Device:
         """How many workers the device has room for, if it sets a limit."""
         return None
 
+    def compute_capability(self, world_size: int) -> int | None:
+        """The lowest among the CUDA devices that so many ranks use, as in 75 for 7.5."""
+        return None
+
     def activate(self) -> torch.device:
         raise NotImplementedError
 

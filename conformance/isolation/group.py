@@ -28,6 +28,7 @@ class Outcome:
     answer: Any = None  # what rank 0's returned
     mishap: Mishap | None = None
     spent: bool = False
+    started: bool = True  # if not, the mishap is of the group's set-up, and no worker got the request
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Group:
 
     def request(self, request: Request, kernel_timeout: float, suite_timeout: float = SUITE_TIMEOUT) -> Outcome:
         if self._failed_start:
-            return Outcome(mishap=self._failed_start)
+            return Outcome(mishap=self._failed_start, started=False)
         for worker in self.workers:
             worker.forget_output()
             worker.send(request)

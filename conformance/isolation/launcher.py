@@ -1,5 +1,6 @@
 """Starting and stopping a run's fork servers."""
 
+import json
 import os
 import shutil
 import socket
@@ -13,10 +14,8 @@ from conformance.errors import UsageError
 
 Env = tuple[tuple[str, str], ...]
 
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[4:]; del sys.argv[4:];"
-    "from conformance.isolation.server import main; main(int(sys.argv[1]), sys.argv[2], sys.argv[3].split())"
-)
+# A forked child cannot use Metal or other system frameworks that its parent has started, as loading torch may.
+SPAWN = sys.platform == "darwin"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 # glibc would hand each large tensor's pages back to the system, and fault them in again for the next.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
@@ -25,12 +24,21 @@ _OF_TORCHRUN = ("TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORL
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in about 100 bytes
 
 
+def interpreter_calling(function: str, arguments: Sequence[object], search_path: Sequence[str]) -> list[str]:
+    """The command line of a new Python that calls a function of `server`."""
+    code = (
+        "import sys; sys.path[:] = sys.argv[2:]; del sys.argv[2:]; import json;"
+        f"from conformance.isolation.server import {function}; {function}(*json.loads(sys.argv[1]))"
+    )
+    return [sys.executable, "-u", "-c", code, json.dumps(arguments), *search_path]
+
+
 class Launcher:
     """Owns the run's scratch folder and one fork server for each distinct `env`."""
 
     def __init__(self, preloaded: Sequence[str]) -> None:
         """The servers import `preloaded` once, for all their workers."""
-        self._preloaded = " ".join(preloaded)
+        self._preloaded = list(preloaded)
         if not hasattr(os, "fork"):
             raise UsageError("running kernels needs Linux or macOS; on Windows, use WSL")
         too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_SOCKET_FOLDER
@@ -58,9 +66,9 @@ class Launcher:
         with socket.socket(socket.AF_UNIX) as listener, Path(f"{address}.log").open("wb") as log:
             listener.bind(address)
             listener.listen(128)
-            arguments = [str(listener.fileno()), str(self.scratch), self._preloaded]
+            arguments = [listener.fileno(), str(self.scratch), self._preloaded, SPAWN]
             return subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOTSTRAP, *arguments, *search_path],
+                interpreter_calling("main", arguments, search_path),
                 env={**inherited, **_ONE_THREAD, **_KEEP_FREED_MEMORY, "PYTHONHASHSEED": "0", **env},
                 stdin=subprocess.PIPE,
                 stdout=log,

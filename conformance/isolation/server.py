@@ -2,9 +2,11 @@
 
 multiprocessing's own serves one process and one environment. This one serves every xdist worker, and there is one
 for each `env`. It sends a client the worker's pid and later its exit code, and kills the worker if the client goes.
+Where forking is unsafe it imports nothing, and each worker becomes a new interpreter.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -14,19 +16,20 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
 from conformance.isolation import lifetime, memory, worker
+from conformance.isolation.launcher import interpreter_calling
 
 _MEMORY_WATCH = 0.1  # seconds between looks
 
 
 class Server:
-    def __init__(self, listener: socket.socket) -> None:
-        self.listener = listener
+    def __init__(self, listener: socket.socket, serve: Callable[[Connection], None]) -> None:
+        self.listener, self._serve = listener, serve
         self.clients: dict[int, Connection] = {}
         self.exits, self.exit_signal = socket.socketpair()
         self.exit_signal.setblocking(False)
@@ -55,28 +58,22 @@ class Server:
         with Connection(recv_handle(client)) as line:
             if (pid := os.fork()) == 0:
                 client.close()
-                self._become_worker(line)
+                _end_after(functools.partial(self._become_worker, line))
         self.clients[pid] = client
         client.send(pid)
 
-    def _become_worker(self, line: Connection) -> NoReturn:
-        try:
-            os.setpgid(0, 0)
-            lifetime.die_with_parent()
-            signal.set_wakeup_fd(-1)
-            for number in (signal.SIGCHLD, signal.SIGTERM):
-                signal.signal(number, signal.SIG_DFL)
-            for inherited in (self.listener, self.exits, self.exit_signal):
-                inherited.close()
-            for client in self.clients.values():
-                client.close()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            worker.serve(line)
-        except BaseException as error:  # a kernel may call sys.exit, and must not unwind into the server's code
-            traceback.print_exc()
-            os._exit(error.code & 255 if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-        finally:
-            os._exit(0)
+    def _become_worker(self, line: Connection) -> None:
+        os.setpgid(0, 0)
+        lifetime.die_with_parent()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        for inherited in (self.listener, self.exits, self.exit_signal):
+            inherited.close()
+        for client in self.clients.values():
+            client.close()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        self._serve(line)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -95,15 +92,36 @@ def preload(modules: Sequence[str]) -> None:
         importlib.import_module(module)
 
 
-def main(listener: int, scratch: str, preloaded: Sequence[str]) -> NoReturn:
+def _spawn(preloaded: Sequence[str], line: Connection) -> NoReturn:
+    os.set_inheritable(line.fileno(), True)
+    os.execv(sys.executable, interpreter_calling("spawned", [line.fileno(), preloaded], sys.path))
+
+
+def spawned(line: int, preloaded: Sequence[str]) -> None:
+    os.set_inheritable(line, False)
+    preload(preloaded)
+    _end_after(functools.partial(worker.serve, Connection(line)))
+
+
+def _end_after(work: Callable[[], None]) -> NoReturn:
+    try:
+        work()
+    except BaseException as error:  # a kernel may call sys.exit, and must not unwind into the server's code
+        traceback.print_exc()
+        os._exit(error.code & 255 if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+    finally:
+        os._exit(0)
+
+
+def main(listener: int, scratch: str, preloaded: Sequence[str], spawn: bool) -> NoReturn:
     lifetime.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     try:
         gc.disable()  # importing makes many objects and little garbage
-        preload(preloaded)
+        preload(() if spawn else preloaded)
         gc.freeze()  # or the workers' collections would copy every page that torch's objects lie on
         gc.enable()
-        Server(socket.socket(fileno=listener)).serve()
+        Server(socket.socket(fileno=listener), functools.partial(_spawn, preloaded) if spawn else worker.serve).serve()
     except Exception:
         traceback.print_exc()
     finally:

@@ -106,15 +106,20 @@ def check_supports(kernel: Kernel, op: OpSummary) -> None:
                 raise UsageError(f"{kernel.supports_place}: {unknown(f'{kernel.op} {kind}', name, valid)}")
 
 
-def ruled_out(cell: Cell, kernel: Kernel) -> dict[str, str]:
-    """What the kernel's `supports` has against the cell, by axis."""
+def ruled_out(cell: Cell, kernel: Kernel, sm: int | None = None) -> dict[str, str]:
+    """What the kernel's `supports` has against the cell, by axis. `sm` is its device's compute capability."""
     allowed = {axis: getattr(kernel.supports, key) for axis, key in axes.PLURALS.items()}
     found = {
         axis: f"{axis} {getattr(cell, axis)}"
         for axis, values in allowed.items()
         if values is not None and getattr(cell, axis) not in values
     }
-    return found | ({"cell": "this cell"} if any(rule.selects(cell) for rule in kernel.supports.skip_cells) else {})
+    for rule in (rule for rule in kernel.supports.skip_cells if rule.selects(cell)):
+        if rule.below_sm is None:
+            found["cell"] = "this cell"
+        elif sm is not None and sm < rule.below_sm:
+            found["sm"] = f"this cell on sm{sm}, since it needs sm{rule.below_sm}"
+    return found
 
 
 def _flag(axis: str) -> str:

@@ -109,6 +109,10 @@ class Absence(Selector):
     reason: str
 
 
+class SkipRule(Selector):
+    below_sm: PositiveInt | None = None  # only on a CUDA device of a lower compute capability, such as 80 for 8.0
+
+
 class Supports(Section):
     dtypes: Dtypes | None = None
     autocast: Autocasts | None = None
@@ -117,7 +121,7 @@ class Supports(Section):
     backward: bool = True
     options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
     sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
-    skip_cells: AnyNumber[Selector] = []
+    skip_cells: AnyNumber[SkipRule] = []
     skip_profiles: AnyNumber[str] = []
     skip_profiles_on: dict[Annotated[str, BeforeValidator(axes.device)], OneOrMore[str]] = {}
     skip_checks: AnyNumber[str] = []

@@ -27,7 +27,7 @@ def squares(got: Tensor, due: Tensor, scale: float = 1) -> tuple[float, float]:
         miss = torch.sub(other, one, alpha=1 / scale)
         sums = torch.stack([miss.dot(miss), other.dot(other)]).tolist()
         if not (sums[0] < math.inf and sums[1] < _MASK**2) or 0 < sums[1] < 1e-25:
-            sums = _careful_squares(one.double() / scale, other.double())
+            sums = _careful_squares(one.cpu().double() / scale, other.cpu().double())  # MPS has no fp64
         error, norm = error + sums[0], norm + sums[1]
     return error, norm
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from conformance.errors import UsageError
@@ -13,6 +14,13 @@ from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.results.model import Verdict
 from conformance.running.jobs import group_plan
 from conformance.spec.cell import Cell, Source
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    absences: dict[int, str | None]  # by world size: why it cannot run
+    capabilities: dict[int, int | None]  # by world size, for those that can
+    room: int | None  # for so many processes
 
 
 class Surveyor:
@@ -42,7 +50,7 @@ class Availability:
         self._ask, self._sources, self._world_sizes = surveyor.ask, sources, world_sizes
         missing = self._ask("requires", "missing_packages", kernels)
         self._missing = {(kernel.op, kernel.name): why for kernel, why in zip(kernels, missing, strict=True)}
-        self._absences: dict[tuple[Env, str], dict[int, str | None]] = {}
+        self._devices: dict[tuple[Env, str], DeviceSummary] = {}
         self._load_failures: dict[tuple[str, str], str | None] = {}
         self.rooms: dict[str, int] = {}  # how many processes fit on each device that sets a limit
 
@@ -58,9 +66,10 @@ class Availability:
         if "device" in ruled_out:
             return unsupported("device")
         declared = next((rule.reason for rule in kernel.not_run if rule.selects(cell)), None)
-        if absence := declared or self._device_absence(cell, kernel.env):
+        if absence := declared or self._device(cell.device, kernel.env).absences[cell.world_size]:
             return Verdict(status="not_run", reason=absence)
-        if ruled_out:
+        sm = self._device(cell.device, kernel.env).capabilities[cell.world_size]
+        if ruled_out := expand.ruled_out(cell, kernel, sm):
             return unsupported(next(iter(ruled_out)))
         if set(op.profiles) <= set(kernel.limits_on(cell.device).skip_profiles):
             return Verdict(status="unsupported", reason="its supports skips every profile")
@@ -68,13 +77,12 @@ class Availability:
         absence = self._load_failure(kernel)
         return Verdict(status="not_run", reason=absence) if absence else None
 
-    def _device_absence(self, cell: Cell, env: Env) -> str | None:
-        if (env, cell.device) not in self._absences:
-            found, room = self._ask(f"device {cell.device}", "survey_device", cell.device, self._world_sizes, env=env)
-            self._absences[env, cell.device] = found
-            if room is not None:
-                self.rooms[cell.device] = room
-        return self._absences[env, cell.device][cell.world_size]
+    def _device(self, kind: str, env: Env) -> DeviceSummary:
+        if (env, kind) not in self._devices:
+            self._devices[env, kind] = self._ask(f"device {kind}", "survey_device", kind, self._world_sizes, env=env)
+            if (room := self._devices[env, kind].room) is not None:
+                self.rooms[kind] = room
+        return self._devices[env, kind]
 
     def _load_failure(self, kernel: Kernel) -> str | None:
         if (key := (kernel.op, kernel.name)) not in self._load_failures:

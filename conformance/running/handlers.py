@@ -13,6 +13,7 @@ import torch
 
 from conformance.checking.engine import Task, check_profiles, trouble_of
 from conformance.checking.observation import DeviceLostError
+from conformance.checking.raised import raised
 from conformance.checking.remedies import Trouble
 from conformance.checking.verdict import ProfileReport
 from conformance.devices import device_named
@@ -24,6 +25,7 @@ from conformance.loading import load_kernel, load_op
 from conformance.oracle.cache import cached_due
 from conformance.repro.assemble import repro_script, rerun_script
 from conformance.repro.excerpt import NotLiftableError
+from conformance.results.failure import Failure
 from conformance.results.model import CellResult
 from conformance.running.jobs import CellJob
 from conformance.running.watcher import Watcher
@@ -47,6 +49,7 @@ def join(kind: str) -> None:
     device.activate()
     if worker.start.rendezvous is not None:
         _join_process_group(worker.start.rendezvous, device)
+        _try_a_collective(device)
 
 
 def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
@@ -114,3 +117,14 @@ def _join_process_group(rendezvous: str | StoreAddress, device: Device) -> None:
     torch.distributed.init_process_group(
         device.backend(), store=store, rank=seat.rank, world_size=seat.world_size, timeout=forever
     )
+
+
+def _try_a_collective(device: Device) -> None:
+    """NCCL connects only at the first one, which must not be a kernel's."""
+    Worker.current.enter(activity := f"the first all_reduce over {device.backend()}")
+    try:
+        torch.distributed.all_reduce(total := torch.ones(1, device=device.activate()))
+        if total.item() != device.seat.world_size:
+            raise RuntimeError(f"{device.seat.world_size} ones add up to {total.item():g}")
+    except Exception as error:
+        raise MishapError(Mishap("fail", Failure(remark=f"{activity} raised {raised(error)}"))) from None

@@ -52,6 +52,9 @@ class Runner:
             where = f' on profile "{failure.profile}"' if failure.profile else ""
             reason = f"the suite failed{where}, not the kernel: {failure.message}\n{failure.detail or ''}"
             return CellResult.of(job.cell, Verdict(status="error", reason=reason))
+        if mishap and not outcome.started:
+            reason = f"{job.cell.world_size} ranks cannot work together here: {mishap.failure.message}"
+            return CellResult.of(job.cell, Verdict(status="not_run", reason=reason))
         ending = (mishap.status, mishap.failure) if mishap else None
         result = CellResult.of(job.cell, decide(reports, job.terms, ending))
         for files in (item for item in outcome.items if isinstance(item, dict) and not mishap):

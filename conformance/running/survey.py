@@ -14,6 +14,7 @@ from conformance.loading import load_kernel, load_op
 from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.oracle.problem import draw_operands, has_b_operand
 from conformance.oracle.reference import takes_store
+from conformance.running.availability import DeviceSummary
 from conformance.running.provenance import installation as installation
 from conformance.spec.cell import Source
 from conformance.spec.profiles import Limits
@@ -73,11 +74,11 @@ def kernel_absence(kernel: Kernel, op: Source) -> str | None:
     return None
 
 
-def survey_device(kind: str, world_sizes: Sequence[int]) -> tuple[dict[int, str | None], int | None]:
-    """Why each world size cannot run, if it cannot, and how many processes the device has room for."""
+def survey_device(kind: str, world_sizes: Sequence[int]) -> DeviceSummary:
     device = device_named(kind)
     absences = {size: device.absence(size) for size in world_sizes}
-    return absences, None if all(absences.values()) else device.most_processes()
+    capabilities = {size: device.compute_capability(size) for size in world_sizes if not absences[size]}
+    return DeviceSummary(absences, capabilities, device.most_processes() if capabilities else None)
 
 
 def _importable(module: str) -> bool:

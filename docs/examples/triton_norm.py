@@ -44,7 +44,8 @@ class RMSNorm(torch.autograd.Function):
     def forward(ctx, x, weight, eps):
         tiles, sizes = tiling(x)
         y = torch.empty_like(x)
-        forward_kernel[tiles,](x, weight, y, *x.shape, eps, **sizes)
+        with torch.cuda.device_of(x):  # Triton launches on the current device, wherever the tensors are
+            forward_kernel[tiles,](x, weight, y, *x.shape, eps, **sizes)
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
         return y
@@ -54,7 +55,8 @@ class RMSNorm(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         tiles, sizes = tiling(x)
         dx, dw = torch.empty_like(x), x.new_empty(tiles, len(weight), dtype=torch.float32)
-        backward_kernel[tiles,](x, weight, dy.contiguous(), dx, dw, *x.shape, ctx.eps, **sizes)
+        with torch.cuda.device_of(x):
+            backward_kernel[tiles,](x, weight, dy.contiguous(), dx, dw, *x.shape, ctx.eps, **sizes)
         return dx, dw.sum(0).to(weight.dtype), None
 
 

@@ -69,8 +69,9 @@ class ScaledStep(DataParallel):
 
 
 def compressed(half: str, trial: ProfileTrial) -> Records | None:
-    if half == "bf16" and not torch.distributed.is_nccl_available():
-        trial.skip("PyTorch refuses that hook in a build without NCCL")
+    has_xccl = torch.distributed.is_xccl_available() and torch.xpu.is_available()
+    if half == "bf16" and not (torch.distributed.is_nccl_available() or has_xccl):
+        trial.skip("PyTorch refuses that hook without NCCL or XCCL")
         return None
     return judge_reduction(trial, DataParallel(compress=half))
 

@@ -54,13 +54,19 @@ class DataParallel(Reduced):
 
     def parallelise(self, model: nn.Module) -> Any:
         self.watch(self.held)
-        # Broadcasting buffers is no part of the kernel, and raises under autocast to the other half dtype.
-        wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        wrapped = under_ddp(model)
         if self.compress:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
             wrapped.register_comm_hook(None, getattr(default_hooks, self.compress + "_compress_hook"))
         return wrapped
+
+
+def under_ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel:
+    # Broadcasting buffers is no part of the kernel, and raises under autocast to the other half dtype.
+    wrapped = nn.parallel.DistributedDataParallel(model, init_sync=False)
+    wrapped.broadcast_buffers = False  # as an argument, its name depends on the version of torch
+    return wrapped
 
 
 def judge(trial: ProfileTrial) -> Records | None:
