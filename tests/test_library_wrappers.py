@@ -183,6 +183,20 @@ def test_apex_casting_down_under_autocast_is_a_known_issue(dtype, autocast, know
     assert (cell.failing, cell.unexpected) == (known, False), messages(cell)
 
 
+def test_the_docs_give_the_catalogues_commands_for_what_must_be_built():
+    docs = " ".join((ROOT / "docs/libraries.md").read_text().replace("\\\n", "").split())
+    hints = {kernel.name: kernel.install for kernel in CATALOG.kernels if "no-build-isolation" in str(kernel.install)}
+    assert [name for name, hint in hints.items() if hint not in docs] == []
+    assert "-DCMAKE_CXX_STANDARD=20" in hints["fast_rnnt"]
+
+
+def test_warp_rnnt_without_pkg_resources_says_how_to_get_it(project, monkeypatch):
+    monkeypatch.syspath_prepend(project.write("warp_rnnt.py", "import pkg_resources").parent)
+    monkeypatch.setitem(sys.modules, "pkg_resources", None)
+    (absence,) = missing_packages([kernel for kernel in CATALOG.kernels if kernel.name == "warp_rnnt"])
+    assert absence.startswith("pkg_resources is not installed; install it with: pip install 'setuptools<82'")
+
+
 def test_the_unrelated_apex_on_pypi_does_not_count(project, monkeypatch):
     if importlib.util.find_spec("fused_layer_norm_cuda"):
         pytest.skip("NVIDIA's apex is installed")

@@ -84,15 +84,19 @@
 - name: warp_rnnt
   op: rnnt_loss
   target: conformance.cases.kernels.warp_transducer:rnnt_loss
-  requires: warp_rnnt
-  install: pip install warp-rnnt --no-build-isolation
+  requires: [warp_rnnt, pkg_resources] # which setuptools 82 dropped
+  install: pip install 'setuptools<82' pybind11 && pip install warp-rnnt --no-build-isolation
   supports: {devices: cuda, dtypes: fp32}
 
 - name: fast_rnnt
   op: rnnt_loss
   target: conformance.cases.kernels.fast_transducer:rnnt_loss
   requires: fast_rnnt
-  install: pip install fast_rnnt --no-build-isolation
+  # On its own it takes C++14, too old for torch, and pybind11 2.6, too old for Python 3.11.
+  install: >-
+    git clone --depth 1 --branch v3.0.1 https://github.com/pybind/pybind11 &&
+    FT_CMAKE_ARGS="-DFT_BUILD_TESTS=OFF -DCMAKE_CXX_STANDARD=20 -DPYBIND11_FINDPYTHON=OFF
+    -DFETCHCONTENT_SOURCE_DIR_PYBIND11=$PWD/pybind11" pip install fast_rnnt --no-build-isolation
   supports: {devices: [cpu, cuda], dtypes: fp32, skip_profiles: degenerate} # it asserts that no target is empty
 
 - {name: sdpa_math, op: attention, target: "conformance.cases.kernels.sdpa:math", supports: {devices: [cpu, cuda]}}
