@@ -29,6 +29,7 @@ from conformance.results.failure import Failure
 from conformance.results.model import CellResult
 from conformance.running.jobs import CellJob
 from conformance.running.watcher import Watcher
+from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import profile_at
 from conformance.torch_state import pin
 
