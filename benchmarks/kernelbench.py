@@ -19,7 +19,7 @@ from conformance.checking.verdict import Terms
 from conformance.devices import device_named
 from conformance.errors import UsageError
 from conformance.loading import load_op
-from conformance.oracle.cache import RememberedDues
+from conformance.oracle.cache import Cache
 from conformance.spec.cell import Source
 from conformance.spec.precision import Precision
 from conformance.torch_compat import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
@@ -91,7 +91,7 @@ CANDIDATES = {
 
 
 def verdicts(path, precision):
-    op, oracle = load_op(Source(str(path), ".", "problem")), RememberedDues()
+    op, oracle = load_op(Source(str(path), ".", "problem")), Cache().expected
     for name, make in CANDIDATES.items():
         task = Task(op, Terms(precision), oracle)
         yield name, check_kernel(make(op.control()), task, device_named("cpu"), advise=False)

@@ -21,7 +21,7 @@ from conformance.deriving.profiles import KINDS, kind_of
 from conformance.devices import device_named
 from conformance.devices.base import Device
 from conformance.errors import one_of, unknown
-from conformance.oracle.cache import RememberedDues
+from conformance.oracle.cache import Cache
 from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import derive_seed
 from conformance.results.model import CellResult, Verdict
@@ -144,7 +144,7 @@ def verify(
 
 def _judge(kernel: Any, task: Task, cell: Cell, device: Device) -> Setting:
     op, terms = task.op, replace(task.terms, precision=cell.precision)
-    verdict = check_kernel(kernel, replace(task, terms=terms, oracle=RememberedDues()), device)
+    verdict = check_kernel(kernel, replace(task, terms=terms, oracle=Cache().expected), device)
     if not verdict.ran:
         return Setting(CellResult.of(cell, verdict))
     finite = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]

@@ -12,11 +12,12 @@ from conformance.checking.link import Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.remedies import Trouble, find_workaround
 from conformance.checking.subject import is_module
-from conformance.checking.trial import Oracle, ProfileTrial, Records, RunFailedError
+from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
-from conformance.oracle.floor import CannotJudgeError, compute_due
+from conformance.oracle.expected import Expected, Oracle
+from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem, side
 from conformance.results.failure import Failure, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Verdict
@@ -32,14 +33,14 @@ class Task:
 
     op: Op
     terms: Terms = field(default_factory=Terms)
-    oracle: Oracle = compute_due
+    oracle: Oracle = Expected
     stock: Any = None  # the kernel that this one stands in for
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
 
     def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
         fitted = self.terms.limits.fit(self.op, profile)
         problem = Problem.draw(
-            self.op, fitted, self.terms.precision, device, self.terms.seed, rank * fitted.differs_by_rank
+            self.op, fitted, self.terms.precision, device, self.terms.seed, rank * self.op.differs_by_rank(fitted)
         )
         return replace(problem, backward=self.terms.limits.backward)
 

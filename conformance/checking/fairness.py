@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from conformance.checking.link import Link
-from conformance.checking.trial import Dues, Oracle, ProfileTrial
+from conformance.checking.trial import ProfileTrial
 from conformance.checking.variant import Variant
 from conformance.deriving.example import BadExampleError
+from conformance.oracle.expected import Expected, Oracle
 from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.problem import Problem
 from conformance.results.failure import Raised
@@ -25,7 +26,7 @@ _MOST_GROWTH = 4
 
 def fair_problem(
     profile: Profile, draw: Callable[[Profile], Problem], oracle: Oracle, link: Link
-) -> tuple[Problem, Dues | None]:
+) -> tuple[Problem, Expected | None]:
     """A derived profile gets milder until it is fair on every rank."""
     if not isinstance(profile, DerivedProfile):
         problem = draw(profile)

@@ -1,6 +1,6 @@
 """One profile of one cell on one rank: what the checks work with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from conformance.checking.observation import Caller, Observation, Outlines, equal
 from conformance.checking.variant import Replaced, Variant
-from conformance.oracle.compare import Error, compare
-from conformance.oracle.floor import Due
+from conformance.oracle.compare import Error
+from conformance.oracle.expected import Expected, Magnitude, Oracle, Summary
 from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
-from conformance.oracle.reference import Key, Outline, evaluate
+from conformance.oracle.reference import Key, evaluate
 from conformance.results.failure import Failure, FailureKind, Skip
 from conformance.results.model import Measurement, NotFinite, ObservedDtypes, Trait
 from conformance.spec.formats import FP16, dtype_name
@@ -23,8 +23,6 @@ from conformance.spec.profiles import Limits
 
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
-Dues = dict[Key, Due]
-Oracle = Callable[[Problem], Dues]
 _NEARLY_SUBNORMAL = 2.0**-10  # in fp16
 
 
@@ -36,7 +34,7 @@ class RunFailedError(Exception):
 
 
 class ProfileTrial:
-    def __init__(self, caller: Caller, problem: Problem, oracle: Oracle, due: Dues | None, limits: Limits) -> None:
+    def __init__(self, caller: Caller, problem: Problem, oracle: Oracle, due: Expected | None, limits: Limits) -> None:
         """`due` is None for an op whose reference needs what the kernel drew."""
         self.caller, self.problem, self.oracle, self.due, self.limits = caller, problem, oracle, due, limits
         self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at
@@ -45,14 +43,9 @@ class ProfileTrial:
         self.skips: list[Skip] = []
         self.raised_later = False
         self.check = ""  # the one under way
-        if due is None:
-            plain = evaluate(problem, torch.float32, Exact())
-            values, self.outlines = plain.values, plain.outlines
-        else:
-            values = {key: each.truth for key, each in due.items()}
-            self.outlines = outlines_in(due)
-        self.true_gradients = [value for (kind, _), value in values.items() if kind == "gradient"]
-        self.largest_step = max((each.largest_step for each in (due or {}).values()), default=0.0)
+        summary = due.summary if due else _summary_in_fp32(problem)
+        self.outlines, self.true_gradients = summary.outlines, summary.gradients
+        self.largest_step = summary.largest_step
         caller.device.seed(problem.seed + problem.chance)
         self.first = caller.observe(problem, self.outlines, Variant())
         self._note_overwrites(self.first, Variant())
@@ -113,20 +106,16 @@ class ProfileTrial:
         return errors
 
     def _compared(
-        self, seen: Observation, repeated: set[Key], due: Dues, scale: float, problem: Problem
+        self, seen: Observation, repeated: set[Key], due: Expected, scale: float, problem: Problem
     ) -> dict[Key, Error]:
-        errors = {}
-        for (kind, name), expected in due.items():
-            if (kind, name) in repeated:
-                continue
-            if kind == "output":
-                got = seen.outputs[name]
-                errors[kind, name] = compare(got, expected, problem.allowance.largest_output(got.dtype))
-            elif seen.complete:
-                operand = problem.tensors[name]
-                got = seen.gradients.get(name, torch.zeros_like(operand))  # None is autograd's way to say zero
-                errors[kind, name] = compare(got, expected, problem.allowance.largest_gradient(operand.dtype), scale)
-        return errors
+        allowance, results = problem.allowance, {}
+        for name in due.summary.outlines:
+            results["output", name] = seen.outputs[name], allowance.largest_output(seen.outputs[name].dtype)
+        for name in due.summary.gradients if seen.complete else ():
+            operand = problem.tensors[name]
+            got = seen.gradients[name] if name in seen.gradients else torch.zeros_like(operand)  # as autograd has it
+            results["gradient", name] = got, allowance.largest_gradient(operand.dtype)
+        return due.errors({key: result for key, result in results.items() if key not in repeated}, scale)
 
     def _repeated(self, seen: Observation, problem: Problem) -> set[Key]:
         """The tensors that have the first run's values and floor, and so its error. Most runs have no others."""
@@ -143,7 +132,7 @@ class ProfileTrial:
             found |= {("gradient", name) for name, got, before in both if _same(got, before, scale)}
         return found
 
-    def _due_for(self, problem: Problem, seen: Observation) -> tuple[Dues, float]:
+    def _due_for(self, problem: Problem, seen: Observation) -> tuple[Expected, float]:
         """With the factor by which its gradients are to be scaled."""
         if recover := problem.op.recover:
             return self.oracle(problem.with_values(recover(problem.profile, seen))), 1
@@ -155,7 +144,7 @@ class ProfileTrial:
     @cached_property
     def _underflows(self) -> bool:
         in_fp16 = FP16 in self.problem.allowance.working
-        return in_fp16 and any(0 < each.abs().mean() < _NEARLY_SUBNORMAL for each in self.true_gradients)
+        return in_fp16 and any(0 < each.mean < _NEARLY_SUBNORMAL for each in self.true_gradients.values())
 
     def skip(self, reason: str) -> None:
         """The check under way cannot run here."""
@@ -196,8 +185,10 @@ class ProfileTrial:
         )
 
 
-def outlines_in(due: Dues) -> dict[str, Outline]:
-    return {name: each.outline for (_, name), each in due.items() if each.outline}
+def _summary_in_fp32(problem: Problem) -> Summary:
+    plain = evaluate(problem, torch.float32, Exact())
+    gradients = {name: Magnitude.of(value) for (kind, name), value in plain.values.items() if kind == "gradient"}
+    return Summary(plain.outlines, gradients)
 
 
 def _same(got: Tensor, before: Tensor, scale: float = 1) -> bool:

@@ -1,67 +1,114 @@
-"""References shared between a run's workers, since many cells and kernels pose the same problem."""
+"""No reference is worked out twice, and no result compared twice, though many cells pose the same problem."""
 
 import contextlib
 import hashlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
 from torch import Tensor
 
-from conformance.oracle.floor import Due, compute_due
+from conformance.oracle.compare import Error
+from conformance.oracle.expected import Dues, Expected, Results, Summary
+from conformance.oracle.floor import compute_due
 from conformance.oracle.marks import may_be_rounded
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.reference import Key
 from conformance.spec.op import DerivedOp
 
-_LARGEST_ENTRY = 2**26  # bytes
-_CAPACITY = 2**29
-_SLACK = 2**24  # what a worker may add before it looks at the total
-_unaccounted = 0
+Value = TypeVar("Value")
+_IN_MEMORY = 2**28  # bytes
+_PER_ELEMENT = 24  # of a problem's operands, bytes that are set aside for it
+_ON_DISK = 2**29
+_LARGEST_FILE = 2**20  # a larger reference is rarely needed by another process, which has the verdicts on it
+_SLACK = 2**24  # what a process may add to the folder before it looks at the total
 
 
-def cached_due(problem: Problem, op_name: str, folder: Path) -> dict[Key, Due]:
-    path = folder / _fingerprint(problem, op_name)
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        return {key: _converted(due, numpy.ndarray, torch.from_numpy) for key, due in pickle.load(file).items()}
-    dues = compute_due(problem)
-    if (size := _size(dues)) <= _LARGEST_ENTRY:
-        # A full disk, or another worker evicting the same file, only costs time.
+class Cache:
+    """A process's recent results. With a folder, it shares the small ones with the other processes of a run."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._recent: dict[str, tuple[Any, int]] = {}  # with their sizes, the least recently used first
+        self._held = self._unaccounted = 0
+
+    def expected(self, problem: Problem, op_name: str = "") -> Expected:
+        self._forget_beyond(_IN_MEMORY - _PER_ELEMENT * sum(each.numel() for each in problem.tensors.values()))
+        return _Cached(problem, _fingerprint(problem, op_name), self)
+
+    def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: 4096) -> Value:
+        value: Value
+        if key in self._recent:
+            value, _ = self._recent[key] = self._recent.pop(key)
+            return value
+        if (stored := self._read(key)) is None:
+            if size(value := compute()) <= _LARGEST_FILE:
+                self._write(key, value, size(value))
+        else:
+            value = stored
+        if size(value) <= _IN_MEMORY // 4:
+            self._recent[key] = value, size(value)
+            self._held += size(value)
+        self._forget_beyond(_IN_MEMORY)
+        return value
+
+    def _forget_beyond(self, room: int) -> None:
+        while self._held > max(room, 0):
+            self._held -= self._recent.pop(next(iter(self._recent)))[1]
+
+    def _read(self, key: str) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            return self._folder and pickle.loads((self._folder / key).read_bytes())
+
+    def _write(self, key: str, value: object, size: int) -> None:
+        if self._folder is None:
+            return
+        # A full disk, or another process evicting the same file, only costs time.
         with contextlib.suppress(OSError):
-            _make_room(folder, size)
-            arrays = {key: _converted(due, Tensor, Tensor.numpy) for key, due in dues.items()}
-            with (draft := path.with_suffix(f".{os.getpid()}")).open("wb") as file:
-                pickle.dump(arrays, file, protocol=5)  # which copies no array
-            draft.replace(path)
-    return dues
+            self._unaccounted += size
+            if self._unaccounted > _SLACK:
+                self._unaccounted = 0
+                _make_room(self._folder)
+            (draft := self._folder / f"{key}.{os.getpid()}").write_bytes(pickle.dumps(value, protocol=5))
+            draft.replace(self._folder / key)
 
 
-class RememberedDues:
-    """For one op in one process, where each workaround poses the same problems again."""
+class _Cached(Expected):
+    def __init__(self, problem: Problem, fingerprint: str, cache: Cache) -> None:
+        self._fingerprint, self._cache = fingerprint, cache
+        super().__init__(problem)
 
-    def __init__(self) -> None:
-        self._dues: dict[str, dict[Key, Due]] = {}
+    @cached_property
+    def dues(self) -> Dues:
+        def as_arrays() -> Dues:  # which are far quicker to pickle
+            return _converted(compute_due(self.problem), Tensor, Tensor.numpy)
 
-    def __call__(self, problem: Problem) -> dict[Key, Due]:
-        if (key := _fingerprint(problem, "")) in self._dues:
-            return self._dues[key]
-        dues = compute_due(problem)
-        if _size(dues) + sum(map(_size, self._dues.values())) <= _CAPACITY // 2:
-            self._dues[key] = dues
-        return dues
+        return _converted(self._cache.get(self._fingerprint, as_arrays, _size), numpy.ndarray, torch.from_numpy)
+
+    def errors(self, results: Results, scale: float) -> dict[Key, Error]:
+        limits = {key: largest for key, (_, largest) in results.items()}
+        key = _digest((self._fingerprint, scale, limits), (got for got, _ in results.values()))
+        return self._cache.get(key, lambda: Expected.errors(self, results, scale))
+
+    def _summarise(self) -> Summary:
+        return self._cache.get(f"{self._fingerprint}-summary", super()._summarise)
 
 
-def _converted(due: Due, kind: type, convert: Callable[[Any], Any]) -> Due:
-    return replace(due, **{name: convert(value) for name, value in vars(due).items() if isinstance(value, kind)})
+def _converted(dues: Dues, kind: type, convert: Callable[[Any], Any]) -> Dues:
+    return {
+        key: replace(due, **{name: convert(value) for name, value in vars(due).items() if isinstance(value, kind)})
+        for key, due in dues.items()
+    }
 
 
-def _size(dues: dict[Key, Due]) -> int:
-    return sum(value.nbytes for due in dues.values() for value in vars(due).values() if isinstance(value, Tensor))
+def _size(dues: Dues) -> int:
+    return sum(each.nbytes for due in dues.values() for each in vars(due).values() if isinstance(each, numpy.ndarray))
 
 
 def _fingerprint(problem: Problem, op_name: str) -> str:
@@ -70,21 +117,21 @@ def _fingerprint(problem: Problem, op_name: str) -> str:
     rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
     if isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise":  # the reference then sees the autocast
         op_name += repr((problem.op.floor, problem.allowance.precision, problem.allowance.device))
-    digest = hashlib.sha256(repr((op_name, vars(problem.profile), problem.seed, upstream, rounding)).encode())
-    for name, tensor in problem.tensors.items():
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+    facts = (op_name, vars(problem.profile), problem.seed, upstream, rounding, list(problem.tensors))
+    return _digest(facts, problem.tensors.values())
+
+
+def _digest(facts: object, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(repr(facts).encode())
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _make_room(folder: Path, size: int) -> None:
-    global _unaccounted
-    _unaccounted += size
-    if _unaccounted < _SLACK:
-        return
-    _unaccounted = 0
+def _make_room(folder: Path) -> None:
     entries = sorted(os.scandir(folder), key=lambda entry: entry.stat().st_mtime)
-    excess = sum(entry.stat().st_size for entry in entries) - _CAPACITY
+    excess = sum(entry.stat().st_size for entry in entries) - _ON_DISK
     while excess > 0:
         oldest = entries.pop(0)
         excess -= oldest.stat().st_size

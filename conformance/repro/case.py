@@ -31,7 +31,7 @@ class Case:
         self.timeout = timeout if self.ranks > 1 or cell.status == "timeout" else None
 
         # The operands
-        self.seed, self.rank_stride = posed.seed, RANK_STRIDE * problem.profile.differs_by_rank
+        self.seed, self.rank_stride = posed.seed, RANK_STRIDE * problem.op.differs_by_rank(problem.profile)
         self.is_another, self.updated = isinstance(variant, Another), isinstance(variant, Updated)
         self.other_seed = problem.seed if self.is_another else problem.seed + OTHER_CALL
         self.interrupted = variant.after if isinstance(variant, Interrupted) else None

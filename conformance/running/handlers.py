@@ -22,7 +22,7 @@ from conformance.errors import UsageError
 from conformance.isolation.messages import Mishap, MishapError, StoreAddress
 from conformance.isolation.worker import Worker
 from conformance.loading import load_kernel, load_op
-from conformance.oracle.cache import cached_due
+from conformance.oracle.cache import Cache
 from conformance.repro.assemble import repro_script, rerun_script
 from conformance.repro.excerpt import NotLiftableError
 from conformance.results.failure import Failure
@@ -41,11 +41,13 @@ class Rank:
     current: ClassVar["Rank"]
     device: Device
     watcher: Watcher
+    cache: Cache
 
 
 def join(kind: str) -> None:
     worker = Worker.current
-    Rank.current = Rank(device := device_named(kind, worker.start.seat), Watcher(worker.scratch))
+    (folder := worker.scratch / "references").mkdir(exist_ok=True)
+    Rank.current = Rank(device := device_named(kind, worker.start.seat), Watcher(worker.scratch), Cache(folder))
     pin()
     device.activate()
     if worker.start.rendezvous is not None:
@@ -60,8 +62,7 @@ def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
     op = load_op(job.op)
     worker.enter("import")
     kernel = load_kernel(job.kernel, op)
-    (folder := worker.scratch / "references").mkdir(exist_ok=True)
-    task = replace(task_of(job), oracle=functools.partial(cached_due, op_name=job.cell.op, folder=folder))
+    task = replace(task_of(job), oracle=functools.partial(Rank.current.cache.expected, op_name=job.cell.op))
     try:
         for report in check_profiles(kernel, task, Rank.current.device, worker):
             worker.spent |= report.raised  # after an exception, a device or a process group may be in any state

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 BENCH_SIZES = ("small", "typical", "large")
 Floor = Literal["fused", "stepwise"]
+_LONG = 512
 
 
 class Profile:
@@ -52,11 +53,6 @@ class Profile:
         self.rerun = rerun
         self.may_be_refused = may_be_refused
         self.settings = settings
-
-    @property
-    def differs_by_rank(self) -> bool:
-        """On the heavy profiles all ranks get the same data, so that they can share one reference."""
-        return self.rerun or not self.may_be_refused
 
     def __getattr__(self, setting: str) -> Any:
         try:
@@ -129,6 +125,11 @@ class Op:
                     raise ValueError(f"bench_sizes[{size!r}]: {unknown('setting', setting, declared)}")
                 if index == 0 and setting not in self.sizes:
                     raise ValueError(f"bench_sizes[{size!r}] must start with the size that counts the batch")
+
+    def differs_by_rank(self, profile: Profile) -> bool:
+        """On the heavy profiles all ranks get the same data, so that they can share one reference."""
+        is_long = any(profile.settings.get(size, 0) >= max(_LONG, 2 * usual) for size, usual in self.sizes.items())
+        return profile.rerun or not (profile.may_be_refused or is_long)
 
 
 class DerivedProfile(Profile):

@@ -160,7 +160,7 @@ def _largest(trial: ProfileTrial, batch: Regrouped) -> int:
 
 
 def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
-    op, due = trial.problem.op, trial.due or {}
+    op, due = trial.problem.op, trial.due.dues if trial.due else {}
 
     def regrouped(p: Profile, /, **tensors: Tensor) -> Mapping[str, Tensor]:
         reference: Any = lambda some: call_reference(op, p, Exact(), some)  # noqa: E731

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.checks.traits import call_again
 from conformance.checking.observation import Observation, Stage
-from conformance.checking.trial import ProfileTrial, Records, outlines_in
+from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
 from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
@@ -43,7 +43,7 @@ def judge(trial: ProfileTrial) -> Records:
     records = call_again(trial)
     problem, other, outlines, obstacle = trial.problem, trial.problem.another(), trial.outlines, None
     try:
-        outlines = outlines if trial.due is None else outlines_in(trial.oracle(other))
+        outlines = outlines if trial.due is None else trial.oracle(other).summary.outlines
     except CannotJudgeError as error:
         obstacle = f"on other values, {error}"
     if obstacle := next(filter(None, trial.gather(obstacle)), None):

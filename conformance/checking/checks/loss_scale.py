@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from conformance.checking.checks.rerun import rerun
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
+from conformance.oracle.expected import Magnitude
 from conformance.oracle.problem import Problem
 from conformance.spec.formats import FP16
 
@@ -39,9 +40,9 @@ def judge(trial: ProfileTrial) -> Records | None:
 
 
 def _scale_that_fits_fp16(trial: ProfileTrial) -> float:
-    bounded = [(gradient, _LARGEST_GRADIENT) for gradient in trial.true_gradients]
+    largest = [(gradient.largest, _LARGEST_GRADIENT) for gradient in trial.true_gradients.values()]
     for name, shape in ((name, each.shape) for name, each in trial.outlines.items() if each.has_gradient):
-        bounded.append((trial.problem.upstream(name, shape), _LARGEST_UPSTREAM if shape else _LARGEST_SCALAR_UPSTREAM))
-    largest = [(values.nan_to_num(0, 0, 0).abs_().max().item(), bound) for values, bound in bounded if values.numel()]
+        upstream = Magnitude.of(trial.problem.upstream(name, shape))
+        largest.append((upstream.largest, _LARGEST_UPSTREAM if shape else _LARGEST_SCALAR_UPSTREAM))
     room = min(bound / max(value, 1e-30) for value, bound in [*largest, (trial.largest_step, _LARGEST_STEP)])
     return min(_FIRST_SCALE, max(1.0, 2.0 ** math.floor(math.log2(room))))

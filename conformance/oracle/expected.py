@@ -1,0 +1,63 @@
+"""What is due for one problem. Its tensors are worked out only when something needs them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from conformance.oracle.compare import Error, compare
+from conformance.oracle.floor import Due, compute_due
+from conformance.oracle.problem import Problem
+from conformance.oracle.reference import Key, Outline
+
+Dues = dict[Key, Due]
+Results = Mapping[Key, tuple[Tensor, float]]  # a kernel's, each with the value beyond which it may be inf
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    """Of a tensor's finite elements."""
+
+    largest: float
+    mean: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Magnitude":
+        sizes = values.nan_to_num(0, 0, 0).abs_()
+        return cls(sizes.max().item(), sizes.mean().item()) if values.numel() else cls(0, 0)
+
+
+@dataclass(frozen=True)
+class Summary:
+    outlines: dict[str, Outline]
+    gradients: dict[str, Magnitude]
+    largest_step: float = 0.0  # of the products in fp16 on the way to a gradient
+
+
+class Expected:
+    def __init__(self, problem: Problem) -> None:
+        """It raises CannotJudgeError if the reference fails."""
+        self.problem = problem
+        self.summary = self._summarise()
+
+    @cached_property
+    def dues(self) -> Dues:
+        return compute_due(self.problem)
+
+    def errors(self, results: Results, scale: float) -> dict[Key, Error]:
+        """The gradients are `scale` times those of the problem."""
+        return {
+            key: compare(got, self.dues[key], largest, scale if key[0] == "gradient" else 1)
+            for key, (got, largest) in results.items()
+        }
+
+    def _summarise(self) -> Summary:
+        return Summary(
+            {name: due.outline for (_, name), due in self.dues.items() if due.outline},
+            {name: Magnitude.of(due.truth) for (kind, name), due in self.dues.items() if kind == "gradient"},
+            max((due.largest_step for due in self.dues.values()), default=0.0),
+        )
+
+
+Oracle = Callable[[Problem], Expected]
