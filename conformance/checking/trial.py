@@ -125,7 +125,7 @@ class ProfileTrial:
         found = {("output", name) for name, got in seen.outputs.items() if _same(got, first.outputs[name])}
         if problem.op.recover and len(found) < len(seen.outputs):
             return set()
-        if scale == 1 or not self._underflows:
+        if scale == 1 or not self.underflows:
             both = [
                 (name, got, first.gradients[name]) for name, got in seen.gradients.items() if name in first.gradients
             ]
@@ -137,12 +137,13 @@ class ProfileTrial:
         if recover := problem.op.recover:
             return self.oracle(problem.with_values(recover(problem.profile, seen))), 1
         # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
-        if self.due and (problem is self.problem or (problem.loss_scale != 1 and not self._underflows)):
+        if self.due and (problem is self.problem or (problem.loss_scale != 1 and not self.underflows)):
             return self.oracle(replace(problem, loss_scale=1.0)) if problem.closely else self.due, problem.loss_scale
         return self.oracle(problem), 1
 
     @cached_property
-    def _underflows(self) -> bool:
+    def underflows(self) -> bool:
+        """Whether some gradient is about subnormal in fp16, unless the loss is scaled."""
         in_fp16 = FP16 in self.problem.allowance.working
         return in_fp16 and any(0 < each.mean < _NEARLY_SUBNORMAL for each in self.true_gradients.values())
 

@@ -26,6 +26,7 @@ class Terms:
     may_refuse_half: bool = False
     remedy: str | None = None  # the code of a workaround to call it through
     first_profile: str | None = None  # the one to start with
+    only_profiles: tuple[str, ...] = ()  # if not all
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
 from conformance.oracle.compare import Error
-from conformance.oracle.expected import Dues, Expected, Results, Summary
+from conformance.oracle.expected import Dues, Expected, Results, Summary, Value
 from conformance.oracle.floor import compute_due
 from conformance.oracle.marks import may_be_rounded
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.reference import Key
 from conformance.spec.op import DerivedOp
 
-Value = TypeVar("Value")
 _IN_MEMORY = 2**28  # bytes
 _PER_ELEMENT = 24  # of a problem's operands, bytes that are set aside for it
 _ON_DISK = 2**29
@@ -96,8 +95,11 @@ class _Cached(Expected):
         key = _digest((self._fingerprint, scale, limits), (got for got, _ in results.values()))
         return self._cache.get(key, lambda: Expected.errors(self, results, scale))
 
+    def fact(self, question: object, find_out: Callable[[], Value]) -> Value:
+        return self._cache.get(_digest((self._fingerprint, question), ()), find_out)
+
     def _summarise(self) -> Summary:
-        return self._cache.get(f"{self._fingerprint}-summary", super()._summarise)
+        return self.fact("summary", super()._summarise)
 
 
 def _converted(dues: Dues, kind: type, convert: Callable[[Any], Any]) -> Dues:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from conformance.oracle.floor import Due, compute_due
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, Outline
 
+Value = TypeVar("Value")
 Dues = dict[Key, Due]
 Results = Mapping[Key, tuple[Tensor, float]]  # a kernel's, each with the value beyond which it may be inf
 
@@ -51,6 +53,10 @@ class Expected:
             key: compare(got, self.dues[key], largest, scale if key[0] == "gradient" else 1)
             for key, (got, largest) in results.items()
         }
+
+    def fact(self, question: object, find_out: Callable[[], Value]) -> Value:
+        """Something else about the reference on this problem. `question` has a repr that tells it from others."""
+        return find_out()
 
     def _summarise(self) -> Summary:
         return Summary(

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from dataclasses import replace
+from functools import partial
 
 from conformance.checking.options import fewest_options
 from conformance.checking.remedies import find_workaround
@@ -14,7 +15,7 @@ from conformance.isolation.pool import Pool
 from conformance.matrix.known_issues import mark_known
 from conformance.repro.files import repro_path
 from conformance.results.files import write_atomically
-from conformance.results.model import CellResult, Verdict
+from conformance.results.model import CellResult, Status, Verdict
 from conformance.results.privacy import anonymise
 from conformance.running.capacity import warm_groups
 from conformance.running.jobs import CellJob, handler_request
@@ -26,6 +27,7 @@ class Runner:
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
         self.plan = plan
         self._pool = Pool(Site(plan.servers, plan.scratch, cluster), plan.settings.timeout, warm_groups(plan))
+        self._remedied: dict[tuple[Cell, str | None], Status] = {}
 
     def run(self, cell: Cell) -> CellResult:
         if cell in self.plan.settled:
@@ -81,7 +83,24 @@ class Runner:
             result.accepted_options = fewest_options(
                 result.accepted_options, job.terms.limits, lambda limits: attempt(replace(job.terms, limits=limits))
             )
-            result.workaround = find_workaround(trouble, result, job.terms, attempt)
+            result.workaround = find_workaround(trouble, result, job.terms, partial(self._try_remedy, job, result))
+
+    def _try_remedy(self, job: CellJob, failed: CellResult, terms: Terms) -> Verdict:
+        """Several ranks try it where each check first failed. For the other profiles, one rank stands in."""
+        if job.cell.world_size == 1:
+            return self._try_alone(job, terms)
+        firsts = {name: failure.profile for name, failure in reversed(list(failed.failures()))}
+        some = tuple(filter(None, [terms.first_profile, *firsts.values(), *list(failed.profiles)[:1]]))
+        verdict = self._check(replace(job, terms=replace(terms, only_profiles=some)))
+        if verdict.status != "pass" or self._try_alone(job, terms).status == "pass":
+            return verdict
+        return self._check(replace(job, terms=terms))  # the kernel may need a group
+
+    def _try_alone(self, job: CellJob, terms: Terms) -> Verdict:
+        alone = replace(job.cell, world_size=1)
+        if (key := (alone, terms.remedy)) not in self._remedied:
+            self._remedied[key] = self._check(replace(job, cell=alone, terms=terms)).status
+        return Verdict(status=self._remedied[key])
 
 
 def _check_here(job: CellJob) -> CellResult:

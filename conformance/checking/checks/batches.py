@@ -160,15 +160,19 @@ def _largest(trial: ProfileTrial, batch: Regrouped) -> int:
 
 
 def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
-    op, due = trial.problem.op, trial.due.dues if trial.due else {}
+    op, due = trial.problem.op, trial.due
+    assert due is not None
 
     def regrouped(p: Profile, /, **tensors: Tensor) -> Mapping[str, Tensor]:
         reference: Any = lambda some: call_reference(op, p, Exact(), some)  # noqa: E731
         return variant.prepare(reference, tensors, {})(tensors)
 
-    try:
-        found = widened_truth(replace(trial.problem, op=replace(op, reference=regrouped), backward=False))[2].values
-    except CannotJudgeError:
-        return False
-    pairs = [(found["output", name].double(), due["output", name].truth) for name in variant.outputs]
-    return all(got.shape == truth.shape and got.allclose(truth, 1e-9, 1e-12, equal_nan=True) for got, truth in pairs)
+    def find_out() -> bool:
+        try:
+            found = widened_truth(replace(trial.problem, op=replace(op, reference=regrouped), backward=False))[2].values
+        except CannotJudgeError:
+            return False
+        pairs = [(found["output", name].double(), due.dues["output", name].truth) for name in variant.outputs]
+        return all(got.shape == true.shape and got.allclose(true, 1e-9, 1e-12, equal_nan=True) for got, true in pairs)
+
+    return due.fact(variant, find_out)

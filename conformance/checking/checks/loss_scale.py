@@ -9,6 +9,7 @@ from conformance.checking.variant import Variant
 from conformance.oracle.expected import Magnitude
 from conformance.oracle.problem import Problem
 from conformance.spec.formats import FP16
+from conformance.spec.op import DerivedOp
 
 _FIRST_SCALE = 65536.0  # GradScaler's
 # What fp16 may be asked to hold. The room above is for a sound kernel's intermediate values.
@@ -30,9 +31,10 @@ class Scaled(Variant):
 
 
 def judge(trial: ProfileTrial) -> Records | None:
-    in_fp16 = FP16 in trial.problem.allowance.working
+    op, in_fp16 = trial.problem.op, FP16 in trial.problem.allowance.working
     # In fp16 any profile may have gradients that are subnormal without a scale, or sums that overflow with one.
-    if not (trial.profile.rerun or (in_fp16 and not trial.problem.op.recover)):
+    shows_nothing_new = trial.profile.may_be_refused and not (trial.underflows or isinstance(op, DerivedOp))
+    if not trial.profile.rerun and (not in_fp16 or op.recover or shows_nothing_new):
         return None
     scale = _scale_that_fits_fp16(trial) if in_fp16 else _FIRST_SCALE
     likely = "a gradient is rounded, clamped or overflows before the upstream gradient is applied in full"

@@ -1,5 +1,6 @@
 """NaN and inf get through to the results that depend on them. GradScaler, and whoever hunts a NaN, rely on that."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -92,7 +93,8 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned]) -> Records:
     shown_by: dict[str, list[Poisoned]] = {name: [] for name in suspects}
     for left, variant in zip(range(len(attempts), 0, -1), attempts, strict=True):
         undecided = [(kind, name) for name, found in shown_by.items() if _ENOUGH - left <= len(found) < _ENOUGH]
-        for _, name in _reached(trial, variant, undecided):
+        find_out = functools.partial(_reached, trial, variant, undecided)
+        for _, name in trial.due.fact((variant, undecided), find_out) if trial.due and undecided else find_out():
             shown_by[name].append(variant)
     likely = "a maximum, clamp, comparison or saturating cast that turns NaN or inf into a number"
     phase = "backward" if kind == "gradient" else "forward"

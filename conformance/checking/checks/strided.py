@@ -1,6 +1,7 @@
 """Inputs and upstream gradients that are not contiguous."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
@@ -13,8 +14,9 @@ from conformance.checking.variant import Tensors, Variant
 from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
 from conformance.spec.op import DerivedOp
+from conformance.spec.profiles import wanted_settings
 
-_LONG = range(4096, 20_000)  # a profile with such a size gets one layout, for the paths that only long inputs take
+_LONG = range(4096, 20_000)  # a size of such a length gets one layout, for the paths that only long inputs take
 
 
 # Each gives the same values with other strides.
@@ -89,7 +91,7 @@ class StridedUpstream(Strided):
 def judge(trial: ProfileTrial) -> Records | None:
     problem, fed, op = trial.problem, trial.problem.named("input", "constant"), trial.problem.op
     repeatable = problem.named("input")
-    if not (trial.profile.rerun or any(trial.profile.settings[size] in _LONG for size in op.sizes)):
+    if not (trial.profile.rerun or _is_first_with_a_long_size(trial)):
         return None
     if isinstance(op, DerivedOp):
         if op.random:
@@ -110,6 +112,15 @@ def judge(trial: ProfileTrial) -> Records | None:
         variants += [StridedInputs(expanded, [name]) for name in repeatable[:1]]
         variants += [StridedUpstream(expanded)] * bool(deepest_output)
     return [record for variant in variants for record in _attempt(trial, variant)]
+
+
+def _is_first_with_a_long_size(trial: ProfileTrial) -> bool:
+    op, profile = trial.problem.op, trial.profile
+    before = itertools.takewhile(lambda each: each.name != profile.name, trial.limits.profiles_of(op))
+    # Those that may be refused, as all derived ones may, cannot stand in for a later one.
+    earlier = [wanted_settings(op, each) for each in before if not each.may_be_refused]
+    long = [size for size in op.sizes if profile.settings[size] in _LONG]
+    return any(all(each[size] not in _LONG for each in earlier) for size in long)
 
 
 def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
