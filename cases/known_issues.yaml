@@ -96,11 +96,19 @@
   reason: Key and value gradients are summed over the blocks of queries in half precision.
 
 - kernel: torch
+  op: attention
+  device: cpu
+  check: [backward, loss_scale]
+  tensor: query
+  profile: longest_keys
+  reason: The query's gradient is summed over the blocks of keys in half precision.
+
+- kernel: torch
   op: batch_norm
   device: cpu
   dtype: [fp16, bf16]
   check: [forward, backward]
-  profile: [offset, tall]
+  profile: [offset, tall, long_channels, longest_channels]
   reason: With half parameters, the batch's mean is rounded to half precision before it is used.
   link: https://github.com/pytorch/pytorch/issues/140112
 
@@ -113,12 +121,20 @@
   reason: A row's sum of exponentials is stored in fp16, so a flat row longer than 65504 gives -inf.
 
 - kernel: torch
+  op: log_softmax
+  device: cpu
+  dtype: [fp16, bf16]
+  check: forward
+  profile: [usual_rows, odd_rows, long_rows, many_rows]
+  reason: A row's sum of exponentials is stored in half precision, so a log-probability near zero loses its digits.
+
+- kernel: torch
   op: cross_entropy
   device: cpu
   dtype: [fp16, bf16]
   autocast: off
   check: [forward, backward]
-  profile: [confident, many_classes]
+  profile: [confident, many_classes, usual_rows, odd_rows]
   reason: A row's sum of exponentials is stored in half precision, so small losses are lost and long rows overflow.
 
 - kernel: torch

@@ -12,7 +12,7 @@ from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
 _CLEARLY = 5  # times worse
-_NO_BATCH = "no profile that ran has a batch of independent rows"
+_NOT_TRIED = "no profile that ran suits it; a check of batches needs independent rows"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         *refusals.values(),
     ]
     tried = {*(name for report in ran for name in report.checks), *(skip.name for skip in skips)}
-    skips += [Skip(kind="check", name=name, reason=_NO_BATCH) for name in limits.promises if name not in tried]
+    skips += [Skip(kind="check", name=name, reason=_NOT_TRIED) for name in limits.promises if name not in tried]
     fallbacks = list(dict.fromkeys(operator for report in reports for operator in report.fallbacks))
     notes = dict.fromkeys(note for report in reports for note in report.notes)
     result = Verdict(
