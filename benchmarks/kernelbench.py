@@ -91,9 +91,10 @@ CANDIDATES = {
 
 
 def verdicts(path, precision):
-    op, oracle = load_op(Source(str(path), ".", "problem")), Cache().expected
+    op, oracle = load_op(Source(str(path), ".", "problem")), Cache(memory=2**32).expected
     for name, make in CANDIDATES.items():
-        task = Task(op, Terms(precision), oracle)
+        only = (op.profiles[0].name,) if make is Zeros else ()  # it is to fail on the problem's own inputs
+        task = Task(op, Terms(precision, only_profiles=only), oracle)
         yield name, check_kernel(make(op.control()), task, device_named("cpu"), advise=False)
     load_op.cache_clear()
 

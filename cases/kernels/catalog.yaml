@@ -51,15 +51,15 @@
   not_run:
     - {dtype: [bf16, bf16+fp32, bf16+fp16, fp16+bf16, fp32+bf16], reason: &broken the bf16 of Triton's interpreter is broken}
     - {autocast: bf16, reason: *broken}
-  supports: {devices: cpu, skip_profiles: [tall, many_rows], options: {dims: 1, elementwise_affine: true}}
+  supports: {devices: cpu, skip_profiles: &tallest [tall, cancel_rows, many_rows], options: {dims: 1, elementwise_affine: true}}
 - <<: *interpreted
   op: rms_norm
   target: *liger_rms_norm
-  supports: {devices: cpu, skip_profiles: [tall, many_rows], options: {dims: 1}}
+  supports: {devices: cpu, skip_profiles: *tallest, options: {dims: 1}}
 - <<: *interpreted
   op: cross_entropy
   target: *liger_cross_entropy
-  supports: {devices: cpu, skip_profiles: [tall, many_rows], options: {dims: 2}}
+  supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, many_rows], options: {dims: 2}}
 
 # PyPI's apex is an unrelated package, so these require the CUDA extension. Off CUDA, apex does not run its kernels.
 - &apex

@@ -32,13 +32,13 @@ _SLACK = 2**24  # what a process may add to the folder before it looks at the to
 class Cache:
     """A process's recent results. With a folder, it shares the small ones with the other processes of a run."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None, memory: int = _IN_MEMORY) -> None:
+        self._folder, self._memory = folder, memory
         self._recent: dict[str, tuple[Any, int]] = {}  # with their sizes, the least recently used first
         self._held = self._unaccounted = 0
 
     def expected(self, problem: Problem, op_name: str = "") -> Expected:
-        self._forget_beyond(_IN_MEMORY - _PER_ELEMENT * sum(each.numel() for each in problem.tensors.values()))
+        self._forget_beyond(self._memory - _PER_ELEMENT * sum(each.numel() for each in problem.tensors.values()))
         return _Cached(problem, _fingerprint(problem, op_name), self)
 
     def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: 4096) -> Value:
@@ -51,10 +51,10 @@ class Cache:
                 self._write(key, value, size(value))
         else:
             value = stored
-        if size(value) <= _IN_MEMORY // 4:
+        if size(value) <= self._memory // 2:
             self._recent[key] = value, size(value)
             self._held += size(value)
-        self._forget_beyond(_IN_MEMORY)
+        self._forget_beyond(self._memory)
         return value
 
     def _forget_beyond(self, room: int) -> None:
