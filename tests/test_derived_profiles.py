@@ -1,5 +1,7 @@
 """From one small example, the profiles that find what the example cannot."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,4 +125,4 @@ def test_a_function_makes_the_arguments_at_each_size():
 def test_what_the_reference_cannot_do_is_dropped_and_listed():
     verdict = verify(rounding_once(torch.log), torch.log, (torch.rand(16, 64) + 0.1,), dtype="fp16", skip=FEW_SHAPES)
     assert verdict.ok
-    assert "signed, negative: the reference gives NaN" in str(verdict)
+    assert re.search(r"signed, negative, .*: the reference gives NaN", str(verdict))

@@ -30,3 +30,10 @@ def test_a_cause_in_backward_is_offered_only_where_forward_is_right(lab, project
 
     assert causes("y = 2 * y") == {None}
     assert "parameter gradients summed in half precision" in causes("y = 2 * y - y.detach()")
+
+
+def test_the_plainest_profile_explains_what_is_wholly_wrong(lab, project):
+    target = project.norm("y = y + {13: 1, 8192: 9}.get(len(x), 0)")
+    told = diagnose(lab.cell("layer_norm", target, only("odd", "tall", "cancel_rows")), None)
+    assert 'on "odd" (13×1031); also on "tall"' in told
+    assert ("a ragged last block" in told, "partial sums" in told) == (True, False)

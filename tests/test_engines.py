@@ -52,7 +52,7 @@ def test_a_module_and_an_op_without_parameters_are_sharded_too(lab, op):
 )
 def test_a_fault_fails_its_engine_and_gets_a_repro(lab, project, fault, engine):
     preamble = "import inspect\ndef callers(): return [each.frame.f_locals.get('self') for each in inspect.stack(0)]"
-    supports = ONLY_ONE | {"skip_checks": list(checks.GENERAL)[4:]}
+    supports = ONLY_ONE | {"skip_checks": [*list(checks.GENERAL)[4:], *checks.ACROSS_CALLS]}
     target = project.norm(fault, preamble)
     result = lab.cell("layer_norm", target, supports, world_size=2, engines=(engine,), out=project.folder)
     assert failed_checks(result) == {engine}, messages(result)

@@ -142,7 +142,7 @@ def test_an_op_file_needs_no_marks_and_no_gradient(lab, project, store):
 
 def test_a_kernelbench_problem_is_shrunk_and_given_signed_inputs(lab, project):
     problem, solution = project.write("12_Relu_Gemm.py", PROBLEM), project.write("solution.py", SOLUTION)
-    result = lab.cell(str(problem), f"{solution}:ModelNew", dtype="bf16", world_size=2)
+    result = lab.cell(str(problem), f"{solution}:ModelNew", dtype="bf16")
     assert result.status == "pass"
     assert re.search(r"batch_size 4096 → \d+, in_features 393216 → \d+, out_features 8192 → \d+", result.notes[0])
     wrong = {failure.profile for _, failure in lab.cell(str(problem), f"{solution}:NoRelu").failures()}

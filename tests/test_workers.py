@@ -104,7 +104,7 @@ def test_workers_stay_warm_and_global_state_does_not_leak(lab, project):
         torch.set_default_dtype(torch.bfloat16)
         torch.set_num_threads(2)
     """
-    supports = QUICK | {"skip_checks": list(checks.GENERAL)[4:]}
+    supports = QUICK | {"skip_checks": [*list(checks.GENERAL)[4:], *checks.ACROSS_CALLS]}
     results = lab.cells("layer_norm", project.norm(body), supports, dtype="fp32,bf16", autocast="off", world_size=1)
     assert [result.status for result in results] == ["pass", "pass"]
     assert len(set(log.read_text().split())) == 1

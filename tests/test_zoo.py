@@ -1,5 +1,7 @@
 """Every planted fault fails the check meant for it, and sound kernels pass."""
 
+import importlib
+
 import pytest
 
 from conformance import cases
@@ -10,7 +12,6 @@ from .zoo.registry import specimens
 FAULTY = [each for each in specimens() if each.check]
 SOUND = [each for each in specimens() if not each.check]
 ONE_SOUND_PER_OP = {each.op: each for each in SOUND}.values()
-ON_BOTH_WORLD_SIZES = ("dropout", "layer_norm", "lstm", "lstm_cell", "rnnt_loss")
 
 
 def test_every_op_has_both_kinds():
@@ -23,15 +24,23 @@ def test_a_planted_fault_fails_its_check(lab, kernel):
     assert kernel.check in failed_checks(result), messages(result)
 
 
+def not_passed(results):
+    assert results
+    return {result.id: messages(result) or result.reason for result in results if result.status != "pass"}
+
+
 @pytest.mark.parametrize("kernel", SOUND, ids=lambda each: each.id)
 def test_a_sound_kernel_passes(lab, kernel):
-    """One kernel of each op runs every dtype and autocast mode, and the others a share. `nox -s score` runs more."""
-    share = slice(SOUND.index(kernel) % 15, None, 15)
-    if kernel in ONE_SOUND_PER_OP:
-        share = slice(None, None, 1 if kernel.op in ON_BOTH_WORLD_SIZES else 2)
-    results = lab.cells(kernel.op, kernel.target, share=share)
-    assert results
-    assert {result.id: messages(result) or result.reason for result in results if result.status != "pass"} == {}
+    """In one cell each. `nox -s score` runs them all."""
+    share = slice(place := 7 * SOUND.index(kernel) % 18, place + 1)
+    assert not_passed(lab.cells(kernel.op, kernel.target, share=share)) == {}
+
+
+@pytest.mark.parametrize("kernel", ONE_SOUND_PER_OP, ids=lambda each: each.id)
+def test_a_sound_kernel_passes_the_light_profiles_in_every_precision(lab, kernel):
+    op = importlib.import_module(f"conformance.cases.{kernel.op}").OP
+    heavy = {"skip_profiles": [each.name for each in op.profiles if not op.differs_by_rank(each)]}
+    assert not_passed(lab.cells(kernel.op, kernel.target, heavy, world_size=1)) == {}
 
 
 def test_the_score_runs(project):

@@ -25,12 +25,12 @@ from conformance.spec.op import DerivedOp
 _IN_MEMORY = 2**28  # bytes
 _PER_ELEMENT = 24  # of a problem's operands, bytes that are set aside for it
 _ON_DISK = 2**29
-_LARGEST_FILE = 2**20  # a larger reference is rarely needed by another process, which has the verdicts on it
+_LARGEST_FILE = 2**26
 _SLACK = 2**24  # what a process may add to the folder before it looks at the total
 
 
 class Cache:
-    """A process's recent results. With a folder, it shares the small ones with the other processes of a run."""
+    """A process's recent results. With a folder, it shares them with the other processes of a run."""
 
     def __init__(self, folder: Path | None = None, memory: int = _IN_MEMORY) -> None:
         self._folder, self._memory = folder, memory

@@ -11,6 +11,7 @@ import yaml
 from conformance.results.failure import Failure, gist
 from conformance.results.model import CellResult
 from conformance.spec.axes import processes
+from conformance.spec.budget import WHOLLY_WRONG
 
 _MOST_LINES_PER_CHECK = 4
 _MOST_NAMES = 4
@@ -28,9 +29,7 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
         lines += [(name, text) for text in told[:_MOST_LINES_PER_CHECK]]
         if len(told) > _MOST_LINES_PER_CHECK:
             lines.append((name, f"and {len(told) - _MOST_LINES_PER_CHECK} more"))
-    worst_first = sorted(failures, key=lambda each: -cell.budget_used(*each))
-    hints = list(dict.fromkeys(failure.likely for _, failure in worst_first if failure.likely))
-    lines += [("likely", hint) for hint in hints[:2]]
+    lines += [("likely", hint) for hint in _hints(cell, failures)[:2]]
     if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
         lines.append(("stack", textwrap.dedent(detail).rstrip()))
     if cell.accepted_options:
@@ -57,7 +56,7 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
 def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[str]:
     """One sentence for each tensor and way of being wrong, or each error: its worst profile, then the others."""
     alike: dict[object, list[Failure]] = {}
-    for failure in sorted(failures, key=lambda each: -cell.budget_used(check, each)):
+    for failure in sorted(failures, key=lambda each: -_gravity(cell, check, each)):
         alike.setdefault((failure.label, failure.kind) if failure.tensor else _gist_of(failure), []).append(failure)
     return [_sentence(cell, check, group) for group in alike.values()]
 
@@ -89,6 +88,22 @@ def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
         else:
             groups.append((key, symptoms, [cell]))
     return [members for _, _, members in groups]
+
+
+def _gravity(cell: CellResult, check: str, failure: Failure) -> float:
+    """Of those that are wholly wrong, the first comes first, since the plainer profiles run before the extreme ones."""
+    return min(cell.budget_used(check, failure), WHOLLY_WRONG)
+
+
+def _hints(cell: CellResult, failures: Sequence[tuple[str, Failure]]) -> list[str]:
+    """Once one profile explains why a tensor is wholly wrong, the aim of a more extreme one would only mislead."""
+    hints, explained = [], set()
+    for check, failure in sorted(failures, key=lambda each: -_gravity(cell, *each)):
+        is_grave = check in ("forward", "backward") and _gravity(cell, check, failure) == WHOLLY_WRONG
+        if failure.likely and not (is_grave and failure.label in explained):
+            hints.append(failure.likely)
+            explained |= {failure.label} if is_grave else set()
+    return list(dict.fromkeys(hints))
 
 
 def _gist_of(failure: Failure) -> object:

@@ -33,6 +33,8 @@ from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import profile_at
 from conformance.torch_state import pin
 
+_CACHE_IN_MEMORY = 2**25  # bytes in each worker
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -47,7 +49,8 @@ class Rank:
 def join(kind: str) -> None:
     worker = Worker.current
     (folder := worker.scratch / "references").mkdir(exist_ok=True)
-    Rank.current = Rank(device := device_named(kind, worker.start.seat), Watcher(worker.scratch), Cache(folder))
+    cache = Cache(folder, memory=_CACHE_IN_MEMORY)
+    Rank.current = Rank(device := device_named(kind, worker.start.seat), Watcher(worker.scratch), cache)
     pin()
     device.activate()
     if worker.start.rendezvous is not None:

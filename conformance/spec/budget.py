@@ -13,6 +13,9 @@ def budget_used(whole: float, part: float) -> float:
     return max(whole / WHOLE_LIMIT, part / PART_LIMIT)
 
 
+WHOLLY_WRONG = 100  # times the budget, beyond which one error says no more than another
+
+
 @dataclass(frozen=True)
 class Bound:
     """The budget in absolute terms, with which a repro script reaches the same verdict."""

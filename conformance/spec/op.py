@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 BENCH_SIZES = ("small", "typical", "large")
 Floor = Literal["fused", "stepwise"]
 _LONG = 512
+_MANY = 2**15  # the product of a profile's sizes
 
 
 class Profile:
@@ -128,8 +130,10 @@ class Op:
 
     def differs_by_rank(self, profile: Profile) -> bool:
         """On the heavy profiles all ranks get the same data, so that they can share one reference."""
-        is_long = any(profile.settings.get(size, 0) >= max(_LONG, 2 * usual) for size, usual in self.sizes.items())
-        return profile.rerun or not (profile.may_be_refused or is_long)
+        sizes = {size: profile.settings.get(size, usual) for size, usual in self.sizes.items()}
+        is_long = any(sizes[size] >= max(_LONG, 2 * usual) for size, usual in self.sizes.items())
+        is_heavy = is_long and math.prod(sizes.values()) >= _MANY
+        return profile.rerun or not (profile.may_be_refused or is_heavy)
 
 
 class DerivedProfile(Profile):

@@ -13,6 +13,7 @@ from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.reference import Key
 from conformance.oracle.widening import narrow
+from conformance.spec.budget import WHOLLY_WRONG
 from conformance.spec.op import DerivedOp
 
 _MOST_OPERANDS = 4
@@ -81,6 +82,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned]) -> Records:
     kind = "gradient" if any(isinstance(each, PoisonedUpstream) for each in attempts) else "output"
     before = trial.first.gradients if kind == "gradient" else trial.first.outputs
     suspects = [name for name, each in before.items() if each.is_floating_point() and each.isfinite().all()]
+    suspects = [name for name in suspects if trial.first_errors[kind, name].budget_used < WHOLLY_WRONG]
     for variant in attempts:
         try:
             seen = trial.run_variant(variant)
