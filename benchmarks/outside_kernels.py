@@ -34,7 +34,8 @@ REFERENCES = {
     "tanh": torch.tanh,
 }
 SHAPES = {"attention": [(8, 16), (32, 16), (32, 16)], "matmul": [(16, 64), (64, 32)]}
-TOO_SLOW = ["many", "long_rows"]  # for Triton's interpreter
+# For Triton's interpreter, which takes milliseconds a row.
+TOO_SLOW = ["many", "masked", "usual", "odd_rows", "long_rows", "cancel_rows"]
 
 
 def imported(name, path, **options):
@@ -88,8 +89,8 @@ def main():
                     f"{name}: {'passes' if verdict.ok else 'fails'}, {'as' if verdict.ok == sound else 'NOT as'} due",
                     flush=True,
                 )
-                for failure in verdict.failures if sound else verdict.failures[:1]:
-                    print(f"    {failure}")
+                for failure in {(each.check, each.dtype): each for each in reversed(verdict.failures)}.values():
+                    print(f"    {str(failure)[:200]}")
 
 
 if __name__ == "__main__":

@@ -125,4 +125,13 @@ def test_a_function_makes_the_arguments_at_each_size():
 def test_what_the_reference_cannot_do_is_dropped_and_listed():
     verdict = verify(rounding_once(torch.log), torch.log, (torch.rand(16, 64) + 0.1,), dtype="fp16", skip=FEW_SHAPES)
     assert verdict.ok
-    assert re.search(r"signed, negative, .*: the reference gives NaN", str(verdict))
+    assert re.search(r"left out +negative, .*signed.*: the reference gives NaN", str(verdict))
+
+
+@pytest.mark.quick
+def test_a_loss_scale_leaves_room_for_the_references_own_sums():
+    def reference(x):
+        return x + x.sum(-1, keepdim=True) / 512
+
+    skip = ["far_below", "far_above", "many", "long_rows", "cancel_rows"]  # the first two overflow its forward sum
+    assert verify(reference, reference, (randn(4, 64),), dtype="fp16", skip=skip).ok

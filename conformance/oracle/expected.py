@@ -34,7 +34,7 @@ class Magnitude:
 class Summary:
     outlines: dict[str, Outline]
     gradients: dict[str, Magnitude]
-    largest_step: float = 0.0  # of the products in fp16 on the way to a gradient
+    largest_step: float = 0.0  # of the values in fp16 on the way to a gradient
 
 
 class Expected:

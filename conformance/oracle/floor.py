@@ -49,7 +49,7 @@ class Due:
     fp32: Tensor | None = None  # the reference in fp32, if it has marks and is not huge
     kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
     outline: Outline | None = None  # of an output
-    largest_step: float = 0.0  # of the products in fp16 on the way to a gradient
+    largest_step: float = 0.0  # of the values in fp16 on the way to a gradient
     # The gradient of an op that mixes elements. Sound formulas for it differ in which terms cancel exactly.
     may_cancel: bool = False
     bias: float | None = None  # that a sound kernel may have, where that is judged

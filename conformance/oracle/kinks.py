@@ -88,7 +88,7 @@ class Truth(Deciding):
         self.has_constant = False  # as a factor, which a kernel may round
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
-        if self.in_backward and result.dtype == torch.float16 and traits.multiplies and result.numel():
+        if self.in_backward and result.dtype == torch.float16 and result.numel():
             extremes = [abs(each.item()) for each in result.held.aminmax()]
             self.largest_step = max([self.largest_step, *filter(math.isfinite, extremes)])
 
