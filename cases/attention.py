@@ -150,6 +150,9 @@ OP = Op(
             may_be_refused=True,
             finds="a block or a split with no key",
         ),
+        Profile(
+            "few_keys", batch=1, queries=5, keys=3, rerun=True, may_be_refused=True, finds="a row shorter than a block"
+        ),
         Profile("broad", batch=1, heads=1, head_size=136, may_be_refused=True, finds="only 128 features handled"),
         cancelling("cancel_keys", batch=1, heads=1, queries=4, keys=8192, std=0.3, mean=0.5, swings=True),
         cancelling("cancel_queries", batch=1, heads=1, queries=8192, keys=8, head_size=8, std=0.3),

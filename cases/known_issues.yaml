@@ -182,3 +182,9 @@
   message: Found dtype Float but expected
   when: {torch: "<2.14"}
   reason: Forward accepts a half input with an fp32 target, and backward then raises.
+
+- kernel: torch
+  op: attention
+  device: cpu
+  check: nan_and_inf
+  reason: With fewer keys than a vector register holds, a query that has a NaN gives zeros.

@@ -89,6 +89,12 @@ def attention_sums_the_querys_gradient_in_half():
     return off_by(query.grad, torch.full(query.shape, 8)) > 0.02
 
 
+def attention_swallows_nan():
+    query, key, value = torch.randn(3, 1, 1, 3, 16)
+    query[..., 1, 1] = torch.nan
+    return F.scaled_dot_product_attention(query, key, value).isfinite().all()
+
+
 def batch_norm_rounds_its_mean():
     y = nn.BatchNorm1d(1).bfloat16()(torch.tensor([[100], [100.5]]).bfloat16())
     return y.flatten().tolist() != [-1, 1]
@@ -117,6 +123,7 @@ def flat_fp16(*shape):
 FAULTS = {
     "attention bf16 off backward value tall": attention_sums_in_half,
     "attention fp16 off backward query longest_keys": attention_sums_the_querys_gradient_in_half,
+    "attention fp32 off nan_and_inf output few_keys": attention_swallows_nan,
     "batch_norm bf16 off backward input longest_channels": batch_norm_rounds_its_mean,
     "cross_entropy bf16 off forward output odd_rows": cross_entropy_loses_a_small_loss,
     "log_softmax bf16 off forward output many_rows": lambda: F.log_softmax(torch.tensor([6, 0]).bfloat16(), 0)[0] == 0,

@@ -234,3 +234,9 @@
   dtype: [fp32, fp16, fp16+fp32]
   autocast: bf16
   check: [dtype, forward, backward]
+
+- kernel: [sdpa_flash_cpu, compile]
+  op: attention
+  device: cpu
+  check: nan_and_inf
+  reason: With fewer keys than a vector register holds, a query that has a NaN gives zeros.
