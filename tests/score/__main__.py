@@ -10,14 +10,16 @@ import torch
 from rich.progress import track
 from tabulate import tabulate
 
+from conformance.matrix.load import load_matrix
 from conformance.running.launch import new_launcher
 
-from ..support import Lab, failed_checks, messages
+from ..support import ROOT, Lab, failed_checks, messages
 from ..zoo.registry import specimens
 from .baselines import rejections
 from .unmarked import op_file
 
 SUITE = "amp-conformance"
+STEP = 7  # cells from one seed to the next, so that a few seeds meet every dtype
 
 
 def parse_arguments():
@@ -35,6 +37,8 @@ def parse_arguments():
 def run_zoo(arguments):
     """Each (specimen, seed) with its cells' results. Kernels that share a reference are run one after another."""
     zoo = [each for each in specimens() if each.op in (arguments.op or [each.op])]
+    if arguments.without_marks:  # the other faults do not depend on the floor
+        zoo = [each for each in zoo if each.check in (None, "forward", "backward")]
     runs = [(each, seed) for each in zoo for seed in range(arguments.fault_seeds if each.check else arguments.seeds)]
     batches = defaultdict(list)
     for specimen, seed in runs:
@@ -42,7 +46,8 @@ def run_zoo(arguments):
 
     def run_batch(batch):
         def where(each, seed):
-            return each.cell if each.check else {"share": slice(seed % arguments.stride, None, arguments.stride)}
+            first = STEP * seed % min(arguments.stride, cell_counts[each.op])
+            return each.cell if each.check else {"share": slice(first, None, arguments.stride)}
 
         return [
             (each, seed, lab.cells(ops[each.op], each.target, seed=seed, **where(each, seed))) for each, seed in batch
@@ -52,6 +57,10 @@ def run_zoo(arguments):
         launcher.address()
         lab = Lab(launcher)
         ops = {each.op: op_file(each.op, launcher.scratch) if arguments.without_marks else each.op for each in zoo}
+        cell_counts = {
+            op: len(lab.plan(load_matrix(ROOT / "matrix.yaml"), op=op, kernel="torch", device="cpu").cells)
+            for op in ops
+        }
         for batch in track(threads.map(run_batch, [batches[key] for key in sorted(batches)]), "Scoring", len(batches)):
             yield from batch
 
