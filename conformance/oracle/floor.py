@@ -26,7 +26,7 @@ from conformance.oracle.reference import (
 from conformance.oracle.rounding import jitter_variance
 from conformance.oracle.unmarked import Rounding
 from conformance.spec.formats import FORMATS, FP32, dtype_name
-from conformance.spec.op import DerivedOp, DerivedProfile
+from conformance.spec.op import DerivedOp, DerivedProfile, Floor
 from conformance.spec.precision import Precision
 
 DRAWS = 4
@@ -35,6 +35,7 @@ _MOST_BATCHED_ELEMENTS = 50_000
 _HUGE = 2**22  # elements, above which memory counts for more than time
 _CHUNK = 2**17  # elements, which then stay in the processor's cache
 _FLUSHED = 1e-34  # kernels flush fp32's subnormals, and so lose what they go on to make of them
+_NOTHING = 1e-10  # of the largest gradient
 Values = Mapping[Key, Tensor]
 
 
@@ -110,8 +111,8 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
     if is_derived := isinstance(problem.profile, DerivedProfile) and problem.loss_scale == 1:
         _require_fit(problem, truth, mode)
 
-    def rounded(number: int) -> Values:
-        rounding = Rounding(problem.op.floor, allowance.working, allowance.device, mode.deciders, seed, number)
+    def rounded(number: int, floor: Floor = problem.op.floor) -> Values:
+        rounding = Rounding(floor, allowance.working, allowance.device, mode.deciders, seed, number)
 
         def store(name: str, operand: Tensor) -> None:
             if name in problem.operands and may_be_rounded(problem, name):
@@ -129,6 +130,16 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
 
     variances = _last_rounding(problem, truth, jitter_width(problem))
     bias = _add_draws(problem, variances, truth.values, map(rounded, range(DRAWS)), has_constant=mode.has_constant)
+    for key, largest in _zero_by_construction(truth.values).items():
+        if problem.profile.upstream_swings:  # only fp32's error in the large partial sums is left of it
+            variances[key].add_(largest**2)
+        elif (
+            problem.op.floor == "stepwise"
+            and truth.values[key].any()
+            and variances[key].max() < (_NOTHING * largest) ** 2
+        ):
+            # Terms that were rounded to equal values cancel exactly, which they need not in fp32.
+            _add_misses({key: variances[key]}, truth.values, (rounded(n, "fused") for n in range(DRAWS)), 1 / DRAWS)
     kinks = {key: torch.zeros_like(each) for key, each in variances.items() if mode.deciders}
     for numbers in (range(_MOST_KINK_DRAWS // 2), range(_MOST_KINK_DRAWS // 2, _MOST_KINK_DRAWS)):
         if kinks:
@@ -142,6 +153,12 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
     return {
         key: replace(due, largest_step=mode.largest_step, disturbed=disturbed.get(key)) for key, due in dues.items()
     }
+
+
+def _zero_by_construction(truth: Values) -> dict[Key, float]:
+    """Such gradients, each with the size of the largest one."""
+    sizes = {key: each.norm().nan_to_num(0, 0, 0).item() for key, each in truth.items() if key[0] == "gradient"}
+    return {key: max(sizes.values()) for key, size in sizes.items() if size < _NOTHING * max(sizes.values())}
 
 
 def widened_truth(

@@ -1,0 +1,53 @@
+"""Faults of stock PyTorch beyond the built-in ops, which KernelBench's problems show. docs/scores.md lists them."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from conformance import verify
+
+from .plain_kernels import RoundingOnce, randn
+from .test_stock_faults import off_by
+
+
+def instance_norm_misreads_its_upstream_gradient():
+    x, upstream = randn(8, 1, 1, 64), torch.randn(64, 8).T[:, None, None]
+    strided, contiguous = (torch.autograd.grad(F.instance_norm(x), x, g)[0] for g in (upstream, upstream.contiguous()))
+    return off_by(strided, contiguous) > 0.1
+
+
+def test_the_assertion_agrees_with_plain_pytorch_on_instance_norm():
+    def norm(x):
+        return F.instance_norm(x.unsqueeze(1).unsqueeze(1)).squeeze(1).squeeze(1)
+
+    failed = {failure.check for failure in verify(norm, norm, (randn(8, 64),), stress=False).failures}
+    assert failed == ({"strided"} if instance_norm_misreads_its_upstream_gradient() else set())
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, 4), nn.InstanceNorm1d(4, affine=True)], ids=["group", "instance"])
+def test_the_assertion_agrees_with_plain_pytorch_on_a_rounded_mean(norm):
+    x = (100.2 + 0.5 * torch.randn(8, 4, 32, generator=torch.Generator().manual_seed(0))).bfloat16()
+
+    def gradient(dtype):
+        module = copy.deepcopy(norm).to(dtype)
+        module(x.to(dtype)).sum().backward()
+        return module.weight.grad
+
+    is_wrong = (gradient(torch.bfloat16) - gradient(torch.float32)).abs().max() > 2
+    verdict = verify(copy.deepcopy(norm), norm, (x.float(),), dtype="bf16", stress=False)
+    assert any(failure.tensor == "weight" for failure in verdict.failures) == is_wrong
+
+
+def test_a_gradient_that_is_zero_by_construction_accuses_no_sum_in_fp32():
+    model = nn.Sequential(nn.ConvTranspose3d(2, 4, 3), nn.BatchNorm3d(4), nn.AdaptiveAvgPool3d(1))
+
+    def example(width=4):
+        return (torch.rand(2, 2, 2, width, 4),)
+
+    skip = ["many", "long", "odd", "usual"]
+    verdict = verify(RoundingOnce(copy.deepcopy(model)), model, example, dtype="bf16", skip=skip)
+    assert "cancel_width (" in str(verdict)
+    assert verdict.ok, verdict
