@@ -108,7 +108,7 @@
   device: cpu
   dtype: [fp16, bf16]
   check: [forward, backward]
-  profile: [offset, tall, long_channels, longest_channels]
+  profile: [offset, tall, longest_channels]
   reason: With half parameters, the batch's mean is rounded to half precision before it is used.
   link: https://github.com/pytorch/pytorch/issues/140112
 

@@ -135,3 +135,41 @@ def test_a_loss_scale_leaves_room_for_the_references_own_sums():
 
     skip = ["far_below", "far_above", "many", "long_rows", "cancel_rows"]  # the first two overflow its forward sum
     assert verify(reference, reference, (randn(4, 64),), dtype="fp16", skip=skip).ok
+
+
+@pytest.mark.quick
+def test_a_probability_of_zero_is_tried():
+    def divergence(scores, target):
+        return F.kl_div(scores.log_softmax(-1), target, reduction="batchmean")
+
+    def unguarded(scores, target):
+        return (target * (target.log() - scores.log_softmax(-1))).sum() / len(target)
+
+    args = randn(16, 64), torch.randn(16, 64).softmax(-1)
+    assert verify(rounding_once(divergence), divergence, args, dtype="bf16", skip=FEW_SHAPES).ok
+    verdict = verify(rounding_once(unguarded), divergence, args, dtype="bf16", skip=FEW_SHAPES)
+    assert {failure.profile for failure in verdict.failures} == {"impossible"}
+
+
+@pytest.mark.quick
+def test_indices_repeat_fewer_times_where_their_sum_would_not_fit():
+    args = torch.randint(100, (4, 16)), randn(100, 32)
+    verdict = verify(lambda i, table: table[i], lambda i, table: table[i], args, dtype="fp16", skip=FEW_SHAPES)
+    assert "repeated (" in str(verdict)
+
+
+@pytest.mark.quick
+def test_a_length_that_a_fixed_table_holds_is_named():
+    verdict = verify(torch.mul, torch.mul, (randn(16, 32), torch.rand(16, 32)), fixed=[1], skip=FEW_SHAPES)
+    assert "hold the lengths of 32" in str(verdict)
+
+
+def test_flash_attention_passes_the_textbook_formula_over_very_many_rows():
+    def textbook(q, k, v):
+        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+    args = randn(3, 2, 4, 16, 32).unbind()
+    skip = ["large", "huge", "usual", "odd", "long", "cancel", "many_dim1", "many_dim2", "many_width"]
+    verdict = verify(F.scaled_dot_product_attention, textbook, args, dtype="bf16", skip=skip)
+    assert [each for each in verdict.failures if each.profile == "many_rows"] == []
+    assert "many_rows (66001" in str(verdict)

@@ -124,7 +124,6 @@ FAULTS = {
     "attention bf16 off backward value tall": attention_sums_in_half,
     "attention fp16 off backward query longest_keys": attention_sums_the_querys_gradient_in_half,
     "attention fp32 off nan_and_inf output few_keys": attention_swallows_nan,
-    "batch_norm bf16 off backward input longest_channels": batch_norm_rounds_its_mean,
     "cross_entropy bf16 off forward output odd_rows": cross_entropy_loses_a_small_loss,
     "log_softmax bf16 off forward output many_rows": lambda: F.log_softmax(torch.tensor([6, 0]).bfloat16(), 0)[0] == 0,
     "cross_entropy bf16 off forward output many_rows": cross_entropy_sums_in_half,

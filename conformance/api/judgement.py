@@ -8,6 +8,8 @@ from conformance.report import escape
 from conformance.report.diagnosis import diagnose
 from conformance.results.model import CellResult, Verdict
 
+_FAR_OVER = 10_000  # times the budget
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -58,9 +60,10 @@ class Setting:
             shares = {floor: budget_used(verdict, profile) for floor, verdict in self.by_floor.items()}
             if all(share < float("inf") for share in shares.values()):
                 (floor, share), (other, others) = shares.items()
-                told.append(
-                    f'"{profile}" uses {share:,.0%} of its budget under {floor}, and {others:,.0%} under {other}'
+                used, otherwise = (
+                    f"{each:,.0%}" if each < _FAR_OVER else f"over {_FAR_OVER:,.0%}" for each in (share, others)
                 )
+                told.append(f'"{profile}" uses {used} of its budget under {floor}, and {otherwise} under {other}')
         return told
 
     def _profiles(self) -> list[str]:

@@ -26,7 +26,7 @@ def find_dimensions(
     for name, tensor in tensors.items():
         for dim, length in enumerate(tensor.shape):
             by_length[length].append((name, dim))
-    locked = _locked_lengths(tensors, fixed)
+    locked = locked_lengths(tensors, fixed)
     found, refused = list[Dimension](), list[Dimension]()
     for length, axes in by_length.items():
         if length > 1 and length not in locked:
@@ -60,7 +60,7 @@ def is_offsets(tensor: Tensor, lengths: Collection[int]) -> bool:
     return is_index(tensor) and tensor.dim() == 1 and bool((tensor.diff() >= 0).all()) and int(tensor[-1]) in lengths
 
 
-def _locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set[int]:
+def locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set[int]:
     """A table's rows can be repeated, but its columns often mirror each other."""
     lengths = {length for tensor in tensors.values() for length in tensor.shape}
     locked = {tensors[name].shape[-1] for name in fixed if name in tensors and tensors[name].dim() > 1}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from conformance.deriving.calls import Calls
-from conformance.deriving.dimensions import Dimension, find_dimensions
+from conformance.deriving.dimensions import Dimension, find_dimensions, locked_lengths
 from conformance.deriving.example import Plain
 from conformance.deriving.operands import Operands
 from conformance.deriving.profiles import Deriver
@@ -65,9 +65,13 @@ class Derivation:
             accepts = functools.partial(self._accepts, op)
             operands.dimensions = find_dimensions(operands.example.tensors, operands.fixed, accepts)
             op = replace(op, sizes={name: each.length for name, each in operands.dimensions.items()})
+            if locked := ", ".join(map(str, sorted(locked_lengths(operands.example.tensors, operands.fixed) - {1}))):
+                advice = "a function for the arguments would let them change"
+                op = replace(op, notes=[*op.notes, f"a table or offsets hold the lengths of {locked}; {advice}"])
         deriver = Deriver(op.sizes, functools.partial(_work, op))
         derived = deriver.profiles(
             has_values=bool(operands.free),
+            has_probabilities=bool(operands.probabilities),
             has_gradient=any(each.requires_grad for each in operands.given.values()),
             index_sizes=operands.index_sizes(),
             mask_sizes=operands.mask_sizes(),

@@ -55,6 +55,7 @@ class Operands:
         self._kinds = {name: values.kind_of(each.detach().cpu()) for name, each in example.tensors.items()}
         spared = self.fixed | self.weights | self._outputs
         self.free = [n for n, kind in self._kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
+        self.probabilities = [n for n, kind in self._kinds.items() if kind == "probabilities" and n not in spared]
         self._indices = [name for name, each in example.tensors.items() if is_index(each) and name not in self.fixed]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
         self.masks = [n for n, t in example.tensors.items() if n not in self.fixed and values.is_mask(t.detach().cpu())]
@@ -162,6 +163,8 @@ class Operands:
         if stress.masked and (name in self.masks or name in self.free[: self.fills_scores]):
             fill = self.given[name].min().item() if name in self.masks else -math.inf
             return values.normalised(values.masked(tensor, fill), self._kinds[name])
+        if stress.impossible and name in self.probabilities:
+            return values.with_impossible_classes(tensor)
         if stress.swings and name in self.unstructured:
             swung = values.swung(tensor, changes_sign=name in self.free[:1])
             return values.normalised(swung, self._kinds.get(name, "free"))

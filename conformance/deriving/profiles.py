@@ -16,6 +16,7 @@ _MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gig
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
 _LIGHT_WORK = 600_000
 _PROBES = (24, 48, 96)
+_REPEATS = (8195, 2051, 259)  # fewer, where their sum does not fit fp16
 _PLAIN = Stress()
 # For each dimension in turn. The last three are past a block of 1024, past one of 8192, and past 16 bits.
 _LENGTHS = {
@@ -59,7 +60,7 @@ _VALUES = {
         "negative values mishandled, or a parameter ignored",
     ),
 }
-KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "repeated", "cancel", "masked")
+KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "impossible", "repeated", "cancel", "masked")
 
 
 def kind_of(profile: str) -> str:
@@ -72,7 +73,13 @@ class Deriver:
         self.dropped: dict[str, str] = {}
 
     def profiles(
-        self, *, has_values: bool, has_gradient: bool, index_sizes: Sequence[str] | None, mask_sizes: Sequence[str]
+        self,
+        *,
+        has_values: bool,
+        has_probabilities: bool,
+        has_gradient: bool,
+        index_sizes: Sequence[str] | None,
+        mask_sizes: Sequence[str],
     ) -> Iterator[Profile]:
         """`index_sizes` are those that tensors of indices have, if there are such tensors."""
         base = self._affordable({})
@@ -90,6 +97,9 @@ class Deriver:
                 stress=first,
                 **base,
             )
+        if has_probabilities:
+            finds = "the logarithm of a probability of zero"
+            yield DerivedProfile("impossible", finds=finds, stress=Stress(impossible=True), **base)
         if has_gradient:
             yield DerivedProfile(
                 "upstream_mean",
@@ -114,9 +124,13 @@ class Deriver:
                 finds = "a block that is wholly masked or ignored"
                 yield DerivedProfile(f"masked_{size}", finds=finds, stress=Stress(masked=True), **sizes)
         if index_sizes is not None:
-            sizes = next(filter(None, (self._with_length(name, _LENGTHS["long"][0]) for name in index_sizes)), base)
+            longest, *shorter = (
+                next(filter(None, (self._with_length(name, length) for name in index_sizes)), base)
+                for length in _REPEATS
+            )
             finds = "repeated indices overwritten rather than summed, or summed in half precision"
-            yield DerivedProfile("repeated", finds=finds, upstream_mean=1, stress=Stress(repeated=True), **sizes)
+            stress = Stress(repeated=True)
+            yield DerivedProfile("repeated", finds=finds, milder=shorter, upstream_mean=1, stress=stress, **longest)
 
     def by_length(self, plain: Sizes, lifted: Sizes, shortest: int = 1) -> Iterator[DerivedProfile]:
         """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""

@@ -28,6 +28,7 @@ class Stress:
     masked: bool = False  # whole blocks are
     zero_rows: int = 0
     repeated: bool = False  # of indices
+    impossible: bool = False  # half of the probabilities are zero
 
 
 def kind_of(tensor: Tensor) -> Kind:
@@ -73,6 +74,11 @@ def spread_indices(indices: Tensor, old: int, new: int) -> Tensor:
 
 def repeated(indices: Tensor) -> Tensor:
     return indices.masked_fill(torch.rand(indices.shape) < 0.9, indices.max())
+
+
+def with_impossible_classes(probabilities: Tensor) -> Tensor:
+    values = probabilities.float()
+    return normalised(values * (values >= values.sort().values[..., values.shape[-1] // 2, None]), "probabilities")
 
 
 def varied(parameter: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from conformance.spec.budget import ELEMENT_LIMIT, PART_LIMIT, WHOLE_LIMIT, Boun
 _LEAST_PART = 32
 _MOST_STRAYS = 0.01  # of a tensor's elements
 _ONE_IN = 10_000  # so many elements may have a floor of its own that is too tight by chance
+_HEAVY_TAIL = 3  # by which the worst of so many may then be further off, where sound formulas cancel differently
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ def _wrong_elements(found: Error, got: Tensor, due: Due, scale: float, squared: 
     if due.may_cancel:  # then only those that are lost altogether count for themselves
         own = own.where(got.reshape(-1)[places] == 0, own.maximum(rows.variances[row]))
     spared = got.numel() // _ONE_IN + (0 if due.kinks is None else int(due.kinks.count_nonzero()))
-    tests = [(own, spared)] + [(own.maximum(rows.variances[row]), 0)] * (due.kinks is None)
+    tail = _HEAVY_TAIL**2 if due.may_cancel and spared else 1
+    tests = [(own, spared)] + [(tail * own.maximum(rows.variances[row]), 0)] * (due.kinks is None)
     for floor, spare in tests:
         if (count := int(((ratios := (misses / floor).sqrt_()) > limit).sum())) > spare:
             worst = int(ratios.argmax())

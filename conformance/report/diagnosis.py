@@ -119,10 +119,10 @@ def _sentence(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:
     elif profiles:
         sizes = cell.profiles[profiles[0]].sizes if profiles[0] in cell.profiles else {}
         text += f' on "{profiles[0]}"' + (f" ({'×'.join(map(str, sizes.values()))})" if sizes else "")
-        if others := profiles[1:]:
+        plainest = next(iter(cell.profiles), None)
+        if others := sorted(profiles[1:], key=lambda name: name != plainest):
             named = ", ".join(f'"{name}"' for name in others[:_MOST_NAMES])
             text += f"; also on {named}" + (f" and {len(others) - _MOST_NAMES} more" if others[_MOST_NAMES:] else "")
-        plainest = next(iter(cell.profiles), None)
         if plainest and not worst.fatal and all(each.profile != plainest for _, each in cell.failures()):
             text += f'; fine on "{plainest}"'
     failing_ranks = sorted({failure.rank for failure in failures if failure.rank is not None})
