@@ -162,14 +162,3 @@ def test_indices_repeat_fewer_times_where_their_sum_would_not_fit():
 def test_a_length_that_a_fixed_table_holds_is_named():
     verdict = verify(torch.mul, torch.mul, (randn(16, 32), torch.rand(16, 32)), fixed=[1], skip=FEW_SHAPES)
     assert "hold the lengths of 32" in str(verdict)
-
-
-def test_flash_attention_passes_the_textbook_formula_over_very_many_rows():
-    def textbook(q, k, v):
-        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
-
-    args = randn(3, 2, 4, 16, 32).unbind()
-    skip = ["large", "huge", "usual", "odd", "long", "cancel", "many_dim1", "many_dim2", "many_width"]
-    verdict = verify(F.scaled_dot_product_attention, textbook, args, dtype="bf16", skip=skip)
-    assert [each for each in verdict.failures if each.profile == "many_rows"] == []
-    assert "many_rows (66001" in str(verdict)

@@ -152,3 +152,14 @@ def test_mask_statistics_pass_fair_masks_and_catch_unfair_ones(rate):
     assert _masks.improbable_count(mask.sum(), mask.numel(), rate * 0.7)
     assert _masks.patterns(mask[:1].expand_as(mask)) or not mask[0].any()
     assert _masks.repeats(mask, mask)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("may_cancel", "times", "passes"), [(True, 20, True), (True, 40, False), (False, 20, False)])
+def test_one_of_very_many_elements_may_be_further_off_where_formulas_cancel_differently(may_cancel, times, passes):
+    """As in flash attention's gradients, against the textbook formula."""
+    truth = torch.ones(1000, 64, dtype=torch.float64)
+    got = truth.clone()
+    got[5, 5] += times * 1e-3
+    due = Due(truth, torch.full_like(truth, 1e-6), may_cancel=may_cancel)
+    assert (compare(got, due, largest=1e38).budget_used <= 1) == passes
