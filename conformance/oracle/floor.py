@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -26,7 +27,7 @@ from conformance.oracle.reference import (
 from conformance.oracle.rounding import jitter_variance
 from conformance.oracle.unmarked import Rounding
 from conformance.spec.formats import FORMATS, FP32, dtype_name
-from conformance.spec.op import DerivedOp, DerivedProfile, Floor
+from conformance.spec.op import DerivedOp, DerivedProfile
 from conformance.spec.precision import Precision
 
 DRAWS = 4
@@ -111,8 +112,8 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
     if is_derived := isinstance(problem.profile, DerivedProfile) and problem.loss_scale == 1:
         _require_fit(problem, truth, mode)
 
-    def rounded(number: int, floor: Floor = problem.op.floor) -> Values:
-        rounding = Rounding(floor, allowance.working, allowance.device, mode.deciders, seed, number)
+    def rounded(number: int) -> Values:
+        rounding = Rounding(problem.op.floor, allowance.working, allowance.device, mode.deciders, seed, number)
 
         def store(name: str, operand: Tensor) -> None:
             if name in problem.operands and may_be_rounded(problem, name):
@@ -130,16 +131,7 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
 
     variances = _last_rounding(problem, truth, jitter_width(problem))
     bias = _add_draws(problem, variances, truth.values, map(rounded, range(DRAWS)), has_constant=mode.has_constant)
-    for key, largest in _zero_by_construction(truth.values).items():
-        if problem.profile.upstream_swings:  # only fp32's error in the large partial sums is left of it
-            variances[key].add_(largest**2)
-        elif (
-            problem.op.floor == "stepwise"
-            and truth.values[key].any()
-            and variances[key].max() < (_NOTHING * largest) ** 2
-        ):
-            # Terms that were rounded to equal values cancel exactly, which they need not in fp32.
-            _add_misses({key: variances[key]}, truth.values, (rounded(n, "fused") for n in range(DRAWS)), 1 / DRAWS)
+    _spare_what_is_zero(problem, variances, truth.values)
     kinks = {key: torch.zeros_like(each) for key, each in variances.items() if mode.deciders}
     for numbers in (range(_MOST_KINK_DRAWS // 2), range(_MOST_KINK_DRAWS // 2, _MOST_KINK_DRAWS)):
         if kinks:
@@ -155,10 +147,17 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
     }
 
 
-def _zero_by_construction(truth: Values) -> dict[Key, float]:
-    """Such gradients, each with the size of the largest one."""
-    sizes = {key: each.norm().nan_to_num(0, 0, 0).item() for key, each in truth.items() if key[0] == "gradient"}
-    return {key: max(sizes.values()) for key, size in sizes.items() if size < _NOTHING * max(sizes.values())}
+def _spare_what_is_zero(problem: Problem, variances: Values, truth: Values) -> None:
+    """Of a gradient that is zero by construction, only fp32's error is left. Rounded terms may cancel without any."""
+    sizes = {
+        key: each.norm().item() / math.sqrt(each.numel() or 1) for key, each in truth.items() if key[0] == "gradient"
+    }
+    largest = max(filter(math.isfinite, sizes.values()), default=0)
+    # Large partial sums make that error as large as they like.
+    share = 1 if problem.profile.upstream_swings else max(each.eps for each in problem.allowance.working) / 2
+    for key, size in sizes.items():
+        if size < _NOTHING * largest and size**2 < 2 * variances[key].mean():
+            variances[key].add_((share * largest) ** 2)
 
 
 def widened_truth(
