@@ -92,10 +92,14 @@ CANDIDATES = {
 
 def verdicts(path, precision):
     op, oracle = load_op(Source(str(path), ".", "problem")), Cache(memory=2**32).expected
-    for name, make in CANDIDATES.items():
-        only = (op.profiles[0].name,) if make is Zeros else ()  # it is to fail on the problem's own inputs
+
+    def judge(make, *only):
         task = Task(op, Terms(precision, only_profiles=only), oracle)
-        yield name, check_kernel(make(op.control()), task, device_named("cpu"), advise=False)
+        return check_kernel(make(op.control()), task, device_named("cpu"), advise=False)
+
+    for name, make in CANDIDATES.items():
+        is_settled = make is Zeros and (first := judge(make, op.profiles[0].name)).failing
+        yield name, first if is_settled else judge(make)
     load_op.cache_clear()
 
 

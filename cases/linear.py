@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance import DtypeRule, Op, Operand, Profile, Store
+from conformance import DtypeRule, Op, Operand, Profile
 
 from ._sums import HALF_SUMS, cancelling
 
@@ -19,8 +19,8 @@ def inputs(p: Profile) -> dict[str, Operand]:
     return {"input": Operand(x), "weight": Operand(weight, "parameter"), **bias}
 
 
-def reference(p: Profile, store: Store, input: Tensor, weight: Tensor, bias: Tensor | float = 0) -> Tensor:
-    return store(input @ weight.T) + bias
+def reference(p: Profile, input: Tensor, weight: Tensor, bias: Tensor | float = 0) -> Tensor:
+    return input @ weight.T + bias
 
 
 def build_module(kernel: Any, p: Profile) -> Any:

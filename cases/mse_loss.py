@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from conformance import DtypeRule, Op, Operand, Profile, Store
+from conformance import DtypeRule, Op, Operand, Profile
 
 from ._losses import LOSS_POLICY, reduce
 
@@ -13,8 +13,8 @@ def inputs(p: Profile) -> dict[str, Operand]:
     return {"input": Operand(target + p.gap * torch.randn_like(target)), "target": Operand(target, dtype="B")}
 
 
-def reference(p: Profile, store: Store, input: Tensor, target: Tensor) -> Tensor:
-    return reduce(store(input - target).square(), p.reduction)
+def reference(p: Profile, input: Tensor, target: Tensor) -> Tensor:
+    return reduce((input - target).square(), p.reduction)
 
 
 OP = Op(

@@ -24,6 +24,8 @@ from conformance.spec.profiles import Limits
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
 _NEARLY_SUBNORMAL = 2.0**-10  # in fp16
+# The usual draws say little about a tensor of so few elements. One that fails narrowly is judged again, with more.
+_FEW, _DOUBTFUL, _MANY_DRAWS = 64, 3, 16
 
 
 class RunFailedError(Exception):
@@ -101,8 +103,13 @@ class ProfileTrial:
         if repeated and repeated >= self.first_errors.keys():
             return {}
         errors = self._compared(seen, repeated, *self._due_for(problem, seen), problem)
+        finer: dict[str, Any] = {}
         if any(error.bound.part == "element" for error in errors.values()):
-            errors = self._compared(seen, repeated, *self._due_for(replace(problem, closely=True), seen), problem)
+            finer["closely"] = True
+        if any(error.size <= _FEW and 1 < error.budget_used < _DOUBTFUL for error in errors.values()):
+            finer["draws"] = _MANY_DRAWS
+        if finer:
+            errors = self._compared(seen, repeated, *self._due_for(replace(problem, **finer), seen), problem)
         return errors
 
     def _compared(
@@ -138,7 +145,8 @@ class ProfileTrial:
             return self.oracle(problem.with_values(recover(problem.profile, seen))), 1
         # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
         if self.due and (problem is self.problem or (problem.loss_scale != 1 and not self.underflows)):
-            return self.oracle(replace(problem, loss_scale=1.0)) if problem.closely else self.due, problem.loss_scale
+            is_finer = problem.closely or problem.draws != self.problem.draws
+            return self.oracle(replace(problem, loss_scale=1.0)) if is_finer else self.due, problem.loss_scale
         return self.oracle(problem), 1
 
     @cached_property

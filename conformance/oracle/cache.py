@@ -119,7 +119,7 @@ def _fingerprint(problem: Problem, op_name: str) -> str:
     rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
     if isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise":  # the reference then sees the autocast
         op_name += repr((problem.op.floor, problem.allowance.precision, problem.allowance.device))
-    facts = (op_name, vars(problem.profile), problem.seed, upstream, rounding, list(problem.tensors))
+    facts = (op_name, vars(problem.profile), problem.seed, problem.draws, upstream, rounding, list(problem.tensors))
     return _digest(facts, problem.tensors.values())
 
 

@@ -30,7 +30,6 @@ from conformance.spec.formats import FORMATS, FP32, dtype_name
 from conformance.spec.op import DerivedOp, DerivedProfile
 from conformance.spec.precision import Precision
 
-DRAWS = 4
 _MOST_KINK_DRAWS = 8
 _MOST_BATCHED_ELEMENTS = 50_000
 _HUGE = 2**22  # elements, above which memory counts for more than time
@@ -102,8 +101,8 @@ def _marked_draws(problem: Problem) -> Iterable[Values]:
     generator = torch.Generator().manual_seed(derive_seed(problem.seed, "draws"))
     if problem.differentiable and sum(each.numel() for each in problem.tensors.values()) <= _MOST_BATCHED_ELEMENTS:
         with contextlib.suppress(RuntimeError):  # vmap cannot run every reference
-            return evaluate_in_batch(problem, DRAWS, generator)
-    return (evaluate(problem, torch.float32, Draw(problem, generator)).values for _ in range(DRAWS))
+            return evaluate_in_batch(problem, problem.draws, generator)
+    return (evaluate(problem, torch.float32, Draw(problem, generator)).values for _ in range(problem.draws))
 
 
 def _without_marks(problem: Problem) -> dict[Key, Due]:
@@ -130,7 +129,9 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
                 yield evaluate_widened(problem, OtherSide(allowance.device, mode.deciders, seed, number), shown).values
 
     variances = _last_rounding(problem, truth, jitter_width(problem))
-    bias = _add_draws(problem, variances, truth.values, map(rounded, range(DRAWS)), has_constant=mode.has_constant)
+    bias = _add_draws(
+        problem, variances, truth.values, map(rounded, range(problem.draws)), has_constant=mode.has_constant
+    )
     _spare_what_is_zero(problem, variances, truth.values)
     kinks = {key: torch.zeros_like(each) for key, each in variances.items() if mode.deciders}
     for numbers in (range(_MOST_KINK_DRAWS // 2), range(_MOST_KINK_DRAWS // 2, _MOST_KINK_DRAWS)):
@@ -235,7 +236,7 @@ def _add_draws(
                 taken.append(rows)
         return draw
 
-    _add_misses(variances, truth, map(sampled, draws), 1 / DRAWS)
+    _add_misses(variances, truth, map(sampled, draws), 1 / problem.draws)
     return {
         # Nearly every backward pass has a constant factor.
         key: sound_bias(rows, drawn, coarsest, has_constant=has_constant or key[0] == "gradient")

@@ -15,6 +15,7 @@ from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
 DIFFERENTIABLE = ("input", "parameter")
+DRAWS = 4
 RANK_STRIDE = 10_000  # between the seeds of two ranks
 OTHER_CALL = 2**25  # and between those of a problem and of `another`
 
@@ -47,6 +48,7 @@ class Problem:
     chance: int = 1  # added to `seed` for the random numbers that the op itself draws
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
     closely: bool = False  # its floor is to be fit for single elements, which costs more
+    draws: int = DRAWS  # the imagined sound kernels behind its floor
 
     @classmethod
     def draw(cls, op: Op, profile: Profile, precision: Precision, device: str, seed: int, rank: int = 0) -> "Problem":
