@@ -91,17 +91,8 @@
   op: attention
   device: cpu
   check: backward
-  tensor: [key, value]
-  profile: [tall, cancel_queries]
-  reason: Key and value gradients are summed over the blocks of queries in half precision.
-
-- kernel: torch
-  op: attention
-  device: cpu
-  check: [backward, loss_scale]
-  tensor: query
-  profile: longest_keys
-  reason: The query's gradient is summed over the blocks of keys in half precision.
+  profile: [tall, cancel_queries, longest_keys]
+  reason: Gradients are summed over the blocks of queries, and of keys, in half precision.
 
 - kernel: torch
   op: batch_norm

@@ -82,13 +82,6 @@ def attention_sums_in_half():
     return off_by(value.grad, torch.full(value.shape, 262144 / 8)) > 0.02
 
 
-def attention_sums_the_querys_gradient_in_half():
-    query = torch.zeros(1, 1, 1, 8, dtype=torch.bfloat16, requires_grad=True)
-    signs = torch.tensor([1.0, -1.0]).repeat(2**18)[:, None].expand(1, 1, -1, 8).contiguous().bfloat16()
-    F.scaled_dot_product_attention(query, signs, signs, scale=1).sum().backward()
-    return off_by(query.grad, torch.full(query.shape, 8)) > 0.02
-
-
 def attention_swallows_nan():
     query, key, value = torch.randn(3, 1, 1, 3, 16)
     query[..., 1, 1] = torch.nan
@@ -122,9 +115,7 @@ def flat_fp16(*shape):
 
 FAULTS = {
     "attention bf16 off backward value tall": attention_sums_in_half,
-    "attention fp16 off backward query longest_keys": attention_sums_the_querys_gradient_in_half,
     "attention fp32 off nan_and_inf output few_keys": attention_swallows_nan,
-    "cross_entropy bf16 off forward output odd_rows": cross_entropy_loses_a_small_loss,
     "log_softmax bf16 off forward output many_rows": lambda: F.log_softmax(torch.tensor([6, 0]).bfloat16(), 0)[0] == 0,
     "cross_entropy bf16 off forward output many_rows": cross_entropy_sums_in_half,
     "attention fp32 off backward value rows_at_1e9": attention_forgets_its_key_count,

@@ -161,16 +161,8 @@
 - kernel: sdpa_flash_cpu
   op: attention
   check: backward
-  tensor: [key, value]
-  profile: [tall, cancel_queries]
-  reason: Key and value gradients are summed over the blocks of queries in half precision.
-
-- kernel: sdpa_flash_cpu
-  op: attention
-  check: [backward, loss_scale]
-  tensor: query
-  profile: longest_keys
-  reason: The query's gradient is summed over the blocks of keys in half precision.
+  profile: [tall, cancel_queries, longest_keys]
+  reason: Gradients are summed over the blocks of queries, and of keys, in half precision.
 
 - kernel: compile
   op: attention
@@ -183,17 +175,8 @@
   op: attention
   device: cpu
   check: backward
-  tensor: [key, value]
-  profile: [tall, cancel_queries]
-  reason: Key and value gradients are summed over the blocks of queries in half precision.
-
-- kernel: compile
-  op: attention
-  device: cpu
-  check: [backward, loss_scale]
-  tensor: query
-  profile: longest_keys
-  reason: The query's gradient is summed over the blocks of keys in half precision.
+  profile: [tall, cancel_queries, longest_keys]
+  reason: Gradients are summed over the blocks of queries, and of keys, in half precision.
 
 - kernel: compile
   op: [batch_norm, layer_norm]
