@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+import torch
 
 from conformance.running.launch import new_launcher
 
@@ -21,3 +22,8 @@ def lab():
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def seeded():
+    torch.manual_seed(0)

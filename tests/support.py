@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from conformance import verify
 from conformance.cases import layer_norm
 from conformance.checking.engine import Task
 from conformance.checking.verdict import Terms
@@ -118,6 +119,14 @@ def running(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def alone(*arguments, **settings):
+    return verify(*arguments, stress=False, **settings)
+
+
+def checks_of(verdict):
+    return {failure.check for failure in verdict.failures}
 
 
 def failed_checks(result):

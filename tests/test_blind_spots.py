@@ -11,21 +11,9 @@ from conformance import verify
 from conformance.checking.checks import batches
 
 from .plain_kernels import randn, rms_norm, rounding_once
+from .support import alone, checks_of
 
-pytestmark = pytest.mark.quick
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-def alone(*arguments, **settings):
-    return verify(*arguments, stress=False, **settings)
-
-
-def checks_of(verdict):
-    return {failure.check for failure in verdict.failures}
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
 
 
 def with_gradient(x, change):

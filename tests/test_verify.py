@@ -14,22 +14,10 @@ from conformance import assert_conforms, verify
 from conformance.torch_state import EVERYTHING
 
 from .plain_kernels import RoundingOnce, randn, rms_norm, rounding_once, router, swiglu
+from .support import alone, checks_of
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
 FEW_SHAPES = ["odd", "long", "many"]
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-def alone(*arguments, **settings):
-    return verify(*arguments, stress=False, **settings)
-
-
-def checks_of(verdict):
-    return {failure.check for failure in verdict.failures}
 
 
 class Doubles(torch.autograd.Function):

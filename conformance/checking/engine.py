@@ -85,7 +85,8 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     draw = functools.partial(task.problem, device=device.kind, rank=device.rank)
     pin()
     profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
-    profiles = [profile for profile in profiles if profile.name in (terms.only_profiles or [profile.name])]
+    if terms.only_profiles:
+        profiles = [profile for profile in profiles if profile.name in terms.only_profiles]
     if Allowance(terms.precision, op.dtypes, device.kind).working == (FP32,):
         # Partial sums that cancel cost any order of summation in fp32 more than the floor allows.
         profiles = [profile for profile in profiles if not profile.upstream_swings] or profiles

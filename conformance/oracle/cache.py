@@ -46,14 +46,14 @@ class Cache:
         if key in self._recent:
             value, _ = self._recent[key] = self._recent.pop(key)
             return value
-        if (stored := self._read(key)) is None:
-            if size(value := compute()) <= _LARGEST_FILE:
-                self._write(key, value, size(value))
-        else:
-            value = stored
-        if size(value) <= self._memory // 2:
-            self._recent[key] = value, size(value)
-            self._held += size(value)
+        stored = self._read(key)
+        value = compute() if stored is None else stored
+        taken = size(value)
+        if stored is None:
+            self._write(key, value, taken)
+        if taken <= self._memory // 2:
+            self._recent[key] = value, taken
+            self._held += taken
         self._forget_beyond(self._memory)
         return value
 
@@ -62,11 +62,13 @@ class Cache:
             self._held -= self._recent.pop(next(iter(self._recent)))[1]
 
     def _read(self, key: str) -> Any:
-        with contextlib.suppress(FileNotFoundError):
-            return self._folder and pickle.loads((self._folder / key).read_bytes())
+        if self._folder is None:
+            return None
+        with contextlib.suppress(FileNotFoundError), (self._folder / key).open("rb") as file:
+            return pickle.load(file)
 
     def _write(self, key: str, value: object, size: int) -> None:
-        if self._folder is None:
+        if self._folder is None or size > _LARGEST_FILE:
             return
         # A full disk, or another process evicting the same file, only costs time.
         with contextlib.suppress(OSError):
@@ -74,7 +76,8 @@ class Cache:
             if self._unaccounted > _SLACK:
                 self._unaccounted = 0
                 _make_room(self._folder)
-            (draft := self._folder / f"{key}.{os.getpid()}").write_bytes(pickle.dumps(value, protocol=5))
+            with (draft := self._folder / f"{key}.{os.getpid()}").open("wb") as file:
+                pickle.dump(value, file, protocol=5)  # which copies no array
             draft.replace(self._folder / key)
 
 

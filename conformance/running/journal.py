@@ -49,10 +49,8 @@ class Journal:
         if changed := [name for name in now | then if then.get(name) != now.get(name)]:
             return [], _causes(changed)
         importlib.invalidate_caches()
-        lists, ask = (
-            {entry["list"]: entry["answers"] for entry in entries if "answers" in entry},
-            functools.cache(answer),
-        )
+        lists = {entry["list"]: entry["answers"] for entry in entries if "answers" in entry}
+        ask = functools.cache(answer)
         edited = {
             key: [subject(each) for each, was in asked.items() if ask(each) != was] for key, asked in lists.items()
         }

@@ -95,8 +95,11 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned]) -> Records:
     shown_by: dict[str, list[Poisoned]] = {name: [] for name in suspects}
     for left, variant in zip(range(len(attempts), 0, -1), attempts, strict=True):
         undecided = [(kind, name) for name, found in shown_by.items() if _ENOUGH - left <= len(found) < _ENOUGH]
+        if not undecided:
+            continue
         find_out = functools.partial(_reached, trial, variant, undecided)
-        for _, name in trial.due.fact((variant, undecided), find_out) if trial.due and undecided else find_out():
+        reached = trial.due.fact((variant, undecided), find_out) if trial.due else find_out()
+        for _, name in reached:
             shown_by[name].append(variant)
     likely = "a maximum, clamp, comparison or saturating cast that turns NaN or inf into a number"
     phase = "backward" if kind == "gradient" else "forward"
@@ -112,8 +115,6 @@ def _reached(trial: ProfileTrial, variant: Poisoned, keys: Sequence[Key]) -> lis
 
     It may spread further, as in 0 × NaN for a masked element, and no kernel need follow it there.
     """
-    if not keys:
-        return []
     problem = replace(trial.problem, backward=isinstance(variant, PoisonedUpstream))
     if problem.op.recover:
         problem = problem.with_values(problem.op.recover(problem.profile, trial.first))
