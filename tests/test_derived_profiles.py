@@ -11,11 +11,7 @@ from conformance import verify
 from .plain_kernels import attention, randn, rms_norm, rope, rounding_once
 
 FEW_SHAPES = ["odd", "long", "many"]
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("seeded")
 
 
 def normalised(x, weight, mean_square, root=lambda value: (value + 1e-6).sqrt()):

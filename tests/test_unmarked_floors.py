@@ -8,13 +8,8 @@ from conformance import verify
 
 from .plain_kernels import randn, rounding_once, router
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
 DTYPES = ["fp32", "fp16", "bf16"]
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 def passes(kernel, reference, *args, dtype="bf16", **settings):
