@@ -55,6 +55,20 @@ class _Function(torch.autograd.Function):
         return None, *steps.store_grads(grads, ctx.needs_input_grad[1:])
 
 
+class Lowered:
+    """Casts the operands to the autocast dtype first, as PyTorch does."""
+
+    def __call__(self, *tensors):
+        return super().__call__(*lowered(*tensors))
+
+
+class SplitsProducts:
+    """Splits every reduction and adds the parts in fp32."""
+
+    def matmul(self, a, b):
+        return sum(left @ right for left, right in zip(a.chunk(5, -1), b.chunk(5, -2), strict=True))
+
+
 def named_after(steps, function):
     """Let `function` take the place of the class `steps` in its module."""
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
@@ -73,6 +87,19 @@ def widen(tensor):
 
 def rounded(tensor, dtype):
     return tensor.to(dtype).to(tensor.dtype)
+
+
+def lowered(*tensors):
+    dtype = autocast_dtype(tensors[0])
+    return [t if t is None or dtype is None else t.to(dtype) for t in tensors]
+
+
+def running_sum(parts, dtype):
+    """A sum whose accumulator is stored in `dtype` after each part."""
+    total = 0.0
+    for part in parts:
+        total = rounded(total + part, dtype)
+    return total
 
 
 def as_if_contiguous(tensor):

@@ -9,16 +9,20 @@ from .registry import faulty, sound
 
 
 def drop_in(steps):
+    """Only a kernel that is `Grouped` takes the keyword enable_gqa."""
+
     def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
-        if enable_gqa:
-            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -math.inf)
         if scale is None:
             scale = query.shape[-1] ** -0.5
-        return steps(dropout_p=dropout_p, is_causal=is_causal, scale=scale)(query, key, value, attn_mask)
+        kernel = steps(dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+        return kernel(query, key, value, attn_mask)
 
-    return named_after(steps, attention)
+    def ungrouped(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
+        return attention(query, key, value, attn_mask, dropout_p, is_causal, scale)
+
+    return named_after(steps, attention if issubclass(steps, Grouped) else ungrouped)
 
 
 def finite_peak(peak):
@@ -95,15 +99,7 @@ class Online(Attention):
         return output, finite_peak(peak), total
 
 
-@sound("attention")
-@drop_in
-class RoundsOnce(Attention):
-    """Works in fp32 on the tensors as they came, and rounds once."""
-
-
-@sound("attention")
-@drop_in
-class Flash(Online):
+class RoundsOperands(Online):
     """Online softmax that rounds P and dS, and takes delta from the rounded output."""
 
     def operand(self, tensor):
@@ -113,6 +109,40 @@ class Flash(Online):
 
     def delta(self, grad, output, p, dp):
         return (grad * rounded(output, self.output_dtype())).sum(-1, keepdim=True)
+
+
+class Grouped:
+    """Shares each head of key and value among neighbouring query heads. Takes the option `enable_gqa`."""
+
+    def spread(self, tensor, size):
+        return tensor.repeat_interleave(size, -3)
+
+    def collect(self, grad, size):
+        return grad.unflatten(-3, (-1, size)).sum(-3)
+
+    def forward(self, q, k, v, mask):
+        if self.enable_gqa:
+            self.sizes = [q.shape[-3] // t.shape[-3] for t in (k, v)]
+            k, v = map(self.spread, (k, v), self.sizes)
+        return super().forward(q, k, v, mask)
+
+    def backward(self, grad, *saved):
+        dq, dk, dv, dmask = super().backward(grad, *saved)
+        if self.enable_gqa:
+            dk, dv = map(self.collect, (dk, dv), self.sizes)
+        return dq, dk, dv, dmask
+
+
+@sound("attention")
+@drop_in
+class RoundsOnce(Attention):
+    """Works in fp32 on the tensors as they came, and rounds once."""
+
+
+@sound("attention")
+@drop_in
+class Flash(Grouped, RoundsOperands):
+    """Rounds where flash-attention does, and takes grouped heads."""
 
 
 @sound("attention")
@@ -220,3 +250,24 @@ class HeadsInSevenBits(Attention):
 
     def products(self, q, k):
         return super().products(q, k[:, torch.arange(k.shape[1]) % 128])
+
+
+@faulty("attention", "forward")
+@drop_in
+class GroupsByRemainder(Grouped, Attention):
+    """Finds a query head's key by remainder, not quotient, which is right only for one key head or no groups."""
+
+    def spread(self, tensor, size):
+        return tensor.tile(size, 1, 1)
+
+    def collect(self, grad, size):
+        return grad.unflatten(-3, (size, -1)).sum(-4)
+
+
+@faulty("attention", "backward")
+@drop_in
+class GroupsOfAtMostEight(Grouped, Attention):
+    """Adds up the gradients of key and value over only the first eight query heads of a group."""
+
+    def collect(self, grad, size):
+        return grad.unflatten(-3, (-1, size))[..., :8, :, :].sum(-3)

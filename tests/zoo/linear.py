@@ -2,7 +2,7 @@
 
 import torch
 
-from ._steps import Steps, as_if_contiguous, autocast_dtype, named_after, rounded, widen, world_size
+from ._steps import Lowered, SplitsProducts, Steps, as_if_contiguous, named_after, rounded, widen, world_size
 from .registry import faulty, sound
 
 
@@ -45,21 +45,14 @@ class RoundsOnce(Linear):
 
 @sound("linear")
 @drop_in
-class CastsOperands(Linear):
+class CastsOperands(Lowered, Linear):
     """Casts the operands to the autocast dtype first, as PyTorch does, and accumulates in fp32."""
-
-    def __call__(self, *tensors):
-        dtype = autocast_dtype(tensors[0])
-        return super().__call__(*(t if t is None or dtype is None else t.to(dtype) for t in tensors))
 
 
 @sound("linear")
 @drop_in
-class SplitK(Linear):
+class SplitK(SplitsProducts, Linear):
     """Splits every reduction and adds the parts in fp32."""
-
-    def matmul(self, a, b):
-        return sum(left @ right for left, right in zip(a.chunk(5, 1), b.chunk(5, 0), strict=True))
 
 
 @faulty("linear", "runs", autocast="bf16")
