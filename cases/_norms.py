@@ -1,4 +1,4 @@
-"""What layer_norm and rms_norm share: their inputs and most of their profiles."""
+"""What the norms over rows share: their inputs and most of their profiles."""
 
 import torch
 
@@ -44,11 +44,16 @@ def shape(p: Profile) -> tuple[int, ...]:
     return (*[3] * (p.dims - 1), p.width)
 
 
-def input_and_weight(p: Profile) -> dict[str, Operand]:
+def rows_of(p: Profile, *row: int) -> torch.Tensor:
     batch = (*[2] * (p.batch_dims - 1), p.rows) if p.batch_dims else ()
-    x = p.mean + p.std * torch.randn(*batch, *shape(p))
+    x = p.mean + p.std * torch.randn(*batch, *row)
     x[: p.zero_rows] = 0
     if p.zero_share:
         x[..., : int(p.zero_share * p.width)] = 0
+    return x
+
+
+def input_and_weight(p: Profile) -> dict[str, Operand]:
+    x = rows_of(p, *shape(p))
     weight = {"weight": Operand(1 + 0.5 * torch.randn(shape(p)), "parameter")} if p.elementwise_affine else {}
     return {"input": Operand(x), **weight}

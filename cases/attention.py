@@ -1,5 +1,6 @@
 """torch.nn.functional.scaled_dot_product_attention."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from ._sums import cancelling
 
 
 def inputs(p: Profile) -> dict[str, Operand]:
+    key_heads = p.heads // math.gcd(p.heads, p.heads_per_key) if p.enable_gqa else p.heads
     query = p.std * torch.randn(p.batch, p.heads, p.queries, p.head_size)
-    key, value = torch.randn(2, p.batch, p.heads, p.keys, p.head_size)
+    key, value = torch.randn(2, p.batch, key_heads, p.keys, p.head_size)
     # With no scores of its own, a wholly masked row is uniform whether or not the fill swallows the scores.
     query[..., : p.masked_rows, :] = 0
     key, value = p.std * key, p.mean + value
@@ -36,6 +38,9 @@ def inputs(p: Profile) -> dict[str, Operand]:
 
 
 def reference(p: Profile, store: Store, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = 0) -> Tensor:
+    if p.enable_gqa:  # a kernel may store each query head's share of their gradients
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+        key, value = (each.detach() + store(each - each.detach()) for each in (key, value))
     scores = query @ key.mT * (p.scale or p.head_size**-0.5)
     if p.is_causal and p.attn_mask == "none":
         attn_mask = torch.ones(p.queries, p.keys, dtype=torch.bool).tril()
@@ -51,10 +56,13 @@ def reference(p: Profile, store: Store, query: Tensor, key: Tensor, value: Tenso
 
 
 def call_function(kernel: Any, p: Profile, query: Tensor, key: Tensor, value: Tensor, **mask: Tensor) -> Any:
-    causal = {"is_causal": True} if p.is_causal and not mask else {}
-    return kernel(query, key, value, **mask, **causal, **({"scale": p.scale} if p.scale else {}))
+    flags = {"is_causal": True} if p.is_causal and not mask else {}
+    if p.enable_gqa:
+        flags["enable_gqa"] = True
+    return kernel(query, key, value, **mask, **flags, **({"scale": p.scale} if p.scale else {}))
 
 
+_GROUPED: dict[str, Any] = {"enable_gqa": True, "may_be_refused": True}  # a kernel need not take the keyword
 OP = Op(
     stock="torch.nn.functional:scaled_dot_product_attention",
     inputs=inputs,
@@ -62,8 +70,18 @@ OP = Op(
     call_function=call_function,
     dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
     sizes={"batch": 2, "heads": 3, "queries": 24, "keys": 24, "head_size": 16},
-    options={"is_causal": False, "attn_mask": "none", "scale": None},
-    data={"mean": 0.0, "std": 1.0, "masked_rows": 0, "fill": "-inf", "shift": 0, "swings": False, "right_padding": 0},
+    options={"is_causal": False, "attn_mask": "none", "scale": None, "enable_gqa": False},
+    data={
+        "mean": 0.0,
+        "std": 1.0,
+        "masked_rows": 0,
+        "fill": "-inf",
+        "shift": 0,
+        "swings": False,
+        "right_padding": 0,
+        "heads_per_key": 2,
+    },
+    everyday_data=["heads_per_key"],
     size_ranges={
         "batch": (1, 66000, {"queries": 1}),
         "heads": (1, 136),
@@ -154,6 +172,33 @@ OP = Op(
             "few_keys", batch=1, queries=5, keys=3, rerun=True, may_be_refused=True, finds="a row shorter than a block"
         ),
         Profile("broad", batch=1, heads=1, head_size=136, may_be_refused=True, finds="only 128 features handled"),
+        Profile(
+            "grouped",
+            **_GROUPED,
+            heads=6,
+            is_causal=True,
+            rerun=True,
+            finds="query heads paired with the wrong key head",
+        ),
+        Profile(
+            "grouped_masked",
+            **_GROUPED,
+            heads=6,
+            heads_per_key=3,
+            attn_mask="boolean",
+            finds="the mask misplaced among grouped heads",
+        ),
+        Profile(
+            "one_key_head",
+            **_GROUPED,
+            batch=1,
+            heads=128,
+            heads_per_key=128,
+            queries=8,
+            keys=8,
+            upstream_mean=1,
+            finds_in_backward="key and value gradients summed over the query heads in half precision",
+        ),
         cancelling("cancel_keys", batch=1, heads=1, queries=4, keys=8192, std=0.3, mean=0.5, swings=True),
         cancelling("cancel_queries", batch=1, heads=1, queries=8192, keys=8, head_size=8, std=0.3),
     ],

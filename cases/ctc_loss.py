@@ -80,6 +80,7 @@ OP = Op(
     sizes={"batch": 4, "frames": 16, "labels": 5, "classes": 6},
     options={"blank": 0, "reduction": "mean", "zero_infinity": False},
     data={"std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    everyday_data=["fewest_frames", "fewest_labels"],
     size_ranges={
         "batch": (2, 1031, {"reduction": "none"}),
         "labels": (2, 520, {"frames": 1060, "batch": 2}),  # the lattice is twice as wide, and needs the frames

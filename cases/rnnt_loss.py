@@ -67,6 +67,7 @@ OP = Op(
     sizes={"batch": 4, "frames": 12, "labels": 5, "classes": 11},
     options={"blank": 0, "reduction": "mean"},
     data={"mean": 0.0, "std": 1.0, "fewest_frames": None, "fewest_labels": None},
+    everyday_data=["fewest_frames", "fewest_labels"],
     size_ranges={
         "batch": (2, 1031, {"reduction": "none"}),
         "frames": (3, 1031, {"batch": 2, "labels": 2}),

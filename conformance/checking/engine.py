@@ -75,6 +75,7 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
         is_loss=task.op.dtypes.loss,
         has_parameters=bool(problem.named("parameter")),
         has_buffers=bool(problem.named("buffer")),
+        takes_only_indices=not any(problem.tensors[n].is_floating_point() for n in problem.named("input", "constant")),
     )
 
 

@@ -28,7 +28,6 @@ for output in tree_leaves(result):
     if torch.is_tensor(output) and output.requires_grad:
         output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
 return result"""
-_INPUT_DTYPE = "first_input(args, kwargs).dtype"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +43,12 @@ class Trouble:
     is_loss: bool
     has_parameters: bool = False
     has_buffers: bool
+    takes_only_indices: bool = False
+
+    @property
+    def input(self) -> str:
+        """The code of the tensor whose dtype and device the result follows."""
+        return "next(kernel.parameters())" if self.is_module and self.takes_only_indices else "first_input(args, kwargs)"
 
 
 def find_workaround(
@@ -75,13 +80,13 @@ def remedies(trouble: Trouble) -> Iterator[Workaround]:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
         yield _remedy("contiguous", "with contiguous inputs and upstream gradients", _CONTIGUOUS, imports)
     if "dtype" in failed:
-        body = f"return cast(kernel(*args, **kwargs), {_INPUT_DTYPE})"
+        body = f"return cast(kernel(*args, **kwargs), {trouble.input}.dtype)"
         yield _remedy("cast_result", "with its result cast to the input's dtype", body)
     if trouble.autocast and trouble.has_parameters and "backward" in failed:
         block = f"torch.autocast({device}, torch.get_autocast_dtype({device}), cache_enabled=False)"
         yield _remedy("cache_off", "with autocast's weight cache off", f"with {block}:\n    {_CALL}", "")
     if trouble.mixed:
-        body = f"{_call_in(_INPUT_DTYPE, trouble)}\nreturn result"
+        body = f"{_call_in(f'{trouble.input}.dtype', trouble)}\nreturn result"
         yield _remedy("cast_parameters", "with its parameters cast to the input's dtype", body)
     if backend := {"cpu": ("mkldnn", "oneDNN"), "cuda": ("cudnn", "cuDNN")}.get(trouble.device or ""):
         body = f"with torch.backends.{backend[0]}.flags(enabled=False, allow_tf32=None):\n    {_CALL}"
@@ -98,18 +103,18 @@ def remedies(trouble: Trouble) -> Iterator[Workaround]:
 
 def in_fp32(trouble: Trouble) -> Workaround:
     call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
-    device = repr(trouble.device) if trouble.device else "first_input(args, kwargs).device.type"
+    device = repr(trouble.device) if trouble.device else f"{trouble.input}.device.type"
     body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(trouble)}"
     return _remedy("fp32", "when run in fp32 with autocast disabled", body)
 
 
 def _cast_back(trouble: Trouble) -> str:
-    return "return result" if trouble.is_loss else f"return cast(result, {_INPUT_DTYPE})"
+    return "return result" if trouble.is_loss else f"return cast(result, {trouble.input}.dtype)"
 
 
 def in_half(dtype: str, trouble: Trouble) -> Workaround:
     """For a kernel that takes one half dtype and nothing else."""
-    body = f"{_call_in(dtype, trouble)}\nreturn cast(result, {_INPUT_DTYPE})"
+    body = f"{_call_in(dtype, trouble)}\nreturn cast(result, {trouble.input}.dtype)"
     return _remedy("half", f"when cast to {dtype} and back", body)
 
 

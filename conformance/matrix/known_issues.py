@@ -1,7 +1,7 @@
 """Known-issues files: which failures the exit status forgives."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
@@ -66,6 +66,9 @@ class KnownIssue:
     @property
     def packages(self) -> list[str]:
         return [key for key in self.entry.when if key not in _FLAGS + _HARDWARE]
+
+    def without_ops(self, ops: Collection[str]) -> "KnownIssue":
+        return replace(self, entry=self.entry.model_copy(update={"op": [op for op in self.entry.op if op not in ops]}))
 
     def holds_in(self, environment: Environment) -> bool:
         return all(_condition_holds(key, value, environment) for key, value in self.entry.when.items())

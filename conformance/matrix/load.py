@@ -54,7 +54,13 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
         _require_known(document, ("exclude", index, "kernel"), "kernel", rule.kernel, kernel_names)
     # A user's kernel may share its name with a built-in one, but not its known issues.
     wanted = {kernel.name for kernel in kernels if kernel.built_in} - {k.name for k in kernels if not k.built_in}
-    known_issues = [issue for issue in built_in_issues(op_names) if wanted.intersection(issue.entry.kernel)]
+    # Nor does an op file that has a built-in op's name.
+    own_ops = {name for name, source in ops.items() if source.target != f"{cases.__name__}.{name}"}
+    known_issues = [
+        issue.without_ops(own_ops)
+        for issue in built_in_issues(op_names)
+        if wanted.intersection(issue.entry.kernel) and not own_ops.issuperset(issue.entry.op)
+    ]
     if file.known_issues is not None and (folder / file.known_issues).is_file():
         known_issues += read_known_issues(path.parent / file.known_issues, op_names, built_in=False)
     elif file.known_issues is not None and not known_issues_may_be_absent:

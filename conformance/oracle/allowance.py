@@ -42,13 +42,16 @@ class Allowance:
         """The largest number that stays finite in every working format."""
         return _LARGEST_IN_BOTH_HALVES if len(self.working) > 1 else self.working[0].largest
 
+    @property
+    def may_upcast(self) -> bool:
+        """A kernel written to one device's fp32 policy is not wrong for keeping it on another."""
+        return self.precision.autocast is not None and "fp32" in self.rule.autocast.values()
+
     def output_dtypes(self, operands: Mapping[str, Tensor]) -> set[torch.dtype]:
         given = self.precision.inputs.dtype
         allowed = {given, (self.lowered or self.precision.inputs).dtype}
         allowed |= {torch.promote_types(given, operands[n].dtype) for n in self.rule.promotes_with if n in operands}
-        # A kernel written to one device's fp32 policy is not wrong for keeping it on another.
-        upcasts = self.precision.autocast is not None and "fp32" in self.rule.autocast.values()
-        if self.rule.loss or upcasts or self.policy == "promote":
+        if self.rule.loss or self.may_upcast or self.policy == "promote":
             allowed.add(torch.float32)
         return allowed
 

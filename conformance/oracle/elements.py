@@ -25,11 +25,14 @@ class _NotAProductError(Exception):
 
 
 class _OnlyProducts(Widening):
+    has_product = False
+
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
         addends: Sequence[Any] = {"add": args[1:2], "addmm": args[:1]}.get(traits.name, ())
         of_vectors = all(not isinstance(each, Tensor) or each.squeeze().dim() < 2 for each in addends)
         if not (traits.exact or (of_vectors and traits.name in {*MATRIX_PRODUCTS, "add"})):
             raise _NotAProductError
+        self.has_product |= traits.name in MATRIX_PRODUCTS
         return operator(*args, **kwargs)
 
 
@@ -53,10 +56,9 @@ class Disturbance(Exact):
 def _is_bare_product(problem: Problem, shown: Precision | None) -> bool:
     """A product of matrices, plus a bias. No sound kernel rounds on the way to that."""
     with contextlib.suppress(Exception):
-        evaluate_widened(
-            replace(problem, backward=False), _OnlyProducts(torch.float32, problem.allowance.device), shown
-        )
-        return True
+        mode = _OnlyProducts(torch.float32, problem.allowance.device)
+        evaluate_widened(replace(problem, backward=False), mode, shown)
+        return mode.has_product
     return False
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 BENCH_SIZES = ("small", "typical", "large")
 Floor = Literal["fused", "stepwise"]
 _LONG = 512
+_ORDINARY = 2048  # the longest that a size of an everyday profile may be
 _MANY = 2**15  # the product of a profile's sizes
 
 
@@ -97,6 +98,7 @@ class Op:
     bench_sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     floor: Floor = "fused"
     size_ranges: Mapping[str, SizeRange] | None = None
+    everyday_data: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name, (shortest, longest, *_) in (self.size_ranges or {}).items():
@@ -107,6 +109,9 @@ class Op:
         made = long_sizes(self.sizes, self.size_ranges or {}, {each.name: each.settings for each in self.profiles})
         more = [Profile(name, finds=finds, may_be_refused=True, **settings) for name, finds, settings in made]
         object.__setattr__(self, "profiles", [*self.profiles, *more] if self.profiles else [])
+        for name in self.everyday_data:
+            if name not in self.data:
+                raise ValueError(f"everyday_data: {unknown('data setting', name, self.data)}")
         if self.floor not in get_args(Floor):
             raise ValueError(unknown("floor", self.floor, get_args(Floor)))
         if self.call_function is None and self.build_module is None:
@@ -130,10 +135,26 @@ class Op:
 
     def differs_by_rank(self, profile: Profile) -> bool:
         """On the heavy profiles all ranks get the same data, so that they can share one reference."""
-        sizes = {size: profile.settings.get(size, usual) for size, usual in self.sizes.items()}
-        is_long = any(sizes[size] >= max(_LONG, 2 * usual) for size, usual in self.sizes.items())
-        is_heavy = is_long and math.prod(sizes.values()) >= _MANY
-        return profile.rerun or not (profile.may_be_refused or is_heavy)
+        return profile.rerun or not (profile.may_be_refused or self._is_heavy(profile))
+
+    def is_everyday(self, profile: Profile) -> bool:
+        """Whether it has ordinary values at ordinary sizes. The first profile counts as such."""
+        special = [name for name in self.data if name not in self.everyday_data]
+        first = {**self.data, **self.profiles[0].settings}
+        if any(profile.settings.get(name, first[name]) != first[name] for name in special):
+            return False
+        longest = self._longest(profile)
+        is_large = self._is_heavy(profile) or longest > (0 if profile.may_be_refused else _ORDINARY)
+        return profile.name == self.profiles[0].name or not is_large
+
+    def _longest(self, profile: Profile) -> int:
+        """Of the sizes that it takes far beyond their usual length; 0 if there is none."""
+        lengths = ((profile.settings.get(size, usual), usual) for size, usual in self.sizes.items())
+        return max((length for length, usual in lengths if length >= max(_LONG, 2 * usual)), default=0)
+
+    def _is_heavy(self, profile: Profile) -> bool:
+        product = math.prod(profile.settings.get(size, usual) for size, usual in self.sizes.items())
+        return bool(self._longest(profile)) and product >= _MANY
 
 
 class DerivedProfile(Profile):

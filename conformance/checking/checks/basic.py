@@ -47,7 +47,8 @@ def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Re
             due = " or ".join(sorted(map(dtype_name, allowed)))
             records.append(trial.failure("wrong_dtype", variant, tensor=name, got=dtype_name(output.dtype), due=due))
     results = {n: t.dtype for n, t in seen.outputs.items() if t.is_floating_point() and n not in trial.problem.writable}
-    if not records and len(set(results.values())) > 1 and not isinstance(trial.problem.op, DerivedOp):
+    may_differ = isinstance(trial.problem.op, DerivedOp) or trial.problem.allowance.may_upcast
+    if not records and len(set(results.values())) > 1 and not may_differ:
         listing = ", ".join(f"{name} is {dtype_name(each)}" for name, each in results.items())
         records.append(trial.failure("dtypes_disagree", variant, got=listing))
     return records

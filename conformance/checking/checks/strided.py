@@ -28,6 +28,10 @@ def permuted(t: Tensor) -> Tensor:
     return t.transpose(0, 1).contiguous().transpose(0, 1) if t.dim() > 1 else t.clone()
 
 
+def heads_inside(t: Tensor) -> Tensor:
+    return t.transpose(1, 2).contiguous().transpose(1, 2) if t.dim() > 2 else t.clone()
+
+
 def channels_last(t: Tensor) -> Tensor:
     return t.movedim(1, -1).contiguous().movedim(-1, 1) if t.dim() > 1 else t.clone()
 
@@ -102,7 +106,7 @@ def judge(trial: ProfileTrial) -> Records | None:
     deepest_input = max((problem.tensors[name].dim() for name in fed), default=0)
     deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
-    every = [(transposed, 2), (permuted, 3), (channels_last, 4), (padded, 2), (sliced, 1)]
+    every = [(transposed, 2), (permuted, 3), (heads_inside, 4), (channels_last, 4), (padded, 2), (sliced, 1)]
     for layout, fewest_dims in every if trial.profile.rerun else [(padded, 2) if deepest_input > 1 else (sliced, 1)]:
         if deepest_input >= fewest_dims:
             variants.append(StridedInputs(layout, fed))
