@@ -15,6 +15,7 @@ PROFILES = [
     Profile("typical"),
     Profile("strided", stride=2, padding=1, bias=False, finds="stride or padding misapplied, or a bias assumed"),
     Profile("dilated", dilation=2, padding=2, batch=1, finds="dilation ignored, or padding that is not zeros"),
+    Profile("patches", kernel_size=4, stride=4, finds="the last positions, which no window covers"),
     Profile("pointwise", kernel_size=1, in_channels=33, out_channels=67, finds="a ragged last block of channels"),
     Profile("grouped", groups=2, finds="groups that read each other's channels"),
     Profile("depthwise", groups="depthwise", kernel_size=4, padding=3, rerun=True, finds="a depthwise path's edges"),
@@ -48,8 +49,8 @@ def reference(p: Profile, input: Tensor, weight: Tensor, bias: Tensor | None = N
     places = windows.shape[2 : 2 + dims]
     windows = windows.reshape(len(input), groups, weight.shape[1], places.numel(), -1)
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-    output = torch.einsum("bgcnk,gock->bngo", windows, filters).flatten(2)
-    return (output if bias is None else output + bias).mT.unflatten(2, places)
+    output: Tensor = torch.einsum("bgcnk,gock->bngo", windows, filters).flatten(2)
+    return (output if bias is None else output + bias).mT.reshape(len(input), -1, *places)
 
 
 def keywords(p: Profile) -> dict[str, int]:

@@ -46,7 +46,7 @@ def shape(p: Profile) -> tuple[int, ...]:
 
 def rows_of(p: Profile, *row: int) -> torch.Tensor:
     batch = (*[2] * (p.batch_dims - 1), p.rows) if p.batch_dims else ()
-    x = p.mean + p.std * torch.randn(*batch, *row)
+    x: torch.Tensor = p.mean + p.std * torch.randn(*batch, *row)
     x[: p.zero_rows] = 0
     if p.zero_share:
         x[..., : int(p.zero_share * p.width)] = 0

@@ -18,6 +18,7 @@ PROFILES = [
     Profile("batched", rows=7, batch_dims=2, finds="an input with more than two dimensions mishandled"),
     Profile("unbatched", batch_dims=0, finds="an input with no batch dimension mishandled"),
     Profile("odd", rows=3, width=1031, finds="a ragged last block"),
+    Profile("odd_count", rows=67, width=1031, finds="the last elements of a flat loop, past its last whole vector"),
     Profile(
         "negative", mean=-3.5, std=0.5, finds="small results lost, in a sum with 1 that is taken in half precision"
     ),
@@ -30,6 +31,6 @@ PROFILES = [
 
 def activations(p: Profile) -> Tensor:
     batch = (*[2] * (p.batch_dims - 1), p.rows) if p.batch_dims else ()
-    x = p.mean + p.std * torch.randn(*batch, p.width)
+    x: Tensor = p.mean + p.std * torch.randn(*batch, p.width)
     x[..., : int(p.zero_share * p.width)] = 0
     return x

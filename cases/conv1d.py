@@ -7,8 +7,12 @@ from conformance import Op, Profile
 from ._convolution import DATA, OPTIONS, PROFILES, RULE, build_module, call_function, operands, reference
 from ._sums import HALF_SUMS, cancelling
 
-_SMALL: dict[str, Any] = {"batch": 2, "in_channels": 2, "out_channels": 4, "length": 6}
-_SUMS = _SMALL | {"mean": 1, "upstream_mean": 1, "finds_in_backward": HALF_SUMS}
+_SUMS: dict[str, Any] = {"mean": 1, "upstream_mean": 1, "finds_in_backward": HALF_SUMS}
+
+
+def small(**settings: Any) -> dict[str, Any]:
+    return {"batch": 2, "in_channels": 2, "out_channels": 4, "length": 6} | settings
+
 
 OP = Op(
     stock="torch.nn.functional:conv1d",
@@ -40,16 +44,22 @@ OP = Op(
     },
     profiles=[
         *PROFILES,
-        Profile("tall", **_SUMS | {"batch": 2048}),
-        Profile("long", **_SUMS | {"length": 8192}),
-        Profile("depthwise_long", **_SUMS | {"length": 8192, "groups": "depthwise"}),
-        Profile("deep", **_SMALL | {"in_channels": 4096, "mean": 1, "finds": "products summed in half precision"}),
+        Profile("tall", **small(**_SUMS, batch=2048)),
+        Profile("long", **small(**_SUMS, length=8192)),
+        Profile("depthwise_long", **small(**_SUMS, length=8192, groups="depthwise")),
+        Profile("deep", **small(in_channels=4096, mean=1, finds="products summed in half precision")),
         Profile(
             "broad",
-            **_SUMS | {"out_channels": 4096, "finds_in_backward": "the input gradient summed in half precision"},
+            **small(
+                mean=1,
+                upstream_mean=1,
+                out_channels=4096,
+                finds_in_backward="the input gradient summed in half precision",
+            ),
         ),
-        cancelling("cancel_batch", **_SMALL | {"batch": 2048, "mean": 0.7}),
-        cancelling("cancel_in_channels", **_SMALL | {"in_channels": 4096, "mean": 0.7, "swings": True}),
+        cancelling("cancel_batch", **small(batch=2048, mean=0.7)),
+        cancelling("cancel_length", **small(batch=1, length=16384, mean=0.7)),
+        cancelling("cancel_in_channels", **small(in_channels=4096, mean=0.7, swings=True)),
         Profile(
             "long_kernel",
             kernel_size=131,

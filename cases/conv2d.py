@@ -7,8 +7,12 @@ from conformance import Op, Profile
 from ._convolution import DATA, OPTIONS, PROFILES, RULE, build_module, call_function, operands, reference
 from ._sums import HALF_SUMS, cancelling
 
-_SMALL: dict[str, Any] = {"batch": 2, "in_channels": 2, "out_channels": 4, "height": 3, "width": 4}
-_SUMS = _SMALL | {"mean": 1, "upstream_mean": 1, "finds_in_backward": HALF_SUMS}
+_SUMS: dict[str, Any] = {"mean": 1, "upstream_mean": 1, "finds_in_backward": HALF_SUMS}
+
+
+def small(**settings: Any) -> dict[str, Any]:
+    return {"batch": 2, "in_channels": 2, "out_channels": 4, "height": 3, "width": 4} | settings
+
 
 OP = Op(
     stock="torch.nn.functional:conv2d",
@@ -34,25 +38,22 @@ OP = Op(
     },
     profiles=[
         *PROFILES,
-        Profile("tall", **_SUMS | {"batch": 2048}),
-        Profile("long", **_SUMS | {"height": 64, "width": 67}),
-        Profile("depthwise_long", **_SUMS | {"height": 64, "width": 67, "groups": "depthwise"}),
-        Profile("deep", **_SMALL | {"in_channels": 4096, "mean": 1, "finds": "products summed in half precision"}),
+        Profile("tall", **small(**_SUMS, batch=2048)),
+        Profile("long", **small(**_SUMS, height=64, width=67)),
+        Profile("depthwise_long", **small(**_SUMS, height=64, width=67, groups="depthwise")),
+        Profile("deep", **small(in_channels=4096, mean=1, finds="products summed in half precision")),
         Profile(
             "broad",
-            **_SUMS | {"out_channels": 4096, "finds_in_backward": "the input gradient summed in half precision"},
+            **small(
+                mean=1,
+                upstream_mean=1,
+                out_channels=4096,
+                finds_in_backward="the input gradient summed in half precision",
+            ),
         ),
-        cancelling("cancel_batch", **_SMALL | {"batch": 2048, "mean": 0.7}),
-        cancelling("cancel_in_channels", **_SMALL | {"in_channels": 4096, "mean": 0.7, "swings": True}),
-        Profile(
-            "patches",
-            kernel_size=4,
-            stride=4,
-            in_channels=3,
-            height=13,
-            width=18,
-            finds="rows and columns that no window covers",
-        ),
+        cancelling("cancel_batch", **small(batch=2048, mean=0.7)),
+        cancelling("cancel_height", **small(batch=1, in_channels=1, height=8194, mean=0.7)),
+        cancelling("cancel_in_channels", **small(in_channels=4096, mean=0.7, swings=True)),
         Profile(
             "many_pixels",
             batch=1,

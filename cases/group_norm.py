@@ -76,6 +76,7 @@ OP = Op(
         ),
         Profile("tall", batch=8192, groups=2, group_size=2, length=4, upstream_mean=1, finds_in_backward=HALF_SUMS),
         cancelling("cancel_batch", batch=4096, groups=2, group_size=2, length=4),
+        cancelling("cancel_length", batch=1, groups=2, group_size=2, length=16384),
         Profile("offset", mean=100.2, std=0.5, finds="statistics rounded or cancelled"),
         Profile("large", std=300, finds="squares overflowing fp16"),
         Profile("tiny", std=0.003, finds="eps misplaced, or squares underflowing fp16"),

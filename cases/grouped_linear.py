@@ -1,4 +1,4 @@
-"""Each expert's rows times its own weight. `weight` is experts × out × in, and `offsets` has the end of each one's rows."""
+"""Each expert's rows times its weight. `weight` is experts × out × in, and `offsets` says where their rows end."""
 
 import torch
 from torch import Tensor
@@ -16,13 +16,15 @@ def inputs(p: Profile) -> dict[str, Tensor | Operand]:
     popularity = torch.rand(p.experts) + 0.2
     if p.idle and p.experts > 2:
         popularity[:: p.idle] = popularity[-1] = 0
+    popularity[-1] += p.favourite * popularity.sum()
     counts = torch.multinomial(popularity, p.rows, replacement=True).bincount(minlength=p.experts)
     return {"input": x, "weight": Operand(weight, "parameter"), "offsets": counts.cumsum(0).int()}
 
 
 def reference(p: Profile, input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    pieces = input.tensor_split(offsets[:-1].tolist())
-    return torch.cat([rows @ own.T for rows, own in zip(pieces, weight.unbind(), strict=True) if len(rows)])
+    counts = offsets.diff(prepend=offsets.new_zeros(1))
+    pieces = zip(input.split(counts[counts > 0].tolist()), weight[counts > 0].mT.unbind(), strict=True)
+    return torch.cat([rows @ own for rows, own in pieces])
 
 
 OP = Op(
@@ -32,9 +34,14 @@ OP = Op(
     call_function=lambda kernel, p, input, weight, offsets: kernel(input, weight, offsets),
     dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
     sizes={"rows": 37, "experts": 4, "in_features": 48, "out_features": 40},
-    data={"mean": 0.0, "scale": 1.0, "swings": False, "idle": 0},
-    everyday_data=["idle"],
-    size_ranges={"rows": (5, 66000), "experts": (3, 264), "in_features": (2, 8200), "out_features": (2, 33000)},
+    data={"mean": 0.0, "scale": 1.0, "swings": False, "idle": 0, "favourite": 0},
+    everyday_data=["idle", "favourite"],
+    size_ranges={
+        "rows": (5, 66000),
+        "experts": (3, 520, {"favourite": 1}),
+        "in_features": (2, 8200),
+        "out_features": (2, 33000),
+    },
     bench_sizes={
         "small": {"rows": 256, "experts": 8, "in_features": 128, "out_features": 256},
         "typical": {"rows": 512, "experts": 8, "in_features": 512, "out_features": 1024},
@@ -48,6 +55,15 @@ OP = Op(
             idle=3,
             rerun=True,
             finds="an expert with no rows: its gradient is never written, or its neighbours move",
+        ),
+        Profile(
+            "unbalanced",
+            rows=1500,
+            experts=12,
+            in_features=8,
+            out_features=8,
+            favourite=9,
+            finds="a grid or a capacity sized for an even load",
         ),
         Profile("one_expert", experts=1, finds="a dimension of size one squeezed away"),
         Profile("one_row", rows=1, finds="a dimension of size one squeezed away, or experts with no rows"),

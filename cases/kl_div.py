@@ -59,6 +59,7 @@ OP = Op(
         Profile("zero_blocks", rows=2, classes=40003, zero_share=0.9, finds="a block of zeros, or a ragged last one"),
         Profile("confident", std=12, reduction="none", finds="an eps that distorts small probabilities"),
         Profile("flat", rows=2, classes=70001, std=0.3, finds="a row's sum kept in half precision"),
+        Profile("many_rows", rows=66000, classes=3, finds="a 16-bit row count, or a count in fp16"),
         Profile("tall", rows=16400, classes=4, gap=16, finds="the sum over the rows kept in half, or overflowing fp16"),
     ],
 )

@@ -179,3 +179,69 @@
   device: cpu
   check: nan_and_inf
   reason: With fewer keys than a vector register holds, a query that has a NaN gives zeros.
+
+- kernel: [torch, sdpa_flash_cpu]
+  op: attention
+  device: cpu
+  check: [backward, loss_scale]
+  tensor: [key, value]
+  profile: one_key_head
+  reason: The gradients of a shared key head are summed over its query heads in half precision.
+
+- kernel: torch
+  op: varlen_attention
+  device: cpu
+  check: backward
+  tensor: [key, value]
+  profile: [tall, cancel_queries, longest_queries]
+  reason: Gradients are summed over the blocks of queries in half precision.
+
+- kernel: torch
+  op: kl_div
+  dtype: [fp16, bf16]
+  autocast: off
+  check: forward
+  profile: [close, confident, usual_classes, odd_classes, longest_classes]
+  reason: It rounds target * log(target) and target * input before it subtracts them, so a small divergence is lost.
+
+- kernel: torch
+  op: kl_div
+  dtype: fp16
+  autocast: off
+  check: forward
+  profile: tall
+  reason: The sum is stored in fp16 before batchmean divides it, so a sum above 65504 makes the loss inf.
+
+- kernel: torch
+  op: kl_div
+  dtype: fp16
+  autocast: off
+  check: backward
+  tensor: target
+  profile: learned_target
+  reason: Backward multiplies by a small target and divides by it again, and the product is subnormal in fp16.
+
+- kernel: torch
+  op: embedding
+  device: cpu
+  dtype: [fp16, bf16]
+  check: [backward, loss_scale]
+  tensor: weight
+  profile: [repeated, cancel_rows, usual_rows, odd_rows, longest_rows]
+  reason: The gradients of a repeated index are summed in half precision, so 8,192 ones give 256 in bf16.
+
+- kernel: torch
+  op: [conv1d, conv2d]
+  device: cpu
+  check: [backward, loss_scale]
+  tensor: weight
+  profile: [tall, cancel_batch, usual_batch, long_batch, longest_batch]
+  reason: Outside oneDNN, the weight's gradient is summed over the batch in half precision.
+
+- kernel: torch
+  op: group_norm
+  device: cpu
+  dtype: [fp16, bf16]
+  check: backward
+  profile: offset
+  reason: With half parameters, the mean saved for backward is rounded to half precision.

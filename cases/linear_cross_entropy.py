@@ -25,7 +25,8 @@ def inputs(p: Profile) -> dict[str, Tensor | Operand]:
 
 
 def reference(p: Profile, input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None) -> Tensor:
-    counted, scores = target != p.ignore_index, torch.nn.functional.linear(input, weight, bias)
+    counted = target != p.ignore_index
+    scores = torch.nn.functional.linear(input, weight, bias).to(input.dtype)
     log_probabilities = scores.log_softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
     losses = -log_probabilities.gather(-1, (target * counted)[:, None])[:, 0]
     if p.label_smoothing:
@@ -98,6 +99,9 @@ OP = Op(
             classes=4,
             ignored_rows=8200,
             finds="a chunk of rows that are all ignored, or a mean of the chunks' means",
+        ),
+        Profile(
+            "many_rows", rows=66000, features=2, classes=3, std=0.5, finds="a 16-bit row count, or a count in fp16"
         ),
         cancelling("cancel_rows", rows=8192, features=4, classes=4, mean=1, std=1, commonest=0.9, reduction="none"),
     ],

@@ -4,7 +4,6 @@ from conformance import DtypeRule, Op
 
 from ._softmax import BENCH_SIZES, DATA, OPTIONS, PROFILES, SIZE_RANGES, SIZES, log_probabilities, scores
 
-
 OP = Op(
     stock="torch.nn.functional:log_softmax",
     inputs=scores,

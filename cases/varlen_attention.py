@@ -13,11 +13,10 @@ from ._sums import cancelling
 
 def inputs(p: Profile) -> dict[str, Tensor]:
     shares = torch.rand(p.sequences)
-    shares[p.sequences // 2] = 1
-    if p.empty and p.sequences > 2:
-        shares[0] = shares[-1] = shares[p.sequences // 2 - 1] = 0
+    shares[(p.sequences - 1) // 2] = 1
+    if p.empty and p.sequences > 3:
+        shares[0] = shares[-1] = shares[p.sequences // 2 + 1] = 0
     queries, keys = (shares * p.queries).ceil().int(), (shares * p.keys).ceil().int()
-    keys = keys.maximum(queries) if p.is_causal else keys
     query = p.std * torch.randn(int(queries.sum()), p.heads, p.head_size)
     key, value = torch.randn(2, int(keys.sum()), p.heads // math.gcd(p.heads, p.heads_per_key), p.head_size)
     key, value = p.std * key, p.mean + value
@@ -31,7 +30,7 @@ def padded(packed: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     """As sequences × heads × tokens × size, with each token's distance from its sequence's end."""
     places = starts[:-1, None] + torch.arange(int(starts.diff().max()))
     to_end = starts[1:, None] - places
-    return packed[places * (to_end > 0)].where(to_end[..., None, None] > 0, 0).transpose(1, 2), to_end
+    return packed[places * (to_end > 0)].transpose(1, 2), to_end
 
 
 def reference(
@@ -44,9 +43,10 @@ def reference(
     )
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     rows, columns = q_to_end[:, None, :, None], k_to_end[:, None, None]
-    hidden = (rows > 0) & (columns < (rows if p.is_causal else 1))
-    weights = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf).softmax(-1)
-    return (weights @ v).transpose(1, 2)[q_to_end > 0]
+    hidden = columns < (rows.clamp(min=1) if p.is_causal else 1)
+    sees_nothing = hidden.all(-1, keepdim=True)  # such a query gives zeros
+    weights: Tensor = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden & ~sees_nothing, -torch.inf).softmax(-1)
+    return (weights.masked_fill(sees_nothing, 0) @ v).transpose(1, 2)[q_to_end > 0]
 
 
 def call_function(kernel: Any, p: Profile, **operands: Tensor) -> Any:
@@ -68,8 +68,8 @@ OP = Op(
     size_ranges={
         "sequences": (2, 264, {"heads": 1}),
         "heads": (1, 136, {"sequences": 2}),
-        "queries": (2, 66000, {"sequences": 1}),
-        "keys": (2, 66000, {"sequences": 1}),
+        "queries": (2, 66000),
+        "keys": (2, 66000),
         "head_size": (8, 520),
     },
     bench_sizes={
@@ -82,6 +82,9 @@ OP = Op(
         Profile("causal", is_causal=True, rerun=True, finds="the causal mask counted from the start of the pack"),
         Profile("cross", queries=9, keys=37, finds="the queries' offsets used for the keys"),
         Profile("causal_cross", is_causal=True, queries=9, keys=37, finds="the causal mask aligned to the first key"),
+        Profile(
+            "causal_few_keys", is_causal=True, keys=9, may_be_refused=True, finds="a query that comes before every key"
+        ),
         Profile("decoding", is_causal=True, queries=1, keys=33, finds="a dimension of size one squeezed away"),
         Profile("empty", sequences=7, empty=True, finds="an empty sequence giving NaN, or moving its neighbours"),
         Profile(
@@ -109,6 +112,6 @@ OP = Op(
         ),
         Profile("far_below", shift=-245760, finds="a finite number that hides the other sequences"),
         Profile("far_above", shift=245760, finds="scores clamped, or overflowing fp16 before they are scaled"),
-        cancelling("cancel_queries", **_SMALL | {"sequences": 1}, queries=8192, keys=4, std=0.3),
+        cancelling("cancel_queries", sequences=1, heads=1, head_size=8, queries=8192, keys=4, std=0.3),
     ],
 )

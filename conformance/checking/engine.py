@@ -8,7 +8,7 @@ from typing import Any
 from conformance.checking import checks
 from conformance.checking.checks.traits import compare_with_stock
 from conformance.checking.fairness import fair_problem, outgrows, refused_shape, require_same_draw
-from conformance.checking.link import Link, LocalLink
+from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.remedies import Trouble, find_workaround
 from conformance.checking.subject import is_module
@@ -39,6 +39,8 @@ class Task:
 
     def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
         fitted = self.terms.limits.fit(self.op, profile)
+        if self.terms.reruns_once:
+            fitted.rerun = profile.name == self.terms.limits.profiles_of(self.op)[0].name
         problem = Problem.draw(
             self.op, fitted, self.terms.precision, device, self.terms.seed, rank * self.op.differs_by_rank(fitted)
         )
@@ -82,7 +84,7 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
 def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Iterator[ProfileReport]:
     """One rank's part. With a remedy, it stops at the first failure."""
     op, terms = task.op, task.terms
-    caller, first_ran = Caller(kernel, device, link, terms.remedy, task.surround), False
+    together, first_ran = Caller(kernel, device, link, terms.remedy, task.surround), False
     draw = functools.partial(task.problem, device=device.kind, rank=device.rank)
     pin()
     profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
@@ -91,47 +93,59 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     if Allowance(terms.precision, op.dtypes, device.kind).working == (FP32,):
         # Partial sums that cancel cost any order of summation in fp32 more than the floor allows.
         profiles = [profile for profile in profiles if not profile.upstream_swings] or profiles
-    for profile in profiles:
+
+    def check(profile: Profile, caller: Caller) -> ProfileReport:
+        nonlocal first_ran
         link.enter(None, profile=profile.name)
         device.take_fallbacks()
         report = functools.partial(ProfileReport, profile.name, device.rank)
-        trial = None  # its tensors go before the next ones come
         if outgrows(op, profile, terms.limits):
-            yield report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
-            continue
+            return report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
         try:
-            problem, due = fair_problem(profile, draw, task.oracle, link)
-            trial = ProfileTrial(caller, problem, task.oracle, due, terms.limits)
-            del problem, due
+            trial = ProfileTrial(
+                caller, *fair_problem(profile, draw, task.oracle, caller.link), task.oracle, terms.limits
+            )
             require_same_draw(trial)
         except CannotJudgeError as error:
             if isinstance(profile, DerivedProfile):
-                yield report(skips=[Skip(kind="profile", name=profile.name, reason=str(error))])
-                continue
-            yield report(obstacle=f'on "{profile.name}", {error}')
-            return
+                return report(skips=[Skip(kind="profile", name=profile.name, reason=str(error))])
+            return report(obstacle=f'on "{profile.name}", {error}')
         if first_ran and (refusal := refused_shape(trial)):
-            yield report(skips=[Skip(kind="profile", name=profile.name, refusal=refusal)], raised=True)
-            continue
+            return report(skips=[Skip(kind="profile", name=profile.name, refusal=refusal)], raised=True)
         if profile is profiles[0]:
-            first_ran = all(link.gather(bool(trial.first.outputs)))
-        results = _run_checks(trial, terms)
-        yield _report(trial, task, results, profile, is_first=profile is profiles[0])
-        if terms.remedy and _any_rank_failed(results, link):
+            first_ran = all(trial.gather(bool(trial.first.outputs)))
+        return _report(trial, task, _run_checks(trial, terms), profile, is_first=profile is profiles[0])
+
+    for profile in profiles:
+        is_same_everywhere = not op.differs_by_rank(terms.limits.fit(op, profile))
+        caller, ends = _alone(together, terms) if is_same_everywhere else together, False
+        if caller:
+            yield (report := check(profile, caller))
+            ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
+        if any(link.gather(ends)):
             return
+
+
+def _alone(caller: Caller, terms: Terms) -> Caller | None:
+    """For work that needs no other rank. None on a rank that leaves it to the last one."""
+    if not terms.works_alone or caller.link.world_size == 1:
+        return caller
+    return replace(caller, link=Aside(caller.link)) if caller.device.rank == caller.link.world_size - 1 else None
 
 
 def _run_checks(trial: ProfileTrial, terms: Terms) -> dict[str, CheckResult]:
-    link, results = trial.caller.link, {}
-    idle = set(checks.ENGINES) - set(terms.engines if link.world_size > 1 else ())
+    together, results = trial.caller, dict[str, CheckResult]()
+    idle = set(checks.ENGINES) - set(terms.engines if together.link.world_size > 1 else ())
     idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
     for name, check in checks.for_op(trial.problem.op).items():
-        if name in terms.limits.skip_checks or name in idle:
+        caller = together if check.on_every_rank else _alone(together, terms)
+        if name in terms.limits.skip_checks or name in idle or caller is None:
             continue
-        trial.check = name
+        trial.check, trial.caller = name, caller
         if check.applies(trial) and (records := _run_check(check, trial)) is not None:
             results[name] = _check_result(records)
-        if terms.remedy and name == "backward" and _any_rank_failed(results, link):
+        trial.caller = together
+        if terms.remedy and name == "backward" and any(trial.gather(_any_failed(results))):
             break
     return results
 
@@ -146,6 +160,8 @@ def _report(
         only_stock = compare_with_stock(trial, task.stock)
         observed |= {} if only_stock is None else {"only_stock": only_stock}
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
+    if task.terms.works_alone and trial.caller.link.world_size > 1:
+        notes.append("the last rank alone ran the heavy profiles, and the checks that need no other rank")
     skips = [*_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]), *trial.skips]
     if not task.terms.limits.backward:
         skips.append(Skip(kind="check", name="backward", reason="the kernel is declared forward-only"))
@@ -178,8 +194,8 @@ def _given_up(wanted: Mapping[str, Any], fitted: Profile, limited: Iterable[str]
             yield Skip(kind="setting", name=name, wanted=str(wanted[name]), used=str(used))
 
 
-def _any_rank_failed(results: Mapping[str, CheckResult], link: Link) -> bool:
-    return any(link.gather(any(result.failures for result in results.values())))
+def _any_failed(results: Mapping[str, CheckResult]) -> bool:
+    return any(result.failures for result in results.values())
 
 
 def _run_check(check: checks.Check, trial: ProfileTrial) -> Records | None:

@@ -27,3 +27,13 @@ class LocalLink:
 
     def gather(self, value: Value, trouble: Failure | None = None) -> list[Value]:
         return [value]
+
+
+class Aside(LocalLink):
+    """The line of a rank while it works without the others."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def enter(self, activity: str | None, **blame: Any) -> None:
+        self._link.enter(activity, **blame)

@@ -58,6 +58,13 @@ class Observation:
                     found[kind, name] = int(((one != others[name]) & ~(one.isnan() & others[name].isnan())).sum())
         return {key: count for key, count in found.items() if count}
 
+    def repeats(self, other: "Observation") -> bool:
+        """Whether the two have the same tensors, in the same dtypes and with the same values."""
+        ones, others = (
+            [{n: t.dtype for n, t in part.items()} for part in (s.outputs, s.gradients)] for s in (self, other)
+        )
+        return ones == others and not self.differences(other)
+
     @property
     def breakdowns(self) -> list[Failure]:
         """Why it stopped early on this rank."""

@@ -48,7 +48,9 @@ class Trouble:
     @property
     def input(self) -> str:
         """The code of the tensor whose dtype and device the result follows."""
-        return "next(kernel.parameters())" if self.is_module and self.takes_only_indices else "first_input(args, kwargs)"
+        return (
+            "next(kernel.parameters())" if self.is_module and self.takes_only_indices else "first_input(args, kwargs)"
+        )
 
 
 def find_workaround(

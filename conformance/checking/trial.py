@@ -36,7 +36,7 @@ class RunFailedError(Exception):
 
 
 class ProfileTrial:
-    def __init__(self, caller: Caller, problem: Problem, oracle: Oracle, due: Expected | None, limits: Limits) -> None:
+    def __init__(self, caller: Caller, problem: Problem, due: Expected | None, oracle: Oracle, limits: Limits) -> None:
         """`due` is None for an op whose reference needs what the kernel drew."""
         self.caller, self.problem, self.oracle, self.due, self.limits = caller, problem, oracle, due, limits
         self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at

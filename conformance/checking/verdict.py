@@ -27,6 +27,9 @@ class Terms:
     remedy: str | None = None  # the code of a workaround to call it through
     first_profile: str | None = None  # the one to start with
     only_profiles: tuple[str, ...] = ()  # if not all
+    reruns_once: bool = False  # the checks that run the kernel again use the first profile alone
+    # It is known not to talk to other ranks, so the last rank alone can do the work that needs no others.
+    works_alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,10 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
 
 
 def _profiles(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, ProfileResult]]:
-    for report in reports:
-        if report.result and not report.rank:
+    """As the lowest rank that ran each one saw it, in the order in which the last rank ran them."""
+    firsts = {report.profile: report for report in reversed(reports) if report.result}
+    for name in dict.fromkeys(each.profile for each in sorted(reports, key=lambda each: -each.rank)):
+        if (report := firsts.get(name)) and report.result:
             given_up = {skip.name: skip.wanted for skip in report.skips if skip.kind == "setting"}
             yield report.profile, report.result.model_copy(update={"given_up": given_up})
 

@@ -93,6 +93,7 @@ def build_parser() -> Parser:
         command.add_argument(
             "--no-isolate", action="store_true", help="run one-rank cells in this process, for a debugger"
         )
+        command.add_argument("--quick", action="store_true", help="a partial run: the everyday profiles, on one rank")
         command.add_argument("--no-advice", action="store_true", help="try no workarounds and write no repro scripts")
         command.add_argument(
             "--engine",
@@ -135,7 +136,7 @@ def build_parser() -> Parser:
     train.add_argument("--seed", type=int, default=0, help="seed of the weights and the batches (default: 0)")
     bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
     bench.add_argument("--no-advice", action="store_true", default=True, help="always so; taken as `run` takes it")
-    bench.set_defaults(no_isolate=False, engine=[])
+    bench.set_defaults(no_isolate=False, quick=False, engine=[])
 
     audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
     audit.add_argument(

@@ -50,6 +50,10 @@ def run_matrix(matrix: Matrix, arguments: Namespace, work: Work) -> int:
 
 def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | None) -> int:
     filters, out = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS}), arguments.out
+    if arguments.quick:
+        if filters.world_size not in (None, [1]) or arguments.engine or 1 not in select_axes(matrix, filters)[3]:
+            raise UsageError("--quick runs on one rank, so it needs world size 1 and takes no other, and no --engine")
+        filters = filters.model_copy(update={"world_size": [1]})
     for device in arguments.require:
         if device not in select_axes(matrix, filters)[2]:
             raise UsageError(f"--require {device}: the matrix and filters select no {device} cell")
@@ -61,6 +65,7 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
         out=out.absolute(),
         engines=tuple(arguments.engine),
         sizes=tuple(dict.fromkeys(getattr(arguments, "profile_sizes", ()))),
+        quick=arguments.quick,
     )
     with ProgressBar(live=settings.isolate) as progress:
         whole = make_plan(matrix, filters, settings, arguments.launcher, cluster.machines if cluster else 1)
@@ -79,7 +84,9 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
     other_shards = list(set(whole.cells) - set(plan.cells) - set(whole.settled))
     # A narrowed run may leave out just the cells that a built-in entry is about.
     everything = matrix.built_in and not matrix.file.exclude and not any(getattr(filters, axis) for axis in FILTERS)
-    judged = [issue for issue in plan.known_issues if not any(map(issue.entry.selects, other_shards))]
+    judged = [
+        issue for issue in plan.known_issues if not (settings.quick or any(map(issue.entry.selects, other_shards)))
+    ]
     stale = stale_issues([issue for issue in judged if everything or not issue.built_in], results.cells)
     misnamed = list(strangers(matrix.known_issues, matrix.kernels))
     _show_stale(console, stale, misnamed)

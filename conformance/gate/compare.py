@@ -38,6 +38,9 @@ class Shared:
 def compare(
     base: Results, new: Results, required: Sequence[str] = (), slowdown: float = DEFAULT_SLOWDOWN
 ) -> Comparison:
+    for name, results in (("BASE", base), ("NEW", new)):
+        if results.partial:
+            raise UsageError(f"{name} is a partial run, made with --quick; the gate needs a full one")
     if base.seed != new.seed:
         raise UsageError(f"BASE has seed {base.seed} and NEW has seed {new.seed}; run both with the same --seed")
     if base.shard and not (new.shard and (new.shard.index, new.shard.count) == (base.shard.index, base.shard.count)):

@@ -92,6 +92,15 @@ def expand(matrix: Matrix, filters: Selector, ops: Mapping[str, OpSummary]) -> l
     raise UsageError(f"no cell is selected: {cause}")
 
 
+def each_value_once(cells: Sequence[Cell]) -> list[Cell]:
+    """Every dtype in its first autocast mode, and every autocast mode in its first dtype."""
+    firsts: dict[tuple[str, ...], Cell] = {}
+    for cell in cells:
+        for value in (("dtype", cell.dtype), ("autocast", cell.autocast)):
+            firsts.setdefault((cell.op, cell.kernel, cell.device, *value), cell)
+    return list(dict.fromkeys(firsts.values()))
+
+
 def check_supports(kernel: Kernel, op: OpSummary) -> None:
     supports = kernel.supports
     for kind, names, valid in (

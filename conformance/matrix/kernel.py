@@ -21,6 +21,12 @@ class Kernel:
     built_in: bool = False
     on_request: bool = False  # runs only when --kernel names it
 
+    @property
+    def tenant(self) -> tuple[str, str] | None:
+        """Kernels from different modules never share a process, since importing one may patch torch."""
+        is_only_torch = self.built_in and not self.requires
+        return None if is_only_torch or not self.source else (self.source.folder, self.source.module)
+
     def limits_on(self, device: str) -> Limits:
         supports = self.supports
         skipped = [*supports.skip_profiles, *supports.skip_profiles_on.get(device, ())]

@@ -55,7 +55,7 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
     # A user's kernel may share its name with a built-in one, but not its known issues.
     wanted = {kernel.name for kernel in kernels if kernel.built_in} - {k.name for k in kernels if not k.built_in}
     # Nor does an op file that has a built-in op's name.
-    own_ops = {name for name, source in ops.items() if source.target != f"{cases.__name__}.{name}"}
+    own_ops = {name for name, source in ops.items() if not is_built_in(source)}
     known_issues = [
         issue.without_ops(own_ops)
         for issue in built_in_issues(op_names)
@@ -85,6 +85,10 @@ def _require_known(
     for name in names or ():
         if name not in valid:
             raise document.error(location, unknown(kind, name, valid))
+
+
+def is_built_in(op: Source) -> bool:
+    return op.target.rpartition(".")[0] == cases.__name__
 
 
 def op_source(entry: str, folder: Path, place: str) -> tuple[str, Source]:

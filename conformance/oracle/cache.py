@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -26,6 +27,8 @@ _IN_MEMORY = 2**28  # bytes
 _PER_ELEMENT = 24  # of a problem's operands, bytes that are set aside for it
 _ON_DISK = 2**29
 _LARGEST_FILE = 2**26
+_WORTH_WRITING = 2**22  # bytes for each second that they took, if no other kernel is to read them
+_SMALL = 4096
 _SLACK = 2**24  # what a process may add to the folder before it looks at the total
 
 
@@ -36,20 +39,22 @@ class Cache:
         self._folder, self._memory = folder, memory
         self._recent: dict[str, tuple[Any, int]] = {}  # with their sizes, the least recently used first
         self._held = self._unaccounted = 0
+        self.others_follow = True  # kernels in other processes, which will meet the same problems
 
     def expected(self, problem: Problem, op_name: str = "") -> Expected:
         self._forget_beyond(self._memory - _PER_ELEMENT * sum(each.numel() for each in problem.tensors.values()))
         return _Cached(problem, _fingerprint(problem, op_name), self)
 
-    def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: 4096) -> Value:
+    def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: _SMALL) -> Value:
         value: Value
         if key in self._recent:
             value, _ = self._recent[key] = self._recent.pop(key)
             return value
-        stored = self._read(key)
+        stored, started = self._read(key), time.process_time()
         value = compute() if stored is None else stored
         taken = size(value)
-        if stored is None:
+        is_dear = taken <= max(_SMALL, _WORTH_WRITING * (time.process_time() - started))
+        if stored is None and (is_dear or self.others_follow):
             self._write(key, value, taken)
         if taken <= self._memory // 2:
             self._recent[key] = value, taken

@@ -47,7 +47,7 @@ class CannotJudgeError(Exception):
 class Due:
     truth: Tensor  # the reference in fp64
     variance: Tensor  # the floor, squared, per element
-    fp32: Tensor | None = None  # the reference in fp32, if it has marks and is not huge
+    fp32: Tensor | None = None  # the reference in fp32, in an fp32 cell, if it has marks and is not huge
     kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
     outline: Outline | None = None  # of an output
     largest_step: float = 0.0  # of the values in fp16 on the way to a gradient
@@ -72,7 +72,8 @@ def _from_marks(problem: Problem, truth: Evaluation, largest_exponent: float) ->
     variances = _last_rounding(problem, truth, roundoffs)
     bias = _add_draws(problem, variances, truth.values, _marked_draws(problem), has_constant=False)
     is_huge = any(each.numel() > _HUGE for each in variances.values())
-    fp32 = {} if is_huge else evaluate(problem, torch.float32, Exact()).values
+    # Beside an error of half precision, it makes no difference which reference that is measured from.
+    fp32 = {} if is_huge or problem.allowance.working != (FP32,) else evaluate(problem, torch.float32, Exact()).values
     disturbed = _disturbed(problem, truth.values, Precision(), roundoffs, has_marks=True)
     dues = _dues(truth, variances, {}, bias, is_pointwise=False)
     return {key: replace(due, fp32=fp32.get(key), disturbed=disturbed.get(key)) for key, due in dues.items()}

@@ -15,6 +15,7 @@ from conformance.report.grid import Grid, grids, legend, mark
 from conformance.results.model import TRAIT_WORDS, CellResult, Environment, Results
 from conformance.results.record import count
 
+PARTIAL = "this is a partial run: --quick leaves out long sizes, special values, further ranks and some autocast cells"
 _COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|hang": "yellow", "n/a|-": "dim"}
 
 
@@ -76,6 +77,7 @@ def tally(results: Results) -> str:
     cells = count(len(results.cells), "cell")
     told = [f"{cells}: {', '.join(parts)}"] if results.cells or not results.training else []
     told += [count(len(results.training), "training")] if results.training else []
+    told += [PARTIAL] * results.partial
     return "; ".join(told) + ("" if results.complete else "; the run is incomplete")
 
 

@@ -23,7 +23,8 @@ def setting(results: Results) -> dict[str, Any]:
     """All that a verdict may depend on, apart from the kernel."""
     environment = results.environment.model_dump()
     packages = environment.pop("packages")
-    return {"suite version": results.suite_version, "seed": results.seed, **packages, **environment}
+    profiles = {"profiles": "everyday only"} if results.partial else {}
+    return {"suite version": results.suite_version, "seed": results.seed, **profiles, **packages, **environment}
 
 
 def differences(one: Results, other: Results) -> list[str]:

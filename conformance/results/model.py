@@ -298,6 +298,7 @@ class Results(Record):
     suite_version: str
     seed: int
     complete: bool
+    partial: bool = False  # only the everyday profiles ran
     shard: Shard | None = None
     environment: Environment
     scripts: dict[str, str] = {}  # repro scripts by path, in a file that travels without its folder

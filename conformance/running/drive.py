@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from unittest import mock
@@ -73,11 +74,22 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
 
 def _sharing_references(plan: Plan) -> Plan:
     """An op's kernels take turns, dtype by dtype, so that they meet the references while those are still cached."""
-    turns: dict[tuple[str, str, str], list[Cell]] = {}
+    turns: dict[tuple[object, ...], dict[object, list[Cell]]] = defaultdict(lambda: defaultdict(list))
+    processes = defaultdict(set)
     for cell in plan.cells:
+        kernel = plan.kernels[cell.op, cell.kernel]
+        processes[cell.op].add(process := (kernel.tenant, kernel.env, cell.device))
         # Elsewhere a worker is slow to start, and few stay warm.
-        turns.setdefault((cell.op, cell.device, cell.dtype if cell.device == "cpu" else ""), []).append(cell)
-    return replace(plan, cells=[cell for turn in turns.values() for cell in turn])
+        turns[cell.op, cell.device, cell.dtype if cell.device == "cpu" else ""][process].append(cell)
+    cells = [
+        cell
+        for turn in turns.values()
+        for together in turn.values()
+        for cell in sorted(
+            together, key=lambda cell: (cell.dtype, cell.autocast not in ("off", cell.dtype[:4]), cell.autocast)
+        )
+    ]
+    return replace(plan, cells=cells, lone_ops=frozenset(op for op, each in processes.items() if len(each) == 1))
 
 
 def isolated_pytest(plan: Plan, arguments: Sequence[str], plugins: Sequence[object]) -> int:

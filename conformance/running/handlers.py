@@ -19,6 +19,7 @@ from conformance.checking.verdict import ProfileReport
 from conformance.devices import device_named
 from conformance.devices.base import Device
 from conformance.errors import UsageError
+from conformance.isolation import memory
 from conformance.isolation.messages import Mishap, MishapError, StoreAddress
 from conformance.isolation.worker import Worker
 from conformance.loading import load_kernel, load_op
@@ -33,7 +34,8 @@ from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import profile_at
 from conformance.torch_state import pin
 
-_CACHE_IN_MEMORY = 2**25  # bytes in each worker
+# Bytes in each worker. The ranks of a group mostly find that their results have been judged already.
+_CACHE_ALONE, _CACHE_IN_A_GROUP = min(2**28, memory.total() // 64), 2**25
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Rank:
 def join(kind: str) -> None:
     worker = Worker.current
     (folder := worker.scratch / "references").mkdir(exist_ok=True)
-    cache = Cache(folder, memory=_CACHE_IN_MEMORY)
+    cache = Cache(folder, memory=_CACHE_IN_A_GROUP if worker.world_size > 1 else _CACHE_ALONE)
     Rank.current = Rank(device := device_named(kind, worker.start.seat), Watcher(worker.scratch), cache)
     pin()
     device.activate()
@@ -65,6 +67,7 @@ def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
     op = load_op(job.op)
     worker.enter("import")
     kernel = load_kernel(job.kernel, op)
+    Rank.current.cache.others_follow = job.others_follow
     task = replace(task_of(job), oracle=functools.partial(Rank.current.cache.expected, op_name=job.cell.op))
     try:
         for report in check_profiles(kernel, task, Rank.current.device, worker):
@@ -94,11 +97,15 @@ def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, s
 
 def task_of(job: CellJob) -> Task:
     op, stock = load_op(job.op), None
-    op = replace(op, profiles=[*op.profiles, *(profile_at(op, dict(sizes)) for sizes in job.sizes)])
+    asked_for, terms = [profile_at(op, dict(sizes)) for sizes in job.sizes], job.terms
+    if job.quick:
+        everyday = [*terms.limits.profiles_of(op)[:1], *filter(op.is_everyday, op.profiles), *asked_for]
+        terms = replace(terms, only_profiles=tuple(each.name for each in everyday), reruns_once=True)
+    op = replace(op, profiles=[*op.profiles, *asked_for])
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)
-    return Task(op, job.terms, stock=op.plain if isinstance(op, DerivedOp) else stock)
+    return Task(op, terms, stock=op.plain if isinstance(op, DerivedOp) else stock)
 
 
 def on_this_machine(job: CellJob) -> CellJob:

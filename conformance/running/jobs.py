@@ -24,6 +24,9 @@ class CellJob:
     env: Env
     terms: Terms
     sizes: tuple[Sizes, ...] = ()  # of further profiles
+    quick: bool = False
+    tenant: object = None  # kernels share a process only if this is the same
+    others_follow: bool = True  # kernels of the same op, in other processes
 
     @property
     def flags(self) -> list[str]:
@@ -43,9 +46,7 @@ class CellJob:
 
     @property
     def group(self) -> GroupPlan:
-        # Kernels from different modules never share a process: importing one may patch torch.
-        module = self.kernel and (self.kernel.folder, self.kernel.module)
-        return group_plan(self.env, self.cell.device, self.cell.world_size, module)
+        return group_plan(self.env, self.cell.device, self.cell.world_size, self.tenant)
 
 
 def group_plan(env: Env = (), device: str = "cpu", world_size: int = 1, tenant: object = None) -> GroupPlan:

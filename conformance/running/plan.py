@@ -10,7 +10,7 @@ from conformance.isolation.launcher import Env, Launcher
 from conformance.matrix import expand
 from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.known_issues import KnownIssue, check_names
-from conformance.matrix.load import Matrix
+from conformance.matrix.load import Matrix, is_built_in
 from conformance.matrix.schema import Selector
 from conformance.results.model import Environment, Shard, Verdict
 from conformance.running.availability import Availability, Surveyor
@@ -31,6 +31,7 @@ class Settings:
     out: Path | None = None  # the folder that repro scripts go under
     engines: tuple[str, ...] = ()
     sizes: tuple[Sizes, ...] = ()  # of further profiles
+    quick: bool = False  # the everyday profiles alone
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Plan:
     rooms: dict[str, int]  # how many processes fit on each device that sets a limit
     bench_sizes: dict[str, tuple[str, ...]]  # by op
     shard: Shard | None = None
+    lone_ops: frozenset[str] = frozenset()  # all the kernels of each share a process
 
     @property
     def folder(self) -> Path:
@@ -57,8 +59,12 @@ class Plan:
 
     def job(self, cell: Cell) -> CellJob:
         kernel, settings = self.kernels[cell.op, cell.kernel], self.settings
-        terms = Terms(cell.precision, kernel.limits_on(cell.device), settings.seed, settings.engines, kernel.built_in)
-        return CellJob(cell, self.ops[cell.op], kernel.source, kernel.env, terms, settings.sizes)
+        op, limits = self.ops[cell.op], kernel.limits_on(cell.device)
+        # A user's op file may name any function as its stock kernel.
+        works_alone = kernel.built_in and is_built_in(op)
+        terms = Terms(cell.precision, limits, settings.seed, settings.engines, kernel.built_in, works_alone=works_alone)
+        place = (kernel.tenant, cell.op not in self.lone_ops)
+        return CellJob(cell, op, kernel.source, kernel.env, terms, settings.sizes, settings.quick, *place)
 
 
 def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher, machines: int = 1) -> Plan:
@@ -75,6 +81,8 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         for op in dict.fromkeys(op for op, _ in kernels)
     }
     cells = expand.expand(matrix, filters, ops)
+    if settings.quick:
+        cells = expand.each_value_once(cells)
     for issue in matrix.known_issues:
         check_names(issue, ops)
     for kernel in kernels.values():

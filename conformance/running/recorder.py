@@ -37,6 +37,7 @@ class Recorder:
             suite_version=VERSION,
             seed=self._plan.settings.seed,
             complete=not self.waiting,
+            partial=self._plan.settings.quick,
             shard=self._shard,
             environment=self._plan.environment,
             cells=list(self._cells.values()),

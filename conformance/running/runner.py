@@ -34,6 +34,7 @@ class Runner:
             return CellResult.of(cell, self.plan.settled[cell])
         started, job, settings = time.monotonic(), self.plan.job(cell), self.plan.settings
         result = self._check(job) if settings.isolate or cell.world_size > 1 else _check_here(job)
+        result.notes += ["only the everyday profiles ran"] * (settings.quick and result.ran)
         anonymise(result, [job.op.folder])
         mark_known(result, self.plan.known_issues)  # in the words that `accept` reads
         judged = time.monotonic()

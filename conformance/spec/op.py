@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 BENCH_SIZES = ("small", "typical", "large")
 Floor = Literal["fused", "stepwise"]
 _LONG = 512
-_ORDINARY = 2048  # the longest that a size of an everyday profile may be
+_ORDINARY, _BLOCK = 2048, 128  # an everyday profile's sizes are below the first; if it may be refused, the second
 _MANY = 2**15  # the product of a profile's sizes
 
 
@@ -143,18 +143,15 @@ class Op:
         first = {**self.data, **self.profiles[0].settings}
         if any(profile.settings.get(name, first[name]) != first[name] for name in special):
             return False
-        longest = self._longest(profile)
-        is_large = self._is_heavy(profile) or longest > (0 if profile.may_be_refused else _ORDINARY)
+        is_large = self._is_heavy(profile) or self._reaches(profile, _BLOCK if profile.may_be_refused else _ORDINARY)
         return profile.name == self.profiles[0].name or not is_large
 
-    def _longest(self, profile: Profile) -> int:
-        """Of the sizes that it takes far beyond their usual length; 0 if there is none."""
-        lengths = ((profile.settings.get(size, usual), usual) for size, usual in self.sizes.items())
-        return max((length for length, usual in lengths if length >= max(_LONG, 2 * usual)), default=0)
+    def _reaches(self, profile: Profile, length: int) -> bool:
+        return any(profile.settings.get(size, 0) >= max(length, 2 * usual) for size, usual in self.sizes.items())
 
     def _is_heavy(self, profile: Profile) -> bool:
         product = math.prod(profile.settings.get(size, usual) for size, usual in self.sizes.items())
-        return bool(self._longest(profile)) and product >= _MANY
+        return self._reaches(profile, _LONG) and product >= _MANY
 
 
 class DerivedProfile(Profile):

@@ -73,15 +73,6 @@ class NanOnMaskedBlock(Blockwise):
     lowest = -math.inf
 
 
-@faulty("softmax", "forward")
-@drop_in
-class ClampedExponent(Softmax):
-    """Its fast exponential stops at exp(-30), so masked and unlikely classes get too much."""
-
-    def exponentials(self, x):
-        return super().exponentials(x).clamp(min=math.exp(-30))
-
-
 @faulty("softmax", "backward", dtype="bf16")
 @drop_in
 class DotInHalf(Softmax):

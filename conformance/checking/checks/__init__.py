@@ -31,6 +31,7 @@ class Check:
     judge: Callable[[ProfileTrial], Records | None]
     needs: Literal["nothing", "a complete run", "a rerun profile"] = "a rerun profile"
     of_gradients: bool = False
+    on_every_rank: bool = False  # even for a kernel that works alone
 
     def applies(self, trial: ProfileTrial) -> bool:
         # That a kernel has no backward pass is said once.
@@ -41,11 +42,12 @@ class Check:
         return self.needs == "nothing" or trial.first.complete
 
 
+_of_the_group = functools.partial(Check, of_gradients=True, on_every_rank=True)
 GENERAL = {
-    "runs": Check(basic.runs, "nothing"),
-    "dtype": Check(basic.dtype, "nothing"),
-    "forward": Check(basic.forward, "nothing"),
-    "backward": Check(basic.backward, "a complete run", of_gradients=True),
+    "runs": Check(basic.runs, "nothing", on_every_rank=True),
+    "dtype": Check(basic.dtype, "nothing", on_every_rank=True),
+    "forward": Check(basic.forward, "nothing", on_every_rank=True),
+    "backward": Check(basic.backward, "a complete run", of_gradients=True, on_every_rank=True),
     "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
     "strided": Check(strided.judge, "a complete run"),
     "second_backward": Check(autograd_modes.second_backward, of_gradients=True),
@@ -53,14 +55,14 @@ GENERAL = {
     "no_grad": Check(autograd_modes.no_grad, "a complete run"),
     "frozen": Check(autograd_modes.frozen, of_gradients=True),
     "checkpoint": Check(autograd_modes.checkpointed, of_gradients=True),
-    "ranks": Check(ranks.judge, of_gradients=True),
+    "ranks": _of_the_group(ranks.judge),
 }
 ON_ACCELERATORS = {"side_stream": Check(placement.side_stream), "other_device": Check(placement.other_device)}
 ENGINES = {
-    "fsdp2": Check(engines.fsdp2, of_gradients=True),
-    "fp16_compress": Check(functools.partial(engines.compressed, "fp16"), of_gradients=True),
-    "bf16_compress": Check(functools.partial(engines.compressed, "bf16"), of_gradients=True),
-    "grad_scaler": Check(engines.grad_scaler, of_gradients=True),
+    "fsdp2": _of_the_group(engines.fsdp2),
+    "fp16_compress": _of_the_group(functools.partial(engines.compressed, "fp16")),
+    "bf16_compress": _of_the_group(functools.partial(engines.compressed, "bf16")),
+    "grad_scaler": _of_the_group(engines.grad_scaler),
 }
 # An op's own check may have one of these names, and then takes its place.
 ACROSS_CALLS = {
@@ -73,13 +75,16 @@ PROMISED = {
     "batch_invariant": Check(traits.batch_invariant),
     "past_int32": Check(batches.past_int32),
 }
-OF_ALL_RUNS = {"inputs_untouched": Check(basic.inputs_untouched, "a complete run")}
+OF_ALL_RUNS = {"inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True)}
 RESERVED = GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
 BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_ALL_RUNS
 
 
 def for_op(op: Op) -> dict[str, Check]:
-    own = {name: Check(functools.partial(_own_check, judge), "a complete run") for name, judge in op.checks.items()}
+    own = {
+        name: Check(functools.partial(_own_check, judge), "a complete run", on_every_rank=True)
+        for name, judge in op.checks.items()
+    }
     return GENERAL | ON_ACCELERATORS | ENGINES | own | BUILT_IN | own  # the later ones seed the generators anew
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
-from conformance.checking.variant import Tensors, Variant
+from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
 from conformance.spec.op import DerivedOp
@@ -79,6 +79,19 @@ class StridedInputs(Strided):
 
 
 @dataclass(repr=False)
+class StridedWeights(Strided):
+    names: list[str]
+
+    def describe(self) -> str:
+        return f"with {self.layout.__name__} weights"
+
+    def prepare(self, model: nn.Module, inputs: Tensors, leaves: Tensors) -> Forward:
+        for name in self.names:
+            leaves[name].data = self.layout(leaves[name].data)
+        return model
+
+
+@dataclass(repr=False)
 class StridedUpstream(Strided):
     def describe(self) -> str:
         return f"with the upstream gradient {self.layout.__name__}"
@@ -115,7 +128,17 @@ def judge(trial: ProfileTrial) -> Records | None:
     if trial.profile.rerun:
         variants += [StridedInputs(expanded, [name]) for name in repeatable[:1]]
         variants += [StridedUpstream(expanded)] * bool(deepest_output)
+        variants += _strided_weights(problem)
     return [record for variant in variants for record in _attempt(trial, variant)]
+
+
+def _strided_weights(problem: Problem) -> list[Variant]:
+    """As models have them: matrices that are stored the other way round, and filters with their channels last."""
+    if isinstance(problem.op, DerivedOp) or problem.op.call_function is None:  # a module lays out its own
+        return []
+    dims = {name: problem.tensors[name].dim() for name in problem.named("parameter") if problem.backward}
+    layouts = {transposed: [n for n in dims if dims[n] in (2, 3)], channels_last: [n for n in dims if dims[n] > 3]}
+    return [StridedWeights(layout, names) for layout, names in layouts.items() if names]
 
 
 def _is_first_with_a_long_size(trial: ProfileTrial) -> bool:
@@ -135,11 +158,13 @@ def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
         stopped = error.seen.stopped
         refused = stopped is not None and stopped.in_forward and stopped.deliberate
         return [] if refused else [*error.seen.breakdowns]
-    records = []
+    baseline = None
     with contextlib.suppress(CannotJudgeError):  # such as the inverse of a matrix whose rows repeat
-        records = new_faults(trial, seen, variant, "strides ignored", problem)
-    if problem is trial.problem or not any(trial.gather(bool(records))):
-        return records
-    # Repeated values make rounding errors add up, so only what the strides themselves add counts.
-    contiguous = trial.errors(trial.run_variant(Variant(), problem), problem)
-    return new_faults(trial, seen, variant, "strides ignored", problem, contiguous)
+        if problem is not trial.problem:
+            # Repeated values make rounding errors add up, so only what the strides themselves add counts.
+            contiguous = trial.run_variant(Variant(), problem)
+            if seen.repeats(contiguous):
+                return []
+            baseline = trial.errors(contiguous, problem)
+        return new_faults(trial, seen, variant, "strides ignored", problem, baseline)
+    return []
