@@ -1,8 +1,11 @@
 """Two ways to drive the suite: as a user does, and, to save start-up time, through one shared fork server."""
 
 import contextlib
+import functools
+import importlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import textwrap
@@ -13,14 +16,22 @@ import psutil
 
 from conformance import verify
 from conformance.cases import layer_norm
-from conformance.checking.engine import Task
+from conformance.checking import checks
+from conformance.checking.engine import Task, check_profiles
+from conformance.checking.link import LocalLink
 from conformance.checking.verdict import Terms
+from conformance.devices import device_named
 from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.oracle.cache import Cache
 from conformance.running.plan import Settings, make_plan
 from conformance.running.runner import Runner
+from conformance.spec.precision import Precision
+from conformance.spec.profiles import Limits
+from conformance.torch_state import borrowed_state
 
 ROOT = Path(__file__).parents[1]
+_REFERENCES = Cache()
 ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
 
 
@@ -135,3 +146,21 @@ def failed_checks(result):
 
 def messages(result):
     return "\n".join(failure.message for _, failure in result.failures())
+
+
+def op_named(name):
+    return importlib.import_module(f"conformance.cases.{name}").OP
+
+
+def profile_that_catches(specimen):
+    """The first on which a planted fault fails its check, found in this process and without the other checks."""
+    op, device = op_named(specimen.op), device_named("cpu")
+    others = [name for name in checks.for_op(op) if name != specimen.check]
+    limits = Limits(skip_checks=[] if specimen.check in checks.OF_ALL_RUNS else others)
+    terms = Terms(Precision.named(specimen.dtype, specimen.autocast), limits)
+    task = Task(op, terms, functools.partial(_REFERENCES.expected, op_name=specimen.op))
+    with borrowed_state([]):
+        for report in check_profiles(pkgutil.resolve_name(specimen.target), task, device, LocalLink()):
+            if specimen.check in report.checks and report.checks[specimen.check].failures:
+                return report.profile
+    return None

@@ -9,7 +9,7 @@ import torch
 from conformance.matrix.load import load_matrix
 from conformance.repro.files import remove_old_repros, repro_path
 
-from .support import ONLY_ONE, failed_checks
+from .support import ONLY_ONE, failed_checks, op_named, profile_that_catches
 from .zoo.registry import specimens
 
 # One planted fault for each op, and one for each check, and those whose scripts have code of their own.
@@ -17,7 +17,7 @@ FAULTY = sorted(
     {*{each.op: each for each in specimens() if each.check in ("forward", "backward")}.values()}
     | {*{each.check: each for each in specimens() if each.check}.values()}
     | {each for each in specimens() if each.check in ("between_calls", "nan_and_inf")}
-    | {each for each in specimens() if each.name in ("Truncates", "FlushesSmallResults")},
+    | {each for each in specimens() if each.name in ("Truncates", "FlushesSmallResults", "WeightStridesIgnored")},
     key=lambda each: each.id,
 )
 
@@ -40,7 +40,10 @@ def run_here(monkeypatch, capsys):
 
 @pytest.mark.parametrize("kernel", FAULTY, ids=lambda each: each.id)
 def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel):
-    result = lab.cell(kernel.op, kernel.target, out=project.folder, **kernel.cell)
+    first, *others = (each.name for each in op_named(kernel.op).profiles)
+    wanted = profile_that_catches(kernel) if kernel.world_size == 1 else first
+    supports = {"skip_profiles": [name for name in others if name != wanted]}
+    result = lab.cell(kernel.op, kernel.target, supports, out=project.folder, **kernel.cell)
     script = project.folder / result.repro
 
     def run():

@@ -1,6 +1,7 @@
 """Each built-in known issue, shown in plain PyTorch. The matrix must find it exactly where it is present."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -109,11 +110,65 @@ def mse_loss_rounds_its_count():
     return off_by(x.grad[0], torch.tensor(2048 / 1_000_003)) > 0.005
 
 
+def embedding_sums_in_half():
+    table = torch.zeros(2, 1, dtype=torch.bfloat16, requires_grad=True)
+    F.embedding(torch.zeros(8192).long(), table).sum().backward()
+    return table.grad[0] == 256
+
+
+def convolution_sums_in_half(dims, dtype):
+    weight = torch.ones(4, 2, *[3] * dims, requires_grad=True)
+    with torch.autocast("cpu", dtype):
+        y = (F.conv1d, F.conv2d)[dims - 1](torch.full((8192, 2, *[3] * dims), 3.0), weight)
+    y.sum().backward()
+    return off_by(weight.grad, torch.full(weight.shape, 3 * 8192)) > 0.01
+
+
+def group_norm_rounds_its_mean():
+    def gradient(dtype):
+        weight = torch.ones(2, dtype=dtype, requires_grad=True)
+        F.group_norm(torch.tensor([[[100, 100], [100, 100.5]]], dtype=dtype), 1, weight)[0, 0, 0].backward()
+        return weight.grad
+
+    return off_by(gradient(torch.bfloat16), gradient(torch.float64)) > 0.05
+
+
+def grouped_attention_sums_in_half():
+    query, key, value = (torch.zeros(1, heads, 8, 8).bfloat16().requires_grad_() for heads in (512, 1, 1))
+    F.scaled_dot_product_attention(query, key, value, enable_gqa=True).sum().backward()
+    return off_by(value.grad, torch.full(value.shape, 512)) > 0.02
+
+
+def kl_div_cancels():
+    input, target = torch.tensor([[-3.5], [0.03]]).bfloat16()
+    return (
+        off_by(*(F.kl_div(input.to(each), target.to(each), reduction="sum") for each in (torch.bfloat16, torch.double)))
+        > 0.1
+    )
+
+
+def kl_div_loses_a_small_targets_gradient():
+    target = torch.tensor([1e-6], dtype=torch.float16, requires_grad=True)
+    (F.kl_div(target.detach().log(), target, reduction="sum") / 64).backward()
+    return off_by(target.grad, torch.tensor([1 / 64])) > 0.1
+
+
 def flat_fp16(*shape):
     return torch.zeros(shape, dtype=torch.float16)
 
 
 FAULTS = {
+    "attention bf16 off backward value one_key_head": grouped_attention_sums_in_half,
+    "varlen_attention bf16 off backward value cancel_queries": attention_sums_in_half,
+    "embedding bf16 off backward weight repeated": embedding_sums_in_half,
+    "conv1d fp32 bf16 backward weight longest_batch": lambda: convolution_sums_in_half(1, torch.bfloat16),
+    "conv2d fp32 fp16 backward weight cancel_batch": lambda: convolution_sums_in_half(2, torch.float16),
+    "group_norm bf16 off backward weight offset": group_norm_rounds_its_mean,
+    "kl_div bf16 off forward output close": kl_div_cancels,
+    "kl_div fp16 off forward output tall": lambda: F.kl_div(
+        flat_fp16(16400, 1) - 8, flat_fp16(16400, 1) + 1, reduction="batchmean"
+    ).isinf(),
+    "kl_div fp16 off backward target learned_target": kl_div_loses_a_small_targets_gradient,
     "attention bf16 off backward value tall": attention_sums_in_half,
     "attention fp32 off nan_and_inf output few_keys": attention_swallows_nan,
     "log_softmax bf16 off forward output many_rows": lambda: F.log_softmax(torch.tensor([6, 0]).bfloat16(), 0)[0] == 0,
@@ -142,10 +197,15 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@functools.cache
+def stock_cell(lab, op, dtype, autocast):
+    return lab.stock(op, dtype=dtype, autocast=autocast)[0]
+
+
+@pytest.mark.parametrize("fault", sorted(FAULTS))
 def test_the_matrix_agrees_with_plain_pytorch(lab, fault):
     op, dtype, autocast, *symptom = fault.split()
-    (cell,) = lab.stock(op, dtype=dtype, autocast=autocast)
+    cell = stock_cell(lab, op, dtype, autocast)
     if cell.status == "not_run":
         pytest.skip(cell.reason)
     torch.manual_seed(0)

@@ -25,7 +25,8 @@ def add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, eps: float) ->
 def linear_cross_entropy(
     input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any
 ) -> Tensor:
-    return F.cross_entropy(F.linear(input, weight, bias).float(), target, **options)
+    logits = F.linear(input, weight, bias)
+    return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), target, **options)
 
 
 def grouped_linear(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -122,8 +122,8 @@ def plain_operators() -> Iterator[None]:
 
 
 def outlines_of(problem: Problem) -> dict[str, Outline]:
-    """Of an op with a dtype rule of its own. They do not say which outputs have a gradient."""
-    return evaluate(replace(problem, backward=False), torch.float32, Exact()).outlines
+    """Of an op with a dtype rule of its own."""
+    return evaluate(problem, torch.float32, Exact()).outlines
 
 
 def _forward(problem: Problem, dtype: torch.dtype, store: Exact, leaves: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

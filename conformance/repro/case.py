@@ -1,6 +1,7 @@
 """The facts that a repro script is specialised to."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,7 +44,8 @@ class Case:
         self.fed, self.parameters = problem.named("input", "constant"), problem.named("parameter")
         self.buffers = problem.named("buffer")
         self.differentiable = [name for name in problem.differentiable if variant.requires_grad(name)]
-        self.upstream_seeds = {name: posed.seed + upstream_offset(name) for name in outlines_of(problem)}
+        outputs = outlines_of(replace(problem, backward=False))
+        self.upstream_seeds = {name: posed.seed + upstream_offset(name) for name in outputs}
         self.repeats_inputs = isinstance(variant, StridedInputs) and posed.operands is not problem.operands
 
         # How the kernel is called
