@@ -16,15 +16,19 @@ REPORTS = ROOT / "reports"
 # What the published table is made from: each run's packages, and its matrix in reports/matrices.
 TORCH_2_9 = ["torch==2.9.1", "torchaudio==2.9.1"]
 TORCH_2_14 = ["torch==2.14.1", "torchaudio==2.11.1"]
+TORCH_2_16 = ["torch==2.16.0", "torchaudio==2.11.1"]
 STACKS = {
     "torch-2.9.1": ("stock", TORCH_2_9),
     "torch-2.14.1": ("stock", TORCH_2_14),
-    "torch-2.16.0": ("stock", ["torch==2.16.0", "torchaudio==2.11.1"]),
+    "torch-2.16.0": ("stock", TORCH_2_16),
     "xla": ("xla", [*TORCH_2_9, "torch_xla==2.9.0", "jax==0.7.1", "flax", "setuptools"]),  # GRU needs these under SPMD
     "returnn-2024": ("returnn", [*TORCH_2_14, "returnn==1.20240606.203725", "dm-tree", "h5py"]),
     "returnn": ("returnn", [*TORCH_2_14, "returnn", "dm-tree"]),
     "libraries": ("libraries", [*TORCH_2_14, "liger-kernel", "warprnnt_numba", "numba"]),
     "compile": ("compile", [*TORCH_2_14, "setuptools"]),
+    "liger": ("liger", [*TORCH_2_16, "liger-kernel==0.8.7"]),
+    "transformers": ("transformers", [*TORCH_2_16, "transformers==5.27.1"]),
+    "fused": ("fused", TORCH_2_16),
 }
 NEWEST = "torch-2.16.0"
 OTHER_COMMANDS = {"bench": ["bench", "--device", "cpu"], "training": ["train"]}  # on the newest torch
@@ -145,7 +149,7 @@ def returnn(session: nox.Session) -> None:
 @nox.session
 def libraries(session: nox.Session) -> None:
     """Run the tests that need other libraries, or that compile. Arguments after -- go to pytest."""
-    files = ["tests/test_library_faults.py", "tests/test_compile_faults.py"]
+    files = ["tests/test_library_faults.py", "tests/test_library_liger.py", "tests/test_compile_faults.py"]
     interpreter = stack(session, "libraries", "returnn", "dm-tree", "setuptools")
     session.run(interpreter, "-m", "pytest", "-q", "-rs", *files, *session.posargs, env={"CONFORMANCE_SLOW": "1"})
 

@@ -33,6 +33,10 @@ LIKE_THE_SPAWN_TEST = {
     "skip_profiles": [profile.name for profile in linear.OP.profiles[1:]],
     "skip_checks": ["grad_dtype", "strided", "second_backward", "loss_scale", "no_grad", "frozen", "checkpoint"],
 }
+FIRST_OPS = {
+    *("attention", "batch_norm", "cross_entropy", "ctc_loss", "dropout", "gru", "layer_norm"),
+    *("linear", "log_softmax", "lstm", "lstm_cell", "mse_loss", "rms_norm", "rnnt_loss"),
+}
 FEW_KERNELS = 15  # of 9 cells each
 # A sample counts for the first of these that its innermost frames name.
 ACTIVITIES = {
@@ -53,6 +57,7 @@ class Watched:
     first_verdict: float = 0
     total_memory: int = 0  # PSS, summed over all processes
     worker_memory: int = 0  # what the largest worker shares with nobody
+    written: int = 0  # bytes, to disk
 
 
 def seconds(*command, repeats=5):
@@ -76,18 +81,20 @@ def watch(out, *arguments, memory_every=None, env=None):
                 seen.first_verdict = seen.seconds
         if memory_every and seen.seconds > last_look + memory_every:
             last_look = seen.seconds
-            look_at_memory(process, seen)
+            look_at_resources(process, seen)
     if process.returncode:
         sys.exit(f"conformance {arguments[0]} exited with status {process.returncode}; see {out}")
     return seen
 
 
-def look_at_memory(process, seen):
+def look_at_resources(process, seen):
     with contextlib.suppress(psutil.Error):
         held = {each: each.memory_full_info() for each in (process, *process.children(recursive=True))}
         seen.total_memory = max(seen.total_memory, sum(memory.pss for memory in held.values()))
         workers = [memory.uss for each, memory in held.items() if process.pid not in (each.pid, each.ppid())]
         seen.worker_memory = max([seen.worker_memory, *workers])
+        # A process's count takes in those of its children that have ended.
+        seen.written = max(seen.written, sum(each.io_counters().write_bytes for each in held))
 
 
 def small_cells(folder, kernels):
@@ -122,7 +129,7 @@ def measure(folder):
     check = ["check", "layer_norm", f"{folder}/norm.py:norm", "--world-size", 1]
     checks = [watch(folder / f"check-{repeat}", *check) for repeat in range(3)]
     yield "`check layer_norm`: first verdict", "2.5 T", in_units(median(each.first_verdict for each in checks))
-    yield "`check layer_norm`: all done", "4 T", in_units(median(each.seconds for each in checks))
+    yield "`check layer_norm`: all done", "3 T", in_units(median(each.seconds for each in checks))
 
     spawn = float(subprocess.check_output([sys.executable, ROOT / "benchmarks/spawn_test.py"]))
     few, many = small_cells(folder, FEW_KERNELS), small_cells(folder, 10 * FEW_KERNELS)
@@ -135,13 +142,23 @@ def measure(folder):
         f"{few.worker_memory / 1e6:.0f} to {many.worker_memory / 1e6:.0f} MB",
     )
 
+    yield "`run --quick`", "15 T", in_units(watch(folder / "quick", "run", "--quick").seconds)
+
     (samples := folder / "samples").mkdir()
     sampled = {**os.environ, "SAMPLES": str(samples), "PYTHONPATH": f"{ROOT}/benchmarks/sampler{os.pathsep}{ROOT}"}
     out = folder / "default"
     default = watch(out, "run", "--matrix", ROOT / "matrix.yaml", memory_every=5, env=sampled)
-    yield "The default matrix: time", "60 T", in_units(default.seconds)
+    yield "The default matrix: time", "120 T", in_units(default.seconds)
     yield "The default matrix: memory", "4 GB", f"{default.total_memory / 1e9:.1f} GB"
+    yield "The default matrix: written to disk", "1 GB", f"{default.written / 1e9:.2f} GB"
     cells = json.loads((out / "results.json").read_text())["cells"]
+    by_op = Counter()
+    for cell in cells:
+        by_op[cell["op"]] += cell["seconds"] + cell["advice_seconds"]
+    first_ops = default.seconds * sum(by_op[op] for op in FIRST_OPS) / by_op.total()
+    yield "The default matrix: the share of 14 ops", "60 T", in_units(first_ops)
+    slowest = (f"{op} {amount / by_op.total():.0%}" for op, amount in by_op.most_common(8))
+    yield "The default matrix: the slowest ops", "", ", ".join(slowest)
     advice, verdicts = (sum(cell[key] for cell in cells) for key in ("advice_seconds", "seconds"))
     yield "The default matrix: time on workarounds and repro scripts", "", f"{advice / (advice + verdicts):.0%}"
     yield "`gate` on its results", "0.5 T", in_units(seconds(*CONFORMANCE, "gate", out, out))

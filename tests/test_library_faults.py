@@ -1,12 +1,7 @@
 """The libraries' known issues, shown without the suite. When one of these fails, the library may have been fixed."""
 
-import importlib
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
-import torch.nn.functional as F
 
 
 def off_by(got, due):
@@ -76,56 +71,3 @@ def test_warprnnt_numba_overflows_its_sum_under_autocast():
     with torch.autocast("cpu", torch.float16):
         assert loss_of(logits, ones[:, None], ones, ones) == 80000
         assert loss_of(logits.half(), ones[:, None], ones, ones).isinf()
-
-
-def liger():
-    return importlib.import_module("liger_kernel.transformers.functional")
-
-
-def rms_norm_overwrites_the_upstream_gradient():
-    import triton.language as tl
-
-    importlib.import_module("liger_kernel.ops.rms_norm").rsqrt = lambda x: tl.rsqrt(x)  # the interpreter lacks it
-    upstream = torch.ones(2, 4)
-    liger().liger_rms_norm(torch.randn(2, 4, requires_grad=True), torch.ones(4), 1e-5).backward(upstream)
-    return not upstream.equal(torch.ones(2, 4))
-
-
-def cross_entropy_overwrites_the_logits():
-    logits = torch.ones(2, 4, requires_grad=True)
-    liger().liger_cross_entropy(logits, torch.tensor([0, 1]))
-    return not logits.equal(torch.ones(2, 4))
-
-
-def cross_entropy_returns_transposed_logits_as_their_gradient():
-    logits = torch.randn(4, 2, requires_grad=True)
-    liger().liger_cross_entropy(logits.T, torch.tensor([0, 1])).backward()
-    return logits.grad.equal(logits)
-
-
-def cross_entropy_is_wrong_on_expanded_logits():
-    logits, target = torch.arange(4.0, requires_grad=True).expand(2, 4), torch.tensor([0, 1])
-    due = F.cross_entropy(logits, target)
-    return off_by(liger().liger_cross_entropy(logits, target), due) > 0.1
-
-
-@pytest.fixture(scope="module")
-def interpreter():
-    """A process of its own, since Triton reads the variable on import."""
-    pytest.importorskip("liger_kernel")
-    with pytest.MonkeyPatch.context() as patch, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        patch.setenv("TRITON_INTERPRET", "1")
-        yield pool
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        rms_norm_overwrites_the_upstream_gradient,
-        cross_entropy_overwrites_the_logits,
-        cross_entropy_returns_transposed_logits_as_their_gradient,
-        cross_entropy_is_wrong_on_expanded_logits,
-    ],
-)
-def test_liger(interpreter, fault):
-    assert interpreter.submit(fault).result()

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from conformance import DtypeRule, Profile, cases
-from conformance.cases import layer_norm, rnnt_loss
+from conformance.cases import layer_norm, rnnt_loss, rope, varlen_attention
 from conformance.checking.engine import Task, check_kernel
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
@@ -23,7 +23,7 @@ from conformance.matrix.expand import check_supports
 from conformance.matrix.known_issues import check_names, mark_known
 from conformance.matrix.load import load_matrix
 from conformance.results.model import CellResult
-from conformance.running.survey import missing_packages, summarise_op
+from conformance.running.survey import kernel_absence, missing_packages, summarise_op
 from conformance.spec.cell import Cell
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
@@ -126,14 +126,61 @@ def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, wi
     """Takes (batch, sequence, heads, size), and aligns its causal mask to the last key."""
     assert q.dtype == k.dtype == v.dtype
     assert (dropout_p, window_size) == (0, (-1, -1))
+    k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], 2) for each in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (softmax_scale or q.shape[-1] ** -0.5)
     hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(k.shape[1] - q.shape[1] + 1) & causal
     return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
 
 
+def flash_attn_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False
+):
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+    queries, keys = cu_seqlens_q.diff().tolist(), cu_seqlens_k.diff().tolist()
+    assert (max_seqlen_q, max_seqlen_k) == (max(queries), max(keys))
+    sequences = zip(q[None].split(queries, 1), k[None].split(keys, 1), v[None].split(keys, 1), strict=True)
+    return torch.cat([flash_attn_func(*each, dropout_p, softmax_scale, causal)[0] for each in sequences])
+
+
+def apply_rotary_emb(x, cos, sin, interleaved=False, inplace=False):
+    """Takes (batch, sequence, heads, size), and tables with one column for each pair."""
+    assert (cos.shape, inplace) == ((x.shape[1], x.shape[3] // 2), False)
+    pairs = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    turned = torch.view_as_real(torch.complex(*pairs) * torch.complex(cos, sin)[:, None])
+    return (turned if interleaved else turned.mT).flatten(-2)
+
+
+FLASH = {
+    "flash_attn": {"flash_attn_func": flash_attn_func, "flash_attn_varlen_func": flash_attn_varlen_func},
+    "flash_attn.layers.rotary": {"apply_rotary_emb": apply_rotary_emb},
+}
+
+
 @pytest.fixture
 def flash(wrapper):
-    return wrapper("flash", {"flash_attn": {"flash_attn_func": flash_attn_func}}).attention
+    return wrapper("flash", FLASH).attention
+
+
+@pytest.mark.parametrize(
+    ("file", "case", "name"),
+    [
+        *(("flash", varlen_attention, name) for name in ("cross", "causal_cross", "empty", "grouped")),
+        *(("flash_rotary", rope, name) for name in ("typical", "interleaved")),
+    ],
+)
+def test_flash_attn_gets_its_own_conventions_for_packs_and_tables(wrapper, file, case, name):
+    kernel = getattr(wrapper(file, FLASH), case.__name__.rpartition(".")[2])
+    (profile,) = (Limits().fit(case.OP, each) for each in case.OP.profiles if each.name == name)
+    operands = {key: getattr(each, "value", each) for key, each in case.inputs(profile).items()}
+    first = next(iter(operands.values())).requires_grad_()
+    assert_same(case.OP.call_function(kernel, profile, **operands), case.reference(profile, **operands), first)
+
+
+def test_flash_attn_groups_heads_only_when_asked(flash):
+    tensors = [torch.randn(2, heads, 5, 8, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)]
+    assert_same(flash(*tensors, enable_gqa=True), F.scaled_dot_product_attention(*tensors, enable_gqa=True), tensors)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        flash(*tensors)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +242,24 @@ def test_warp_rnnt_without_pkg_resources_says_how_to_get_it(project, monkeypatch
     monkeypatch.setitem(sys.modules, "pkg_resources", None)
     (absence,) = missing_packages([kernel for kernel in CATALOG.kernels if kernel.name == "warp_rnnt"])
     assert absence.startswith("pkg_resources is not installed; install it with: pip install 'setuptools<82'")
+
+
+def test_a_torch_without_the_fused_functions_does_not_run_them(monkeypatch):
+    monkeypatch.delattr(F, "grouped_mm", raising=False)
+    monkeypatch.delattr(torch.nn, "LinearCrossEntropyOptions", raising=False)
+    for kernel in (kernel for kernel in CATALOG.kernels if kernel.name == "torch_fused"):
+        monkeypatch.delitem(sys.modules, kernel.source.module, raising=False)
+        assert "cannot import name" in kernel_absence(kernel, CATALOG.ops[kernel.op])
+
+
+@pytest.mark.parametrize("name", ["liger", "transformers", "fused"])
+def test_a_librarys_matrix_names_only_what_exists(name):
+    matrix = load_matrix(ROOT / f"reports/matrices/{name}.yaml")
+    ops = {op: summarise_op(matrix.ops[op]) for op in {kernel.op for kernel in matrix.kernels}}
+    for kernel in matrix.kernels:
+        check_supports(kernel, ops[kernel.op])
+    for issue in matrix.known_issues:
+        check_names(issue, ops)
 
 
 def test_the_unrelated_apex_on_pypi_does_not_count(project, monkeypatch):

@@ -41,6 +41,20 @@
   op: cross_entropy
   target: &liger_cross_entropy conformance.cases.kernels.liger:cross_entropy
   supports: {devices: [cpu, cuda], options: {dims: 2}}
+- {<<: *liger, op: add_rms_norm, target: "conformance.cases.kernels.liger:add_rms_norm", supports: &both {devices: [cpu, cuda]}}
+- {<<: *liger, op: embedding, target: "conformance.cases.kernels.liger:Embedding", supports: *both}
+- {<<: *liger, op: kl_div, target: "conformance.cases.kernels.liger:kl_div", supports: *both}
+- {<<: *liger, op: linear_cross_entropy, target: "conformance.cases.kernels.liger:linear_cross_entropy", supports: *both}
+- {<<: *liger, op: softmax, target: "conformance.cases.kernels.liger:softmax", supports: *both}
+- {<<: *liger, op: swiglu, target: "conformance.cases.kernels.liger:swiglu", supports: *both}
+- <<: *liger
+  op: group_norm
+  target: conformance.cases.kernels.liger:group_norm
+  supports: {devices: [cpu, cuda], options: {affine: true}}
+- <<: *liger
+  op: rope
+  target: conformance.cases.kernels.liger:rope
+  supports: {devices: [cpu, cuda], options: {interleaved: false}}
 
 # The interpreter takes milliseconds a row, so the tallest profiles would take many minutes a cell.
 - &interpreted
@@ -49,8 +63,8 @@
   env: {TRITON_INTERPRET: "1"}
   slow: true
   not_run:
-    - {dtype: [bf16, bf16+fp32, bf16+fp16, fp16+bf16, fp32+bf16], reason: &broken the bf16 of Triton's interpreter is broken}
-    - {autocast: bf16, reason: *broken}
+    - &bf16 {dtype: [bf16, bf16+fp32, bf16+fp16, fp16+bf16, fp32+bf16], reason: &broken the bf16 of Triton's interpreter is broken}
+    - &bf16_autocast {autocast: bf16, reason: *broken}
   supports: {devices: cpu, skip_profiles: &tallest [tall, cancel_rows, many_rows], options: {dims: 1, elementwise_affine: true}}
 - <<: *interpreted
   op: rms_norm
@@ -60,6 +74,73 @@
   op: cross_entropy
   target: *liger_cross_entropy
   supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, many_rows], options: {dims: 2}}
+- <<: *interpreted
+  op: add_rms_norm
+  target: conformance.cases.kernels.liger:add_rms_norm
+  supports: {devices: cpu, skip_profiles: *tallest}
+- <<: *interpreted
+  op: embedding
+  target: conformance.cases.kernels.liger:Embedding
+  supports: {devices: cpu, skip_profiles: longest_rows}
+- <<: *interpreted
+  op: group_norm
+  target: conformance.cases.kernels.liger:group_norm
+  not_run: [*bf16, *bf16_autocast, {dtype: fp16, reason: "its backward casts bf16 to fp16, which Triton's interpreter cannot"}]
+  supports: {devices: cpu, skip_profiles: [tall, cancel_batch, longest_batch], options: {affine: true}}
+- <<: *interpreted
+  op: kl_div
+  target: conformance.cases.kernels.liger:kl_div
+  supports: {devices: cpu, skip_profiles: [tall, many_rows]}
+- <<: *interpreted
+  op: linear_cross_entropy
+  target: conformance.cases.kernels.liger:linear_cross_entropy
+  # To scale the weight's gradient, it runs a program for each class.
+  supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, cancel_rows, many_rows, many_classes]}
+- <<: *interpreted
+  op: rope
+  target: conformance.cases.kernels.liger:rope
+  supports:
+    devices: cpu
+    skip_profiles: [long_batch, longest_batch, long_positions, longest_positions]
+    options: {interleaved: false}
+- <<: *interpreted
+  op: softmax
+  target: conformance.cases.kernels.liger:softmax
+  supports: {devices: cpu, skip_profiles: [many_rows, long_rows]}
+- <<: *interpreted
+  op: swiglu
+  target: conformance.cases.kernels.liger:swiglu
+  supports: {devices: cpu, skip_profiles: [long_rows, longest_rows]}
+
+- &transformers
+  name: transformers
+  op: rms_norm
+  target: conformance.cases.kernels.llama:RMSNorm
+  requires: transformers
+  install: pip install transformers
+  slow: true
+  supports: {options: {dims: 1, elementwise_affine: true}}
+- <<: *transformers
+  op: rope
+  target: conformance.cases.kernels.llama:rope
+  supports: {options: {interleaved: false}}
+- <<: *transformers
+  op: attention
+  target: conformance.cases.kernels.llama:attention
+  supports: {skip_profiles: rows_at_inf} # its masks hold the dtype's minimum, never -inf
+
+# Older releases of torch lack these functions. The wrapper then does not import, and its cells are not_run.
+- &fused
+  name: torch_fused
+  op: linear_cross_entropy
+  target: conformance.cases.kernels.torch_chunked:linear_cross_entropy
+  slow: true
+  supports: {devices: [cpu, cuda]}
+- <<: *fused
+  op: grouped_linear
+  target: conformance.cases.kernels.torch_grouped:grouped_linear
+  # Each row of its operands must start at a multiple of 16 bytes.
+  supports: {devices: [cpu, cuda], skip_cells: {below_sm: 80}, sizes: {in_features: [8, 48, 72, 768, 1032, 8192]}}
 
 # PyPI's apex is an unrelated package, so these require the CUDA extension. Off CUDA, apex does not run its kernels.
 - &apex
@@ -74,12 +155,22 @@
   target: conformance.cases.kernels.apex_norms:FusedRMSNorm
   supports: {devices: cuda}
 
-- name: flash_attn
+- &flash
+  name: flash_attn
   op: attention
   target: conformance.cases.kernels.flash:attention
   requires: [flash_attn, flash_attn_2_cuda]
   install: pip install flash-attn --no-build-isolation
   supports: {devices: cuda, dtypes: [fp16, bf16], skip_cells: &ampere {below_sm: 80}, options: {attn_mask: none}}
+- <<: *flash
+  op: varlen_attention
+  target: conformance.cases.kernels.flash:varlen_attention
+  supports: {devices: cuda, dtypes: [fp16, bf16], skip_cells: *ampere}
+- <<: *flash
+  op: rope
+  target: conformance.cases.kernels.flash_rotary:rope
+  requires: [flash_attn, flash_attn_2_cuda, triton]
+  supports: {devices: cuda, dtypes: [fp32, fp16, bf16]} # its tables must have the input's dtype
 
 - name: warp_rnnt
   op: rnnt_loss

@@ -223,3 +223,136 @@
   device: cpu
   check: nan_and_inf
   reason: With fewer keys than a vector register holds, a query that has a NaN gives zeros.
+
+# From here on, Liger's faults were seen under the interpreter. Their causes are in its source, and hold on a GPU too.
+- kernel: [liger, liger_interpreted]
+  op: [cross_entropy, softmax]
+  check: [forward, backward]
+  profile: masked_blocks
+  reason: When a row's first block is all -inf, the running sum subtracts -inf from -inf and becomes NaN.
+
+- kernel: [liger, liger_interpreted]
+  op: add_rms_norm
+  check: inputs_untouched
+  message: backward overwrites output.grad
+  reason: By default, backward writes the input's gradient over the upstream gradient.
+
+- kernel: [liger, liger_interpreted]
+  op: embedding
+  check: forward
+  profile: [padded, padded_last]
+  reason: It returns zeros at padding_idx, where nn.Embedding returns that row of the weight.
+
+- kernel: [liger, liger_interpreted]
+  op: embedding
+  dtype: [fp16, bf16]
+  check: backward
+  profile: [repeated, "*_rows"]
+  reason: The gradients of a repeated index are added up atomically in the weight's dtype.
+
+- kernel: [liger, liger_interpreted]
+  op: group_norm
+  check: [forward, backward]
+  profile: offset
+  reason: The variance is the mean square less the squared mean, which cancel.
+
+- kernel: [liger, liger_interpreted]
+  op: kl_div
+  check: backward
+  tensor: target
+  profile: [learned_target, learned_log_target]
+  reason: A target that requires a gradient silently gets none.
+
+- kernel: [liger, liger_interpreted]
+  op: linear_cross_entropy
+  check: frozen
+  message: with input frozen
+  reason: With a reduction, it computes the parameters' gradients only if the input requires one.
+
+- kernel: [liger, liger_interpreted]
+  op: linear_cross_entropy
+  check: second_backward
+  reason: Backward scales the saved gradients in place, so a second one scales them twice.
+
+- kernel: [liger, liger_interpreted]
+  op: rope
+  check: inputs_untouched
+  message: [forward overwrites input, backward overwrites output.grad]
+  reason: It rotates in place a tensor whose heads lie inside its positions in memory, as a projection leaves them.
+
+- kernel: [liger, liger_interpreted]
+  op: swiglu
+  check: [inputs_untouched, second_backward]
+  message: [backward overwrites gate, backward overwrites up, with backward run twice]
+  reason: Backward writes the gradients over its inputs.
+
+- kernel: transformers
+  op: rms_norm
+  dtype: [fp16+fp32, bf16+fp32]
+  autocast: off
+  check: dtype
+  reason: An fp32 weight promotes the output to fp32.
+
+- &rotate_half
+  kernel: transformers
+  op: rope
+  device: cpu
+  dtype: [fp16, fp16+fp32]
+  autocast: bf16
+  check: runs
+  message: Unexpected floating ScalarType
+  reason: rotate_half calls torch.cat, which refuses the other half dtype under autocast.
+
+- {<<: *rotate_half, dtype: [bf16, bf16+fp32], autocast: fp16}
+
+- kernel: transformers
+  op: attention
+  check: [forward, backward]
+  profile: empty_rows
+  reason: Its mask is finite, so a query that may see no key attends to all of them.
+
+- &half_scores
+  kernel: transformers
+  op: attention
+  dtype: [fp16, bf16, fp16+fp32, bf16+fp32]
+  check: [forward, backward]
+  profile: [sharp, far_below, far_above, causal_few_keys, odd_batch, usual_keys, odd_keys, longest_keys]
+  reason: The scores and their gradients are kept in half precision, where they are rounded or overflow.
+
+- {<<: *half_scores, dtype: fp32, autocast: [fp16, bf16], profile: [sharp, far_below, far_above, causal_few_keys]}
+
+- kernel: torch_fused
+  op: grouped_linear
+  check: runs
+  message: "backward raised RuntimeError: strides should be multiple of 16 bytes"
+  reason: Forward takes any out_features, but backward raises unless that many elements fill a multiple of 16 bytes.
+
+- kernel: torch_fused
+  op: grouped_linear
+  check: strided
+  message: backward with the upstream gradient
+  error: ["RuntimeError: strides should be multiple of 16 bytes", "RuntimeError: Invalid strides/sizes, got [#, #] for strides and [#, #] for sizes"]
+  reason: Backward hands on the upstream gradient as it is, to a kernel that refuses most layouts.
+
+- kernel: torch_fused
+  op: grouped_linear
+  dtype: [fp16+fp32, bf16+fp32]
+  autocast: [fp16, bf16]
+  check: runs
+  message: to have the same dtype
+  reason: grouped_mm has no autocast rule, so it refuses half inputs beside fp32 weights.
+
+- kernel: torch_fused
+  op: linear_cross_entropy
+  dtype: [fp16, fp16+fp32]
+  check: loss_scale
+  tensor: weight
+  profile: many_classes
+  reason: Forward stores the weight's gradient in fp16, where it underflows, before backward applies the loss scale.
+
+- kernel: torch_fused
+  op: linear_cross_entropy
+  dtype: [fp16+fp32, bf16+fp32]
+  check: grad_dtype
+  tensor: [weight, bias]
+  reason: The gradients of fp32 parameters are rounded to the input's dtype.

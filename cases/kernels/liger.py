@@ -1,33 +1,51 @@
-"""Liger-Kernel's Triton LayerNorm, RMSNorm and cross-entropy, with its own defaults."""
+"""Liger-Kernel's Triton kernels, with its own defaults. A matrix reaches the others through `functional` and `ops`."""
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
-from liger_kernel.transformers.functional import liger_cross_entropy, liger_layer_norm, liger_rms_norm
+from liger_kernel import ops as ops
+from liger_kernel.transformers import functional
+from liger_kernel.transformers.experimental.embedding import LigerEmbedding
 from torch import Tensor
 
-if triton.knobs.runtime.interpret:
-    # The norms take rsqrt from libdevice, which the interpreter lacks.
-    for name in ("layer_norm", "rms_norm"):
-        vars(importlib.import_module(f"liger_kernel.ops.{name}"))["rsqrt"] = lambda x: tl.rsqrt(x)
+from .liger_interpreter import fill_gaps
 
-cross_entropy = liger_cross_entropy
+if triton.knobs.runtime.interpret:
+    fill_gaps()
+
+Embedding = LigerEmbedding
+add_rms_norm = functional.liger_fused_add_rms_norm
+cross_entropy = functional.liger_cross_entropy
+kl_div = functional.liger_kl_div
+linear_cross_entropy = functional.liger_fused_linear_cross_entropy
+swiglu = functional.liger_swiglu
 
 
 def layer_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Any:
     _require_one_dim(normalized_shape)
-    return liger_layer_norm(input, weight, torch.zeros_like(weight) if bias is None else bias, eps)
+    return functional.liger_layer_norm(input, weight, torch.zeros_like(weight) if bias is None else bias, eps)
 
 
 def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float) -> Any:
     _require_one_dim(normalized_shape)
-    return liger_rms_norm(input, weight, eps)
+    return functional.liger_rms_norm(input, weight, eps)
+
+
+def group_norm(input: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: float) -> Any:
+    return functional.liger_group_norm(input, weight, bias, input.shape[1], num_groups, eps)
+
+
+def softmax(input: Tensor, dim: int) -> Any:
+    return functional.liger_softmax(input.movedim(dim, -1)).movedim(-1, dim)
+
+
+def rope(input: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """It rotates a query and a key in one call. The input is the query."""
+    return functional.liger_rope(input, torch.zeros_like(input[:, :1]), cos[None], sin[None])[0]
 
 
 def _require_one_dim(normalized_shape: Sequence[int]) -> None:

@@ -1,0 +1,3 @@
+kernels: torch_fused
+devices: cpu
+world_sizes: 1

@@ -1,0 +1,46 @@
+"""The known issues of PyTorch's grouped_mm and chunked linear_cross_entropy, shown without the suite."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from .test_library_faults import off_by
+
+pytestmark = pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="this torch is too old")
+
+
+def grouped(out_features, dtype=torch.float32):
+    weight = torch.ones(2, out_features, 8, requires_grad=True)
+    return F.grouped_mm(torch.ones(5, 8, dtype=dtype), weight.mT, offs=torch.tensor([2, 5], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("upstream", [torch.ones(5, 3), torch.ones(8, 5).T, torch.ones(5, 16)[:, ::2]])
+def test_grouped_mm_refuses_in_backward_what_forward_accepted(upstream):
+    output = grouped(upstream.shape[1])
+    with pytest.raises(RuntimeError, match="strides"):
+        output.backward(upstream)
+
+
+def test_grouped_mm_has_no_autocast_rule():
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(RuntimeError, match="same dtype"):
+        grouped(8, torch.bfloat16)
+
+
+def weight_gradients(x, weight, scale=1):
+    """The chunked one, and the true one."""
+    target, weight = torch.arange(len(x)), weight.requires_grad_()
+    got = F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())
+    due = F.cross_entropy(x.double() @ weight.double().T, target)
+    return (torch.autograd.grad(scale * loss, weight)[0] for loss in (got, due))
+
+
+def test_linear_cross_entropy_underflows_before_the_loss_scale():
+    got, due = weight_gradients(torch.full((2, 2), 0.001).half(), torch.zeros(70000, 2).half(), scale=4096)
+    assert due[2:].all()
+    assert not got[2:].any()
+
+
+def test_linear_cross_entropy_rounds_the_gradient_of_an_fp32_weight():
+    got, due = weight_gradients(torch.linspace(-1, 1, 32).view(4, 8).bfloat16(), torch.linspace(-1, 1, 48).view(6, 8))
+    assert got.equal(got.bfloat16().float())
+    assert off_by(got, due) > 1e-4
