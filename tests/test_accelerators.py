@@ -183,7 +183,8 @@ def test_what_needs_sm80_is_unsupported_on_an_older_gpu(monkeypatch, gpus):
     monkeypatch.setattr(Accelerator, "absence", lambda *_: None)
     monkeypatch.setattr(Accelerator, "most_processes", lambda _: None)
     matrix = load_matrix(ROOT / "matrix.yaml")
-    kernels, op = {each.name: each for each in matrix.kernels}, survey.summarise_op(matrix.ops["attention"])
+    kernels = {each.name: each for each in matrix.kernels if each.op == "attention"}
+    op = survey.summarise_op(matrix.ops["attention"])
 
     def ask(place, question, *arguments, env=()):
         if question == "survey_device":
