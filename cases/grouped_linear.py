@@ -10,6 +10,7 @@ from ._sums import HALF_SUMS, cancelling
 
 def inputs(p: Profile) -> dict[str, Tensor | Operand]:
     x = p.scale * (p.mean + torch.randn(p.rows, p.in_features))
+    x[..., : p.zero_rows, :] = 0
     if p.swings:
         x[:, p.in_features // 2 :] *= -1
     weight = (p.mean + torch.randn(p.experts, p.out_features, p.in_features)) / p.in_features**0.5
@@ -34,7 +35,7 @@ OP = Op(
     call_function=lambda kernel, p, input, weight, offsets: kernel(input, weight, offsets),
     dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
     sizes={"rows": 37, "experts": 4, "in_features": 48, "out_features": 40},
-    data={"mean": 0.0, "scale": 1.0, "swings": False, "idle": 0, "favourite": 0},
+    data={"mean": 0.0, "scale": 1.0, "swings": False, "zero_rows": 0, "idle": 0, "favourite": 0},
     everyday_data=["idle", "favourite"],
     size_ranges={
         "rows": (5, 66000),
@@ -103,6 +104,14 @@ OP = Op(
             mean=1,
             upstream_mean=1,
             finds_in_backward=HALF_SUMS,
+        ),
+        Profile("zero_rows", zero_rows=3, finds="a scale of zero, for a row or a block of zeros"),
+        Profile("zeros", scale=0, upstream_scale=0, finds="a scale of zero, for a tensor of zeros"),
+        Profile(
+            "tiny",
+            scale=1e-4,
+            upstream_scale=2**-12,
+            finds="a scale that is missing, clamped or kept from an earlier call",
         ),
         Profile("large", scale=1000, finds="an intermediate value overflowing fp16"),
         cancelling("cancel_in_features", rows=8, experts=2, in_features=8192, out_features=4, mean=0.7, swings=True),

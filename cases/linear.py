@@ -12,6 +12,7 @@ from ._sums import HALF_SUMS, cancelling
 
 def inputs(p: Profile) -> dict[str, Operand]:
     x = p.scale * (p.mean + torch.randn(*[2] * (p.batch_dims - 1), p.rows, p.in_features))
+    x[..., : p.zero_rows, :] = 0
     if p.swings:
         x[..., p.in_features // 2 :] *= -1
     weight = (p.mean + torch.randn(p.out_features, p.in_features)) / p.in_features**0.5
@@ -36,7 +37,7 @@ OP = Op(
     dtypes=DtypeRule(autocast={"cpu": "lower", "cuda": "lower", "xla": "lower"}),
     sizes={"rows": 37, "in_features": 96, "out_features": 40},
     options={"bias": True, "batch_dims": 1},
-    data={"mean": 0.0, "scale": 1.0, "swings": False},
+    data={"mean": 0.0, "scale": 1.0, "swings": False, "zero_rows": 0},
     size_ranges={"rows": (2, 66000), "in_features": (2, 66000), "out_features": (2, 262152)},
     bench_sizes={
         "small": {"rows": 128, "in_features": 256, "out_features": 256},
@@ -72,6 +73,14 @@ OP = Op(
             in_features=8,
             out_features=8,
             finds="a 16-bit row count, or sums in half precision",
+        ),
+        Profile("zero_rows", zero_rows=3, finds="a scale of zero, for a row or a block of zeros"),
+        Profile("zeros", scale=0, upstream_scale=0, finds="a scale of zero, for a tensor of zeros"),
+        Profile(
+            "tiny",
+            scale=1e-4,
+            upstream_scale=2**-12,
+            finds="a scale that is missing, clamped or kept from an earlier call",
         ),
         Profile("large", scale=1000, finds="an intermediate value overflowing fp16"),
         cancelling("cancel_in_features", rows=8, in_features=16384, out_features=8, mean=0.7, swings=True),

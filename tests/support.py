@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -54,8 +55,8 @@ class Lab:
         with contextlib.closing(Runner(plan)) as runner:
             return [runner.run(cell) for cell in plan.cells[share]]
 
-    def cells(self, op, target, supports=None, **settings):
-        return self.run(single_kernel_matrix(op, target, supports and json.dumps(supports)), **settings)
+    def cells(self, op, target, supports=None, products=None, **settings):
+        return self.run(single_kernel_matrix(op, target, supports and json.dumps(supports), products), **settings)
 
     def cell(self, op, target, supports=None, **settings):
         (result,) = self.cells(
@@ -157,7 +158,7 @@ def profile_that_catches(specimen):
     op, device = op_named(specimen.op), device_named("cpu")
     others = [name for name in checks.for_op(op) if name != specimen.check]
     limits = Limits(skip_checks=[] if specimen.check in checks.OF_ALL_RUNS else others)
-    terms = Terms(Precision.named(specimen.dtype, specimen.autocast), limits)
+    terms = Terms(replace(Precision.named(specimen.dtype, specimen.autocast), products=specimen.products), limits)
     task = Task(op, terms, functools.partial(_REFERENCES.expected, op_name=specimen.op))
     with borrowed_state([]):
         for report in check_profiles(pkgutil.resolve_name(specimen.target), task, device, LocalLink()):

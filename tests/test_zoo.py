@@ -10,12 +10,12 @@ from .zoo.registry import specimens
 
 FAULTY = [each for each in specimens() if each.check]
 SOUND = [each for each in specimens() if not each.check]
-ONE_SOUND_PER_OP = {each.op: each for each in SOUND}.values()
+ONE_SOUND_PER_OP = {each.op: each for each in SOUND if not each.products}.values()
 
 
 def light_profiles_of(name):
     op = op_named(name)
-    return {"skip_profiles": [each.name for each in op.profiles if not op.differs_by_rank(each)]}
+    return {"skip_profiles": [each.name for each in op.profiles if not op.is_light(each)]}
 
 
 def test_every_op_has_both_kinds():
@@ -27,7 +27,8 @@ def test_a_planted_fault_fails_its_check(lab, kernel):
     if kernel.world_size == 1:
         assert profile_that_catches(kernel)
     else:
-        result = lab.cell(kernel.op, kernel.target, light_profiles_of(kernel.op), **kernel.cell)
+        supports = None if op_named(kernel.op).shards else light_profiles_of(kernel.op)
+        result = lab.cell(kernel.op, kernel.target, supports, **kernel.cell)
         assert kernel.check in failed_checks(result), messages(result)
 
 
@@ -40,8 +41,11 @@ def not_passed(results):
 def test_a_sound_kernel_passes(lab, kernel):
     """In one cell each. `nox -s score` runs them all."""
     share = slice(place := 7 * SOUND.index(kernel) % 9, place + 1)
-    world_size = 1 if SOUND.index(kernel) % 5 else 2
-    assert not_passed(lab.cells(kernel.op, kernel.target, share=share, world_size=world_size)) == {}
+    world_size = 3 if op_named(kernel.op).shards else 1 if SOUND.index(kernel) % 5 else 2
+    assert (
+        not_passed(lab.cells(kernel.op, kernel.target, products=kernel.products, share=share, world_size=world_size))
+        == {}
+    )
 
 
 @pytest.mark.parametrize("kernel", ONE_SOUND_PER_OP, ids=lambda each: each.id)

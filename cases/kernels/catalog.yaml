@@ -4,6 +4,13 @@
 # compile that grows with their square: over a minute for 128 steps, and `long` has 512.
 - {name: torch, op: lstm, supports: {skip_profiles_on: {xla: long}}}
 - {name: torch, op: lstm_cell, supports: {skip_profiles_on: {xla: long}}}
+- {name: torch, op: vocab_parallel_cross_entropy, supports: &not_xla {devices: [cpu, cuda]}}
+- {name: torch, op: column_parallel_linear, supports: *not_xla}
+- {name: torch, op: row_parallel_linear, supports: *not_xla}
+- {name: torch, op: ring_attention, supports: *not_xla}
+
+- {name: adamw_foreach, op: adamw, target: "conformance.cases.kernels.optimizers:foreach", supports: *not_xla}
+- {name: adamw_fused, op: adamw, target: "conformance.cases.kernels.optimizers:fused", supports: *not_xla}
 
 - &returnn
   name: returnn

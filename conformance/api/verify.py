@@ -29,6 +29,7 @@ from conformance.spec import axes
 from conformance.spec.cell import Cell, Seat
 from conformance.spec.formats import FORMATS, dtype_name
 from conformance.spec.op import DerivedOp, Floor
+from conformance.spec.precision import Precision
 from conformance.spec.profiles import PROMISES, Limits
 from conformance.torch_compat import load_lazy_parts
 from conformance.torch_state import SURROUNDINGS, borrowed_state, pin, present_devices, save, seed_generators
@@ -62,6 +63,7 @@ def assert_conforms(
 
     dtype, autocast: one or a list, such as ["fp16", "bf16+fp32"]. By default, the tensors' own and the caller's.
     floor: "stepwise" asks for the accuracy of the reference as written, and "fused" for that of a good fused kernel.
+    products: "tf32", "fp8", "mxfp8" or "nvfp4", if the kernel rounds the operands of its matrix products to that.
     stress: also try other sizes and values than the example's.
     fixed: the positions or names of the arguments whose values stress must leave alone.
     in_place: those of the arguments that the kernel updates on purpose.
@@ -102,8 +104,7 @@ def verify(
         raise TypeError(f"kwargs must be a dict; got a {type(kwargs).__name__}")
     if not isinstance(seed, int):
         raise TypeError(f"seed must be a whole number; got {seed!r}")
-    if products is not None:
-        raise ValueError(f"products={products!r} is not supported: products are judged in the dtype of their operands")
+    precision = Precision(products=None if products is None else axes.products(products))
     dtypes, modes, skipped = (
         _each("dtype", dtype, axes.dtype),
         _each("autocast", autocast, axes.autocast),
@@ -136,14 +137,14 @@ def verify(
             op = derivation.op()
         except CannotJudgeError as error:
             return Judgement([Setting(CellResult.of(cells[0], Verdict(status="error", reason=str(error))))])
-        terms = Terms(limits=replace(_limits(op, skipped), promises=promised), seed=seed)
+        terms = Terms(precision, replace(_limits(op, skipped), promises=promised), seed=seed)
         task = Task(op, terms, stock=reference, surround=surround)
         device = device_named(where.type, Seat(local_rank=where.index or 0))
         return Judgement([_judge(kernel, task, cell, device) for cell in cells])
 
 
 def _judge(kernel: Any, task: Task, cell: Cell, device: Device) -> Setting:
-    op, terms = task.op, replace(task.terms, precision=cell.precision)
+    op, terms = task.op, replace(task.terms, precision=replace(cell.precision, products=task.terms.precision.products))
     verdict = check_kernel(kernel, replace(task, terms=terms, oracle=Cache().expected), device)
     if not verdict.ran:
         return Setting(CellResult.of(cell, verdict))
@@ -176,8 +177,10 @@ def _limits(op: DerivedOp, skip: Collection[str]) -> Limits:
 
 def _dtype_as_given(operands: Operands) -> str:
     """The first tensor's, with the narrowest other one that is not merely a wide constant."""
-    floats = [each for name, each in operands.given.items() if each.is_floating_point() and name not in operands.wider]
-    first, *others = dict.fromkeys(dtype_name(each.dtype) for each in floats)
+    floats = [
+        each for name, each in operands.given.items() if each.is_floating_point() and name not in operands.keep_dtype
+    ]
+    first, *others = dict.fromkeys(dtype_name(each.dtype) for each in floats or [torch.zeros(0)])
     if first not in axes.DTYPES:
         raise ValueError(
             f'the example is in {first}, and only fp32, fp16 and bf16 are judged; pass dtype="fp32" or another'

@@ -45,6 +45,9 @@ class Timer:
     def timing_jobs(self, cell: Cell, verdict: CellResult) -> Iterator[TimingJob]:
         if verdict.status in ("pass", "fail"):
             job, offered = self._plan.job(cell), self._plan.bench_sizes[cell.op]
+            if not offered:
+                reason = "sharded ops and optimizers are judged, and not timed"
+                verdict.not_timed = [Untimed(kind="failed", size="typical", phase="forward", reason=reason)]
             for size in (size for size in BENCH_SIZES if size in offered and size in (self._sizes or offered)):
                 phases = [each for each in phases_at(cell.world_size) if each == "forward" or not verdict.forward_only]
                 yield from (TimingJob(job, size, phase, self._threads) for phase in phases)

@@ -1,5 +1,6 @@
 """Every profile through every check: on one rank of many, or from start to end in the caller's process."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,8 @@ from conformance.checking.checks.traits import compare_with_stock
 from conformance.checking.fairness import fair_problem, outgrows, refused_shape, require_same_draw
 from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
-from conformance.checking.remedies import Trouble, find_workaround
+from conformance.checking.remedies import Trouble, blame_tf32, find_workaround
+from conformance.checking.sharding import some_group
 from conformance.checking.subject import is_module
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.verdict import ProfileReport, Terms, decide
@@ -36,9 +38,12 @@ class Task:
     oracle: Oracle = Expected
     stock: Any = None  # the kernel that this one stands in for
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
+    world_size: int = 1  # the ranks that a sharded op's problem is drawn for
 
     def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
         fitted = self.terms.limits.fit(self.op, profile)
+        if self.op.shards:
+            fitted.settings["world_size"] = self.world_size
         if self.terms.reruns_once:
             fitted.rerun = profile.name == self.terms.limits.profiles_of(self.op)[0].name
         problem = Problem.draw(
@@ -61,6 +66,7 @@ def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True
         verdict = attempt(task.terms)
         if verdict.failing and advise:
             trouble = trouble_of(kernel, task, device.kind, verdict)
+            blame_tf32(verdict, task.terms, attempt)
             verdict.workaround = find_workaround(trouble, verdict, task.terms, attempt)
     return verdict
 
@@ -74,6 +80,7 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
         half=precision.inputs.name != "fp32" or precision.mixed,
         mixed=precision.mixed,
         is_module=is_module(kernel, task.op),
+        is_optimizer=task.op.is_optimizer,
         is_loss=task.op.dtypes.loss,
         has_parameters=bool(problem.named("parameter")),
         has_buffers=bool(problem.named("buffer")),
@@ -116,14 +123,14 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
             first_ran = all(trial.gather(bool(trial.first.outputs)))
         return _report(trial, task, _run_checks(trial, terms), profile, is_first=profile is profiles[0])
 
-    for profile in profiles:
-        is_same_everywhere = not op.differs_by_rank(terms.limits.fit(op, profile))
-        caller, ends = _alone(together, terms) if is_same_everywhere else together, False
-        if caller:
-            yield (report := check(profile, caller))
-            ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
-        if any(link.gather(ends)):
-            return
+    with some_group(device) if op.shards else contextlib.nullcontext():
+        for profile in profiles:
+            caller, ends = together if op.is_light(terms.limits.fit(op, profile)) else _alone(together, terms), False
+            if caller:
+                yield (report := check(profile, caller))
+                ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
+            if any(link.gather(ends)):
+                return
 
 
 def _alone(caller: Caller, terms: Terms) -> Caller | None:
@@ -137,6 +144,8 @@ def _run_checks(trial: ProfileTrial, terms: Terms) -> dict[str, CheckResult]:
     together, results = trial.caller, dict[str, CheckResult]()
     idle = set(checks.ENGINES) - set(terms.engines if together.link.world_size > 1 else ())
     idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
+    if trial.problem.op.shards:  # its ranks share out the tensors, and not the batch
+        idle |= {"ranks", "other_batches", "batch_invariant", "past_int32", *checks.ENGINES}
     for name, check in checks.for_op(trial.problem.op).items():
         caller = together if check.on_every_rank else _alone(together, terms)
         if name in terms.limits.skip_checks or name in idle or caller is None:
@@ -156,10 +165,13 @@ def _report(
     op, device, stopped, settings = task.op, trial.caller.device, trial.first.stopped, trial.profile.settings
     fallbacks = device.take_fallbacks()
     observed = {trait: not failures for trait, failures in trial.differences.items()}
-    if is_first and device.rank == 0 and task.stock is not None and not task.terms.remedy:
+    needs_every_rank = op.shards and trial.caller.link.world_size > 1
+    if is_first and device.rank == 0 and not needs_every_rank and task.stock is not None and not task.terms.remedy:
         only_stock = compare_with_stock(trial, task.stock)
         observed |= {} if only_stock is None else {"only_stock": only_stock}
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
+    if products := task.terms.precision.products:
+        notes.append(f"the floor counts products in {products}")
     if task.terms.works_alone and trial.caller.link.world_size > 1:
         notes.append("the last rank alone ran the heavy profiles, and the checks that need no other rank")
     skips = [*_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]), *trial.skips]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from conformance.checking.link import Link
 from conformance.checking.raised import Breakdown
+from conformance.checking.sharding import Sharding
 from conformance.checking.subject import NotADropInError, Subject
 from conformance.checking.variant import Tensors, Variant
 from conformance.devices.base import Device
@@ -122,6 +123,8 @@ class Caller:
     ) -> Observation:
         """`meanwhile` makes the other call of a variant that interrupts this one."""
         seen, where, stage = Observation(problem.tensors), self.device.activate(), stage or Stage()
+        sharding, whole, due_shapes = self.sharding(problem), problem, {n: each.shape for n, each in outlines.items()}
+        problem, outlines = sharding.problem(whole), sharding.outlines(outlines)
         place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
         charged = functools.partial(self._charged, seen, problem.op, place, variant.describe())
         with charged("forward"):
@@ -138,16 +141,20 @@ class Caller:
             handed = {name: (subject.held | inputs)[name] for name in problem.operands if name not in problem.writable}
             _note_overwritten(seen, "forward", handed, problem.tensors)
         if not self._all_ranks_go_on(seen):
-            return seen
+            return replace(seen, outputs={}) if sharding.dims else seen
         if variant.interrupts("forward"):
             meanwhile()
             subject.resume(inputs)
             seen.outputs = _copy_outputs(outputs, outlines)
+        seen.outputs = sharding.joined(seen.outputs)
         roots = {
             name: outputs[name] for name, due in outlines.items() if due.has_gradient and outputs[name].requires_grad
         }
         seen.detached = [name for name, due in outlines.items() if due.has_gradient and name not in roots]
-        due = {f"{name}.grad": problem.upstream(name, root.shape).to(root.dtype) for name, root in roots.items()}
+        due = {
+            f"{name}.grad": sharding.shard(name, whole.upstream(name, due_shapes[name])).to(root.dtype)
+            for name, root in roots.items()
+        }
         upstream = {name: gradient.to(where, copy=True) for name, gradient in due.items()}
         with charged("backward"):
             if roots:
@@ -159,7 +166,12 @@ class Caller:
         if seen.complete and variant.interrupts("backward"):
             meanwhile()
             seen.gradients = gradients_of(leaves)
+        if seen.complete:
+            seen.gradients = sharding.joined(seen.gradients, whole.tensors)
         return seen
+
+    def sharding(self, problem: Problem) -> Sharding:
+        return Sharding(problem.op.shards, self.device.rank, self.link)
 
     @contextlib.contextmanager
     def _charged(self, seen: Observation, op: Op, place: Mapping[str, Any], how: str, phase: str) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from conformance.checking.verdict import Terms
 from conformance.results.model import Verdict, Workaround
+from conformance.spec.precision import Precision
 
 _CAST = """\
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,7 +21,29 @@ def first_input(*values):
 def cast(values, dtype):
     return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
 """
+_LEAST_OF_TF32, _MOST_OF_TF32 = 1e-5, 0.02  # relative errors on the plainest profile
+_TF32 = (
+    "its matrix products run in TF32, as Triton's dot does by default, and it passes when judged so;"
+    " if that is meant, set products to tf32"
+)
 _CALL = "return kernel(*args, **kwargs)"
+_MASTER_WEIGHTS = """\
+weights = list(args[0])
+masters = [weight.detach().float().clone() for weight in weights]
+optimizer = kernel(masters, *args[1:], **kwargs)
+
+def take_gradients(*_):
+    for weight, master in zip(weights, masters):
+        master.grad = None if weight.grad is None else weight.grad.float().contiguous()
+        weight.grad = None  # zero_grad() only knows the masters
+
+def give_values(*_):
+    for weight, master in zip(weights, masters):
+        weight.data.copy_(master)
+
+optimizer.register_step_pre_hook(take_gradients)
+optimizer.register_step_post_hook(give_values)
+return optimizer"""
 _CONTIGUOUS = """\
 args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.contiguous, (args, kwargs))
 result = kernel(*args, **kwargs)
@@ -44,6 +67,7 @@ class Trouble:
     has_parameters: bool = False
     has_buffers: bool
     takes_only_indices: bool = False
+    is_optimizer: bool = False
 
     @property
     def input(self) -> str:
@@ -67,6 +91,23 @@ def find_workaround(
     return None
 
 
+def blame_tf32(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
+    """Say so if a kernel is wrong in fp32 by no more than TF32 products are."""
+    precision, failures = terms.precision, [failure for _, failure in failed.failures()]
+    errors = [
+        each.relative
+        for check in failed.checks.values()
+        for each in check.measurements
+        if each.profile == next(iter(failed.profiles))
+    ]
+    is_slight = _LEAST_OF_TF32 < max((each or 0 for each in errors), default=0) < _MOST_OF_TF32
+    if precision != Precision() or not is_slight or any(each.kind != "wrong_values" for each in failures):
+        return
+    if attempt(replace(terms, precision=Precision(products="tf32"))).status == "pass":
+        for failure in failures:
+            failure.likely = _TF32
+
+
 @functools.cache
 def compile_remedy(code: str) -> Any:
     """A workaround is run from the very text that is shown to the user."""
@@ -78,6 +119,9 @@ def compile_remedy(code: str) -> Any:
 def remedies(trouble: Trouble) -> Iterator[Workaround]:
     """Those that could bear on it."""
     failed, device = trouble.failed, repr(trouble.device)
+    if trouble.is_optimizer:
+        yield in_fp32(trouble)
+        return
     if "strided" in failed:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
         yield _remedy("contiguous", "with contiguous inputs and upstream gradients", _CONTIGUOUS, imports)
@@ -104,6 +148,8 @@ def remedies(trouble: Trouble) -> Iterator[Workaround]:
 
 
 def in_fp32(trouble: Trouble) -> Workaround:
+    if trouble.is_optimizer:
+        return _remedy("master_weights", "on fp32 master weights, with contiguous gradients", _MASTER_WEIGHTS, "")
     call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
     device = repr(trouble.device) if trouble.device else f"{trouble.input}.device.type"
     body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(trouble)}"

@@ -13,6 +13,7 @@ from conformance import cases
 from conformance.errors import UsageError, one_of, suggestion, unknown
 from conformance.spec import axes
 from conformance.spec.budget import DEFAULT_BUDGET
+from conformance.spec.formats import PRODUCTS
 from conformance.spec.op import BENCH_SIZES
 from conformance.spec.precision import DEFAULT_RECIPE, NAMED
 from conformance.training.plan import DEFAULT_STEPS, MODELS, TRAINING_RECIPES
@@ -63,6 +64,12 @@ def build_parser() -> Parser:
         command.add_argument("op_name", metavar="OP", help="a built-in op, or a file with a reference", **needed)
         command.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name", **needed)
         command.add_argument("--supports", metavar="YAML", help="the kernel's limits, such as '{dtypes: [fp16, bf16]}'")
+        command.add_argument(
+            "--products",
+            metavar="FORMAT",
+            type=_one(axes.products),
+            help=f"what it rounds its products' operands to: {', '.join(PRODUCTS)}",
+        )
     report.add_argument("results", metavar="RESULTS", type=Path, nargs="+", help="results.json files, or their folders")
     for command in (run, listing, bench):
         command.add_argument(
@@ -140,7 +147,10 @@ def build_parser() -> Parser:
 
     audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
     audit.add_argument(
-        "--recipe", type=_recipe, default=DEFAULT_RECIPE, help=f"one of: {', '.join(NAMED)} (default: %(default)s)"
+        "--recipe",
+        type=_one(functools.partial(one_of, "recipe", NAMED)),
+        default=DEFAULT_RECIPE,
+        help=f"one of: {', '.join(NAMED)} (default: %(default)s)",
     )
     audit.add_argument(
         "--budget",
@@ -184,21 +194,18 @@ def _sizes(text: str) -> tuple[tuple[str, int], ...]:
     return tuple(sizes.items())
 
 
-def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
-    def comma_separated(text: str) -> list[str]:
+def _one(parse: Callable[[object], str]) -> Callable[[str], str]:
+    def parsed(text: str) -> str:
         try:
-            return [parse(word) for word in text.split(",")]
+            return parse(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return comma_separated
+    return parsed
 
 
-def _recipe(text: str) -> str:
-    try:
-        return one_of("recipe", NAMED, text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _each(parse: Callable[[object], str]) -> Callable[[str], list[str]]:
+    return lambda text: list(map(_one(parse), text.split(",")))
 
 
 def _budget(text: str) -> float:

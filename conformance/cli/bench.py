@@ -44,7 +44,7 @@ def _matrix(arguments: Namespace) -> Matrix:
         raise UsageError(f"give a kernel after the op, or write --op {arguments.op_name} for the matrix's kernels")
     if arguments.matrix:
         raise UsageError("give either OP TARGET or --matrix")
-    return single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
+    return single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports, arguments.products)
 
 
 def _judge_and_time(

@@ -37,7 +37,7 @@ Work = Callable[[Plan, Namespace, ProgressBar, Cluster | None], tuple[Results, b
 
 def execute(arguments: Namespace) -> int:
     if arguments.command == "check":
-        matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports)
+        matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports, arguments.products)
     else:
         matrix = load_matrix(arguments.matrix)
     return run_matrix(matrix, arguments, _judge)

@@ -52,7 +52,7 @@ class Derivation:
             data={"stress": None},
             floor=plain.floor,
             own_dtypes={
-                name: t.dtype for name, t in operands.given.items() if plain.as_given or name in operands.wider
+                name: t.dtype for name, t in operands.given.items() if plain.as_given or name in operands.keep_dtype
             },
             in_place=operands.in_place,
             structured=operands.fixed,
@@ -80,7 +80,8 @@ class Derivation:
 
     def _observed(self, op: DerivedOp) -> DerivedOp:
         """With what a forward pass of the reference shows: its results, its randomness, and what autocast does."""
-        plain, _, found = widened_truth(_problem(replace(op, own_dtypes={}), {}, Precision()))
+        in_fp32 = replace(op, own_dtypes={name: op.own_dtypes[name] for name in self.operands.float8})
+        plain, _, found = widened_truth(_problem(in_fp32, {}, Precision()))
         if not found.outlines:
             raise CannotJudgeError(
                 "the reference returns no tensor; if it works in place, name that argument in in_place"
@@ -89,7 +90,7 @@ class Derivation:
             plain.operators & MATRIX_PRODUCTS
         )
         self.calls.results = results = list(found.outlines)
-        lowered, _, _ = widened_truth(_problem(replace(op, own_dtypes={}), {}, Precision(autocast=BF16)))
+        lowered, _, _ = widened_truth(_problem(in_fp32, {}, Precision(autocast=BF16)))
         rule = DtypeRule(
             autocast=dict.fromkeys(["cpu", "cuda"], "lower") if lowered.halves > plain.halves else {},
             loss=any(not each.shape for each in found.outlines.values()),

@@ -38,12 +38,14 @@ class Operands:
         self.buffers = [name for name, each in self._held.items() if not each.requires_grad]
         self.given = {**example.tensors, **self._held}
         floats = _floats_among(self.given)
-        self.first = first = next(iter(floats.values()))
+        self.float8 = {name for name, each in floats.items() if is_float8(each)}
+        self.first = first = min(floats.values(), key=is_float8)
         self.device = next((each.device for each in self.given.values() if not each.is_cpu), first.device)
         # Such as lengths, which a kernel wants on the CPU.
         self.on_host = {name for name, each in example.tensors.items() if each.is_cpu and self.device.type != "cpu"}
-        # Such as a scale or a table in fp32, beside half inputs.
-        self.wider = {n for n, t in floats.items() if t.itemsize > first.itemsize and not t.requires_grad}
+        # Such as a scale or a table in fp32, beside half or float8 inputs.
+        usual = next(iter(floats.values())).itemsize
+        self.keep_dtype = self.float8 | {n for n, t in floats.items() if t.itemsize > usual and not t.requires_grad}
 
         self._outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
         written = self._outputs | example.operands_under("in_place", plain.in_place, self._callables)
@@ -51,14 +53,24 @@ class Operands:
         lengths = {length for each in example.tensors.values() for length in each.shape}
         self.fixed = example.operands_under("fixed", plain.fixed, self._callables)
         self.fixed |= {name for name, each in example.tensors.items() if is_offsets(each, lengths)}
-        self.weights = {*self._held, *(n for n, t in floats.items() if _is_weight(t, first) and n not in written)}
-        self._kinds = {name: values.kind_of(each.detach().cpu()) for name, each in example.tensors.items()}
+        self.weights = {
+            *self._held,
+            *(n for n, t in floats.items() if _is_weight(t, first) and n not in {*written, *self.float8}),
+        }
+        self._kinds = {
+            name: "levels" if name in self.float8 else values.kind_of(each.detach().cpu())
+            for name, each in example.tensors.items()
+        }
         spared = self.fixed | self.weights | self._outputs
         self.free = [n for n, kind in self._kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
         self.probabilities = [n for n, kind in self._kinds.items() if kind == "probabilities" and n not in spared]
         self._indices = [name for name, each in example.tensors.items() if is_index(each) and name not in self.fixed]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
-        self.masks = [n for n, t in example.tensors.items() if n not in self.fixed and values.is_mask(t.detach().cpu())]
+        self.masks = [
+            n
+            for n, t in example.tensors.items()
+            if n not in self.fixed | self.float8 and values.is_mask(t.detach().cpu())
+        ]
         self.fills_scores = False  # whether the first free operand may be masked with -inf
 
     def other_values(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -104,7 +116,7 @@ class Operands:
             self._made[tuple(p.settings[name] for name in self.declared_sizes)] = example.without_values()
         drawn = {}
         for name, given in {**example.tensors, **self._held}.items():
-            tensor = given.detach().cpu()
+            tensor = given.detach().cpu().float() if name in self.float8 else given.detach().cpu()
             if name in self._outputs or (name in self.in_place and not tensor.isfinite().all()):
                 tensor = torch.rand(tensor.shape).to(tensor.dtype)  # it may never have been written to
             if name in example.tensors:
@@ -180,7 +192,7 @@ class Operands:
 
 def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, each in tensors.items():
-        too_narrow = each.is_floating_point() and each.itemsize == 1
+        too_narrow = is_float8(each) and (each.requires_grad or "float8" not in str(each.dtype))
         if too_narrow or each.layout != torch.strided or each.is_meta or (each.is_complex() and each.requires_grad):
             raise BadExampleError(
                 f"{name} is a {each.layout} tensor of {each.dtype} on {each.device}, which cannot be judged"
@@ -188,6 +200,10 @@ def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not (floats := {name: each for name, each in tensors.items() if each.is_floating_point()}):
         raise BadExampleError("there is no floating-point tensor among the arguments or the parameters")
     return floats
+
+
+def is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize == 1
 
 
 def _is_weight(tensor: Tensor, first: Tensor) -> bool:

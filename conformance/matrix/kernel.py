@@ -20,6 +20,7 @@ class Kernel:
     not_run: tuple[Absence, ...] = ()
     built_in: bool = False
     on_request: bool = False  # runs only when --kernel names it
+    products: str | None = None
 
     @property
     def tenant(self) -> tuple[str, str] | None:
@@ -46,3 +47,4 @@ class OpSummary:
     sizes: tuple[str, ...]
     options: tuple[str, ...]
     bench_sizes: tuple[str, ...]
+    sharded: bool = False

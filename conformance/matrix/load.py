@@ -31,7 +31,9 @@ class Matrix:
     @property
     def digest(self) -> str:
         """The same wherever the file lies, and however it is spelled. Known issues change no verdict."""
-        kernels = [(k.name, k.op, k.source and k.source.target, k.env, k.supports, k.not_run) for k in self.kernels]
+        kernels = [
+            (k.name, k.op, k.source and k.source.target, k.env, k.supports, k.not_run, k.products) for k in self.kernels
+        ]
         ops = {name: source.target for name, source in self.ops.items()}
         content = (self.file.model_dump(exclude={"known_issues", "ops", "kernels"}), ops, kernels)
         return hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
@@ -69,13 +71,15 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
     return Matrix(str(path), file, ops, kernels, known_issues, built_in)
 
 
-def single_kernel_matrix(op: str, target: str, supports: str | None) -> Matrix:
+def single_kernel_matrix(op: str, target: str, supports: str | None, products: str | None = None) -> Matrix:
     """The matrix of `conformance check OP TARGET`."""
     name, op_file = op_source(op, Path.cwd(), "OP")
     limits = Document.parse("--supports", supports or "").validate(Supports, empty={})
     source = target_source(target, Path.cwd(), "TARGET")
     kernel_name = target.rpartition(":")[2]
-    kernel = Kernel(target if kernel_name == STOCK else kernel_name, name, source, (), (), limits, "--supports")
+    kernel = Kernel(
+        target if kernel_name == STOCK else kernel_name, name, source, (), (), limits, "--supports", products=products
+    )
     return Matrix("the default matrix", MatrixFile(), {name: op_file}, [kernel], [], built_in=True)
 
 
@@ -158,6 +162,7 @@ def _kernels(file: MatrixFile, document: Document, folder: Path, ops: dict[str, 
                 supports_place=document.place((*at, "supports")),
                 install=full.install,
                 not_run=tuple(full.not_run),
+                products=full.products,
                 built_in=entry.target is None,
                 on_request=not file.kernels and entry.name not in built_in_names(slow_too=False),
             )

@@ -136,6 +136,7 @@ class KernelEntry(Section):
     install: str | None = None
     not_run: AnyNumber[Absence] = []
     env: dict[str, Annotated[str, BeforeValidator(_env_text, json_schema_input_type=str | float)]] = {}
+    products: Annotated[str, BeforeValidator(axes.products), _schema("products")] | None = None
     supports: Supports = Supports()
 
     @model_validator(mode="after")

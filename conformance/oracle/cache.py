@@ -125,6 +125,7 @@ def _fingerprint(problem: Problem, op_name: str) -> str:
     """A hash of everything that `compute_due` reads."""
     upstream = (problem.loss_scale, problem.repeated_upstream, problem.backward, problem.chance, problem.closely)
     rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
+    op_name += problem.allowance.precision.products or ""
     if isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise":  # the reference then sees the autocast
         op_name += repr((problem.op.floor, problem.allowance.precision, problem.allowance.device))
     facts = (op_name, vars(problem.profile), problem.seed, problem.draws, upstream, rounding, list(problem.tensors))

@@ -15,6 +15,7 @@ from conformance.oracle.reference import Key, evaluate, evaluate_widened
 from conformance.oracle.rounding import shake
 from conformance.oracle.totals import rounding_as_jitter
 from conformance.oracle.widening import Widening, narrow
+from conformance.spec.formats import PRODUCTS
 from conformance.spec.precision import Precision
 
 DISTURBED_RUNS = 8
@@ -41,8 +42,10 @@ class Disturbance(Exact):
 
     def __init__(self, problem: Problem, shown: Precision | None) -> None:
         self._chance = torch.Generator().manual_seed(derive_seed(problem.seed, "elements"))
-        self._roundoffs = max(map(rounding_as_jitter, problem.allowance.working))
-        may_round = any(may_be_rounded(problem, name) for name in problem.operands)
+        narrow = [PRODUCTS[products]] if (products := problem.allowance.precision.products) else []
+        self._roundoffs = max(map(rounding_as_jitter, [*problem.allowance.working, *narrow]))
+        # Each rank may store its own part of a product.
+        may_round = narrow or problem.op.shards or any(may_be_rounded(problem, name) for name in problem.operands)
         self._spares_matrices = not may_round and _is_bare_product(problem, shown)
 
     def jitter(self, value: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from conformance.oracle.kinks import OtherSide, Truth
 from conformance.oracle.marks import Draw, Exact, jitter_width, may_be_rounded
 from conformance.oracle.operators import LARGEST_EXPONENT
 from conformance.oracle.problem import Problem, derive_seed
+from conformance.oracle.products import NarrowProducts
 from conformance.oracle.reference import (
     Evaluation,
     Key,
@@ -26,7 +27,7 @@ from conformance.oracle.reference import (
 )
 from conformance.oracle.rounding import jitter_variance
 from conformance.oracle.unmarked import Rounding
-from conformance.spec.formats import FORMATS, FP32, dtype_name
+from conformance.spec.formats import FLOAT8, FORMATS, FP32, dtype_name
 from conformance.spec.op import DerivedOp, DerivedProfile
 from conformance.spec.precision import Precision
 
@@ -100,10 +101,21 @@ def _disturbed(
 
 def _marked_draws(problem: Problem) -> Iterable[Values]:
     generator = torch.Generator().manual_seed(derive_seed(problem.seed, "draws"))
-    if problem.differentiable and sum(each.numel() for each in problem.tensors.values()) <= _MOST_BATCHED_ELEMENTS:
+    is_small = sum(each.numel() for each in problem.tensors.values()) <= _MOST_BATCHED_ELEMENTS
+    if problem.differentiable and is_small and not problem.allowance.precision.products:
         with contextlib.suppress(RuntimeError):  # vmap cannot run every reference
             return evaluate_in_batch(problem, problem.draws, generator)
-    return (evaluate(problem, torch.float32, Draw(problem, generator)).values for _ in range(problem.draws))
+    return (_marked_draw(problem, generator, number) for number in range(problem.draws))
+
+
+def _marked_draw(problem: Problem, generator: torch.Generator, number: int) -> Values:
+    with _products(problem, number):
+        return evaluate(problem, torch.float32, Draw(problem, generator)).values
+
+
+def _products(problem: Problem, number: int) -> contextlib.AbstractContextManager[object]:
+    products = problem.allowance.precision.products
+    return NarrowProducts(products, problem.seed, number) if products else contextlib.nullcontext()
 
 
 def _without_marks(problem: Problem) -> dict[Key, Due]:
@@ -119,7 +131,8 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
             if name in problem.operands and may_be_rounded(problem, name):
                 rounding.stored(operand)
 
-        values = evaluate_widened(problem, rounding, shown, store).values
+        with _products(problem, number):
+            values = evaluate_widened(problem, rounding, shown, store).values
         if is_derived and not number and any(_breaks_down(values.get(key), each) for key, each in truth.values.items()):
             raise CannotJudgeError("the reference overflows or underflows in fp32")
         return values
@@ -186,8 +199,12 @@ def _require_fit(problem: Problem, truth: Evaluation, mode: Truth) -> None:
         raise CannotJudgeError("the reference writes several values to one place")
     if mode.largest_exponent > LARGEST_EXPONENT:
         raise CannotJudgeError("its scores are too large for a log-sum-exp in fp32")
-    largest = min(each.largest for each in problem.allowance.working) / 4
-    for value in (value for value in truth.values.values() if value.is_floating_point() and value.numel()):
+    usual = min(each.largest for each in problem.allowance.working) / 4
+    for (kind, name), value in truth.values.items():
+        if not (value.is_floating_point() and value.numel()):
+            continue
+        own = FORMATS.get(dtype_name(truth.outlines[name].dtype)) if kind == "output" else None
+        largest = own.largest * (1 + own.eps / 4) if own and own in FLOAT8 else usual  # it is scaled to fill that range
         least, most = value.aminmax()
         if least.isnan():
             raise CannotJudgeError("the reference gives NaN")
@@ -229,7 +246,8 @@ def _add_draws(
 ) -> dict[Key, float]:
     """Add their misses, and return the bias that each tensor may have. That is judged on ordinary values, in half."""
     coarsest = min(problem.allowance.working, key=lambda each: each.digits)
-    samples: dict[Key, list[Tensor]] = {key: [] for key in truth if problem.profile.rerun and coarsest != FP32}
+    is_judged = problem.profile.rerun and coarsest != FP32 and not problem.allowance.precision.products
+    samples: dict[Key, list[Tensor]] = {key: [] for key in truth if is_judged}
 
     def sampled(draw: Values) -> Values:
         for key, taken in samples.items():

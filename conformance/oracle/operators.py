@@ -29,6 +29,15 @@ _EXACT = _names("""
 _PRODUCTS = _names("_addmm_activation _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv")
 SCALINGS = _names("addcdiv addcmul div elu leaky_relu mul native_dropout")  # they may apply a constant factor
 MATRIX_PRODUCTS = _names("addmm bmm convolution dot mm mv")
+# The positions of each matrix product's operands, with the dimension that it sums over.
+PRODUCT_OPERANDS = {
+    **{name: {0: -1, 1: -2} for name in ("mm", "bmm")},
+    **{name: {1: -1, 2: -2} for name in ("addmm", "addbmm", "baddbmm", "_addmm_activation")},
+    **{name: {0: -1, 1: -1} for name in ("mv", "dot")},
+    "addmv": {1: -1, 2: -1},
+    "convolution": {0: 1, 1: 1},
+    "convolution_backward": {0: 1, 1: 1, 2: 1},
+}
 _REDUCTIONS = _names("linalg_vector_norm logsumexp mean nansum norm prod std std_mean sum var var_mean")
 _PROMOTING = _names("cat stack") | _PRODUCTS
 # Sound kernels compute these through a sum with 1, so they are off by fp32's roundoff however small they are.

@@ -10,10 +10,11 @@ from conformance.oracle.kinks import Decider, TruthsSide
 from conformance.oracle.operators import LARGEST_EXPONENT, SOFTMAXES, THROUGH_ONE, TIMES_THROUGH_ONE, Traits
 from conformance.oracle.rounding import LEAST_JITTER, UNIT_ROUNDOFF, round_on_grid_
 from conformance.oracle.widening import Wide
-from conformance.spec.formats import BF16, FP16, FP32, NumberFormat
+from conformance.spec.formats import BF16, FLOAT8, FP16, FP32, NumberFormat
 from conformance.spec.op import Floor
 
 _HALVES = {FP16.dtype: FP16, BF16.dtype: BF16}
+_FLOAT8 = {each.dtype: each for each in FLOAT8}
 
 
 class Rounding(TruthsSide):
@@ -69,6 +70,10 @@ class Rounding(TruthsSide):
             held.add_(noise * (operands[0].held if traits.name in TIMES_THROUGH_ONE else 1))
         if traits.name in SOFTMAXES and held.numel():
             self._recompute_(traits, held)
+        if float8 := _FLOAT8.get(result.dtype):  # no kernel may keep more than the reference casts to
+            if not result.origin.given or any(each.dtype != result.dtype for each in operands):
+                held.copy_(float8.nearest(held * self._grid) / self._grid)
+            return
         narrows = any(each.dtype != result.dtype for each in operands)
         if traits.exact and not (narrows and traits.name in ("_to_copy", "copy")):
             return

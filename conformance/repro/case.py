@@ -28,7 +28,8 @@ class Case:
 
         # Where it runs
         self.device, self.world_size, self.ranks = cell.device, cell.world_size, processes(cell.device, cell.world_size)
-        self.spawns = self.ranks > 1 or cell.status == "crash"
+        self.shards, self.has_group = dict(op.shards), self.ranks > 1 or bool(op.shards)
+        self.spawns = self.has_group or cell.status == "crash"
         self.timeout = timeout if self.ranks > 1 or cell.status == "timeout" else None
 
         # The operands

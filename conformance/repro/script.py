@@ -33,7 +33,24 @@ def another(rank: int) -> Tensors:
     return {name: t.to(case.dtypes.get(name, t.dtype)) for name, t in op_inputs(p).items()}
 
 
+def shards_of(whole: Tensors, rank: int) -> Tensors:
+    return {
+        n: t.tensor_split(case.ranks, case.shards[n])[rank].contiguous() if n in case.shards else t
+        for n, t in whole.items()
+    }
+
+
+def joined(own: Tensors) -> Tensors:
+    everyones: list[Any] = [None] * case.ranks
+    torch.distributed.all_gather_object(everyones, own)
+    return {
+        n: torch.cat([each[n] for each in everyones], case.shards[n]) if n in case.shards else t for n, t in own.items()
+    }
+
+
 def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
+    if case.shards:
+        tensors = shards_of(tensors, rank)
     leaves = {
         name: t.to(case.device, copy=True).requires_grad_(name in case.differentiable) for name, t in tensors.items()
     }
@@ -86,7 +103,10 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
     elif "prepare" in case.steps:
         forward = variant.prepare(forward, fed, leaves) if varied else forward
     if case.updated:
-        for values in (another(rank), tensors):  # a call on other values, and then an update in place
+        for values in (
+            shards_of(another(rank), rank) if case.shards else another(rank),
+            tensors,
+        ):  # a call on other values, and then an update in place
             with torch.autocast(case.device, case.autocast, enabled=case.autocast is not None):
                 with torch.no_grad():
                     for name, t in [*leaves.items(), *fed.items()]:
@@ -104,7 +124,14 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
         assert all(map(torch.is_tensor, outputs.values())), f"got {[*map(type, outputs.values())]}, due tensors"
     result = SimpleNamespace(inputs=tensors, outputs={name: t.detach().cpu().clone() for name, t in outputs.items()})
     roots = {name: t for name, t in outputs.items() if t.requires_grad and name not in tensors}
-    gradients = [upstream(name, t, rank) for name, t in roots.items()]
+    if case.shards:
+        result.outputs = joined(result.outputs)
+        whole = {name: upstream(name, result.outputs[name].to(case.device), rank) for name in roots}
+        gradients = [*shards_of(whole, rank).values()]
+    else:
+        gradients = [upstream(name, t, rank) for name, t in roots.items()]
+    if case.kind == "overwritten":
+        result.before = tensors | {f"{name}.grad": t.clone() for name, t in zip(roots, gradients, strict=True)}
     if "backward" in case.steps:
         variant.backward([*roots.values()], gradients, leaves) if varied else torch.autograd.backward(
             [*roots.values()], gradients
@@ -114,8 +141,9 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
     if case.interrupted == "backward" and varied:
         run(another(rank), rank, varied=False)
     result.gradients = {name: t.grad.cpu() for name, t in leaves.items() if t.grad is not None}
+    if case.shards:
+        result.gradients = joined(result.gradients)
     if case.kind == "overwritten":
-        result.before = tensors | {f"{name}.grad": upstream(name, t, rank) for name, t in roots.items()}
         result.after = leaves | fed | {f"{name}.grad": t for name, t in zip(roots, gradients, strict=True)}
     return result
 
@@ -264,7 +292,7 @@ def facts_are_right(result: SimpleNamespace) -> bool:
 
 
 def worker(rank: int, folder: str, fixed: Tensor) -> None:
-    if case.ranks > 1:
+    if case.has_group:
         os.environ.update(
             RANK=str(rank),
             LOCAL_RANK=str(rank),
@@ -273,7 +301,7 @@ def worker(rank: int, folder: str, fixed: Tensor) -> None:
         )
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=case.ranks)
     fixed[rank] = main(rank)
-    if case.ranks > 1:
+    if case.has_group:
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 

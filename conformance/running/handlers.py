@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -15,6 +14,7 @@ from conformance.checking.engine import Task, check_profiles, trouble_of
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.raised import raised
 from conformance.checking.remedies import Trouble
+from conformance.checking.sharding import on_loopback
 from conformance.checking.verdict import ProfileReport
 from conformance.devices import device_named
 from conformance.devices.base import Device
@@ -105,7 +105,7 @@ def task_of(job: CellJob) -> Task:
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)
-    return Task(op, terms, stock=op.plain if isinstance(op, DerivedOp) else stock)
+    return Task(op, terms, stock=op.plain if isinstance(op, DerivedOp) else stock, world_size=job.group.processes)
 
 
 def on_this_machine(job: CellJob) -> CellJob:
@@ -123,8 +123,7 @@ def _join_process_group(rendezvous: str | StoreAddress, device: Device) -> None:
         shared = torch.distributed.TCPStore(rendezvous.host, rendezvous.port)
         store = torch.distributed.PrefixStore(rendezvous.prefix, shared)
     if isinstance(rendezvous, str) or rendezvous.loopback:
-        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        os.environ.update(on_loopback())
     os.environ.update(RANK=str(seat.rank), LOCAL_RANK=str(seat.local_rank), WORLD_SIZE=str(seat.world_size))
     torch.distributed.init_process_group(
         device.backend(), store=store, rank=seat.rank, world_size=seat.world_size, timeout=forever

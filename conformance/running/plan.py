@@ -49,6 +49,7 @@ class Plan:
     installation: dict[str, str]
     rooms: dict[str, int]  # how many processes fit on each device that sets a limit
     bench_sizes: dict[str, tuple[str, ...]]  # by op
+    sharded_ops: frozenset[str]
     shard: Shard | None = None
     lone_ops: frozenset[str] = frozenset()  # all the kernels of each share a process
 
@@ -61,8 +62,15 @@ class Plan:
         kernel, settings = self.kernels[cell.op, cell.kernel], self.settings
         op, limits = self.ops[cell.op], kernel.limits_on(cell.device)
         # A user's op file may name any function as its stock kernel.
-        works_alone = kernel.built_in and is_built_in(op)
-        terms = Terms(cell.precision, limits, settings.seed, settings.engines, kernel.built_in, works_alone=works_alone)
+        works_alone = kernel.built_in and is_built_in(op) and cell.op not in self.sharded_ops
+        terms = Terms(
+            replace(cell.precision, products=kernel.products),
+            limits,
+            settings.seed,
+            settings.engines,
+            kernel.built_in,
+            works_alone=works_alone,
+        )
         place = (kernel.tenant, cell.op not in self.lone_ops)
         return CellJob(cell, op, kernel.source, kernel.env, terms, settings.sizes, settings.quick, *place)
 
@@ -115,4 +123,5 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         installation=surveyor.ask("environment", "installation"),
         rooms=available.rooms,
         bench_sizes={name: op.bench_sizes for name, op in ops.items()},
+        sharded_ops=frozenset(name for name, op in ops.items() if op.sharded),
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.checking.options import fewest_options
-from conformance.checking.remedies import find_workaround
+from conformance.checking.remedies import blame_tf32, find_workaround
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
@@ -84,12 +84,15 @@ class Runner:
             result.accepted_options = fewest_options(
                 result.accepted_options, job.terms.limits, lambda limits: attempt(replace(job.terms, limits=limits))
             )
+            blame_tf32(result, job.terms, attempt)
             result.workaround = find_workaround(trouble, result, job.terms, partial(self._try_remedy, job, result))
 
     def _try_remedy(self, job: CellJob, failed: CellResult, terms: Terms) -> Verdict:
         """Several ranks try it where each check first failed. For the other profiles, one rank stands in."""
         if job.cell.world_size == 1:
             return self._try_alone(job, terms)
+        if job.cell.op in self.plan.sharded_ops:  # one rank poses another problem
+            return self._check(replace(job, terms=terms))
         firsts = {name: failure.profile for name, failure in reversed(list(failed.failures()))}
         some = tuple(filter(None, [terms.first_profile, *firsts.values(), *list(failed.profiles)[:1]]))
         verdict = self._check(replace(job, terms=replace(terms, only_profiles=some)))

@@ -37,7 +37,8 @@ def summarise_op(source: Source) -> OpSummary:
         checks=tuple(checks.for_op(op)),
         sizes=tuple(op.sizes),
         options=tuple(op.options),
-        bench_sizes=tuple(op.bench_sizes) or ("typical",),
+        bench_sizes=() if op.shards or op.is_optimizer else tuple(op.bench_sizes) or ("typical",),
+        sharded=bool(op.shards),
     )
 
 

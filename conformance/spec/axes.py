@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.errors import suggestion, unknown
+from conformance.spec.formats import PRODUCTS
 
 DTYPES = ("fp32", "fp16", "bf16", "fp16+fp32", "bf16+fp32")
 AUTOCAST = ("off", "fp16", "bf16")
@@ -37,6 +38,11 @@ def dtype(value: object) -> str:
     if len(parts) > 2:
         raise ValueError(f"dtype {value!r} has more than two parts; write A or A+B")
     for part in parts:
+        if re.match(r"(float|fp|mxfp|nvfp)[48]|tf32|e\dm\d", part):
+            raise ValueError(
+                f"{part} is no dtype of a cell: for a kernel that rounds its products' operands to it, keep the dtype"
+                f" of its tensors and set products to one of {', '.join(PRODUCTS)}; tensors that are float8 stay so"
+            )
         if part not in _PRECISIONS:
             hint = suggestion(part, _PRECISIONS)
             raise ValueError(f"unknown dtype {part!r}{hint} (valid: fp32, fp16, bf16, or a pair such as bf16+fp32)")
@@ -58,6 +64,12 @@ def device(value: object) -> str:
     if word in DEVICES + _OTHER_DEVICES or (word.isidentifier() and importlib.util.find_spec(f"torch_{word}")):
         return word
     raise ValueError(unknown("device", value, DEVICES + _OTHER_DEVICES))
+
+
+def products(value: object) -> str:
+    if _word(value) not in PRODUCTS:
+        raise ValueError(unknown("format of products", value, PRODUCTS))
+    return _word(value)
 
 
 def engine(value: object) -> str:
@@ -90,6 +102,7 @@ JSON_SCHEMAS: dict[str, dict[str, Any]] = {
     "autocast": {"anyOf": [{"enum": [*AUTOCAST, False, None]}, _spelled(*_OFF, *_HALVES)]},
     "device": {"anyOf": [{"enum": list(DEVICES)}, _spelled(*DEVICES, *_OTHER_DEVICES)]},
     "world_size": WHOLE_NUMBER,
+    "products": {"anyOf": [{"enum": list(PRODUCTS)}, _spelled(*PRODUCTS)]},
     "engine": {"anyOf": [{"enum": list(ENGINES)}, _spelled(*ENGINES)]},
 }
 # Each axis's key in matrix.yaml and in `supports`.

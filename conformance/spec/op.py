@@ -99,6 +99,7 @@ class Op:
     floor: Floor = "fused"
     size_ranges: Mapping[str, SizeRange] | None = None
     everyday_data: Collection[str] = ()
+    shards: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, (shortest, longest, *_) in (self.size_ranges or {}).items():
@@ -133,8 +134,15 @@ class Op:
                 if index == 0 and setting not in self.sizes:
                     raise ValueError(f"bench_sizes[{size!r}] must start with the size that counts the batch")
 
+    @property
+    def is_optimizer(self) -> bool:
+        return str(self.stock).startswith("torch.optim")
+
     def differs_by_rank(self, profile: Profile) -> bool:
         """On the heavy profiles all ranks get the same data, so that they can share one reference."""
+        return self.is_light(profile) and not self.shards
+
+    def is_light(self, profile: Profile) -> bool:
         return profile.rerun or not (profile.may_be_refused or self._is_heavy(profile))
 
     def is_everyday(self, profile: Profile) -> bool:

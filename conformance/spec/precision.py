@@ -13,6 +13,7 @@ class Precision:
     inputs: NumberFormat = FP32  # the A of a cell's A+B
     weights: NumberFormat = FP32  # its B
     autocast: NumberFormat | None = None
+    products: str | None = None  # the format of its matrix products' operands, if that is a narrower one
     fp32_norms: bool = False  # a model's norms keep fp32 weights
     master_weights: bool = False  # the optimiser updates fp32 copies
 

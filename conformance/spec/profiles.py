@@ -39,7 +39,8 @@ class Limits:
 
 
 def wanted_settings(op: Op, profile: Profile) -> dict[str, Any]:
-    return {**op.sizes, **op.options, **op.data, **profile.settings}
+    alone = {"world_size": 1} if op.shards else {}
+    return {**alone, **op.sizes, **op.options, **op.data, **profile.settings}
 
 
 def profile_at(op: Op, sizes: Mapping[str, Any]) -> Profile:

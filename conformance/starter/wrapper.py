@@ -44,6 +44,7 @@ class Wrapper:
         trouble = Trouble(
             device=None,
             is_module=self.is_module,
+            is_optimizer=self.op.is_optimizer,
             is_loss=self.op.dtypes.loss,
             has_buffers=self._has("buffer"),
         )

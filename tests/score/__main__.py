@@ -13,7 +13,7 @@ from tabulate import tabulate
 from conformance.matrix.load import load_matrix
 from conformance.running.launch import new_launcher
 
-from ..support import ROOT, Lab, failed_checks, messages
+from ..support import ROOT, Lab, failed_checks, messages, op_named
 from ..zoo.registry import specimens
 from .baselines import rejections
 from .unmarked import op_file
@@ -47,7 +47,9 @@ def run_zoo(arguments):
     def run_batch(batch):
         def where(each, seed):
             first = STEP * seed % min(arguments.stride, cell_counts[each.op])
-            return each.cell if each.check else {"share": slice(first, None, arguments.stride)}
+            return (
+                each.cell if each.check else {"share": slice(first, None, arguments.stride), "products": each.products}
+            )
 
         return [
             (each, seed, lab.cells(ops[each.op], each.target, seed=seed, **where(each, seed))) for each, seed in batch
@@ -74,7 +76,7 @@ def main():
         for result in results:
             rejected = specimen.check in failed_checks(result) if specimen.check else result.status != "pass"
             verdicts = {SUITE: rejected}
-            if not arguments.without_marks:
+            if not (arguments.without_marks or op_named(specimen.op).shards):  # the others know one process only
                 verdicts |= rejections(specimen, result.dtype, result.autocast, seed)
             for method, verdict in verdicts.items():
                 (faults if specimen.check else sound)[method][specimen].append(verdict)

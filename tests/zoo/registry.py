@@ -15,6 +15,7 @@ class Specimen:
     dtype: str = "fp32"
     autocast: str = "off"
     world_size: int = 1
+    products: str | None = None
 
     @property
     def target(self):
@@ -22,7 +23,12 @@ class Specimen:
 
     @property
     def cell(self):
-        return {"dtype": self.dtype, "autocast": self.autocast, "world_size": self.world_size}
+        return {
+            "dtype": self.dtype,
+            "autocast": self.autocast,
+            "world_size": self.world_size,
+            "products": self.products,
+        }
 
     @property
     def id(self):
@@ -32,13 +38,13 @@ class Specimen:
 _SPECIMENS = []
 
 
-def sound(op):
+def sound(op, products=None):
     """A kernel that must pass every cell."""
-    return _label(op)
+    return _label(op, products=products)
 
 
 def faulty(op, check, **cell):
-    """A kernel that must fail `check` in the cell given by dtype, autocast and world_size."""
+    """A kernel that must fail `check` in the cell given by dtype, autocast, world_size and products."""
     return _label(op, check=check, **cell)
 
 

@@ -83,8 +83,9 @@ def second_backward(trial: ProfileTrial) -> Records:
         if error.seen.stopped is None or (error.seen.stopped.deliberate and error.seen.outputs):
             return []  # a clean refusal
         raise
+    first = trial.caller.sharding(trial.problem).joined(getattr(twice, "first", {}), trial.problem.tensors)
     records = new_faults(trial, seen, twice, "backward overwrites what forward saved")
-    return records or new_faults(trial, replace(seen, gradients=getattr(twice, "first", {})), twice)
+    return records or new_faults(trial, replace(seen, gradients=first), twice)
 
 
 def no_grad(trial: ProfileTrial) -> Records | None:

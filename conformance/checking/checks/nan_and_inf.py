@@ -28,11 +28,11 @@ _ENOUGH = 2  # places at which it is swallowed
 class Poisoned(Variant):
     name: str
     value: str
-    at: int | None  # in the flat tensor; None for every element
+    at: int | None  # in the flat tensor, or around a shard of it; None for every element
 
     def poisoned(self, tensor: Tensor) -> Tensor:
         flat = tensor.flatten().clone()
-        flat[slice(None) if self.at is None else self.at] = float(self.value)
+        flat[slice(None) if self.at is None else self.at % len(flat)] = float(self.value)
         return flat.view(tensor.shape)
 
     def describe(self) -> str:
