@@ -29,6 +29,8 @@ STACKS = {
     "liger": ("liger", [*TORCH_2_16, "liger-kernel==0.8.7"]),
     "transformers": ("transformers", [*TORCH_2_16, "transformers==5.27.1"]),
     "fused": ("fused", TORCH_2_16),
+    "narrow": ("narrow", [*TORCH_2_16, "torchao==0.18.0"]),
+    "megatron": ("megatron", [*TORCH_2_14, "megatron-core==0.16.1", "setuptools"]),  # it needs torch.jit.script
 }
 NEWEST = "torch-2.16.0"
 OTHER_COMMANDS = {"bench": ["bench", "--device", "cpu"], "training": ["train"]}  # on the newest torch

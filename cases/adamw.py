@@ -26,9 +26,9 @@ def reference(p: Profile, store: Store, weight: Tensor, gradients: Tensor) -> di
         gradient = gradients.detach()[(step - 1) % len(gradients)]
         mean, square = p.beta1 * mean + (1 - p.beta1) * gradient, p.beta2 * square + (1 - p.beta2) * gradient**2
         update = mean / (1 - p.beta1**step) / ((square / (1 - p.beta2**step)).sqrt() + p.eps)
-        weight = weight * (1 - p.lr * p.weight_decay) - p.lr * update
         # Over many steps, a sound optimizer loses nothing by storing its weights. Its state never underflows.
-        weight = weight if p.distance else store(weight)
+        kept = (lambda value: value) if p.distance else store
+        weight = kept(kept(weight * (1 - p.lr * p.weight_decay)) - p.lr * update)
         mean, square = store(mean), stored_in_range(store, square)
     if p.distance:
         # Stochastic rounding is a random walk, whose variance is the distance times the spacing of the numbers.

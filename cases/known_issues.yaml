@@ -245,3 +245,40 @@
   check: backward
   profile: offset
   reason: With half parameters, the mean saved for backward is rounded to half precision.
+
+- kernel: &adamw [torch, adamw_foreach, adamw_fused]
+  op: adamw
+  dtype: [fp16, bf16]
+  check: forward
+  tensor: distance
+  reason: >-
+    With half weights, updates and decay below half the weights' spacing are rounded away. Keep fp32 master weights, or use
+    an optimizer with stochastic rounding or Kahan summation.
+
+- kernel: *adamw
+  op: adamw
+  dtype: fp16
+  check: forward
+  tensor: new_weight
+  reason: With fp16 weights the squared gradient underflows in the state, and unless it is fused so does eps. Keep fp32 master weights.
+
+- kernel: adamw_fused
+  op: adamw
+  device: cpu
+  check: strided
+  reason: The fused step reads a gradient as if it had the weight's strides.
+
+- kernel: torch
+  op: [column_parallel_linear, row_parallel_linear]
+  check: [forward, backward, loss_scale]
+  tensor: [output, input]
+  profile: cancel_ranks
+  reason: Each rank's part of a product is rounded to half precision, and the parts are summed so.
+
+- kernel: torch
+  op: vocab_parallel_cross_entropy
+  dtype: [fp16, bf16]
+  autocast: off
+  check: [backward, loss_scale]
+  profile: [confident, long_rows, longest_rows]
+  reason: Backward rounds the target's probability to half precision before it subtracts 1, so a confident token's gradient is lost.

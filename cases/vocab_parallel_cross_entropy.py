@@ -19,6 +19,7 @@ def inputs(p: Profile) -> dict[str, Tensor]:
     edges = torch.arange(1, p.world_size + 1) * p.classes  # the first and the last class of a slice
     edges = torch.cat([edges - 1, edges % classes]).clamp(min=hidden)[: p.rows]
     target[: len(edges)] = edges
+    logits[torch.arange(p.rows), target] += p.margin
     return {"input": logits, "target": target}
 
 
@@ -42,7 +43,7 @@ OP = Op(
     dtypes=DtypeRule(autocast=LOSS_POLICY, loss=True),
     sizes={"rows": 37, "classes": 25},
     options={"label_smoothing": 0.0},
-    data={"mean": 0.0, "std": 2.0, "slope": 0, "masked": 0.0},
+    data={"mean": 0.0, "std": 2.0, "slope": 0, "masked": 0.0, "margin": 0},
     size_ranges={"rows": (2, 66000), "classes": (2, 66000)},
     profiles=[
         Profile("typical"),
@@ -55,6 +56,7 @@ OP = Op(
         ),
         Profile("lopsided", slope=100, finds="a slice's maximum taken for the whole's, or exp overflowing"),
         Profile("masked", masked=0.55, finds="a slice that is wholly -inf"),
+        Profile("confident", margin=11, std=0.5, finds="a probability near 1 rounded before 1 is taken from it"),
         Profile("negative", mean=-120, finds="a maximum that starts at 0, or a block padded with 0"),
         Profile("offset", mean=100.2, finds="logsumexp rounded, or reduced in half precision"),
         Profile("flat", rows=2, classes=70001, std=0.001, finds="a row's sum kept or reduced in half precision"),

@@ -26,6 +26,7 @@ from . import support
 pytestmark = pytest.mark.quick
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 OPS = {name: importlib.import_module(f"conformance.cases.{name}").OP for name in cases.op_names()}
+WITH_STOCK_IN_FP64 = [name for name, op in OPS.items() if name not in ("dropout", "rnnt_loss") and not op.shards]
 
 
 def problem_of(op, profile, number_format=FP32, seed=0):
@@ -60,7 +61,7 @@ def test_the_rnnt_reference_sums_every_alignment(frames, labels, blank, seed):
     torch.testing.assert_close(reference["gradient", "logits"], logits.grad, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in ("dropout", "rnnt_loss")])
+@pytest.mark.parametrize("name", WITH_STOCK_IN_FP64)
 def test_references_agree_with_stock_pytorch_in_fp64(name):
     op = OPS[name]
     for profile in op.profiles:

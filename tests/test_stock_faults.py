@@ -153,11 +153,32 @@ def kl_div_loses_a_small_targets_gradient():
     return off_by(target.grad, torch.tensor([1 / 64])) > 0.1
 
 
+def after_steps(weight, gradient, steps=1, **settings):
+    optimizer = torch.optim.AdamW([weight.requires_grad_()], **settings)
+    for _ in range(steps):
+        weight.grad = gradient
+        optimizer.step()
+    return weight.detach()
+
+
+def adamw_leaves_bf16_weights(gradient, **settings):
+    return after_steps(torch.tensor([1.5]).bfloat16(), torch.tensor([gradient]).bfloat16(), 200, **settings) == 1.5
+
+
+def fused_adamw_ignores_strides():
+    gradient = torch.randn(8, 16)[:, ::2]
+    return off_by(*(after_steps(torch.zeros(8, 8), gradient, fused=fused) for fused in (True, False))) > 0.1
+
+
 def flat_fp16(*shape):
     return torch.zeros(shape, dtype=torch.float16)
 
 
 FAULTS = {
+    "adamw bf16 off forward distance small_updates": lambda: adamw_leaves_bf16_weights(1.0, lr=2e-4, weight_decay=0),
+    "adamw bf16 off forward distance decay": lambda: adamw_leaves_bf16_weights(0.0, lr=1e-3, weight_decay=0.1),
+    "adamw fp16 off forward new_weight tiny": lambda: after_steps(flat_fp16(1), flat_fp16(1) + 1e-4).isinf(),
+    "adamw/adamw_fused fp32 off strided exp_avg state": fused_adamw_ignores_strides,
     "attention bf16 off backward value one_key_head": grouped_attention_sums_in_half,
     "varlen_attention bf16 off backward value cancel_queries": attention_sums_in_half,
     "embedding bf16 off backward weight repeated": embedding_sums_in_half,
@@ -199,7 +220,8 @@ FAULTS = {
 
 @functools.cache
 def stock_cell(lab, op, dtype, autocast):
-    return lab.stock(op, dtype=dtype, autocast=autocast)[0]
+    op, _, kernel = op.partition("/")
+    return lab.stock(op, kernel=kernel or "torch", dtype=dtype, autocast=autocast)[0]
 
 
 @pytest.mark.parametrize("fault", sorted(FAULTS))

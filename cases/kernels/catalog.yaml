@@ -7,7 +7,7 @@
 - {name: torch, op: vocab_parallel_cross_entropy, supports: &not_xla {devices: [cpu, cuda]}}
 - {name: torch, op: column_parallel_linear, supports: *not_xla}
 - {name: torch, op: row_parallel_linear, supports: *not_xla}
-- {name: torch, op: ring_attention, supports: *not_xla}
+- {name: torch, op: ring_attention, supports: {devices: cuda}} # context parallelism knows only CUDA's attention kernels
 
 - {name: adamw_foreach, op: adamw, target: "conformance.cases.kernels.optimizers:foreach", supports: *not_xla}
 - {name: adamw_fused, op: adamw, target: "conformance.cases.kernels.optimizers:fused", supports: *not_xla}
@@ -148,6 +148,40 @@
   target: conformance.cases.kernels.torch_grouped:grouped_linear
   # Each row of its operands must start at a multiple of 16 bytes.
   supports: {devices: [cpu, cuda], skip_cells: {below_sm: 80}, sizes: {in_features: [8, 48, 72, 768, 1032, 8192]}}
+
+- name: scaled_mm
+  op: linear
+  target: conformance.cases.kernels.scaled_mm:linear
+  products: fp8
+  slow: true
+  supports: {devices: cpu, backward: false}
+- &torchao
+  name: torchao_float8
+  op: linear
+  target: conformance.cases.kernels.ao_linear:float8
+  products: fp8
+  requires: torchao
+  install: pip install torchao
+  slow: true
+  supports: {devices: cpu}
+- <<: *torchao
+  name: torchao_mxfp8
+  target: conformance.cases.kernels.ao_linear:mxfp8
+  products: mxfp8
+  supports: {devices: cpu, dtypes: [fp32, bf16], autocast: off}
+- <<: *torchao
+  name: torchao_nvfp4
+  target: conformance.cases.kernels.ao_linear:nvfp4
+  products: nvfp4
+  supports: {devices: cpu, dtypes: [fp32, bf16], autocast: off, backward: false}
+
+- name: megatron
+  op: vocab_parallel_cross_entropy
+  target: conformance.cases.kernels.megatron_loss:cross_entropy
+  requires: megatron-core
+  install: pip install megatron-core
+  slow: true
+  supports: *not_xla
 
 # PyPI's apex is an unrelated package, so these require the CUDA extension. Off CUDA, apex does not run its kernels.
 - &apex

@@ -39,13 +39,13 @@ class Operands:
         self.given = {**example.tensors, **self._held}
         floats = _floats_among(self.given)
         self.float8 = {name for name, each in floats.items() if is_float8(each)}
-        self.first = first = min(floats.values(), key=is_float8)
+        first = next(iter(floats.values()))
         self.device = next((each.device for each in self.given.values() if not each.is_cpu), first.device)
         # Such as lengths, which a kernel wants on the CPU.
         self.on_host = {name for name, each in example.tensors.items() if each.is_cpu and self.device.type != "cpu"}
         # Such as a scale or a table in fp32, beside half or float8 inputs.
-        usual = next(iter(floats.values())).itemsize
-        self.keep_dtype = self.float8 | {n for n, t in floats.items() if t.itemsize > usual and not t.requires_grad}
+        wider = {n for n, t in floats.items() if t.itemsize > first.itemsize and not t.requires_grad}
+        self.keep_dtype = self.float8 | wider
 
         self._outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
         written = self._outputs | example.operands_under("in_place", plain.in_place, self._callables)
@@ -211,7 +211,7 @@ def _is_weight(tensor: Tensor, first: Tensor) -> bool:
     if isinstance(tensor, nn.Parameter) or (tensor.dtype != first.dtype and tensor.requires_grad):
         return True
     is_batched = tensor.shape[:1] == first.shape[:1] and (
-        tensor.dim() > 1 or first.dim() == 1 or len(tensor) != first.shape[-1]
+        tensor.dim() != 1 or first.dim() == 1 or len(tensor) != first.shape[-1]
     )
     return tensor is not first and not is_batched
 

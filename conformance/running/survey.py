@@ -3,20 +3,24 @@
 import importlib.metadata
 import importlib.util
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor
 
 from conformance.checking import checks
 from conformance.devices import device_named
 from conformance.devices.environment import describe_environment as describe_environment
 from conformance.devices.environment import installed_version
-from conformance.errors import UsageError
+from conformance.errors import UsageError, suggestion
 from conformance.loading import load_kernel, load_op
 from conformance.matrix.kernel import Kernel, OpSummary
+from conformance.oracle.marks import Exact
 from conformance.oracle.problem import draw_operands, has_b_operand
-from conformance.oracle.reference import takes_store
+from conformance.oracle.reference import call_reference, takes_store
 from conformance.running.availability import DeviceSummary
 from conformance.running.provenance import installation as installation
 from conformance.spec.cell import Source
+from conformance.spec.op import Op
 from conformance.spec.profiles import Limits
 
 
@@ -28,6 +32,8 @@ def summarise_op(source: Source) -> OpSummary:
         raise UsageError(f"{source.place}: inputs() of {source.module} raised {error!r}") from None
     _require_signature(source, "reference", op.reference, ["p", *["store"] * takes_store(op, operands)], list(operands))
     _require_signature(source, "call_function", op.call_function, ["kernel", "p"], list(operands))
+    if op.shards:
+        _require_shardable(source, op, {name: each.value for name, each in operands.items()})
     if taken := set(op.checks) & set(checks.RESERVED):
         raise UsageError(f"{source.place}: {source.module} names a check {taken.pop()!r}, as the suite does")
     return OpSummary(
@@ -51,6 +57,19 @@ def _require_signature(
     except TypeError as error:
         due = ", ".join([*leading, *operands])
         raise UsageError(f"{source.place}: {field} in {source.module} must take ({due}): {error}") from None
+
+
+def _require_shardable(source: Source, op: Op, operands: Mapping[str, Tensor]) -> None:
+    tensors = dict(operands)
+    try:
+        tensors |= call_reference(op, Limits().fit(op, op.profiles[0]), Exact(), operands)
+    except Exception as error:
+        raise UsageError(f"{source.place}: reference() of {source.module} raised {error!r}") from None
+    for name, dim in op.shards.items():
+        if name not in {*tensors, *inspect.signature(op.reference).parameters}:
+            raise UsageError(f"{source.place}: shards: {name!r} is no operand or result{suggestion(name, tensors)}")
+        if name in tensors and dim not in range(-tensors[name].dim(), tensors[name].dim()):
+            raise UsageError(f"{source.place}: shards: {name} has no dimension {dim!r}")
 
 
 def missing_packages(kernels: Sequence[Kernel]) -> list[str | None]:

@@ -162,7 +162,7 @@ class BlockMaxDropsNan(TwoLevels):
 _LAST_AMAX = {}
 
 
-@faulty("linear", "between_calls", products="fp8")
+@faulty("linear", "forward", products="fp8")
 @drop_in
 class StaleScale(PerTensor):
     """Scales the input by the maximum of the previous call of that shape, so that a larger input saturates."""

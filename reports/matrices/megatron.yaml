@@ -1,0 +1,4 @@
+kernels: megatron
+devices: cpu
+autocast: off
+world_sizes: [1, 2, 3, 4]
