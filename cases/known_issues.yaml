@@ -6,6 +6,7 @@
   dtype: [fp16, bf16, fp16+fp32, bf16+fp32]
   check: backward
   tensor: [weight, bias]
+  starts_at: {rows: 64}
   reason: Parameter gradients are summed over the rows in the input's dtype, even for fp32 parameters.
 
 - kernel: torch
@@ -15,6 +16,7 @@
   check: backward
   tensor: input
   profile: offset
+  starts_at: {offset: 8}
   reason: With half parameters, the mean saved for backward is rounded to half precision.
 
 - kernel: torch
@@ -50,6 +52,7 @@
   check: backward
   tensor: [weight_*, bias_*]
   profile: long
+  starts_at: {calls: 64}
   reason: >-
     Parameter gradients are summed over the steps in half precision; under autocast that is because the steps share
     one cached half copy of each fp32 parameter.
@@ -76,6 +79,7 @@
   check: backward
   tensor: [weight_hh_l0, bias_hh_l0]
   profile: long
+  starts_at: {steps: 32}
   reason: The recurrent weights' gradients are summed over the steps in half precision.
 
 - kernel: torch
@@ -83,6 +87,7 @@
   device: cpu
   check: backward
   profile: [rows_at_1e9, rows_at_min]
+  starts_at: {masked_rows: 1}
   reason: >-
     In a row masked wholly with a large finite number, the saved logsumexp loses log(keys), so backward takes every
     attention weight as 1.
@@ -92,6 +97,7 @@
   device: cpu
   check: backward
   profile: [tall, cancel_queries, longest_keys]
+  starts_at: {queries: 32768, keys: 65536}
   reason: Gradients are summed over the blocks of queries, and of keys, in half precision.
 
 - kernel: torch
@@ -100,6 +106,7 @@
   dtype: [fp16, bf16]
   check: [forward, backward]
   profile: [offset, tall, longest_channels]
+  starts_at: {offset: 8}
   reason: With half parameters, the batch's mean is rounded to half precision before it is used.
   link: https://github.com/pytorch/pytorch/issues/140112
 
@@ -109,6 +116,7 @@
   dtype: fp16
   check: [forward, backward]
   profile: flat
+  starts_at: {classes: 65505}
   reason: A row's sum of exponentials is stored in fp16, so a flat row longer than 65504 gives -inf.
 
 - kernel: torch
@@ -135,6 +143,7 @@
   autocast: off
   check: [forward, backward, loss_scale]
   profile: [tall, many_rows]
+  starts_at: {rows: 8192}
   reason: The mean's sum and count are stored in fp16, where either may overflow.
   link: https://github.com/pytorch/pytorch/issues/85791
 
@@ -154,6 +163,7 @@
   autocast: off
   check: forward
   profile: far
+  starts_at: {difference: 256}
   reason: Each square is stored in fp16, so one difference above 256 makes the mean inf.
 
 - kernel: torch
@@ -163,6 +173,7 @@
   autocast: off
   check: loss_scale
   profile: million
+  starts_at: {elements: 262144}
   reason: Backward rounds 2 / count to fp16, where it is subnormal, before it applies the loss scale.
 
 - kernel: torch
@@ -178,6 +189,7 @@
   op: attention
   device: cpu
   check: nan_and_inf
+  starts_at: {nan_queries: 1}
   reason: With fewer keys than a vector register holds, a query that has a NaN gives zeros.
 
 - kernel: [torch, sdpa_flash_cpu]
@@ -186,6 +198,7 @@
   check: [backward, loss_scale]
   tensor: [key, value]
   profile: one_key_head
+  starts_at: {shared_heads: 128}
   reason: The gradients of a shared key head are summed over its query heads in half precision.
 
 - kernel: torch
@@ -228,6 +241,7 @@
   check: [backward, loss_scale]
   tensor: weight
   profile: [repeated, cancel_rows, usual_rows, odd_rows, longest_rows]
+  starts_at: {repeats: 128}
   reason: The gradients of a repeated index are summed in half precision, so 8,192 ones give 256 in bf16.
 
 - kernel: torch
@@ -244,6 +258,7 @@
   dtype: [fp16, bf16]
   check: backward
   profile: offset
+  starts_at: {offset: 8}
   reason: With half parameters, the mean saved for backward is rounded to half precision.
 
 - kernel: &adamw [torch, adamw_foreach, adamw_fused]

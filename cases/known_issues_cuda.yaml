@@ -14,6 +14,7 @@
   device: cuda
   check: [forward, backward]
   profile: empty_rows
+  starts_at: {empty_rows: 1}
   reason: Under cuDNN, a row that a boolean mask hides wholly attends to the hidden keys, instead of giving zeros.
 
 - kernel: [torch, sdpa_cudnn, sdpa_efficient]
@@ -21,6 +22,7 @@
   device: cuda
   check: backward
   profile: rows_at_1e9
+  starts_at: {masked_rows: 1}
   reason: In a row masked wholly with a large finite number, backward takes every attention weight as 1.
 
 - kernel: [torch, sdpa_cudnn, sdpa_efficient]
@@ -28,6 +30,7 @@
   device: cuda
   check: [forward, backward]
   profile: rows_at_min
+  starts_at: {masked_rows: 1}
   reason: A row masked wholly with the most negative fp32 or bf16 number gives zeros, where the CPU gives the values' mean.
 
 - kernel: torch
@@ -37,6 +40,7 @@
   autocast: off
   check: [backward, loss_scale]
   profile: many_rows
+  starts_at: {rows: 65505}
   reason: The mean's count is stored in fp16, so above 65504 rows the loss looks right and every gradient is 0.
 
 - kernel: torch
@@ -54,6 +58,7 @@
   autocast: bf16
   check: [dtype, loss_scale]
   message: [is fp16, is not finite]
+  starts_at: {steps: 1}
   reason: Under bf16 autocast, cuDNN's recurrent layers run in fp16 and return fp16, with its narrow range.
   link: https://github.com/rwth-i6/returnn/issues/1529
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -44,6 +46,10 @@ def set_active_modes(modes: Modes) -> None:
 def function_modes(*, enabled: bool) -> Any:
     """A context that turns torch function modes on or off."""
     return torch._C._EnableTorchFunction() if enabled else torch._C.DisableTorchFunction()
+
+
+def unseen_by_dispatch_modes() -> Any:
+    return _disable_current_modes()
 
 
 def under_vmap() -> bool:
@@ -148,6 +154,24 @@ def intercepted(module: nn.Module, stand_in: Callable[..., Any]) -> Iterator[Non
         yield
     finally:
         vars(module).pop("_compiled_call_impl", None)
+
+
+@contextlib.contextmanager
+def compiled_calls(model: nn.Module) -> Iterator[list[object]]:
+    """The list has the modules that were compiled in place, and gains an item when compiled code is called."""
+    found: list[object] = [each for each in model.modules() if vars(each).get("_compiled_call_impl")]
+    if COMPILER not in sys.modules:
+        yield found
+        return
+    frames = sys.modules[COMPILER].eval_frame
+    choose = frames._callback_from_stance
+
+    def noting(callback: object) -> object:
+        found.extend([callback] if callback else [])
+        return choose(callback)
+
+    with mock.patch.object(frames, "_callback_from_stance", noting):
+        yield found
 
 
 def call_unintercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

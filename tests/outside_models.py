@@ -137,3 +137,54 @@ PLACES = {
         "transcriber.transformer.emformer_layers.0.attention",
     ],
 }
+
+
+SMALL = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+
+
+def causal_lm(kind, length=32, **changes):
+    """A small one of transformers' architectures with random weights, and a batch for it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL | changes))
+    ids = torch.randint(1, 128, (2, length))
+    return model.train(), {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def flan_t5():
+    from transformers import AutoModelForSeq2SeqLM
+
+    name = "google/flan-t5-small"
+    ids = tokens(name, real=True)[:, :64].contiguous()
+    return AutoModelForSeq2SeqLM.from_pretrained(name).train(), (ids,), {"labels": ids[:, :32].contiguous()}, None
+
+
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2}
+VISION = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+# The audit's false alarms are counted on these.
+ARCHITECTURES = {
+    "qwen2": {},
+    "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 32, "head_dim": 16},
+    "olmoe": EXPERTS,
+    "granitemoe": {"num_local_experts": 8},
+    "gemma2": {"head_dim": 16},
+    "phi3": {},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    "bloom": {},
+    "vit": {**VISION, "image_size": 32, "patch_size": 8},
+    "convnext": {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1]},
+    "swin": {"image_size": 32, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4},
+}
+
+
+def architecture(kind):
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    if kind not in ("vit", "convnext", "swin"):
+        return causal_lm(kind, **ARCHITECTURES[kind])
+    model = AutoModelForImageClassification.from_config(
+        AutoConfig.for_model(kind, num_labels=10, **ARCHITECTURES[kind])
+    )
+    return model.train(), {"pixel_values": torch.randn(4, 3, 32, 32), "labels": torch.randint(10, (4,))}

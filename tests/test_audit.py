@@ -81,7 +81,7 @@ def test_the_dtype_flow_and_the_cells():
         **{name: ["fp32"] for name in ("parameters", "parameter_gradients")},
     }
     (cell,) = (cell for cell in result.cells if [cell.id] == norm.cells == ["layer_norm-torch-bf16+fp32-off-cpu-1"])
-    assert "summed over the rows" in cell.known[0].reason
+    assert "--dtype bf16+fp32" in cell.command
 
 
 class Product(torch.autograd.Function):
@@ -123,7 +123,7 @@ def half_only(x):
             "fp16",
             ("fp16", "forward", "(loss)", "Tensor.dot", "cast_parameters"),
         ),
-        (half_only, None, "autocast-bf16", ("fp32", "forward", "1", None, "half")),
+        (half_only, None, "fp32", ("fp32", "forward", "1", None, "half")),
     ],
 )
 def test_where_it_raises_and_what_gets_it_through(middle, loss_fn, recipe, expected):

@@ -1,32 +1,34 @@
 """An audit from start to end: the fp32 run, the run in the recipe, the replays and the search."""
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 
+from conformance.auditing.affected import known_cells
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import Casting, like
-from conformance.auditing.cells import cells_of, with_known_issues
 from conformance.auditing.flow import Flow
-from conformance.auditing.own_error import Evidence, Judge, OwnError
+from conformance.auditing.notes import notes_on_model, notes_on_reference, notes_on_result
+from conformance.auditing.own_error import Judge, OwnError
 from conformance.auditing.ranking import rank
+from conformance.auditing.replay import Evidence
 from conformance.auditing.result import Audit
 from conformance.auditing.run import Run
 from conformance.auditing.search import Search
-from conformance.auditing.step import BadModelError, Step
+from conformance.auditing.step import BadModelError, Step, refuse_batch_as_argument
 from conformance.auditing.totals import total_error, underflow_share
 from conformance.auditing.watch import Patch
 from conformance.auditing.workarounds import Patched, run_patched
 from conformance.borrowing import borrowed
 from conformance.devices.environment import describe_environment
-from conformance.results.audit import FirstNotFinite, ModuleAudit, TotalError, Underflow, label
-from conformance.results.record import count
+from conformance.results.audit import FirstNotFinite, TotalError, Underflow
 from conformance.spec.formats import FP16, FP32, dtype_name
 from conformance.spec.precision import NAMED, Precision
-from conformance.torch_compat import without_recomputation
+from conformance.torch_compat import compiled_calls, without_recomputation
 from conformance.torch_state import BLOCKS, TF32, borrowed_state, eagerly
 from conformance.version import VERSION
 
@@ -35,30 +37,39 @@ _BACK_OFF = 16  # what a loss scale that overflows is divided by
 
 def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) -> Audit:
     casting = Casting(step, NAMED[recipe])
-    if casting.working == FP32:
+    is_fp32 = FP32 in casting.formats
+    if is_fp32:
         _require_fp64(step)
     # Recomputation would look like further calls of each module.
     with borrowed_state(step.devices, [*BLOCKS, *TF32]), without_recomputation(), eagerly():
-        fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
-        baseline = fp32.run
+        with compiled_calls(step) as compiled:
+            fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
+        if (baseline := fp32.run).breakdown:
+            refuse_batch_as_argument(step)
         with casting.applied():
-            scale = baseline.loss_scale(casting.precision.weights) if casting.working == FP16 else 1.0
+            scale = baseline.loss_scale(casting.half) if FP16 in casting.formats else 1.0
             mixed = run_patched(functools.partial(_flow, casting, baseline, scale), step, recipe)
             flow, finished = mixed.run, not (mixed.run.breakdown or baseline.breakdown)
             error = total_error(flow, baseline, flow.loss_scale) if finished else None
-            underflow = _underflow(casting, baseline, mixed) if finished else None
+            underflow = _underflow(casting, baseline, mixed) if error and error.worse < math.inf else None
             not_finite = _not_finite(flow, error)
             flow.gradients = {}
             own = _own_errors(casting, fp32, mixed)
             modules = rank(flow, own)
         keep, over_budget = None, error is not None and not error.within(budget)
-        if search and over_budget and recipe != "fp32" and baseline.is_finite:
-            keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own)
+        if search and over_budget and not is_fp32 and baseline.is_finite:
+            half_only = {name for patch in fp32.patches for name in patch.modules}
+            keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own, half_only)
         environment = describe_environment([])
-        cells = list(with_known_issues(cells_of(flow.calls.values(), step.device.type), environment))
-    hopeless = [(each.module, each.function) for each in fp32.raises if not each.workaround]
-    raises = fp32.raises + [
-        each for each in mixed.raises if recipe != "fp32" and (each.module, each.function) not in hopeless
+        cells = list(known_cells(mixed, own, environment))
+    # What only the fp32 run had to get past is no fault of the recipe.
+    raises = [each for each in fp32.raises if is_fp32 or not each.workaround]
+    hopeless = [(each.module, each.function) for each in raises]
+    raises += [each for each in mixed.raises if not is_fp32 and (each.module, each.function) not in hopeless]
+    notes = [
+        *notes_on_model(casting, recipe, is_compiled=bool(compiled)),
+        *notes_on_reference(fp32, is_recipe=is_fp32),
+        *(notes_on_result(casting, baseline, modules, over_budget and not not_finite) if finished else ()),
     ]
     return Audit(
         suite_version=VERSION,
@@ -75,9 +86,10 @@ def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) 
         underflow=underflow,
         error=error,
         keep_in_fp32=keep,
-        notes=list(_notes(baseline, modules, finished, over_budget and not not_finite)),
+        notes=notes,
         cells=cells,
         modules=modules,
+        little_room=[] if not_finite and not_finite.reaches_result else flow.peaks.little_room(),
     )
 
 
@@ -98,7 +110,7 @@ def _baseline(step: Step, seed: int, patches: Sequence[Patch]) -> Baseline:
 
 
 def _flow(casting: Casting, baseline: Baseline, loss_scale: float, patches: Sequence[Patch]) -> Flow:
-    flow = Flow(baseline, patches, loss_scale)
+    flow = Flow(baseline, casting.originals, patches, loss_scale)
     _execute(flow, casting, loss_scale)
     flow.look_at_gradients()
     if flow.first_not_finite and flow.first_not_finite.phase == "backward" and loss_scale > 1:
@@ -118,7 +130,7 @@ def _own_state(step: Step) -> AbstractContextManager[None]:
 
 def _own_errors(casting: Casting, fp32: Patched[Baseline], mixed: Patched[Flow]) -> dict[str, list[OwnError]]:
     flow, step = mixed.run, casting.step
-    judge = Judge(Evidence(fp32.run, flow, flow.loss_scale), fp32, mixed, casting.working)
+    judge = Judge(Evidence(fp32.run, flow, flow.loss_scale), fp32, mixed, casting.formats, casting.rounded())
     found = {key: judge.own_error(key) for key in flow.calls}
     fp32.run.forget_activations()
     unjudged = [key for key, error in found.items() if error.verdict == "not_judged"]
@@ -128,7 +140,7 @@ def _own_errors(casting: Casting, fp32: Patched[Baseline], mixed: Patched[Flow])
         with _own_state(step):
             values = Baseline(step, mixed.patches, flow.seed)
             values.execute(step.fresh_arguments(casting.input_dtype), casting.autocast, flow.loss_scale)
-            judge = Judge(Evidence(values, values, 1.0), fp32, mixed, casting.working)
+            judge = Judge(Evidence(values, values, 1.0), fp32, mixed, casting.formats, {})
             found |= {key: judge.own_error(key) for key in unjudged}
     by_name = defaultdict(list)
     for key, error in found.items():
@@ -137,7 +149,7 @@ def _own_errors(casting: Casting, fp32: Patched[Baseline], mixed: Patched[Flow])
 
 
 def _underflow(casting: Casting, baseline: Baseline, mixed: Patched[Flow]) -> Underflow | None:
-    if casting.working != FP16 or not baseline.gradients:
+    if FP16 not in casting.formats or not baseline.gradients:
         return None
     scaled, mixed.run.gradients = underflow_share(mixed.run, baseline), {}
     _execute(unscaled := Run(casting.step, mixed.patches, baseline.seed), casting, 1.0)
@@ -154,20 +166,5 @@ def _not_finite(flow: Flow, error: TotalError | None) -> FirstNotFinite | None:
         kind=seen.kind,
         dtype=dtype_name(seen.dtype),
         in_fp32_too=seen.in_fp32_too,
-        reaches_result=error is None or None in (error.output, error.gradient),
+        reaches_result=error is None or error.worse == math.inf,
     )
-
-
-def _notes(baseline: Baseline, modules: Sequence[ModuleAudit], finished: bool, over_budget: bool) -> Iterator[str]:
-    if baseline.breakdown:
-        yield "The model does not run in fp32, so there is nothing to measure its errors against."
-    if finished and not baseline.gradients:
-        yield "The loss has no gradient, so only the forward pass was audited."
-    if over_budget and not any(module.accused for module in modules):
-        yield (
-            "No module is at fault: the model or its loss amplifies ordinary rounding. A gradient near zero does that,"
-            " as at convergence, and so do ReLU and max, where a rounding can flip the choice."
-        )
-    if finished and (unjudged := [module for module in modules if module.reason]):
-        example = f"{label(unjudged[0].name)}: {unjudged[0].reason}"
-        yield f"Calls of {count(len(unjudged), 'module')} were not judged, such as {example}"

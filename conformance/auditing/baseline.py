@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from conformance.auditing.nested import Path, rebuild, tensors_in
@@ -12,7 +13,6 @@ from conformance.auditing.run import Call, Run
 from conformance.auditing.step import Step
 from conformance.auditing.watch import Key, Patch
 from conformance.oracle.totals import largest
-from conformance.spec.formats import FP16, NumberFormat
 from conformance.torch_compat import times_written
 
 _LARGEST_LOSS_SCALE = 2.0**16  # where GradScaler starts
@@ -50,11 +50,11 @@ class Baseline(Run):
     def value_at(self, key: Key, path: Path) -> Tensor:
         return tensors_in(self.values[key, str(path[0])])[path[1:]]
 
-    def loss_scale(self, weights: NumberFormat) -> float:
+    def loss_scale(self, weights: torch.dtype | None) -> float:
         """The power of two that GradScaler would settle near."""
         gradients = {id(each): each for each in (*self.upstream.values(), *self.gradients.values()) if each.dim()}
         most, scale = max(map(largest, gradients.values()), default=0.0), _LARGEST_LOSS_SCALE
-        scale = _ROOM if weights == FP16 else scale  # the loss itself is then in fp16
+        scale = _ROOM if weights == torch.float16 else scale  # the loss itself is then in fp16
         while scale * most > _ROOM:
             scale /= 2
         return scale

@@ -1,18 +1,30 @@
-"""The matrix's cells for the stock ops that a module calls, with their known issues."""
+"""The matrix's cells for the stock ops that a module calls."""
 
 import functools
 import importlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from conformance import cases
-from conformance.auditing.run import Call
-from conformance.matrix.known_issues import built_in_issues
+from conformance.auditing.run import Call, Spot
+from conformance.auditing.watch import Arguments
 from conformance.oracle.problem import has_b_operand
-from conformance.results.audit import KnownCell
-from conformance.results.model import Environment, KnownAs
 from conformance.spec.axes import DTYPES
 from conformance.spec.cell import STOCK, Cell
 from conformance.spec.formats import dtype_name
+from conformance.torch_compat import is_operator
+
+
+@dataclass(frozen=True)
+class Use:
+    """A module's call of a stock op."""
+
+    cell: Cell
+    module: str
+    measures: Mapping[str, float]
 
 
 @functools.cache
@@ -25,23 +37,30 @@ def _ops_by_function() -> dict[str, tuple[str, bool]]:
     return found
 
 
-def cells_of(calls: Iterable[Call], device: str) -> Iterator[Cell]:
+def _op_of(function: object) -> tuple[str, bool] | None:
+    name = getattr(function, "__name__", "").partition(".")[0].removesuffix("_forward")  # as in torch.ops
+    return _ops_by_function().get(name)
+
+
+def measures_of(function: Any, arguments: Arguments) -> Mapping[str, float]:
+    """What a known issue's `starts_at` may name."""
+    if is_operator(function) or not (op := _op_of(function)):
+        return {}
+    measure = importlib.import_module(f"{cases.__name__}._measures").MEASURES.get(op[0])
+    with torch.no_grad():
+        return dict(measure(*arguments[0], **arguments[1])) if measure else {}
+
+
+def cell_at(spot: Spot, autocast: torch.dtype | None, device: str) -> Cell | None:
+    names = list(map(dtype_name, spot.dtypes))
+    if not ((op := _op_of(spot.function)) and names and set(names) <= set(DTYPES)):
+        return None
+    dtype = "+".join(dict.fromkeys([names[0], names[-1 if op[1] else 0]]))
+    return Cell(op[0], STOCK, dtype, dtype_name(autocast) if autocast else "off", device, 1)
+
+
+def uses_in(calls: Iterable[Call], device: str) -> Iterator[Use]:
     for call in calls:
-        for function, dtypes in call.functions:
-            name = getattr(function, "__name__", "").partition(".")[0].removesuffix("_forward")  # as in torch.ops
-            names = list(map(dtype_name, dtypes))
-            if name in _ops_by_function() and names and set(names) <= set(DTYPES):
-                op, mixed = _ops_by_function()[name]
-                dtype = "+".join(dict.fromkeys([names[0], names[-1 if mixed else 0]]))
-                yield Cell(op, STOCK, dtype, dtype_name(call.autocast) if call.autocast else "off", device, 1)
-
-
-def with_known_issues(cells: Iterable[Cell], environment: Environment) -> Iterator[KnownCell]:
-    entries = [issue.entry for issue in built_in_issues(cases.op_names()) if issue.holds_in(environment)]
-    for cell in dict.fromkeys(cells):
-        flags = f"--op {cell.op} --kernel {cell.kernel} --dtype {cell.dtype} --autocast {cell.autocast}"
-        yield KnownCell(
-            id=cell.id,
-            command=f"conformance run {flags} --device {cell.device} --world-size 1",
-            known=[KnownAs(reason=entry.reason, link=entry.link) for entry in entries if entry.selects(cell)],
-        )
+        for (function, dtypes), measures in call.functions.items():
+            if cell := cell_at(Spot(call.key.name, function, dtypes), call.autocast, device):
+                yield Use(cell, call.key.name, {**measures, "calls": call.key.number + 1})

@@ -1,7 +1,7 @@
 """The run in the recipe, compared with the fp32 run at every module's boundary as it goes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from conformance.auditing.baseline import Baseline
+from conformance.auditing.cells import measures_of
 from conformance.auditing.nested import Path, tensors_in
-from conformance.auditing.run import Call, Run
-from conformance.auditing.watch import Key, Patch
-from conformance.oracle.totals import relative, squares
+from conformance.auditing.peaks import Peaks
+from conformance.auditing.run import Call, Run, Spot
+from conformance.auditing.watch import Arguments, Key, Patch, floats_in
+from conformance.oracle.totals import is_fill, relative, squares
 from conformance.results.audit import LOSS, label
+from conformance.torch_compat import under_vmap
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,12 @@ class Sighting:
 
 
 class Flow(Run):
-    def __init__(self, baseline: Baseline, patches: Sequence[Patch], loss_scale: float) -> None:
+    def __init__(
+        self, baseline: Baseline, originals: Mapping[str, Tensor], patches: Sequence[Patch], loss_scale: float
+    ) -> None:
         super().__init__(baseline.step, patches, baseline.seed)
-        self._baseline, self.loss_scale = baseline, loss_scale
+        self._baseline, self._originals, self.loss_scale = baseline, originals, loss_scale
+        self.peaks = Peaks()
         self.output_errors: dict[Key, float] = {}  # in the order in which the calls ended
         self.gradient_errors: dict[Key, float] = {}  # of what flowed into each
         self.gradient_dtypes: dict[str, torch.dtype] = {}  # of the parameters
@@ -46,6 +52,16 @@ class Flow(Run):
                 found += [squares(tensor, due[path])] if path in due and due[path].shape == tensor.shape else []
         if found:
             self.output_errors[call.key] = relative(found)
+
+    def computed(self, call: Call, spot: Spot, arguments: Arguments, result: Any) -> None:
+        if under_vmap() or any(each.is_nested or each.is_sparse for each in floats_in((arguments, result))):
+            return
+        known = call.functions[spot.function, spot.dtypes]
+        known |= {name: max(size, known.get(name, 0)) for name, size in measures_of(spot.function, arguments).items()}
+        # Only fp16's range is short enough to be worth a pass over every step.
+        if spot.dtypes and "empty" not in getattr(spot.function, "__name__", ""):
+            for tensor in (each for each in floats_in(result) if each.dtype == torch.float16):
+                self.peaks.see(spot.name, "forward", tensor)
 
     def flowed_back(self, call: Call, path: Path, gradient: Tensor) -> None:
         due = self._baseline.upstream.get((call.key, path))
@@ -65,17 +81,29 @@ class Flow(Run):
             self.look(owner, "backward", f"{attribute}.grad", gradient, self._baseline.gradients.get(name))
 
     def look(self, name: str, phase: str, what: str, tensor: Tensor, due: Tensor | None) -> None:
-        if self.first_not_finite or math.isfinite(tensor.detach().sum()):
-            return
-        tensor = tensor.detach().to_dense()
+        self.peaks.see(name, phase, tensor, self.loss_scale if phase == "backward" else 1)
+        if self.first_not_finite is None and (seen := self._sighting(name, phase, what, tensor, due)):
+            self.first_not_finite = (self._among_weights(name) if phase == "forward" else None) or seen
+
+    def _among_weights(self, name: str) -> Sighting | None:
+        stored = self.step.stored()
+        touched = [each for call in self.calls.values() if call.key.name == name for each in call.stored]
+        sightings = (
+            self._sighting(name, "forward", f"the stored {each}", stored[each], self._originals.get(each))
+            for each in touched
+            if each in stored
+        )
+        return next(filter(None, sightings), None)
+
+    def _sighting(self, name: str, phase: str, what: str, tensor: Tensor, due: Tensor | None) -> Sighting | None:
+        if math.isfinite(tensor.detach().sum()):
+            return None
+        tensor, in_fp32_too = tensor.detach().to_dense(), False
         wrong = tensor.isnan() | tensor.isposinf()  # -inf is how masks are written
         if due is not None and due.shape == tensor.shape:
-            wrong |= tensor.isneginf() & ((due := due.to_dense()) > -1e8)
+            wrong |= tensor.isneginf() & ~is_fill(due := due.detach().to_dense())
             in_fp32_too = not bool(due[wrong].isfinite().all())
             if in_fp32_too and self._baseline.is_finite:  # the model means it
                 wrong, in_fp32_too = wrong & due.isfinite(), False
-        else:
-            in_fp32_too = False
-        if wrong.any():
-            kind = "inf" if tensor[wrong].isinf().any() else "NaN"
-            self.first_not_finite = Sighting(name, phase, what, kind, tensor.dtype, in_fp32_too)
+        kind = "inf" if tensor[wrong].isinf().any() else "NaN"
+        return Sighting(name, phase, what, kind, tensor.dtype, in_fp32_too) if wrong.any() else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from conformance.auditing.cells import cells_of
+from conformance.auditing.cells import uses_in
 from conformance.auditing.flow import Flow
 from conformance.auditing.own_error import OwnError
 from conformance.auditing.run import Call
@@ -63,5 +63,9 @@ def _describe(flow: Flow, calls: list[Call], order: int, worst: OwnError, errors
             input_gradients=flowing("gradient_dtypes", "in"),
             parameter_gradients=names(flow.gradient_dtypes[each] for each in held if each in flow.gradient_dtypes),
         ),
-        cells=list(dict.fromkeys(cell.id for cell in cells_of(calls, flow.step.device.type))),
+        rounded=worst.rounded,
+        workaround=worst.workaround,
+        forward_peak=flow.peaks.of(name, "forward"),
+        backward_peak=flow.peaks.of(name, "backward"),
+        cells=list(dict.fromkeys(use.cell.id for use in uses_in(calls, flow.step.device.type))),
     )

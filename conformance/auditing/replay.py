@@ -4,8 +4,9 @@ Its children are not run. Each returns what it returned in fp32, and what it is 
 with the gradient that it had in fp32. So every operation of the model is in exactly one replay.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from conformance.auditing.run import Run
 from conformance.auditing.watch import Arguments, Key, Patch, Watch
 from conformance.borrowing import borrowed
 from conformance.oracle.rounding import fitted
+from conformance.oracle.totals import MASKED, is_fill, largest
+from conformance.torch_compat import unseen_by_dispatch_modes
 
 Place = tuple[Key, Path]
 Name = tuple[str, object]  # ("output" or "gradient", a place or a parameter's name)
@@ -28,6 +31,15 @@ class DivergedError(Exception):
     """The call does not take the course that it took in fp32."""
 
 
+class Evidence:
+    """What the replays start from. The step must be borrowed, with the recipe's weights."""
+
+    def __init__(self, values: Baseline, in_recipe: Run, loss_scale: float) -> None:
+        self.values, self.in_recipe = values, in_recipe
+        self.loss_scale = loss_scale  # for the gradients among `values`
+        self.stored_names = {id(tensor): name for name, tensor in values.step.stored().items()}
+
+
 @dataclass(frozen=True)
 class Manner:
     """How a replay treats the values that the module has in the recipe."""
@@ -35,13 +47,17 @@ class Manner:
     patches: Sequence[Patch]
     like: Run  # whose autocast state to take
     operand: Callable[[Tensor], Tensor]  # random numbers count as operands
+    # By name, what stands in for some parameters and buffers instead of the operand made from the recipe's.
+    weights: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
+    choices: Callable[[], AbstractContextManager[object]] = nullcontext  # how near ties are decided
 
 
 class Replay(Watch):
-    def __init__(self, baseline: Baseline, flow: Run, key: Key, manner: Manner, loss_scale: float) -> None:
-        super().__init__(baseline.step, manner.patches, baseline.seed)
-        self._baseline, self._flow, self._key, self._manner, self._scale = baseline, flow, key, manner, loss_scale
-        self._children = iter(baseline.calls[key].children)
+    def __init__(self, evidence: Evidence, key: Key, manner: Manner) -> None:
+        super().__init__(evidence.values.step, manner.patches, evidence.values.seed)
+        self._baseline, self._flow, self._scale = evidence.values, evidence.in_recipe, evidence.loss_scale
+        self._key, self._manner, self._stored_names = key, manner, evidence.stored_names
+        self._children = iter(self._baseline.calls[key].children)
         self._leaves: dict[object, Tensor] = {}
         self._results: dict[Place, Tensor] = {}
         self.given_too_much = False  # an operand did not fit its dtype
@@ -52,33 +68,40 @@ class Replay(Watch):
         call, convert = self._manner.like.calls.get(key), self._manner.operand
         lowered, children = call and call.autocast, self._baseline.calls[key].children
         # A module may use its children's parameters too, but converting all at every level would cost too much.
-        used = self._flow.calls[key].parameters | set(map(id, module.parameters(recurse=False)))
+        own, touched = set(map(id, module.parameters(recurse=False))), self._flow.calls[key].stored
         autocast = torch.autocast(self.step.device.type, lowered or None, enabled=lowered is not None)
 
+        def stand_in(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+            given = self._manner.weights.get(self._stored_names.get(id(tensor), ""))
+            return like(tensor, lambda value: given() if given else convert(value))
+
         def weight(tensor: Tensor) -> Tensor:
-            return self._leaves.setdefault(names[id(tensor)], like(tensor, convert)) if id(tensor) in used else tensor
+            is_used = id(tensor) in own or self._stored_names.get(id(tensor)) in touched
+            return self._leaves.setdefault(names[id(tensor)], stand_in(tensor, convert)) if is_used else tensor
 
         def state(tensor: Tensor) -> Tensor:
-            return like(tensor, lambda value: convert(value.clone()))
+            return stand_in(tensor, lambda value: convert(value.clone()))
 
         names = {id(each): name for name, each in module.named_parameters()}
         watched = [*module.modules(), *(self.step.module_named(child.name) for child in children)]
         with borrowed(module, weight, state, state):
             arguments = self._hand(key, "in")
-            with autocast, torch.set_grad_enabled(self._flow.calls[key].with_grad), self.over(watched):
-                result = self.proceed(module, key, arguments)
-            if next(self._children, None):
-                raise DivergedError("it calls fewer modules than in fp32")
-            self._collect(key, "out", result)
-            outputs = {("output", place): tensor.detach() for place, tensor in self._results.items()}
-            return outputs | self._gradients()
+            with self._manner.choices():
+                with autocast, torch.set_grad_enabled(self._flow.calls[key].with_grad), self.over(watched):
+                    result = self.proceed(module, key, arguments)
+                if next(self._children, None):
+                    raise DivergedError("it calls fewer modules than in fp32")
+                self._collect(key, "out", result)
+                gradients = self._gradients()
+            return {("output", place): self._masked(place) for place in self._results} | gradients
 
     def call_module(self, module: nn.Module, arguments: Arguments) -> Any:
         child = next(self._children, None)
         if child is None or child.name != self.step.names[module] or child not in self._flow.calls:
             raise DivergedError("it calls other modules than in fp32")
         self._collect(child, "in", arguments)
-        result = self._hand(child, "out")
+        with unseen_by_dispatch_modes():
+            result = self._hand(child, "out")
         self.reseed(child, "after")
         return result
 
@@ -108,10 +131,15 @@ class Replay(Watch):
         return rebuild(self._baseline.values[key, side], operand, state)
 
     def _fitted(self, value: Tensor, dtype: torch.dtype) -> Tensor:
-        narrow = _rounded(value, dtype)
-        if dtype == torch.float16 and value.numel():
-            self.given_too_much |= bool(narrow.max() == torch.finfo(dtype).max)
-        return narrow
+        self.given_too_much |= dtype == torch.float16 and largest(value) > torch.finfo(dtype).max
+        return _rounded(value, dtype)
+
+    def _masked(self, place: Place) -> Tensor:
+        """A result, with -inf for a mask's fill. In fp16 a sum of two fills would look like an overflow."""
+        result = self._results[place].detach()
+        if not result.numel() or result.min() > MASKED:
+            return result
+        return result.masked_fill(is_fill(self._baseline.value_at(*place)) & (result <= MASKED), -torch.inf)
 
     def _collect(self, key: Key, side: str, value: Any) -> None:
         due = tensors_in(self._baseline.values[key, side])
@@ -127,10 +155,11 @@ class Replay(Watch):
         leaves = {name: each for name, each in self._leaves.items() if each.requires_grad and each.is_floating_point()}
         if not (roots and leaves):
             return {}
-        given = [
-            self._manner.operand(_rounded(upstream[key, path] * self._scale, self._flow.calls[key].dtypes[path]))
-            for key, path in roots
-        ]
+        with unseen_by_dispatch_modes():
+            given = [
+                self._manner.operand(_rounded(upstream[key, path] * self._scale, self._flow.calls[key].dtypes[path]))
+                for key, path in roots
+            ]
         found = torch.autograd.grad(list(roots.values()), list(leaves.values()), given, allow_unused=True)
         return {("gradient", name): each for name, each in zip(leaves, found, strict=True) if each is not None}
 

@@ -24,10 +24,11 @@ class Call:
     autocast: torch.dtype | None
     with_grad: bool
     children: list[Key] = field(default_factory=list)
-    functions: dict[tuple[Any, tuple[torch.dtype, ...]], None] = field(default_factory=dict)  # in its own code
+    # Those of its own code, by their operands' dtypes, with the sizes that known issues depend on.
+    functions: dict[tuple[Any, tuple[torch.dtype, ...]], dict[str, float]] = field(default_factory=dict)
     dtypes: dict[Path, torch.dtype] = field(default_factory=dict)  # a path starts with "in" or "out"
     state_dtypes: dict[Path, torch.dtype] = field(default_factory=dict)  # of the tensors that are not tapped
-    parameters: set[int] = field(default_factory=set)  # the ids of those that its own code touched
+    stored: dict[str, None] = field(default_factory=dict)  # the parameters and buffers that its own code touched
     gradient_dtypes: dict[Path, torch.dtype] = field(default_factory=dict)
     finished: bool = False
 
@@ -63,6 +64,7 @@ class Run(Watch):
         self.loss: Tensor | None = None
         self.gradients: dict[str, Tensor] = {}  # of the parameters and inputs, times the loss scale
         self.breakdown: Breakdown | None = None
+        self._stored_names: dict[int, str] = {}
         self._timeline: list[tuple[int, Spot]] = []  # who made the autograd nodes from this number on
         self._raised: Breakdown | None = None
         self._last_node: tuple[int, str, tuple[torch.dtype, ...]] | None = None
@@ -73,11 +75,15 @@ class Run(Watch):
     def cloned(self, original: Tensor, clone: Tensor) -> None:
         """The model goes on with `clone`."""
 
+    def computed(self, call: Call, spot: Spot, arguments: Arguments, result: Any) -> None:
+        """A function of the call's own code has returned."""
+
     def flowed_back(self, call: Call, path: Path, gradient: Tensor) -> None:
         """The gradient of one of the call's arguments or results."""
 
     def execute(self, arguments: Arguments, autocast: torch.dtype | None, loss_scale: float = 1.0) -> None:
         """The step must be borrowed."""
+        self._stored_names = {id(tensor): name for name, tensor in self.step.stored().items()}
         leaves: dict[str, Tensor] = dict(self.step.model.named_parameters())
         leaves |= {f"(input {' '.join(map(str, path[1:]))})": each for path, each in tensors_in(arguments).items()}
         leaves = {name: each for name, each in leaves.items() if each.requires_grad and each.is_floating_point()}
@@ -114,7 +120,7 @@ class Run(Watch):
     def call_function(self, function: Callable[..., Any], arguments: Arguments, call: Callable[[], Any]) -> Any:
         current = self.calls[self.stack[-1]]
         operands = floats_in(arguments)
-        current.parameters.update(id(each) for each in operands if isinstance(each, nn.Parameter))
+        current.stored |= {name: None for each in operands if (name := self._stored_names.get(id(each)))}
         spot = Spot(current.key.name, function, tuple(each.dtype for each in operands))
         self._mark(spot)
         try:
@@ -123,7 +129,8 @@ class Run(Watch):
             self._raised = Breakdown(error, "forward", spot, current.autocast, progress=len(self._timeline))
             raise
         if result is None or floats_in(result):
-            current.functions[function, spot.dtypes] = None
+            current.functions.setdefault((function, spot.dtypes), {})
+            self.computed(current, spot, arguments, result)
         self._mark(Spot(spot.name))
         return result
 

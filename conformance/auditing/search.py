@@ -2,17 +2,16 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from conformance.auditing.baseline import Baseline
-from conformance.auditing.casting import Casting, norms_of
+from conformance.auditing.casting import HALVES, Casting, norms_of
 from conformance.auditing.own_error import OwnError
 from conformance.auditing.run import Run
 from conformance.auditing.totals import total_error
 from conformance.auditing.watch import Patch
+from conformance.checking.remedies import master_weights
 from conformance.report.audit_text import errors_in_words
 from conformance.report.escape import plain
 from conformance.results.audit import ACCUSING, LOSS, KeepInFp32, TotalError, label
@@ -29,6 +28,7 @@ class Search:
     ) -> None:
         self._casting, self._baseline, self._patches = casting, baseline, patches
         self._step, self._scale, self._budget = casting.step, loss_scale, budget
+        self._start = Casting(self._step, Precision(as_is=casting.precision.as_is))  # what the code starts from
         self._tried: dict[tuple[str, ...], TotalError] = {}
         self._still_mixed: set[tuple[str, ...]] = set()  # the sets that leave some work in half precision
         self._template = templates_of("conformance.auditing").get_template("keep_in_fp32.py.jinja")
@@ -36,13 +36,14 @@ class Search:
             call.key.name for call in baseline.calls.values() if not call.children and call.key.name != LOSS
         ]
 
-    def find(self, own: Mapping[str, Sequence[OwnError]]) -> KeepInFp32:
+    def find(self, own: Mapping[str, Sequence[OwnError]], half_only: Collection[str]) -> KeepInFp32:
         """Take twice as many of the most harmful until they suffice, then drop those that are not needed."""
-        candidates, size = self._by_harm(own), 1
+        candidates = [name for name in self._by_harm(own) if not any(_within(each, [name]) for each in half_only)]
+        size = 1
         while not self._suffices(chosen := candidates[:size]):
             # With everything in fp32 still over the budget, no part of it can do.
             if size >= len(candidates) or (size == 2 and not self._suffices(candidates)):
-                return self._result(min(self._tried, key=lambda names: _worse(self._tried[names])), found=False)
+                return self._result(min(self._tried, key=lambda names: self._tried[names].worse), found=False)
             size *= 2
         kept = self._closed(self._pruned(chosen))
         return self._result(kept, found=kept in self._still_mixed)
@@ -59,7 +60,9 @@ class Search:
             # A module brings all that is inside it along.
             return accused, harm[name] / max(1, sum(_within(leaf, [name]) for leaf in set(self._leaves)))
 
-        return sorted((name for name in own if name), key=priority, reverse=True)
+        # One tensor is less to keep than its module, so it comes just before that.
+        ranked = sorted(own, key=priority, reverse=True)
+        return list(dict.fromkeys(it for name in ranked for it in (*(each.rounded for each in own[name]), name) if it))
 
     def _pruned(self, chosen: list[str]) -> list[str]:
         """Least harmful first, in blocks that shrink to one."""
@@ -89,45 +92,59 @@ class Search:
         code: dict[str, Any] = {}
         exec(compile(self._code(kept), "<keep_in_fp32>", "exec"), code)
         run = Run(self._step, self._patches, self._baseline.seed)
-        with Casting(self._step, Precision()).applied():
+        with self._start.applied():
             code["keep_in_fp32"](self._step.model)
             if self._step.loss and LOSS in kept:
                 vars(self._step.loss)["forward"] = code["in_fp32"](self._step.loss.forward)
             run.execute(self._step.fresh_arguments(self._casting.input_dtype), self._casting.autocast, self._scale)
         others = (call for call in run.calls.values() if call.functions and not _within(call.key.name, kept))
-        if any(self._casting.working.dtype in call.dtypes.values() for call in others):
+        if any(dtype in HALVES for call in others for dtype in call.dtypes.values()):
             self._still_mixed.add(kept)
         return total_error(run, self._baseline, self._scale)
 
     def _closed(self, names: Iterable[str]) -> tuple[str, ...]:
         """With the modules whose half weights are tied to theirs, and without those that lie within another."""
         kept = set(names)
-        if self._casting.autocast is None:
-            tied = {id(each) for name in kept for each in self._step.module_named(name).parameters()}
+        if self._casting.half:
+            modules = kept - self._casting.originals.keys()
+            tied = {id(each) for name in modules for each in self._step.module_named(name).parameters()}
             holders = self._step.names.items()
             kept |= {name for module, name in holders if name and tied & set(map(id, module.parameters(recurse=False)))}
-        return tuple(name for name in self._step.names.values() if name in kept and not _within(name, kept - {name}))
+        in_order = (*self._casting.originals, *self._step.names.values())
+        return tuple(name for name in in_order if name in kept and not _within(name, kept - {name}))
+
+    def _split(self, kept: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The modules, and the single tensors."""
+        stored = self._casting.originals
+        return [name for name in kept if name not in stored], [name for name in kept if name in stored]
 
     def _code(self, kept: Sequence[str]) -> str:
-        precision, last = self._casting.precision, self._leaves[-1]
+        casting, last, (modules, tensors) = self._casting, self._leaves[-1], self._split(kept)
+        trains_in_half = casting.half and self._baseline.gradients
         return self._template.render(
-            names=[name for name in kept if name != LOSS],
+            names=[name for name in modules if name != LOSS],
+            tensors=tensors,
             loss=LOSS in kept,
-            device=self._step.device.type,
-            half=None if precision.autocast else self._casting.working.dtype,
-            norms=norms_of(self._step.model) if precision.fp32_norms else [],
-            last=next((name for name in kept if _within(last, [name]) and self._leaves.count(last) == 1), None),
+            device=self._step.device.type if casting.autocast else None,
+            half=casting.half,
+            as_is=casting.precision.as_is,
+            norms=norms_of(self._step.model) if casting.precision.fp32_norms else [],
+            last=next((name for name in modules if _within(last, [name]) and self._leaves.count(last) == 1), None),
+            master_weights=master_weights().code.partition("def safely")[2] if trains_in_half else None,
         )
 
     def _result(self, kept: tuple[str, ...], *, found: bool) -> KeepInFp32:
-        def size(modules: Iterable[torch.nn.Module]) -> int:
-            return sum(each.numel() for each in {each for module in modules for each in module.parameters()})
-
+        modules, tensors = self._split(kept)
+        wide = {each for name in modules for each in self._step.module_named(name).parameters()}
+        wide |= {self._casting.originals[name] for name in tensors}
+        sizes = [(each.numel(), each in wide) for each in self._step.model.parameters()]
+        share = sum(size for size, is_wide in sizes if is_wide) / (sum(size for size, _ in sizes) or 1)
         return KeepInFp32(
             found=found,
-            modules=list(kept) if found else [],
+            modules=modules if found else [],
+            tensors=tensors if found else [],
             error=self._tried[kept],
-            parameter_share=round(size(map(self._step.module_named, kept)) / (size([self._step.model]) or 1), 4),
+            parameter_share=round(share, 4),
             runs=len(self._tried),
             code=self._code(kept) if found else None,
         )
@@ -135,7 +152,3 @@ class Search:
 
 def _within(name: str, modules: Iterable[str]) -> bool:
     return any(name == module or name.startswith(f"{module}.") for module in modules)
-
-
-def _worse(error: TotalError) -> float:
-    return max(math.inf if each is None else each for each in (error.output, error.gradient))

@@ -1,5 +1,6 @@
 """A model with its inputs and its loss, as one module."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.auditing.nested import rebuild, tensors_in
+from conformance.oracle.totals import MASKED
 from conformance.results.audit import LOSS
 
 
@@ -43,6 +45,11 @@ class Step(nn.Module):
     @cached_property
     def device(self) -> torch.device:
         return min(self.devices, key=lambda device: (device.type == "cpu", str(device)))
+
+    def stored(self) -> dict[str, Tensor]:
+        """The floating-point parameters and buffers that the model holds now."""
+        held = (*self.model.named_parameters(), *self.model.named_buffers())
+        return {name: tensor for name, tensor in held if tensor.is_floating_point()}
 
     def module_named(self, name: str) -> nn.Module:
         return self._modules_by_name[name]
@@ -103,9 +110,20 @@ def checked_step(model: object, args: Any, kwargs: Any, loss_fn: Any) -> Step:
     return Step(model, positional, kwargs or {}, loss_fn)
 
 
+def refuse_batch_as_argument(step: Step) -> None:
+    """For a step that does not run. Some models do take a dict, so this cannot be asked beforehand."""
+    args, names = step.arguments[0], list(inspect.signature(step.model.forward).parameters)
+    batch = args[0] if len(args) == 1 and isinstance(args[0], Mapping) else {}
+    if (keys := [name for name in names if name in batch]) and (keys[0] == names[0] or len(keys) == len(batch)):
+        raise BadModelError(
+            f"args is a dict with {', '.join(keys)}, which the model takes as keywords, and it raises when given"
+            " the whole dict; pass () as args and the dict as kwargs"
+        )
+
+
 def _projections(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     """A plain sum would have no gradient through a norm or a softmax."""
     generator = torch.Generator().manual_seed(0)
     for output in (output for output in outputs if output.numel()):
         direction = torch.randn(output.shape, generator=generator).to(output.device)
-        yield (output.float().clamp(-3e38, 3e38) * direction.masked_fill(output <= -6e4, 0)).mean().cpu()
+        yield (output.float().clamp(-3e38, 3e38) * direction.masked_fill(output <= MASKED, 0)).mean().cpu()

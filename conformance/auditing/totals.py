@@ -11,7 +11,7 @@ from conformance.results.audit import TotalError
 def total_error(run: Run, baseline: Baseline, loss_scale: float) -> TotalError:
     """That of the worst output, and that of all the gradients taken as one vector."""
     if run.breakdown or run.loss is None or not baseline.is_finite:
-        return TotalError(output=None, gradient=None)
+        return TotalError(output=None, gradient=None, has_gradient=bool(baseline.gradients))
     outputs = [
         relative([squares(run.outputs[path], due)]) for path, due in baseline.outputs.items() if path in run.outputs
     ]
@@ -20,7 +20,8 @@ def total_error(run: Run, baseline: Baseline, loss_scale: float) -> TotalError:
         for name, due in baseline.gradients.items()
     )
     output = max(outputs, default=0.0) if run.loss.isfinite() else math.inf
-    return TotalError(output=finite(output), gradient=finite(relative(gradients)))
+    gradient = finite(relative(gradients)) if baseline.gradients else None
+    return TotalError(output=finite(output), gradient=gradient, has_gradient=bool(baseline.gradients))
 
 
 def underflow_share(run: Run, baseline: Run) -> float:

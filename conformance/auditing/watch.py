@@ -34,6 +34,8 @@ class Patch:
     modules: frozenset[str]
     function: str | None
     remedy: Workaround
+    # For a library's Python function, which no mode sees: each namespace that holds it, with its name there.
+    holders: Sequence[tuple[dict[str, Any], str]] = ()
 
 
 class Watch(TorchFunctionMode):
@@ -44,6 +46,7 @@ class Watch(TorchFunctionMode):
         self.step, self.seed = step, seed
         self.stack: list[Key] = []
         self._remedies = {(name, each.function): each.remedy.code for each in patches for name in each.modules}
+        self._patches = patches
         self._counts: Counter[str] = Counter()
         self._in_remedy: set[nn.Module] = set()
 
@@ -53,6 +56,10 @@ class Watch(TorchFunctionMode):
         with contextlib.ExitStack() as stack:
             for module in {module for module in modules if module in self.step.names}:
                 stack.enter_context(torch_compat.intercepted(module, self._intercept))
+            for patch in self._patches:
+                for namespace, name in patch.holders:
+                    stack.callback(namespace.__setitem__, name, namespace[name])
+                    namespace[name] = functools.partial(self._call_patched, patch, namespace[name])
             with self:
                 yield
 
@@ -96,6 +103,11 @@ class Watch(TorchFunctionMode):
         else:
             call = functools.partial(call_repeatably, function, args, kwargs)
         return self.call_function(function, (args, kwargs), call)
+
+    def _call_patched(self, patch: Patch, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.stack and self.stack[-1].name in patch.modules:
+            return compile_remedy(patch.remedy.code)(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     def _intercept(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Under vmap its tensors cannot be looked at, so it counts as its caller's own code.

@@ -1,25 +1,24 @@
 """Getting past the places where a model raises, with the matrix's remedies."""
 
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from conformance import errors
-from conformance.auditing.run import Breakdown, Run
+from conformance.auditing.callers import frames_of, library_function
+from conformance.auditing.casting import HALVES
+from conformance.auditing.run import Breakdown, Call, Run
 from conformance.auditing.step import Step
 from conformance.auditing.watch import Patch, name_of
 from conformance.checking.raised import raised
-from conformance.checking.remedies import Trouble, in_half, remedies
+from conformance.checking.remedies import Trouble, cast_result, in_half, remedies
 from conformance.results.audit import LOSS, Raise, label
 from conformance.results.privacy import anonymous
 from conformance.spec.formats import dtype_name
+from conformance.torch_compat import is_operator
 
 _MOST_PLACES = 8
-_NOT_THE_USERS = (*(f"{Path(each.__file__ or '').parent}/" for each in (errors, torch)), "<")
 SomeRun = TypeVar("SomeRun", bound=Run)
 
 
@@ -28,6 +27,7 @@ class Patched(Generic[SomeRun]):
     run: SomeRun
     patches: list[Patch]
     raises: list[Raise]
+    breakdowns: list[Breakdown]
 
 
 def run_patched(attempt: Callable[[Sequence[Patch]], SomeRun], step: Step, recipe: str) -> Patched[SomeRun]:
@@ -35,25 +35,29 @@ def run_patched(attempt: Callable[[Sequence[Patch]], SomeRun], step: Step, recip
     first = run = attempt([])
     places: list[tuple[Breakdown, Patch]] = []
     while run.breakdown and len(places) < _MOST_PLACES:
-        if (further := _get_further(attempt, step, run.breakdown, places)) is None:
+        if (further := _get_further(attempt, run, run.breakdown, places)) is None:
             break
         run, places = further
     if first.breakdown and run.breakdown:
-        return Patched(first, [], [_describe(first.breakdown, step, recipe)])
+        return Patched(first, [], [_describe(first.breakdown, step, recipe)], [first.breakdown])
     raises = [
         _describe(breakdown, step, recipe).model_copy(
-            update={"workaround": patch.remedy, "apply_to": _target(patch, step)}
+            update={
+                "workaround": patch.remedy,
+                "apply_to": _target(patch, step),
+                "modules": [] if patch.function else sorted(patch.modules),
+            }
         )
         for breakdown, patch in places
     ]
-    return Patched(run, [patch for _, patch in places], raises)
+    return Patched(run, [patch for _, patch in places], raises, [breakdown for breakdown, _ in places])
 
 
 def _get_further(
-    attempt: Callable[[Sequence[Patch]], SomeRun], step: Step, stuck: Breakdown, places: list[tuple[Breakdown, Patch]]
+    attempt: Callable[[Sequence[Patch]], SomeRun], last: Run, stuck: Breakdown, places: list[tuple[Breakdown, Patch]]
 ) -> tuple[SomeRun, list[tuple[Breakdown, Patch]]] | None:
     furthest = None
-    for changed in _changes(step, stuck, places):
+    for changed in _changes(last, stuck, places):
         run = attempt([patch for _, patch in changed])
         if (now := run.breakdown) is None:
             return run, changed
@@ -66,17 +70,18 @@ def _get_further(
 
 
 def _changes(
-    step: Step, stuck: Breakdown, places: list[tuple[Breakdown, Patch]]
+    run: Run, stuck: Breakdown, places: list[tuple[Breakdown, Patch]]
 ) -> Iterator[list[tuple[Breakdown, Patch]]]:
-    module, function = step.module_named(stuck.spot.name), stuck.spot.function
+    step = run.step
+    module = step.module_named(stuck.spot.name)
     for index, (earlier, patch) in enumerate(places):
         # The second of its kind: the rest would follow, one run each.
-        if type(step.module_named(earlier.spot.name)) is type(module) and stuck.spot.name not in patch.modules:
-            alike = frozenset(name for each, name in step.names.items() if type(each) is type(module))
+        if patch.modules < (alike := _alike(step, stuck.spot.name)) and stuck.spot.name not in patch.modules:
             yield [*places[:index], (earlier, replace(patch, modules=alike)), *places[index + 1 :]]
-    # Nobody can edit the code of a stock module.
-    editable = function is not None and not type(module).__module__.startswith("torch.")
-    for around in [name_of(function), None] if editable else [None]:
+    if stuck.autocast is None and (widening := [call for call in run.calls.values() if _widens(call)]):
+        # Better to end the fp32 where it begins, as after a norm with fp32 weights, than to let it spread.
+        yield [*places, (stuck, Patch(_alike(step, widening[-1].key.name), None, cast_result()))]
+    for around, holders in _places_to_wrap(stuck, step):
         trouble = Trouble(
             failed={"runs"},
             device=step.device.type,
@@ -89,7 +94,29 @@ def _changes(
             has_buffers=any(True for _ in module.buffers()),
         )
         for remedy in (*remedies(trouble), in_half("torch.float16", trouble), in_half("torch.bfloat16", trouble)):
-            yield [*places, (stuck, Patch(frozenset([stuck.spot.name]), around, remedy))]
+            yield [*places, (stuck, Patch(frozenset([stuck.spot.name]), around, remedy, holders))]
+
+
+def _alike(step: Step, name: str) -> frozenset[str]:
+    return frozenset(other for each, other in step.names.items() if type(each) is type(step.module_named(name)))
+
+
+def _widens(call: Call) -> bool:
+    given, returned = ([dtype for path, dtype in call.dtypes.items() if path[0] == side] for side in ("in", "out"))
+    return bool(given and not call.children and given[0] in HALVES and returned[:1] == [torch.float32])
+
+
+def _places_to_wrap(stuck: Breakdown, step: Step) -> Iterator[tuple[str | None, Sequence[tuple[dict[str, Any], str]]]]:
+    """A function that the module's own code calls, and then the whole module, for which None stands."""
+    module, function = step.module_named(stuck.spot.name), stuck.spot.function
+    author = module.loss_fn if stuck.spot.name == LOSS else type(module)
+    package = str(getattr(author, "__module__", "")).partition(".")[0]
+    if is_operator(function) and (called := library_function(stuck.error, package)):
+        yield called
+    # Nobody can edit the code of a stock module, and a failure in backward does not show who called an operator.
+    elif function is not None and package != "torch" and not (is_operator(function) and stuck.phase == "backward"):
+        yield name_of(function), ()
+    yield None, ()
 
 
 def _target(patch: Patch, step: Step) -> str:
@@ -102,9 +129,7 @@ def _target(patch: Patch, step: Step) -> str:
 
 def _describe(breakdown: Breakdown, step: Step, recipe: str) -> Raise:
     spot, error = breakdown.spot, breakdown.error
-    frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_NOT_THE_USERS)
-    ]
+    frames = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames_of(error)]
     function = None if spot.function is None else name_of(spot.function)
     return Raise(
         recipe=recipe,
@@ -116,5 +141,5 @@ def _describe(breakdown: Breakdown, step: Step, recipe: str) -> Raise:
         gradient_dtypes=list(dict.fromkeys(map(dtype_name, breakdown.gradient_dtypes))),
         autocast=dtype_name(breakdown.autocast) if breakdown.autocast else None,
         message=anonymous(str(raised(error))),
-        location=anonymous(f"{frames[-1].filename}:{frames[-1].lineno}") if frames else None,
+        location=anonymous(frames[-1]) if frames else None,
     )

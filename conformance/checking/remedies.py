@@ -126,30 +126,44 @@ def remedies(trouble: Trouble) -> Iterator[Workaround]:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
         yield _remedy("contiguous", "with contiguous inputs and upstream gradients", _CONTIGUOUS, imports)
     if "dtype" in failed:
-        body = f"return cast(kernel(*args, **kwargs), {trouble.input}.dtype)"
-        yield _remedy("cast_result", "with its result cast to the input's dtype", body)
+        yield cast_result(trouble.input)
     if trouble.autocast and trouble.has_parameters and "backward" in failed:
         block = f"torch.autocast({device}, torch.get_autocast_dtype({device}), cache_enabled=False)"
         yield _remedy("cache_off", "with autocast's weight cache off", f"with {block}:\n    {_CALL}", "")
     if trouble.mixed:
         body = f"{_call_in(f'{trouble.input}.dtype', trouble)}\nreturn result"
         yield _remedy("cast_parameters", "with its parameters cast to the input's dtype", body)
-    if backend := {"cpu": ("mkldnn", "oneDNN"), "cuda": ("cudnn", "cuDNN")}.get(trouble.device or ""):
-        body = f"with torch.backends.{backend[0]}.flags(enabled=False, allow_tf32=None):\n    {_CALL}"
-        yield _remedy("backend_off", f"with {backend[1]} off", body, "")
+    *libraries, attention = other_back_ends(trouble.device)
+    yield from libraries
     if trouble.autocast and "runs" in failed:
         body = f"{_call_in(f'torch.get_autocast_dtype({device})', trouble)}\n{_cast_back(trouble)}"
         yield _remedy("cast_in_and_out", "when cast to the autocast dtype and back", body)
     if trouble.autocast or trouble.half:
         yield in_fp32(trouble)
+    yield attention
+
+
+def other_back_ends(device: str | None) -> Iterator[Workaround]:
+    if backend := {"cpu": ("mkldnn", "oneDNN"), "cuda": ("cudnn", "cuDNN")}.get(device or ""):
+        body = f"with torch.backends.{backend[0]}.flags(enabled=False, allow_tf32=None):\n    {_CALL}"
+        yield _remedy("backend_off", f"with {backend[1]} off", body, "")
     body = f"with sdpa_kernel(SDPBackend.MATH):\n    {_CALL}"
     imports = "from torch.nn.attention import SDPBackend, sdpa_kernel\n"
     yield _remedy("math_backend", "with attention's math back end", body, imports)
 
 
+def cast_result(like: str = "first_input(args, kwargs)") -> Workaround:
+    body = f"return cast(kernel(*args, **kwargs), {like}.dtype)"
+    return _remedy("cast_result", "with its result cast to the input's dtype", body)
+
+
+def master_weights() -> Workaround:
+    return _remedy("master_weights", "on fp32 master weights, with contiguous gradients", _MASTER_WEIGHTS, "")
+
+
 def in_fp32(trouble: Trouble) -> Workaround:
     if trouble.is_optimizer:
-        return _remedy("master_weights", "on fp32 master weights, with contiguous gradients", _MASTER_WEIGHTS, "")
+        return master_weights()
     call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
     device = repr(trouble.device) if trouble.device else f"{trouble.input}.device.type"
     body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(trouble)}"

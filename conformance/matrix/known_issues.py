@@ -9,7 +9,7 @@ from typing import Any, Literal
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from conformance import cases
 from conformance.errors import UsageError, suggestion, unknown
@@ -35,6 +35,7 @@ class Entry(Selector):
     error: OneOrMore[str] | None = None
     link: str | None = None
     when: dict[str, Any] = Field(default_factory=dict)
+    starts_at: dict[str, PositiveInt] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _names_a_failure(self) -> "Entry":

@@ -31,6 +31,12 @@ class Decider:
     def __post_init__(self) -> None:
         self.moved = torch.zeros_like(self.truth)
 
+    def drawn_as(self, value: Tensor) -> Tensor:
+        """Count a draw, and return the truth for it to go on with."""
+        self.moved += (value - self.truth).nan_to_num_(0, 0, 0).square_()
+        self.draws += 1
+        return self.truth
+
     def reach(self, *, even_if_exact: bool) -> Tensor:
         """Four draws say little of one element, so the whole tensor's mean counts too."""
         spread = ((self.moved + self.moved.mean()) / max(self.draws, 1)).sqrt()
@@ -53,30 +59,14 @@ class Deciding(Widening):
         return equal
 
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
-        places = _deciding_places(traits, args, kwargs)
-        deciders = [self._decider(operator, args[at]) for at in places]
-        if not places or None in deciders:
+        found = deciders_of(self._next, operator, traits, args, kwargs)
+        if not found:
             return operator(*args, **kwargs)
-        found, decided = [each for each in deciders if each], list(args)
-        for at, decider in zip(places, found, strict=True):
-            decided[at] = self.decide(decider, args[at], traits, live)
-        if traits.name in KINKS:
-            (at,), kinks = places, KINKS[traits.name][1](args)
-            crosses = torch.stack([(args[at] - kink).sign() != (decided[at] - kink).sign() for kink in kinks]).any(0)
-            decided[at] = torch.where(crosses, decided[at].to(self.dtype), args[at])
-        if traits.written:
-            decided[0] = args[0].copy_(decided[0])
-        result = operator(*decided, **kwargs)
-        if isinstance(result, tuple) and traits.name in SELECTIONS:
-            return operator(*args, **kwargs)[0], result[1]
+        decided = {at: self.decide(decider, args[at], traits, live) for at, decider in found.items()}
+        result = run_as_decided(operator, traits, args, kwargs, decided, self.dtype)
         if traits.name == "eq" and self.in_backward and len(found) == 2:
-            return self.among_ties(found, result)
-        return result.to(self.dtype) if isinstance(result, Tensor) and result.is_floating_point() else result
-
-    def _decider(self, operator: Any, value: Tensor) -> Decider | None:
-        """None once this run has taken another course than the truth."""
-        decider = next(self._next, None)
-        return decider if decider and (decider.operator, decider.truth.shape) == (operator, value.shape) else None
+            return self.among_ties(list(found.values()), result)
+        return result
 
 
 class Truth(Deciding):
@@ -97,15 +87,13 @@ class Truth(Deciding):
             self.operators.add(traits.name)
             self.is_pointwise &= traits.pointwise or traits.exact
             self.has_constant |= traits.name in SCALINGS and any(map(_is_inexact_factor, [*args, *kwargs.values()]))
-        self.deciders += [Decider(operator, args[at].clone()) for at in _deciding_places(traits, args, kwargs)]
+        self.deciders += new_deciders(operator, traits, args, kwargs)
         return operator(*args, **kwargs)
 
 
 class TruthsSide(Deciding):
     def decide(self, decider: Decider, value: Tensor, traits: Traits, live: bool) -> Tensor:
-        decider.moved += (value - decider.truth).nan_to_num_(0, 0, 0).square_()
-        decider.draws += 1
-        return decider.truth
+        return decider.drawn_as(value)
 
 
 class OtherSide(Deciding):
@@ -135,6 +123,41 @@ class OtherSide(Deciding):
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, generator=self._chance).mul_(2).sub_(1).mul_(self._direction)
+
+
+def new_deciders(operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> list[Decider]:
+    return [Decider(operator, args[at].detach().clone()) for at in _deciding_places(traits, args, kwargs)]
+
+
+def deciders_of(
+    waiting: Iterator[Decider], operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any]
+) -> dict[int, Decider]:
+    """By the position of their argument. There are none once a run has taken another course than the truth."""
+    found = {at: next(waiting, None) for at in _deciding_places(traits, args, kwargs)}
+    alike = {at: it for at, it in found.items() if it and (it.operator, it.truth.shape) == (operator, args[at].shape)}
+    return alike if len(alike) == len(found) else {}
+
+
+def run_as_decided(
+    operator: Any,
+    traits: Traits,
+    args: list[Any],
+    kwargs: dict[str, Any],
+    values: dict[int, Tensor],
+    dtype: torch.dtype,
+) -> Any:
+    """The operator's choice follows `values`, and the figures that it hands on follow `args`."""
+    decided = [values.get(at, each) for at, each in enumerate(args)]
+    if traits.name in KINKS:
+        (at,), kinks = values, KINKS[traits.name][1](args)
+        crosses = torch.stack([(args[at] - kink).sign() != (decided[at] - kink).sign() for kink in kinks]).any(0)
+        decided[at] = torch.where(crosses, decided[at].to(dtype), args[at])
+    if traits.written:
+        decided[0] = args[0].copy_(decided[0])
+    result = operator(*decided, **kwargs)
+    if isinstance(result, tuple) and traits.name in SELECTIONS:
+        return operator(*args, **kwargs)[0], result[1]
+    return result.to(dtype) if isinstance(result, Tensor) and result.is_floating_point() else result
 
 
 def _is_inexact_factor(value: Any) -> bool:

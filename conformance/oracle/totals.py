@@ -9,7 +9,8 @@ from torch import Tensor
 from conformance.oracle.rounding import LEAST_JITTER, UNIT_ROUNDOFF, jitter_variance
 from conformance.spec.formats import FP16, NumberFormat
 
-_MASK = -6e4  # at or below this a value is a mask's fill, which each dtype spells in its own way
+MASKED = -6e4  # a mask's fill is at most this, however a dtype spells it
+_LARGEST_SCORE = 128  # that a fill may have been added to
 _MEAN_SPACING = 0.736  # the root mean square of ulp(x) / (eps × x), over mantissas that are uniform in their logarithm
 _CHUNK = 2**18  # elements, which then stay in the processor's cache
 
@@ -26,16 +27,21 @@ def squares(got: Tensor, due: Tensor, scale: float = 1) -> tuple[float, float]:
         one, other = one.to(wide), other.to(wide)
         miss = torch.sub(other, one, alpha=1 / scale)
         sums = torch.stack([miss.dot(miss), other.dot(other)]).tolist()
-        if not (sums[0] < math.inf and sums[1] < _MASK**2) or 0 < sums[1] < 1e-25:
+        if not (sums[0] < math.inf and sums[1] < MASKED**2) or 0 < sums[1] < 1e-25:
             sums = _careful_squares(one.cpu().double() / scale, other.cpu().double())  # MPS has no fp64
         error, norm = error + sums[0], norm + sums[1]
     return error, norm
 
 
 def _careful_squares(got: Tensor, due: Tensor) -> list[float]:
-    counted = due.isfinite() & ~((due <= _MASK) & (got <= _MASK))
+    counted = due.isfinite() & ~(is_fill(due) & (got <= MASKED))
     error = (got - due)[counted].square().sum().item()
     return [error if math.isfinite(error) else math.inf, due[counted].square().sum().item()]
+
+
+def is_fill(values: Tensor) -> Tensor:
+    """Where a mask has hidden an element, with a huge negative number or with fp16's. -80000 is an ordinary value."""
+    return (values.float() <= -1e8) | ((values.float() + FP16.largest).abs() <= _LARGEST_SCORE)
 
 
 def relative(pairs: Iterable[tuple[float, float]]) -> float:
@@ -63,7 +69,8 @@ def largest(tensor: Tensor) -> float:
     if not tensor.numel():
         return 0.0
     least, most = (each.item() for each in tensor.detach().to_dense().aminmax())
-    if least > _MASK and most < math.inf:
+    if least > MASKED and most < FP16.largest:
         return float(max(-least, most))
     values = tensor.detach().to_dense()
-    return float(values.where(values.isfinite() & (values > -1e8), 0).abs().max())
+    counted = values.isfinite() & ~is_fill(values) & (values != torch.finfo(values.dtype).max)
+    return float(values.where(counted, 0).abs().max())

@@ -1,10 +1,12 @@
 """An audit as one self-contained HTML page."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.report import audit_text
+from conformance.report.audit_cures import Cures
 from conformance.report.chart import Chart, Series
 from conformance.report.page import page_templates
 from conformance.results.audit import LIMIT, AuditRecord, ModuleAudit, label
@@ -14,7 +16,13 @@ from conformance.results.files import write_atomically
 def write_audit_page(audit: AuditRecord, path: Path) -> None:
     tree = list(_tree(audit))
     page = page_templates().get_template("audit.html")
-    facts = {"audit": audit, "tree": tree, "chart": _chart([module for module, _ in tree]), "limit": LIMIT}
+    facts = {
+        "audit": audit,
+        "tree": tree,
+        "chart": _chart(audit, [module for module, _ in tree]),
+        "limit": LIMIT,
+        "cures": Cures(),
+    }
     write_atomically(
         path, page.render(facts, text=audit_text, label=label, has_table=path.with_name("index.html").exists())
     )
@@ -32,7 +40,7 @@ def _tree(audit: AuditRecord) -> Iterator[tuple[ModuleAudit, int]]:
         waiting += [(child, depth + 1) for child in called[module.name]]
 
 
-def _chart(modules: list[ModuleAudit]) -> Chart | None:
+def _chart(audit: AuditRecord, modules: list[ModuleAudit]) -> Chart | None:
     """Only the innermost modules are on the lines, since one around them starts early and ends late."""
     callers = {module.parent for module in modules}
 
@@ -45,5 +53,12 @@ def _chart(modules: list[ModuleAudit]) -> Chart | None:
         Series("gradient, with what it inherits", points("gradient_error", innermost=True)),
     ]
     names = {module.order: module for module in modules}
-    own = Series("own error", points("own_error", innermost=False), marks=names)
-    return Chart([*series, own], "modules, in the order of their first call", width=900) if own.points else None
+    lost = [(each.order, math.inf) for each in modules if each.accused and each.own_error is None]
+    own = Series("own error", points("own_error", innermost=False) + lost, marks=names)
+    flags = [(each.order, f"accused: {label(each.name)}") for each in audit.modules if each.accused][:3]
+    if seen := audit.not_finite:
+        flags += [
+            (each.order, f"first {seen.kind}: {label(each.name)}") for each in modules if each.name == seen.module
+        ]
+    chart = Chart([*series, own], "modules, in the order of their first call", width=900, flags=flags)
+    return chart if own.points or flags else None

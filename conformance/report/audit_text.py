@@ -1,12 +1,24 @@
 """An audit in sentences, for the terminal and for the page."""
 
+import math
 import textwrap
 from collections.abc import Iterator
 
 from tabulate import tabulate
 
+from conformance.report.audit_cures import Cures
 from conformance.report.escape import plain
-from conformance.results.audit import LIMIT, LOSS, AuditRecord, FirstNotFinite, ModuleAudit, Raise, TotalError, label
+from conformance.results.audit import (
+    LIMIT,
+    LOSS,
+    AuditRecord,
+    FirstNotFinite,
+    ModuleAudit,
+    Peak,
+    Raise,
+    TotalError,
+    label,
+)
 from conformance.results.record import count, times
 
 _ROWS = 8
@@ -15,28 +27,33 @@ _ROWS = 8
 def as_text(audit: AuditRecord) -> Iterator[tuple[str, str]]:
     """Paragraphs, with their styles."""
     yield f"{title(audit)}\n", "bold"
+    cures = Cures()
     for each in audit.raises:
         yield raise_in_words(each), "bold red"
         yield (
             textwrap.indent("\n".join(filter(None, [each.message, each.location and f"at {each.location}"])), "  "),
             "",
         )
-        yield f"  {workaround_in_words(each)}", "yellow"
-        yield _code(each.workaround.code) if each.workaround else "", ""
+        words, code = cures.of_raise(each)
+        yield from ((f"  {words}", "yellow"), (_code(code), ""))
     yield from ((sentence, "bold red" if bad else "") for sentence, bad in findings(audit))
+    for words, code in cures.of_modules(audit):
+        yield from ((words, "yellow"), (_code(code), ""))
     shown = [each for each in audit.modules if each.verdict != "not_judged"]
     shown = shown[: max(_ROWS, min(3 * _ROWS, sum(each.accused for each in shown)))]
     if shown:
         rows = [
-            [plain(label(each.name)), plain(each.type), dtype_flow(each), ratio(each), own_error(each), each.verdict]
+            [
+                *(plain(label(each.name)), plain(each.type), dtype_flow(each)),
+                *(ratio(each), own_error(each), peaks(each), each.verdict),
+            ]
             for each in shown
         ]
         yield f"\nThe worst {len(shown)} of {count(len(audit.modules), 'module')}, by their own error:", "bold"
-        headers = ["module", "type", "dtypes", "× floor", "own error", "verdict"]
+        headers = ["module", "type", "dtypes", "× floor", "own error", "peak, gradient's", "verdict"]
         yield tabulate(rows, headers, disable_numparse=True) + "\n", ""
-    listed = {cell for each in shown for cell in each.cells}
-    for cell in (cell for cell in audit.cells if cell.id in listed):
-        yield from ((f"Known issue of {cell.id}: {known.reason}", "dim") for known in cell.known)
+    for cell in audit.cells:
+        yield from ((f"Known issue of {cell.id}: {known.reason} {known.because}.", "yellow") for known in cell.known)
     yield from ((note, "yellow") for note in audit.notes)
     if keep := audit.keep_in_fp32:
         yield keep_in_words(audit), "bold"
@@ -51,14 +68,16 @@ def title(audit: AuditRecord) -> str:
 def verdict(audit: AuditRecord) -> str:
     if audit.ok:
         unjudged = sum(each.reason is not None for each in audit.modules)
-        but = f" But {count(unjudged, 'module')} could not be judged." if unjudged else ""
+        doubts = [f"{count(unjudged, 'module')} could not be judged"] if unjudged else []
+        doubts += [f"little room is left in {label(each.module)}" for each in audit.little_room[:1]]
+        but = f" But {', and '.join(doubts)}." if doubts else ""
         return f"The audit passes: nothing raises, no module is accused, and the error is within the budget.{but}"
     accused = [label(each.name) for each in audit.modules if each.accused]
     causes = [f"{label(each.module)} raises in {each.recipe}" for each in audit.raises[:1]]
     if accused:
         causes.append(f"{accused[0]} is accused" + (f", with {len(accused) - 1} more" if accused[1:] else ""))
     if audit.error and not audit.error.within(audit.budget):
-        causes.append("the error is over the budget")
+        causes.append("the error is over the budget" if audit.error.worse < math.inf else "the results are not finite")
     return f"The audit fails: {'; '.join(causes)}."
 
 
@@ -72,14 +91,20 @@ def findings(audit: AuditRecord) -> Iterator[tuple[str, bool]]:
     if lost := audit.underflow:
         scaled = f"{share(lost.scaled)} with a scale of {lost.loss_scale:g}"
         yield f"Gradients that underflow to zero: {share(lost.unscaled)} without a loss scale, and {scaled}.", False
+    for each in audit.little_room:
+        reached = f"reaches {each.peak.value:,.6g} in {each.phase}, which is {share(each.peak.share)} of what"
+        yield f"Little room is left: {label(each.module)} {reached} {each.peak.dtype} holds.", True
     for module in [each for each in audit.modules if each.accused][:3]:
-        if module.verdict == "overflows":
-            fault = "is too large for the dtype"
-        elif module.times_floor is None:
-            fault = "is not finite, though its true value fits"
-        else:
-            fault = f"is {times(module.times_floor)} the rounding floor, and the limit is {LIMIT:g}×"
-        yield f"{label(module.name)} ({module.type}), replayed alone: {module.tensor} {fault}.", True
+        yield f"{label(module.name)} ({module.type}), replayed alone: {_fault_in_words(module)}.", True
+
+
+def _fault_in_words(module: ModuleAudit) -> str:
+    if module.verdict == "overflows":
+        return f"{module.rounded or module.tensor} is too large for the dtype"
+    if module.times_floor is None:
+        return f"{module.tensor} is not finite, though its true value fits"
+    cause = f"with {module.rounded} rounded to half precision, " if module.rounded else ""
+    return f"{cause}{module.tensor} is {times(module.times_floor)} the rounding floor, and the limit is {LIMIT:g}×"
 
 
 def raise_in_words(each: Raise) -> str:
@@ -90,18 +115,15 @@ def raise_in_words(each: Raise) -> str:
     return f"In {each.recipe}, {each.phase} raises in {place}.{met}."
 
 
-def workaround_in_words(each: Raise) -> str:
-    if each.workaround is None:
-        return "None of the workarounds gets the model through."
-    return f"It passes {each.workaround.description}, and the audit went on so. Call {each.apply_to} through safely:"
-
-
 def keep_in_words(audit: AuditRecord) -> str:
     keep = audit.keep_in_fp32
     assert keep is not None
     runs = count(keep.runs, "run")
     if keep.found:
-        which = ", ".join(map(label, keep.modules)) if len(keep.modules) <= 6 else count(len(keep.modules), "module")
+        modules = list(map(label, keep.modules)) if len(keep.modules) <= 6 else [count(len(keep.modules), "module")]
+        which = ", ".join(
+            [*(keep.tensors if len(keep.tensors) <= 6 else [count(len(keep.tensors), "tensor")]), *modules]
+        )
         also = " and the workarounds above" if any(each.recipe == audit.recipe for each in audit.raises) else ""
         also += ", and with in_fp32 around loss_fn" if LOSS in keep.modules else ""
         confirmed = f"Run with this code{also}, the model has {errors_in_words(keep.error)}"
@@ -115,7 +137,8 @@ def keep_in_words(audit: AuditRecord) -> str:
 
 
 def errors_in_words(error: TotalError) -> str:
-    return f"output error {share(error.output)}, gradient error {share(error.gradient)}"
+    gradient = f"gradient error {share(error.gradient)}" if error.has_gradient else "no gradient"
+    return f"output error {share(error.output)}, {gradient}"
 
 
 def share(value: float | None) -> str:
@@ -134,6 +157,17 @@ def own_error(module: ModuleAudit) -> str:
     return f"{share(module.own_error)} in {plain(module.tensor)}" if module.tensor else ""
 
 
+def peak(reached: Peak | None) -> str:
+    """With its share of the dtype's limit, where that is worth a look."""
+    if reached is None:
+        return "–"
+    return f"{reached.value:.3g}" + (f" ({share(reached.share)} of {reached.dtype})" if reached.share > 0.01 else "")
+
+
+def peaks(module: ModuleAudit) -> str:
+    return f"{peak(module.forward_peak)}, {peak(module.backward_peak)}"
+
+
 def dtype_flow(module: ModuleAudit) -> str:
     dtypes = module.dtypes
     held = f" ({', '.join(dtypes.parameters)})" if dtypes.parameters else ""
@@ -147,4 +181,4 @@ def _not_finite_in_words(seen: FirstNotFinite) -> str:
 
 
 def _code(code: str) -> str:
-    return "\n" + textwrap.indent(code, "    ")
+    return "\n" + textwrap.indent(code, "    ") if code else ""

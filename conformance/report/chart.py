@@ -19,6 +19,7 @@ class Chart:
     series: Sequence[Series]
     x_label: str
     width: int = 440
+    flags: Sequence[tuple[float, str]] = ()  # places along x, each with a label
     left, top, bottom = 44, 8, 200
 
     def x(self, value: float) -> float:
@@ -46,9 +47,9 @@ class Chart:
 
     @cached_property
     def _x_end(self) -> float:
-        return max([1, *(x for each in self.series for x, _ in each.points)])
+        return max([1, *(x for each in self.series for x, _ in each.points), *(x for x, _ in self.flags)])
 
     @cached_property
     def _y_range(self) -> tuple[float, float]:
-        logarithms = [math.log10(y) for each in self.series for _, y in each.points if y > 0] or [0.0]
+        logarithms = [math.log10(y) for each in self.series for _, y in each.points if 0 < y < math.inf] or [0.0]
         return max(min(logarithms), max(logarithms) - 8) - 0.1, max(logarithms) + 0.1

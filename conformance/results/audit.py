@@ -1,5 +1,6 @@
 """The contents of audit.json. docs/audit.md describes each field."""
 
+import math
 from typing import Literal
 
 from conformance.results.model import Environment, KnownAs, Workaround
@@ -25,6 +26,20 @@ class Dtypes(Record):
     parameter_gradients: list[str]
 
 
+class Peak(Record):
+    """The largest finite magnitude that is no mask's fill. A gradient's is without the loss scale."""
+
+    value: float
+    dtype: str
+    share: float  # of the dtype's largest number
+
+
+class LittleRoom(Record):
+    module: str
+    phase: str
+    peak: Peak
+
+
 class ModuleAudit(Record):
     """An error is null where it is not finite, or was not measured."""
 
@@ -42,6 +57,10 @@ class ModuleAudit(Record):
     gradient_error: float | None
     dtypes: Dtypes
     cells: list[str]
+    rounded: str | None = None  # the parameter or buffer whose rounding alone makes its error
+    workaround: Workaround | None = None  # with which it is sound
+    forward_peak: Peak | None = None
+    backward_peak: Peak | None = None
 
     @property
     def accused(self) -> bool:
@@ -61,6 +80,7 @@ class Raise(Record):
     location: str | None
     workaround: Workaround | None = None
     apply_to: str | None = None  # what the workaround goes around
+    modules: list[str] = []  # if it goes around whole modules, their names
 
 
 class FirstNotFinite(Record):
@@ -84,9 +104,15 @@ class Underflow(Record):
 class TotalError(Record):
     output: float | None
     gradient: float | None
+    has_gradient: bool = True
+
+    @property
+    def worse(self) -> float:
+        errors = (self.output, self.gradient) if self.has_gradient else (self.output,)
+        return max(math.inf if each is None else each for each in errors)
 
     def within(self, budget: float) -> bool:
-        return all(error is not None and error <= budget for error in (self.output, self.gradient))
+        return self.worse <= budget
 
 
 class KeepInFp32(Record):
@@ -96,12 +122,18 @@ class KeepInFp32(Record):
     parameter_share: float
     runs: int
     code: str | None
+    tensors: list[str] = []  # single parameters and buffers
+
+
+class KnownHere(KnownAs):
+    module: str = ""
+    because: str = ""  # why it applies to that module
 
 
 class KnownCell(Record):
     id: str
     command: str
-    known: list[KnownAs]
+    known: list[KnownHere]
 
 
 class AuditRecord(Record):
@@ -123,3 +155,4 @@ class AuditRecord(Record):
     notes: list[str]
     cells: list[KnownCell]
     modules: list[ModuleAudit]
+    little_room: list[LittleRoom] = []

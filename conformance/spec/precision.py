@@ -15,6 +15,7 @@ class Precision:
     autocast: NumberFormat | None = None
     products: str | None = None  # the format of its matrix products' operands, if that is a narrower one
     fp32_norms: bool = False  # a model's norms keep fp32 weights
+    as_is: bool = False  # a model's weights and inputs keep the dtypes that they have
     master_weights: bool = False  # the optimiser updates fp32 copies
 
     @classmethod
@@ -45,5 +46,7 @@ NAMED = {
     **{f"autocast-{half.name}": Precision(autocast=half) for half in (FP16, BF16)},
     **{half.name: Precision(half, half) for half in (FP16, BF16)},
     **{f"{half.name}-fp32-norms": Precision(half, half, fp32_norms=True) for half in (FP16, BF16)},
+    "as-is": Precision(as_is=True),
+    **{f"as-is-autocast-{half.name}": Precision(autocast=half, as_is=True) for half in (FP16, BF16)},
 }
 DEFAULT_RECIPE = "autocast-bf16"

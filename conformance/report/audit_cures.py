@@ -1,0 +1,49 @@
+"""An audit's workarounds as sentences and code, which can all be pasted into one file."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from conformance.results.audit import LOSS, AuditRecord, Raise, label
+from conformance.results.model import Workaround
+from conformance.results.record import count
+
+# These only call what they are given, so they can go around a module's forward. The others need the module itself.
+_AROUND_FORWARD = ("cast_result", "cache_off", "backend_off", "math_backend")
+
+
+class Cures:
+    """Each function is defined once, under a name of its own."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def of_raise(self, each: Raise) -> tuple[str, str]:
+        if each.workaround is None:
+            return "None of the workarounds gets the model through.", ""
+        name, code = self._shown(each.workaround, each.modules)
+        passes = f"It passes {each.workaround.description}, and the audit went on so."
+        if each.modules and each.module not in each.modules:
+            passes = f"The audit went on by calling {each.apply_to} {each.workaround.description}."
+        return f"{passes} Call {each.apply_to} through {name}{':' if code else '.'}", code
+
+    def of_modules(self, audit: AuditRecord) -> Iterator[tuple[str, str]]:
+        cured = defaultdict(list)
+        for module in audit.modules:
+            if module.workaround:
+                cured[module.workaround.name].append((module.name, module.workaround))
+        for (first, workaround), *others in cured.values():
+            name, code = self._shown(workaround, [first, *(other for other, _ in others)])
+            who = f"{label(first)} and {count(len(others), 'other module')} are" if others else f"{label(first)} is"
+            yield f"Replayed {workaround.description}, {who} sound. Use {name}{':' if code else '.'}", code
+
+    def _shown(self, workaround: Workaround, modules: Sequence[str]) -> tuple[str, str]:
+        is_new = workaround.code not in self._names
+        name = self._names.setdefault(workaround.code, f"safely_{len(self._names) + 1}" if self._names else "safely")
+        parts = [workaround.code.replace("def safely(", f"def {name}(")] if is_new else []
+        if workaround.name in _AROUND_FORWARD and modules and LOSS not in modules:
+            listed = "".join(f"    {module!r},\n" for module in modules)
+            parts.append(
+                f"import functools\n\nfor name in [\n{listed}]:\n    module = model.get_submodule(name)\n"
+                f"    module.forward = functools.partial({name}, module.forward)\n"
+            )
+        return name, "\n\n".join(parts)
