@@ -152,7 +152,8 @@ def returnn(session: nox.Session) -> None:
 def libraries(session: nox.Session) -> None:
     """Run the tests that need other libraries, or that compile. Arguments after -- go to pytest."""
     files = ["tests/test_library_faults.py", "tests/test_library_liger.py", "tests/test_compile_faults.py"]
-    interpreter = stack(session, "libraries", "returnn", "dm-tree", "setuptools")
+    files += ["tests/test_library_torchao.py", "tests/test_library_megatron.py"]
+    interpreter = stack(session, "libraries", "returnn", "dm-tree", "setuptools", "torchao", "megatron-core")
     session.run(interpreter, "-m", "pytest", "-q", "-rs", *files, *session.posargs, env={"CONFORMANCE_SLOW": "1"})
 
 

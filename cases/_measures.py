@@ -9,6 +9,7 @@ from torch import Tensor
 
 Measures = Mapping[str, float]
 _HIDDEN = -1e4  # the mildest fill in use
+_LANES = 16  # of the widest vector register, in fp32
 
 
 def _offset(rows: Tensor) -> float:
@@ -47,7 +48,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
         "shared_heads": query.shape[-3] // max(1, key.shape[-3]) if min(query.dim(), key.dim()) > 2 else 1,
         "empty_rows": int(empty.sum()),
         "masked_rows": int((most.isfinite() & (most <= _HIDDEN)).sum()),
-        "nan_queries": int(query.isnan().any(-1).sum()),
+        "nan_queries": int(query.isnan().any(-1).sum()) if key.shape[-2] < _LANES else 0,
     }
 
 

@@ -33,6 +33,13 @@ from conformance.torch_state import borrowed_state
 
 ROOT = Path(__file__).parents[1]
 _REFERENCES = Cache()
+_FORKING = """
+import functools, runpy, sys, torch
+if "DistributedDataParallel" in open(sys.argv[1]).read():
+    import torch._dynamo
+torch.multiprocessing.spawn = functools.partial(torch.multiprocessing.start_processes, start_method="fork")
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
 
 
@@ -107,11 +114,12 @@ def norm(x, shape, weight=None, bias=None, eps=1e-5):
             stdout, stderr = process.communicate()
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
-    def script(self, path):
-        """Run a repro script, which must manage without the suite."""
+    def script(self, path, forking=False):
+        """Run a repro script, which must manage without the suite. Forked ranks need not import torch again."""
         assert "import conformance" not in (text := (self.folder / path).read_text())
         assert "from conformance" not in text
-        return subprocess.run([sys.executable, path], cwd=self.folder, capture_output=True, text=True, check=False)
+        command = [sys.executable, *("-c", _FORKING) * forking, path]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
 
     def results(self, folder="reports/latest"):
         def refuse(constant):
@@ -151,6 +159,11 @@ def messages(result):
 
 def op_named(name):
     return importlib.import_module(f"conformance.cases.{name}").OP
+
+
+def light_profiles_of(name):
+    op = op_named(name)
+    return {"skip_profiles": [each.name for each in op.profiles if not op.is_light(each)]}
 
 
 def profile_that_catches(specimen):

@@ -20,6 +20,7 @@ FAULTY = sorted(
     | {each for each in specimens() if each.name in ("Truncates", "FlushesSmallResults", "WeightStridesIgnored")},
     key=lambda each: each.id,
 )
+SHARDED_PROFILES = {"SmoothsOverLocalSlice": "smoothed", "WrongCausalOffset": "causal"}
 
 
 @pytest.fixture
@@ -42,6 +43,7 @@ def run_here(monkeypatch, capsys):
 def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel):
     first, *others = (each.name for each in op_named(kernel.op).profiles)
     wanted = profile_that_catches(kernel) if kernel.world_size == 1 else first
+    wanted = SHARDED_PROFILES.get(kernel.name, wanted)
     supports = {"skip_profiles": [name for name in others if name != wanted]}
     result = lab.cell(kernel.op, kernel.target, supports, out=project.folder, **kernel.cell)
     script = project.folder / result.repro
@@ -49,7 +51,7 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
     def run():
         if kernel.world_size == 1:
             return run_here(script)
-        done = project.script(result.repro)
+        done = project.script(result.repro, forking=True)
         return done.returncode, done.stdout + done.stderr
 
     status, output = run()
@@ -60,7 +62,7 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
     fixed = next(
         each
         for each in specimens()
-        if each.op == kernel.op and not each.check
+        if (each.module, each.op, each.products) == (kernel.module, kernel.op, kernel.products) and not each.check
         if isinstance(getattr(sys.modules[each.module], each.name), type) == faulty_is_class
     )
     script.write_text(script.read_text().replace(f"import {kernel.name} as", f"import {fixed.name} as"))

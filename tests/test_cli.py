@@ -128,7 +128,7 @@ def test_bad_usage_is_one_line_and_exit_2(arguments, expected, capsys, tmp_path,
 
 def test_plain_pytest_runs_the_default_matrix(project):
     junit = project.folder / "junit.xml"
-    chosen = "layer_norm-torch-fp32-off-cpu-1 or rnnt_loss-torch-bf16-off-cpu-1 or rnnt_loss-torch-bf16-bf16-cpu-2"
+    chosen = "layer_norm-torch-fp32-off-cpu-1 or rnnt_loss-torch-bf16-off-cpu-1 or mse_loss-torch-fp16-off-cpu-2"
     options = ["-n2", f"--junitxml={junit}", "-p", "no:cacheprovider"]
     done = project.run("cases/", "-k", chosen, *options, module="pytest", cwd=ROOT)
     assert done.returncode == 0, done.stdout

@@ -1,6 +1,8 @@
 """What `conformance init` writes, down to the steps of its workflow."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -13,7 +15,7 @@ from conformance import cases
 from conformance.cli.main import main
 from conformance.matrix.load import load_matrix
 
-from .support import ROOT, messages
+from .support import ROOT, light_profiles_of, messages, op_named
 
 WORKFLOW = ".github/workflows/conformance.yml"
 
@@ -27,7 +29,11 @@ def in_the_project(project, monkeypatch):
 def test_each_wrapper_passes(lab, project, op):
     assert main(["init", "--op", op]) == 0
     dtype = "bf16+fp32" if op == "lstm_cell" else "bf16"
-    (result,) = lab.run(load_matrix(project.folder / "matrix.yaml"), dtype=dtype, autocast="bf16", world_size=1)
+    # The placeholders are alike at every size, so the light profiles do.
+    supports = json.dumps(light_profiles_of(op))
+    matrix = project.folder / "matrix.yaml"
+    matrix.write_text(re.sub(r"(# )?supports: .*", f"supports: {supports}", matrix.read_text()))
+    (result,) = lab.run(load_matrix(matrix), dtype=dtype, autocast="bf16", world_size=2 if op_named(op).shards else 1)
     assert result.status == "pass", messages(result)
 
 

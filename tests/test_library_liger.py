@@ -72,6 +72,20 @@ def a_first_block_at_minus_infinity_gives_nan(liger):
 
 
 @fault
+def so_does_one_in_the_fused_cross_entropy_and_distance(liger):
+    fused = importlib.import_module("liger_kernel.ops").LigerFusedCETVDFunction.apply
+    logits = F.pad(torch.zeros(1, 4), (65536, 0), value=-torch.inf)
+    return fused(logits, torch.zeros_like(logits), torch.tensor([65539]))[0].isnan()
+
+
+@fault
+def dyt_rounds_the_gradients_of_fp32_parameters(liger):
+    alpha, bias = leaf(1), leaf(8)
+    liger.liger_dyt(torch.randn(3, 8).half(), alpha, torch.ones(8), bias).backward(torch.randn(3, 8).half())
+    return all(each.grad.equal(each.grad.half().float()) for each in (alpha, bias))
+
+
+@fault
 def linear_cross_entropy_gives_no_weight_gradient_for_a_frozen_input(liger):
     weight = leaf(3, 4)
     liger.liger_fused_linear_cross_entropy(torch.randn(2, 4), weight, TARGET).backward()

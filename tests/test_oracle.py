@@ -26,7 +26,9 @@ from . import support
 pytestmark = pytest.mark.quick
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 OPS = {name: importlib.import_module(f"conformance.cases.{name}").OP for name in cases.op_names()}
-WITH_STOCK_IN_FP64 = [name for name, op in OPS.items() if name not in ("dropout", "rnnt_loss") and not op.shards]
+WITH_STOCK_IN_FP64 = [
+    name for name, op in OPS.items() if name not in ("adamw", "dropout", "rnnt_loss") and not op.shards
+]
 
 
 def problem_of(op, profile, number_format=FP32, seed=0):
@@ -78,6 +80,15 @@ def test_references_agree_with_stock_pytorch_in_fp64(name):
             if kind == "output" or profile.name != "rows_at_min":
                 got = outputs[tensor] if kind == "output" else (inputs | subject.held)[tensor].grad
                 torch.testing.assert_close(value, got, rtol=1e-6, atol=1e-6, msg=f"{profile.name}: {tensor}")
+
+
+def test_the_adamw_reference_agrees_with_stock_pytorch_in_fp64():
+    """Apart, since its call gives its results in fp32."""
+    for profile in OPS["adamw"].profiles:
+        problem = problem_of(OPS["adamw"], profile, FP64)
+        stock = Subject(torch.optim.AdamW, problem, torch.device("cpu"))(dict(problem.tensors))
+        for (_, name), value in evaluate(problem, torch.float64, Exact()).values.items():
+            torch.testing.assert_close(value.float(), stock[name], rtol=1e-5, atol=1e-6)
 
 
 @seeded

@@ -243,3 +243,10 @@ def test_a_kernel_that_refuses_the_example_does_not_pass():
 def test_bad_input_is_named(settings, words):
     with pytest.raises((ValueError, TypeError), match=words):
         verify(**{"kernel": swiglu, "reference": swiglu, "args": randn(2, 16, 64).unbind()} | settings)
+
+
+def test_a_reference_that_asks_for_a_promoted_dtype_conforms_to_itself():
+    def widened(x):
+        return x.to(torch.promote_types(x.dtype, torch.float32)).exp()
+
+    assert not alone(widened, widened, (torch.randn(2, 40, requires_grad=True),), dtype="fp16").failures

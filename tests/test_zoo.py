@@ -5,17 +5,12 @@ import pytest
 from conformance import cases
 from conformance.checking import checks
 
-from .support import ROOT, failed_checks, messages, op_named, profile_that_catches
+from .support import ROOT, failed_checks, light_profiles_of, messages, op_named, profile_that_catches
 from .zoo.registry import specimens
 
 FAULTY = [each for each in specimens() if each.check]
 SOUND = [each for each in specimens() if not each.check]
 ONE_SOUND_PER_OP = {each.op: each for each in SOUND if not each.products}.values()
-
-
-def light_profiles_of(name):
-    op = op_named(name)
-    return {"skip_profiles": [each.name for each in op.profiles if not op.is_light(each)]}
 
 
 def test_every_op_has_both_kinds():
@@ -39,13 +34,12 @@ def not_passed(results):
 
 @pytest.mark.parametrize("kernel", SOUND, ids=lambda each: each.id)
 def test_a_sound_kernel_passes(lab, kernel):
-    """In one cell each. `nox -s score` runs them all."""
+    """In one cell each, and on the heavy profiles once for each op. `nox -s score` runs them all."""
     share = slice(place := 7 * SOUND.index(kernel) % 9, place + 1)
     world_size = 3 if op_named(kernel.op).shards else 1 if SOUND.index(kernel) % 5 else 2
-    assert (
-        not_passed(lab.cells(kernel.op, kernel.target, products=kernel.products, share=share, world_size=world_size))
-        == {}
-    )
+    supports = None if kernel in ONE_SOUND_PER_OP else light_profiles_of(kernel.op)
+    results = lab.cells(kernel.op, kernel.target, supports, kernel.products, share=share, world_size=world_size)
+    assert not_passed(results) == {}
 
 
 @pytest.mark.parametrize("kernel", ONE_SOUND_PER_OP, ids=lambda each: each.id)

@@ -356,3 +356,17 @@
   check: grad_dtype
   tensor: [weight, bias]
   reason: The gradients of fp32 parameters are rounded to the input's dtype.
+
+- kernel: torchao_float8
+  op: linear
+  dtype: [fp16+fp32, bf16+fp32]
+  autocast: off
+  check: grad_dtype
+  tensor: weight
+  reason: Outside autocast, the gradient of an fp32 weight is rounded to the input's dtype.
+
+- kernel: torchao_nvfp4
+  op: linear
+  check: forward
+  profile: zeros
+  reason: A tensor of zeros gets a per-tensor scale of zero, and dividing by that gives NaN.

@@ -33,7 +33,11 @@ def ring_attention(query: Tensor, key: Tensor, value: Tensor, group: Any, is_cau
     from torch.distributed.tensor.experimental import _attention, context_parallel
 
     _attention._cp_options.enable_load_balance = False  # with it, a rank has two parts of the sequence
-    block = functools.partial(context_parallel, _mesh(group, query.device.type))
+
+    def block() -> Any:
+        whole = [query.new_zeros(query.shape[2] * group.size())]  # it takes the sequence's length from a buffer
+        return context_parallel(_mesh(group, query.device.type), buffers=whole, buffer_seq_dims=[0])
+
     return _Within.apply(
         block, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=is_causal), query, key, value
     )

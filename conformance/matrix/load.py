@@ -54,15 +54,15 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
             raise document.error(("exclude", index), "this rule names no axis, so it would exclude every cell")
         _require_known(document, ("exclude", index, "op"), "op", rule.op, op_names)
         _require_known(document, ("exclude", index, "kernel"), "kernel", rule.kernel, kernel_names)
-    # A user's kernel may share its name with a built-in one, but not its known issues.
-    wanted = {kernel.name for kernel in kernels if kernel.built_in} - {k.name for k in kernels if not k.built_in}
-    # Nor does an op file that has a built-in op's name.
+    # A user's kernel or op file may share its name with a built-in one, but not its known issues.
     own_ops = {name for name, source in ops.items() if not is_built_in(source)}
-    known_issues = [
-        issue.without_ops(own_ops)
+    wanted = {kernel.name for kernel in kernels if kernel.built_in}
+    narrowed = (
+        issue.without_ops(own_ops | {k.op for k in kernels if not k.built_in and k.name in issue.entry.kernel})
         for issue in built_in_issues(op_names)
-        if wanted.intersection(issue.entry.kernel) and not own_ops.issuperset(issue.entry.op)
-    ]
+        if wanted.intersection(issue.entry.kernel)
+    )
+    known_issues = [issue for issue in narrowed if issue.entry.op]
     if file.known_issues is not None and (folder / file.known_issues).is_file():
         known_issues += read_known_issues(path.parent / file.known_issues, op_names, built_in=False)
     elif file.known_issues is not None and not known_issues_may_be_absent:

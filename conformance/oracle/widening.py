@@ -24,6 +24,7 @@ from conformance.torch_compat import (
 )
 
 _COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
+_ABOUT_DTYPES = ("promote_types", "can_cast")  # they answer for the dtypes that are shown
 _OVERWRITING = ("index_put", "index_copy", "scatter")
 
 
@@ -89,6 +90,8 @@ class Widening(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits, given, operands = traits_of(operator), (args, kwargs or {}), list[Wide]()
+        if traits.name in _ABOUT_DTYPES:
+            return operator(*args, **given[1])
         asked_for: list[torch.dtype] = []
 
         def adopt(value: Any) -> Any:

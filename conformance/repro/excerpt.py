@@ -111,6 +111,12 @@ class OpExcerpt(Excerpt):
         self.define(self.simplified(ast.parse(code).body[0], self.file))
         return name
 
+    def name(self, name: str, file: Path) -> None:
+        if name in self.simplifier.dropped:  # it is handed on under another name, and not called
+            self.definitions[f"def {name}(value, *_, **__):\n    return value"] = None
+        else:
+            super().name(name, file)
+
     def import_lines(self) -> list[str]:
         lines = [line for line in self.imports if line != "import torch"]
         if lines and self.file.parent != cases.FOLDER:  # they may be of its neighbours

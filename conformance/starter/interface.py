@@ -101,12 +101,13 @@ class Signature:
     def optional(self, key: Any) -> bool:
         return any(key not in call.arguments for call in self.calls)
 
-    def as_parameters(self) -> str:
-        def default(key: Any) -> object:
-            is_tensor = any(isinstance(call.arguments.get(key), Tensor) for call in self.calls)
-            return None if is_tensor else self.options.get(key)
+    def default(self, key: Any) -> object:
+        is_tensor = any(isinstance(call.arguments.get(key), Tensor) for call in self.calls)
+        return None if is_tensor else self.options.get(key)
 
-        return ", ".join(f"{name}={default(key)!r}" if self.optional(key) else name for key, name in self.names.items())
+    def as_parameters(self) -> str:
+        named = self.names.items()
+        return ", ".join(f"{name}={self.default(key)!r}" if self.optional(key) else name for key, name in named)
 
     def as_arguments(self) -> str:
         ordered = sorted(self.names.items(), key=lambda each: isinstance(each[0], str))
@@ -120,9 +121,12 @@ class Signature:
 
     def expression(self, values: Sequence[object]) -> str | None:
         """One in the parameters that has these values in the calls."""
+        given = [
+            {n: call.arguments.get(key, self.default(key)) for key, n in self.names.items()} for call in self.calls
+        ]
         for text in self._expressions():
             with contextlib.suppress(Exception):
-                got = [eval(text, {n: call.arguments.get(key) for key, n in self.names.items()}) for call in self.calls]
+                got = [eval(text, arguments) for arguments in given]
                 if all(map(_same, got, values)):
                     return text
         return None

@@ -15,6 +15,8 @@ from conformance.spec.cell import Source
 from conformance.starter.interface import Interface
 from conformance.templating import templates_of
 
+_TEMPLATES = templates_of("conformance.starter")
+
 
 class Wrapper:
     def __init__(self, op_name: str, source: Source) -> None:
@@ -26,7 +28,7 @@ class Wrapper:
         self.name = stock.__name__ if stock and self.is_module else re.sub(r"\W|^(?=\d)", "_", op_name)
         self.imports: list[str] = []
         self.helpers: list[str] = []
-        self.placeholder = self._through_stock() if stock else self._through_the_reference()
+        self.placeholder = self._through_stock() if stock and not self.op.shards else self._through_the_reference()
 
     @property
     def sums_over_calls(self) -> bool:
@@ -49,7 +51,7 @@ class Wrapper:
             has_buffers=self._has("buffer"),
         )
         imports, _, safely = in_fp32(trouble).code.partition("\n\n\n")
-        template = templates_of("conformance.starter").get_template("wrapper.py.jinja")
+        template = _TEMPLATES.get_template("wrapper.py.jinja")
         return template.render(wrapper=self, docstring=text, imports=imports, safely=safely)
 
     def _has(self, role: str) -> bool:
@@ -89,8 +91,12 @@ class Wrapper:
             return None
         self.imports += ["import sys", "from types import SimpleNamespace", *excerpt.import_lines()]
         self.helpers += excerpt.definitions
-        return [
+        call = f"safely({reference}, profile, **{{name: t for name, t in operands.items() if t is not None}})"
+        lines = [
             f"profile = SimpleNamespace({', '.join(settings)})",
             f"operands = dict({', '.join(f'{name}={text}' for name, text in operands.items())})",
-            f"return safely({reference}, profile, **{{name: t for name, t in operands.items() if t is not None}})",
         ]
+        if not self.op.shards:
+            return [*lines, f"return {call}"]
+        self.helpers.append(_TEMPLATES.get_template("shards.py.jinja").render(shards=dict(self.op.shards)).strip())
+        return [*lines, "operands = regrouped(operands, to_whole=True)", f"return regrouped({call}, to_whole=False)"]

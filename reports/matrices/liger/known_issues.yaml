@@ -38,3 +38,16 @@
   check: nan_and_inf
   message: with nan in input
   reason: tl.maximum drops a NaN, so the output there is zero.
+
+- kernel: liger_interpreted
+  op: dyt
+  dtype: fp16+fp32
+  check: grad_dtype
+  tensor: [alpha, bias]
+  reason: The gradients of an fp32 alpha and bias are rounded to the input's dtype.
+
+- kernel: liger_interpreted
+  op: fused_ce_tvd
+  check: [forward, backward]
+  profile: masked_width
+  reason: When a row's first block is all -inf, the running sum subtracts -inf from -inf and becomes NaN.
