@@ -1,7 +1,6 @@
 """How an op calls its kernels, found out by letting it call a recorder on every profile."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from functools import cached_property
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 from conformance.oracle.problem import draw_operands
@@ -36,8 +36,10 @@ class Interface:
         return self._record(call, self.stock and self.stock.forward.__get__(self), ("input", "constant"))
 
     def _stock_constructor(self) -> Any:
-        """A function's class takes its arguments, from the second on."""
-        return functools.partial(self.stock, None) if self.stock and self.op.call_function else self.stock
+        """A stock function's class has its name, without the underscores."""
+        if not (self.stock and self.op.call_function):
+            return self.stock
+        return {name.lower(): each for name, each in vars(torch.nn).items()}.get(self.stock.__name__.replace("_", ""))
 
     def layouts(self) -> dict[str, list[str]]:
         """Each operand's dimensions in the first profile that has it, by the names of the sizes that they follow."""
