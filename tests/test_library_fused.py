@@ -44,3 +44,10 @@ def test_linear_cross_entropy_rounds_the_gradient_of_an_fp32_weight():
     got, due = weight_gradients(torch.linspace(-1, 1, 32).view(4, 8).bfloat16(), torch.linspace(-1, 1, 48).view(6, 8))
     assert got.equal(got.bfloat16().float())
     assert off_by(got, due) > 1e-4
+
+
+def test_linear_cross_entropy_underflows_the_inputs_gradient_too():
+    x, weight = torch.zeros(66000, 2).half().requires_grad_(), torch.tensor([[0.001, 0], [-0.001, 0]]).half()
+    target = torch.zeros(len(x), dtype=torch.long)
+    (4096 * F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())).backward()
+    assert not x.grad.any()  # 4096 × 0.001 / 66000 is a normal number in fp16

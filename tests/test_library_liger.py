@@ -86,6 +86,22 @@ def dyt_rounds_the_gradients_of_fp32_parameters(liger):
 
 
 @fault
+def group_norm_rounds_an_fp32_biass_gradient_to_bf16(liger):
+    bias = leaf(2)
+    liger.liger_group_norm(torch.randn(1, 2, 8).half(), leaf(2), bias, 2, 1, 1e-5).backward(torch.randn(1, 2, 8).half())
+    return bias.grad.equal(bias.grad.bfloat16().float())
+
+
+@fault
+def multi_token_attention_raises_in_backward_under_autocast(liger):
+    with torch.autocast("cpu", torch.float16):
+        output = liger.liger_multi_token_attention(leaf(1, 1, 4, 4), leaf(1, 1, 1, 1))
+    with pytest.raises(RuntimeError, match="expected scalar type"):
+        output.backward(torch.ones_like(output))
+    return True
+
+
+@fault
 def linear_cross_entropy_gives_no_weight_gradient_for_a_frozen_input(liger):
     weight = leaf(3, 4)
     liger.liger_fused_linear_cross_entropy(torch.randn(2, 4), weight, TARGET).backward()

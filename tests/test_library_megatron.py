@@ -25,9 +25,11 @@ PLAIN = """
         dist.all_gather(losses, vocab_parallel_cross_entropy(shard(), target, 0.1).detach())
         assert abs(losses[0] - losses[1]) > 0.5
 
-        logits = shard()
-        loss = vocab_parallel_cross_entropy(given := logits.clone(), target)
-        assert not given.equal(logits)
+        vocab_parallel_cross_entropy(given := shard().detach(), target)
+        assert not given.equal(shard())
+
+        logits = shard().detach().bfloat16().requires_grad_()
+        loss = vocab_parallel_cross_entropy(logits, target)
         first, second = (torch.autograd.grad(loss, logits, torch.ones(1), retain_graph=True)[0].clone() for _ in "12")
         assert rank == 1 or not first.equal(second)
         dist.destroy_process_group()

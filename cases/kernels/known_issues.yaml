@@ -257,6 +257,13 @@
   reason: The variance is the mean square less the squared mean, which cancel.
 
 - kernel: [liger, liger_interpreted]
+  op: group_norm
+  dtype: [fp16, fp16+fp32]
+  check: backward
+  tensor: [weight, bias]
+  reason: With fp16 inputs, each sample's share of the parameters' gradients is rounded to bf16.
+
+- kernel: [liger, liger_interpreted]
   op: kl_div
   check: backward
   tensor: target
@@ -331,7 +338,7 @@
   op: grouped_linear
   check: strided
   message: backward with the upstream gradient
-  error: ["RuntimeError: strides should be multiple of 16 bytes", "RuntimeError: Invalid strides/sizes, got [#, #] for strides and [#, #] for sizes"]
+  error: ["RuntimeError: strides should be multiple of 16 bytes", "RuntimeError: Invalid strides/sizes, got # # for strides and # # for sizes"]
   reason: Backward hands on the upstream gradient as it is, to a kernel that refuses most layouts.
 
 - kernel: torch_fused
@@ -346,9 +353,9 @@
   op: linear_cross_entropy
   dtype: [fp16, fp16+fp32]
   check: loss_scale
-  tensor: weight
-  profile: many_classes
-  reason: Forward stores the weight's gradient in fp16, where it underflows, before backward applies the loss scale.
+  tensor: [input, weight]
+  profile: [many_classes, many_rows]
+  reason: Forward stores the gradients in fp16, where they underflow, before backward applies the loss scale.
 
 - kernel: torch_fused
   op: linear_cross_entropy

@@ -51,3 +51,10 @@
   check: [forward, backward]
   profile: masked_width
   reason: When a row's first block is all -inf, the running sum subtracts -inf from -inf and becomes NaN.
+
+- kernel: liger_interpreted
+  op: multi_token_attention
+  autocast: fp16
+  check: runs
+  message: expected scalar type Half but found Float
+  reason: Under autocast its convolution runs in half precision, and backward then mixes that with the fp32 weight.
