@@ -82,6 +82,7 @@ OP = Op(
         "zero_rows": 0,
         "distance": False,
     },
+    severities={"small_updates": "everyday", "decay": "everyday"},
     size_ranges={"rows": (1, 66000), "width": (2, 131080)},
     profiles=[
         Profile("typical"),

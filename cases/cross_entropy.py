@@ -53,6 +53,7 @@ OP = Op(
     options={"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0, "weight": False, "dims": 2},
     data={"mean": 0.0, "std": 2.0, "margin": 0, "ignored": 0.0, "masked": 0.0, "masked_end": 0.0, "ignored_rows": 0},
     everyday_data=["ignored"],
+    severities={"many_rows": "at_scale"},
     size_ranges={"rows": (2, 66000, {"reduction": "none"}), "classes": (4, 262152, {"reduction": "none"})},
     bench_sizes={
         "small": {"rows": 256, "classes": 1000},

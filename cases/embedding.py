@@ -40,6 +40,7 @@ OP = Op(
     sizes={"rows": 37, "vocabulary": 50, "width": 24},
     options={"padding_idx": None, "batch_dims": 1},
     data={"commonest": 0.0, "std": 1.0},
+    severities={"repeated": "at_scale"},
     size_ranges={"rows": (3, 66000), "vocabulary": (4, 262152), "width": (2, 16390)},
     bench_sizes={
         "small": {"rows": 512, "vocabulary": 1000, "width": 256},

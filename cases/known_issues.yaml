@@ -165,6 +165,8 @@
   profile: far
   starts_at: {difference: 256}
   reason: Each square is stored in fp16, so one difference above 256 makes the mean inf.
+  documented: true
+  link: https://docs.pytorch.org/docs/stable/notes/numerical_accuracy.html#extremal-values
 
 - kernel: torch
   op: mse_loss
@@ -224,6 +226,8 @@
   check: forward
   profile: tall
   reason: The sum is stored in fp16 before batchmean divides it, so a sum above 65504 makes the loss inf.
+  documented: true
+  link: https://docs.pytorch.org/docs/stable/notes/numerical_accuracy.html#extremal-values
 
 - kernel: torch
   op: kl_div

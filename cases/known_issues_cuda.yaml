@@ -16,6 +16,7 @@
   profile: empty_rows
   starts_at: {empty_rows: 1}
   reason: Under cuDNN, a row that a boolean mask hides wholly attends to the hidden keys, instead of giving zeros.
+  link: https://github.com/pytorch/pytorch/pull/131863
 
 - kernel: [torch, sdpa_cudnn, sdpa_efficient]
   op: attention

@@ -52,6 +52,7 @@ OP = Op(
     options={"reduction": "mean", "bias": False, "ignore_index": -100, "label_smoothing": 0.0},
     data={"mean": 0.0, "std": 2.0, "shift": 0, "commonest": 0.0, "ignored": 0.0, "ignored_rows": 0},
     everyday_data=["ignored"],
+    severities={"tall": "at_scale"},
     size_ranges={
         "rows": (2, 66000, {"reduction": "none"}),
         "features": (2, 8200),

@@ -1,4 +1,4 @@
-"""torchaudio.functional.rnnt_loss, or torchaudio.transforms.RNNTLoss. `blank` is never negative."""
+"""The transducer loss: torchaudio.functional.rnnt_loss, or torchaudio's RNNTLoss. `blank` is never negative."""
 
 from typing import Any
 

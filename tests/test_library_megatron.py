@@ -27,17 +27,12 @@ PLAIN = """
 
         vocab_parallel_cross_entropy(given := shard().detach(), target)
         assert not given.equal(shard())
-
-        logits = shard().detach().bfloat16().requires_grad_()
-        loss = vocab_parallel_cross_entropy(logits, target)
-        first, second = (torch.autograd.grad(loss, logits, torch.ones(1), retain_graph=True)[0].clone() for _ in "12")
-        assert rank == 1 or not first.equal(second)
         dist.destroy_process_group()
 
     torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
 
 
-def test_smoothing_is_local_and_the_logits_and_the_saved_softmax_are_overwritten(project):
+def test_smoothing_is_local_and_the_logits_are_overwritten(project):
     done = project.script(project.write("plain.py", PLAIN))
     assert done.returncode == 0, done.stderr

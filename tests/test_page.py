@@ -66,7 +66,7 @@ def test_filters_answer_the_question_and_survive_a_reload(visit):
     page.get_by_role("button", name="Clear").click()
     expect(cells).to_have_count(10)
     assert "?" not in page.url
-    expect(visit("?torch=1.0").locator("#answer")).to_have_text("No cell matches.")
+    expect(visit("?op=none").locator("#answer")).to_have_text("No cell matches.")
 
 
 @pytest.mark.parametrize(

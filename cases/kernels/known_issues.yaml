@@ -377,3 +377,17 @@
   check: forward
   profile: zeros
   reason: A tensor of zeros gets a per-tensor scale of zero, and dividing by that gives NaN.
+
+- kernel: megatron
+  op: vocab_parallel_cross_entropy
+  check: [forward, backward]
+  profile: smoothed
+  reason: Label smoothing takes the mean over one rank's classes for that over all of them.
+  link: https://github.com/NVIDIA/Megatron-LM/issues/737
+
+- kernel: megatron
+  op: vocab_parallel_cross_entropy
+  dtype: fp32
+  check: inputs_untouched
+  message: forward overwrites input
+  reason: Forward works in place on the logits, unless a cast to fp32 has copied them.

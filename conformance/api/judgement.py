@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from conformance.report import escape
 from conformance.report.diagnosis import diagnose
 from conformance.results.model import CellResult, Verdict
+from conformance.spec.severity import Severity, rank, worst
 
 _FAR_OVER = 10_000  # times the budget
 
@@ -21,6 +22,7 @@ class Fault:
     dtype: str
     autocast: str
     message: str
+    severity: Severity | None = None
 
     def __str__(self) -> str:
         return f'{self.check} in {self.dtype}, autocast {self.autocast}, on "{self.profile}": {self.message}'
@@ -96,16 +98,17 @@ class Judgement:
         self._settings = settings
         self.ok = all(each.cell.status == "pass" for each in settings)
         self.failures = [
-            Fault(check, failure.profile, failure.tensor, cell.dtype, cell.autocast, failure.message)
+            Fault(check, failure.profile, failure.tensor, cell.dtype, cell.autocast, failure.message, failure.severity)
             for cell in (each.cell for each in settings)
             for check, failure in cell.failures()
         ]
+        self.severity = worst(each.severity for each in self.failures)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        worst_first = sorted(self._settings, key=lambda each: each.cell.status == "pass")
+        worst_first = sorted(self._settings, key=lambda each: (each.cell.status == "pass", rank(each.cell.severity)))
         return escape.plain("\n".join(map(str, worst_first))).replace("\N{NO-BREAK SPACE}", " ")
 
     __repr__ = __str__

@@ -135,7 +135,7 @@ class Search:
 
     def _result(self, kept: tuple[str, ...], *, found: bool) -> KeepInFp32:
         modules, tensors = self._split(kept)
-        wide = {each for name in modules for each in self._step.module_named(name).parameters()}
+        wide: set[object] = {each for name in modules for each in self._step.module_named(name).parameters()}
         wide |= {self._casting.originals[name] for name in tensors}
         sizes = [(each.numel(), each in wide) for each in self._step.model.parameters()]
         share = sum(size for size, is_wide in sizes if is_wide) / (sum(size for size, _ in sizes) or 1)

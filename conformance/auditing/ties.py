@@ -15,7 +15,7 @@ class Noting(TorchDispatchMode):
     """For the exact replay: keeps what each choice rested on."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.deciders: list[Decider] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -27,7 +27,7 @@ class Following(TorchDispatchMode):
     """Makes each choice on the values that `decide` gives."""
 
     def __init__(self, deciders: list[Decider], decide: Callable[[Decider, Tensor], Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._waiting, self._decide = iter(deciders), decide
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

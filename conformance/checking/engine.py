@@ -11,6 +11,7 @@ from conformance.checking.checks.traits import compare_with_stock
 from conformance.checking.fairness import fair_problem, outgrows, refused_shape, require_same_draw
 from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
+from conformance.checking.onset import find_onsets
 from conformance.checking.remedies import Trouble, blame_tf32, find_workaround
 from conformance.checking.sharding import some_group
 from conformance.checking.subject import is_module
@@ -64,10 +65,12 @@ def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True
 
     with borrowed_state([device.activate()]):
         verdict = attempt(task.terms)
+        verdict.grade({each.name: task.op.severity_of(each) for each in task.op.profiles})
         if verdict.failing and advise:
             trouble = trouble_of(kernel, task, device.kind, verdict)
             blame_tf32(verdict, task.terms, attempt)
             verdict.workaround = find_workaround(trouble, verdict, task.terms, attempt)
+            find_onsets(verdict, task.terms, attempt)
     return verdict
 
 
@@ -80,6 +83,7 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
         half=precision.inputs.name != "fp32" or precision.mixed,
         mixed=precision.mixed,
         is_module=is_module(kernel, task.op),
+        may_be_module=task.op.build_module is not None,
         is_optimizer=task.op.is_optimizer,
         is_loss=task.op.dtypes.loss,
         has_parameters=bool(problem.named("parameter")),
@@ -144,6 +148,8 @@ def _run_checks(trial: ProfileTrial, terms: Terms) -> dict[str, CheckResult]:
     together, results = trial.caller, dict[str, CheckResult]()
     idle = set(checks.ENGINES) - set(terms.engines if together.link.world_size > 1 else ())
     idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
+    if terms.only_checks:
+        idle |= checks.for_op(trial.problem.op).keys() - {"runs", *terms.only_checks}
     if trial.problem.op.shards:  # its ranks share out the tensors, and not the batch
         idle |= {"ranks", "other_batches", "batch_invariant", "past_int32", *checks.ENGINES}
     for name, check in checks.for_op(trial.problem.op).items():

@@ -63,6 +63,7 @@ class Trouble:
     half: bool = False
     mixed: bool = False
     is_module: bool
+    may_be_module: bool = False  # it is a function, and people mostly call its op as a module
     is_loss: bool
     has_parameters: bool = False
     has_buffers: bool
@@ -89,6 +90,18 @@ def find_workaround(
         if status == "timeout":
             break
     return None
+
+
+def cure_single_faults(trouble: Trouble, failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
+    """Where no remedy cures the whole cell, one may still cure one of its faults."""
+    if failed.workaround or failed.status != "fail" or len(faults := failed.faults()) < 2:
+        return
+    for failures in faults.values():
+        checks = tuple({"forward", *(check for check, _ in failures)})
+        profiles = tuple(dict.fromkeys(each.profile for _, each in failures if each.profile))
+        narrowed = replace(terms, only_profiles=profiles, only_checks=checks)
+        cures = (each for each in remedies(trouble) if attempt(replace(narrowed, remedy=each.code)).status == "pass")
+        failures[0][1].workaround = next(cures, None) if profiles else None
 
 
 def blame_tf32(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
@@ -181,17 +194,18 @@ def in_half(dtype: str, trouble: Trouble) -> Workaround:
 
 
 def _call_in(dtype: str, trouble: Trouble) -> str:
-    lines = [f"dtype = {dtype}"]
-    if not trouble.is_module:
-        return "\n".join([*lines, "result = kernel(*cast(args, dtype), **cast(kwargs, dtype))"])
-    lines += [
+    as_function = "result = kernel(*cast(args, dtype), **cast(kwargs, dtype))"
+    as_module = [
         # Not state_dict(), which makes FSDP2 shard the parameters again.
         "state = cast(dict([*kernel.named_parameters(), *kernel.named_buffers()]), dtype)",
         "result = torch.func.functional_call(kernel, state, cast(args, dtype), cast(kwargs, dtype))",
+        *["for name, buffer in kernel.named_buffers():", "    buffer.data.copy_(state[name])"] * trouble.has_buffers,
     ]
-    if trouble.has_buffers:
-        lines += ["for name, buffer in kernel.named_buffers():", "    buffer.data.copy_(state[name])"]
-    return "\n".join(lines)
+    lines = as_module if trouble.is_module else [as_function]
+    if trouble.may_be_module and not trouble.is_module:
+        branch = (f"    {line}" for line in as_module)
+        lines = ["if isinstance(kernel, torch.nn.Module):", *branch, "else:", f"    {as_function}"]
+    return "\n".join([f"dtype = {dtype}", *lines])
 
 
 def _remedy(name: str, description: str, body: str, preamble: str = _CAST) -> Workaround:

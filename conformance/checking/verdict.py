@@ -27,6 +27,7 @@ class Terms:
     remedy: str | None = None  # the code of a workaround to call it through
     first_profile: str | None = None  # the one to start with
     only_profiles: tuple[str, ...] = ()  # if not all
+    only_checks: tuple[str, ...] = ()  # likewise
     reruns_once: bool = False  # the checks that run the kernel again use the first profile alone
     # It is known not to talk to other ranks, so the last rank alone can do the work that needs no others.
     works_alone: bool = False

@@ -12,7 +12,7 @@ from conformance.deriving.calls import Calls
 from conformance.deriving.dimensions import Dimension, find_dimensions, locked_lengths
 from conformance.deriving.example import Plain
 from conformance.deriving.operands import Operands
-from conformance.deriving.profiles import Deriver
+from conformance.deriving.profiles import Deriver, severity_of
 from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
 from conformance.oracle.problem import Problem
@@ -76,7 +76,9 @@ class Derivation:
             index_sizes=operands.index_sizes(),
             mask_sizes=operands.mask_sizes(),
         )
-        return replace(op, profiles=[*op.profiles, *derived], dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
+        op = replace(op, profiles=[*op.profiles, *derived])
+        severities = {each.name: severity_of(each.name) for each in op.profiles[1:]}
+        return replace(op, severities=severities, dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
 
     def _observed(self, op: DerivedOp) -> DerivedOp:
         """With what a forward pass of the reference shows: its results, its randomness, and what autocast does."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from conformance.deriving.values import Stress
 from conformance.spec.op import DerivedProfile, Profile
+from conformance.spec.severity import Severity
 
 Sizes = Mapping[str, Any]
 # What the reference's forward pass makes at some sizes, in elements. None if it refuses them.
@@ -65,6 +66,12 @@ KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "impossible", "repeated", "cancel
 
 def kind_of(profile: str) -> str:
     return profile if profile in KINDS else profile.partition("_")[0]
+
+
+def severity_of(profile: str) -> Severity:
+    if (kind := kind_of(profile)) in ("usual", "odd", "long", "many", "repeated"):
+        return "at_scale"
+    return "everyday" if kind in ("one", "narrow", "signed", "upstream_mean") else "extreme"
 
 
 class Deriver:

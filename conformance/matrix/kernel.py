@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from conformance.matrix.schema import Absence, Supports
+from conformance.results.model import OpNotes
 from conformance.spec.cell import Source
 from conformance.spec.profiles import Limits
 
@@ -47,4 +48,5 @@ class OpSummary:
     sizes: tuple[str, ...]
     options: tuple[str, ...]
     bench_sizes: tuple[str, ...]
+    notes: OpNotes
     sharded: bool = False

@@ -34,6 +34,7 @@ class Entry(Selector):
     message: OneOrMore[str] | None = None
     error: OneOrMore[str] | None = None
     link: str | None = None
+    documented: bool = False
     when: dict[str, Any] = Field(default_factory=dict)
     starts_at: dict[str, PositiveInt] = Field(default_factory=dict)
 
@@ -128,7 +129,7 @@ def mark_known(cell: CellResult, issues: Sequence[KnownIssue]) -> None:
         failure.known = None
         if issue := next((issue for issue in issues if issue.covers(cell, check, failure)), None):
             failure.known = issue.entry.reason
-            used[issue.place] = KnownAs(reason=issue.entry.reason, link=issue.entry.link)
+            used[issue.place] = KnownAs(**issue.entry.model_dump(include={"reason", "link", "documented"}))
     if used and all(failure.known is not None for _, failure in cell.failures()):
         cell.known = list(used.values())
 

@@ -19,7 +19,7 @@ from conformance.results.audit import (
     TotalError,
     label,
 )
-from conformance.results.record import count, times
+from conformance.results.record import count, share, times
 
 _ROWS = 8
 
@@ -139,14 +139,6 @@ def keep_in_words(audit: AuditRecord) -> str:
 def errors_in_words(error: TotalError) -> str:
     gradient = f"gradient error {share(error.gradient)}" if error.has_gradient else "no gradient"
     return f"output error {share(error.output)}, {gradient}"
-
-
-def share(value: float | None) -> str:
-    if value is None:
-        return "not finite"
-    if value >= 0.1:
-        return f"{100 * value:,.0f}%"
-    return f"{100 * value:.2g}%" if value >= 1e-5 or not value else f"{value:.1e}"
 
 
 def ratio(module: ModuleAudit) -> str:

@@ -4,12 +4,12 @@ import base64
 import functools
 import gzip
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from conformance.report.table import Entry
-from conformance.results.model import CellResult, Measurement
+from conformance.results.model import CellResult, Measurement, OpNotes
 from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT
 
 _PLOTTED = {"forward": "", "backward": ".grad"}
@@ -51,9 +51,9 @@ def worst_error(entry: Entry) -> tuple[str, Measurement] | None:
     return max(named, key=lambda pair: pair[1].budget_used, default=None)
 
 
-def packed(entries: Iterable[Entry]) -> str:
+def packed(entries: Iterable[Entry], ops: Mapping[str, OpNotes]) -> str:
     """The bulk of these cells, compressed, for the page's script to unpack when one of them is opened."""
-    bulk = {entry.anchor: _bulk(entry) for entry in entries if entry.cell.checks}
+    bulk = {entry.anchor: _bulk(entry, ops.get(entry.cell.op)) for entry in entries if entry.cell.checks}
     return base64.b64encode(gzip.compress(json.dumps(bulk, separators=(",", ":")).encode(), 6, mtime=0)).decode()
 
 
@@ -64,11 +64,22 @@ def _figures(error: Measurement) -> list[object]:
     return [error.profile, error.whole, error.part, error.relative]
 
 
-def _bulk(entry: Entry) -> dict[str, Any]:
+def _without_their_point(cell: CellResult, op: OpNotes | None) -> set[str]:
+    """The profiles that passed only with the option that they are about replaced, such as a mask's with no mask."""
+    replaced = {(skip.name, skip.wanted) for skip in cell.skips if skip.kind == "setting"}
+    changed = {name for name, notes in (op.profiles if op else {}).items() if notes.options.items() & replaced}
+    return changed - {failure.profile for _, failure in cell.failures()}
+
+
+def _bulk(entry: Entry, op: OpNotes | None) -> dict[str, Any]:
     cell = entry.cell
+    hidden = _without_their_point(cell, op)
+    shown = {name: [e for e in errors if e.profile not in hidden] for name, errors in errors_by_tensor(cell).items()}
     return {
+        "op": cell.op,
+        "hidden": [name for name in cell.profiles if name in hidden],
         "sizes": {name: "×".join(map(str, profile.sizes.values())) for name, profile in cell.profiles.items()},
-        "errors": [[tensor, list(map(_figures, errors))] for tensor, errors in errors_by_tensor(cell).items()],
+        "errors": [[tensor, list(map(_figures, errors))] for tensor, errors in shown.items() if errors],
         "stack": next((failure.detail for _, failure in reversed(list(cell.failures())) if failure.detail), None),
         "script": entry.edition.results.scripts.get(cell.repro or ""),
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from conformance.report.gravity import Gravity
 from conformance.results.failure import Failure, gist
 from conformance.results.model import CellResult
 from conformance.spec.axes import processes
@@ -29,6 +30,7 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
         lines += [(name, text) for text in told[:_MOST_LINES_PER_CHECK]]
         if len(told) > _MOST_LINES_PER_CHECK:
             lines.append((name, f"and {len(told) - _MOST_LINES_PER_CHECK} more"))
+    lines += [("severity", text) for text in [str(Gravity.of((cell, *each) for each in failures))] if text]
     lines += [("likely", hint) for hint in _hints(cell, failures)[:2]]
     if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
         lines.append(("stack", textwrap.dedent(detail).rstrip()))
@@ -43,9 +45,12 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
                 f"what it takes, with --supports {flag} or in matrix.yaml:\n  supports:\n    options: {options}",
             )
         )
-    if cell.workaround:
-        code = "\n".join(line for line in cell.workaround.code.splitlines() if line)
-        lines.append(("passes", f"{cell.workaround.description}:\n{textwrap.indent(code, '  ')}"))
+    cures = [("passes", "", cell.workaround)]
+    cures += [("cured", f"{name} alone passes ", failure.workaround) for name, failure in failures]
+    for label, lead, cure in cures:
+        if cure:
+            code = "\n".join(line for line in cure.code.splitlines() if line)
+            lines.append((label, f"{lead}{cure.description}:\n{textwrap.indent(code, '  ')}"))
     if cell.repro:
         lines.append(("repro", shlex.join(["python", str((out or Path()) / cell.repro)])))
     width = max(9, *(len(label) for label, _ in lines))
@@ -59,20 +64,6 @@ def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[s
     for failure in sorted(failures, key=lambda each: -_gravity(cell, check, each)):
         alike.setdefault((failure.label, failure.kind) if failure.tensor else _gist_of(failure), []).append(failure)
     return [_sentence(cell, check, group) for group in alike.values()]
-
-
-def faults(cell: CellResult) -> dict[object, list[tuple[str, Failure]]]:
-    """The cell's failures, by what is behind them: a known issue, an error, or else the check that they fail."""
-    found: dict[object, list[tuple[str, Failure]]] = {}
-    for name, failure in cell.failures():
-        cause: object = failure.known
-        if cause is None and (failure.fatal or failure.raised):
-            cause = (failure.fatal, failure.kind, failure.signal, failure.raised and gist(str(failure.raised)))
-        elif cause is None:
-            # Wrong values bring wrong gradients with them.
-            cause = ("forward",) if name == "backward" and ("forward",) in found else (name,)
-        found.setdefault(cause, []).append((name, failure))
-    return found
 
 
 def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from conformance.report import speed, training
 from conformance.report.details import worst_error
 from conformance.report.escape import is_web_address, markdown, markdown_table, plain, spreadsheet
-from conformance.report.findings import Finding, faultless, findings_of
+from conformance.report.findings import DOCUMENTED, Finding, faultless, findings_of
 from conformance.report.table import Edition, Entry, Section, Table
 from conformance.report.terminal import tally
 
@@ -22,7 +22,7 @@ def as_markdown(table: Table) -> str:
     runs = [_run_in_words(each) for each in table.editions]
     blocks += ["\n".join(f"- {markdown(run)}" for run in runs), "## Findings"]
     if findings:
-        headers = ["Op", "Kernel", "Fault", "Where", "torch", "Passes"]
+        headers = ["Op", "Kernel", "Severity", "Fault", "Where", "torch", "Passes"]
         blocks.append(markdown_table([_finding_row(finding) for finding in findings], headers))
     if sound := faultless(table):
         blocks.append(f"No fault was found in {markdown(', '.join(sound))}.")
@@ -32,11 +32,11 @@ def as_markdown(table: Table) -> str:
         blocks.append(f"### {markdown(section.title)}")
         blocks.append(f"Not run: {markdown(section.absence)}." if section.absence else _grid(table, section))
     blocks += speed.as_markdown(table) + training.as_markdown(table)
-    remedies = {each.code: each for finding in findings for each, _ in finding.remedies if each}
+    remedies = {each.code: each for finding in findings for each, *_ in finding.remedies if each}
     if remedies:
         blocks += ["## Workarounds", "Replace `kernel(x, ...)` with `safely(kernel, x, ...)`."]
     for code, remedy in remedies.items():
-        ops = (f.op for f in findings if any(each and each.code == code for each, _ in f.remedies))
+        ops = (f.op for f in findings if any(each and each.code == code for each, *_ in f.remedies))
         blocks.append(markdown(f"For {', '.join(dict.fromkeys(ops))}, {remedy.description}:"))
         blocks.append(textwrap.indent(plain(code).rstrip(), "    "))
     return "\n\n".join(blocks) + "\n"
@@ -46,7 +46,9 @@ def as_csv(table: Table) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     figures = ["worst_times_floor", "worst_tensor", "worst_profile"]
-    writer.writerow([*_AXES, "torch", "hardware", "seed", "failed_checks", "message", "known", "workaround", *figures])
+    writer.writerow(
+        [*_AXES, "torch", "hardware", "seed", "failed_checks", "message", "known", "workaround", *figures, "severity"]
+    )
     writer.writerows([spreadsheet(str(value)) for value in _csv_row(entry)] for entry in table.entries)
     return text.getvalue()
 
@@ -60,12 +62,14 @@ def _run_in_words(edition: Edition) -> str:
 
 
 def _finding_row(finding: Finding) -> list[str]:
-    history = "; ".join(f"{edition.label} {outcome}" for edition, outcome, _ in finding.history())
-    remedies = [(each.description if each else "no workaround found") + share for each, share in finding.remedies]
-    texts = [finding.op, finding.kernel, f"{finding.symptom}. {finding.cause}", finding.where, history]
-    row = [markdown(text) for text in (*texts, "; ".join(remedies))]
-    if finding.link and is_web_address(finding.link):
-        row[2] += f" [Upstream]({quote(finding.link, safe=':/?#=&%')})"
+    history = "; ".join(f"{label} {next(iter(outcomes))}" for label, outcomes in finding.history().items())
+    remedies = [(each.description if each else "no workaround found") + where for each, where, _ in finding.remedies]
+    issue, fault = finding.issue, f"{finding.symptom}. {finding.cause}"
+    fault += f" {DOCUMENTED}" if issue and issue.documented else ""
+    texts = [finding.op, ", ".join(finding.kernels), str(next(iter(finding.gravities))), fault]
+    row = [markdown(text) for text in (*texts, " ".join(finding.places), history, "; ".join(remedies))]
+    if issue and issue.link and is_web_address(issue.link):
+        row[3] += f" [Upstream]({quote(issue.link, safe=':/?#=&%')})"
     return row
 
 
@@ -92,3 +96,4 @@ def _csv_row(entry: Entry) -> Iterator[object]:
         yield from ("inf" if error.whole is None else error.whole, tensor, error.profile)
     else:
         yield from ("", "", "")
+    yield cell.severity or ""

@@ -1,17 +1,20 @@
 """The faults behind a table's failing cells, each told once, in plain words."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import TypeVar
 
-from conformance.report.diagnosis import explain, faults
-from conformance.report.table import Edition, Entry, Table, row_order
-from conformance.results.failure import Failure
-from conformance.results.model import Workaround
-from conformance.results.record import count
+from conformance.report.diagnosis import explain
+from conformance.report.gravity import Gravity
+from conformance.report.table import Entry, Table
+from conformance.results.failure import Failure, Workaround, gist
+from conformance.results.model import KnownAs
 from conformance.spec.cell import STOCK
 
+Key = TypeVar("Key", bound=Hashable)
+DOCUMENTED = "Its makers document this as expected."
 _SYMPTOMS = {
     "crash": "Crashes",
     "timeout": "Hangs",
@@ -37,8 +40,9 @@ _SYMPTOMS = {
 
 @dataclass(eq=False)
 class Finding:
+    """Its parts come with the cells that they are true of, so that the page's filters can choose among them."""
+
     op: str
-    kernel: str
     table: Table
     failures: dict[Entry, list[tuple[str, Failure]]] = field(default_factory=dict)
 
@@ -46,7 +50,7 @@ class Finding:
     def example(self) -> Entry:
         """In the newest environment that has it."""
         newest = next(reversed(self.failures)).edition
-        return self._plainest([entry for entry in self.failures if entry.edition is newest])
+        return plainest([entry for entry in self.failures if entry.edition is newest])
 
     @property
     def known(self) -> bool:
@@ -68,61 +72,84 @@ class Finding:
         sentence = explain(self.example.cell, check, [failure for name, failure in failures if name == check])[0]
         return sentence + next((f". Likely: {each.likely}." for _, each in failures if each.likely), "")
 
-    @property
-    def error(self) -> str | None:
-        """The exception behind a known issue, as someone who meets it would see it."""
-        _, failure = self.failures[self.example][0]
-        return str(failure.raised).partition("\n")[0] if failure.known and failure.raised else None
+    @cached_property
+    def kernels(self) -> dict[str, list[Entry]]:
+        return _grouped(
+            sorted(self.failures, key=lambda each: each.cell.kernel != STOCK), lambda each: each.cell.kernel
+        )
+
+    @cached_property
+    def gravities(self) -> dict[Gravity, list[Entry]]:
+        """Worst first. World sizes count as one, since the size where it starts is sought with one rank."""
+
+        def setting(entry: Entry) -> Hashable:
+            return entry.edition, entry.cell.kernel, entry.cell.device, entry.cell.dtype, entry.cell.autocast
+
+        found: dict[Gravity, list[Entry]] = defaultdict(list)
+        for entries in _grouped(self.failures, setting).values():
+            gravity = Gravity.of((entry.cell, *each) for entry in entries for each in self.failures[entry])
+            found[next((each for each in found if str(each) == str(gravity)), gravity)] += entries
+        return dict(sorted(found.items(), key=lambda each: each[0].order))
+
+    def order(self, gravity: Gravity) -> tuple[object, ...]:
+        """The unexpected ones first, and then stock PyTorch's; of those, the worst."""
+        return self.known, STOCK not in self.kernels, gravity.order, self.op
 
     @property
-    def link(self) -> str | None:
+    def errors(self) -> dict[str, list[Entry]]:
+        """The exceptions behind a known issue, as someone who meets them would see them."""
+        raising = (entry for entry in reversed(self.failures) if self.known and self.failures[entry][0][1].raised)
+        return _grouped(raising, lambda entry: str(self.failures[entry][0][1].raised).partition("\n")[0])
+
+    @property
+    def issue(self) -> KnownAs | None:
         issues = (known for entry in self.failures for known in entry.cell.known or ())
-        return next((known.link for known in issues if known.link and known.reason == self.cause), None)
+        return next((known for known in issues if known.reason == self.cause), None)
 
     @property
-    def where(self) -> str:
-        modes = defaultdict(set)
-        for entry in self.failures:
-            modes[entry.cell.dtype].add(entry.cell.autocast)
-        dtypes = defaultdict(list)
-        for dtype in (dtype for dtype in self.table.dtypes if dtype in modes):
-            dtypes[self._autocast_clause(modes[dtype])].append(dtype)
-        devices = [device for device in self.table.devices if any(e.cell.device == device for e in self.failures)]
-        fewest = min(entry.cell.world_size for entry in self.failures)
-        clauses = "; ".join(f"{', '.join(names)} {clause}" for clause, names in dtypes.items())
-        return f"On {', '.join(devices)}{f', from {fewest} ranks' if fewest > 1 else ''}: {clauses}"
+    def places(self) -> dict[str, list[Entry]]:
+        """Such as "on cpu: fp16, bf16 without autocast"."""
+        found = {}
+        for device, on_device in _grouped(self.failures, lambda entry: entry.cell.device).items():
+            by_dtype, dtypes = _grouped(on_device, lambda entry: entry.cell.dtype), defaultdict(list)
+            for dtype in (dtype for dtype in self.table.dtypes if dtype in by_dtype):
+                dtypes[self._autocast_clause({entry.cell.autocast for entry in by_dtype[dtype]})].append(dtype)
+            fewest = min(entry.cell.world_size for entry in on_device)
+            lead = f"On {device}{f', from {fewest} ranks' if fewest > 1 else ''}"
+            for clause, names in dtypes.items():
+                found[f"{lead}: {', '.join(names)} {clause}."] = [entry for name in names for entry in by_dtype[name]]
+        return found
 
-    @property
-    def remedies(self) -> list[tuple[Workaround | None, str]]:
-        """Each workaround that was seen to pass, or None, with the share of the cells that this is true of."""
-        cells = (entry.cell for entry in self.failures)
-        found = [cell.workaround for cell in cells if cell.workaround or cell.advice_seconds]  # `bench` tries none
-        counts = Counter(each and each.name for each in found)
-        newest = {each and each.name: each for each in found}
-        return [
-            (newest[name], "" if len(counts) == 1 else f" ({number} of {count(len(found), 'cell')})")
-            for name, number in sorted(counts.items(), key=lambda each: (each[0] is None, -each[1]))
-        ]
+    @cached_property
+    def remedies(self) -> list[tuple[Workaround | None, str, list[Entry]]]:
+        """Each workaround that was seen to cure it, or None, with where that was if it was not everywhere."""
 
-    def history(self) -> Iterator[tuple[Edition, str, Entry]]:
-        """What each environment that tested these cells made of them, with a cell that shows it."""
-        ids = {entry.cell.id for entry in self.failures}
+        def cure(entry: Entry) -> Workaround | None:
+            return entry.cell.workaround or next(filter(None, (f.workaround for _, f in self.failures[entry])), None)
+
+        tried = [entry for entry in self.failures if cure(entry) or entry.cell.advice_seconds]  # `bench` tries none
+        groups = _grouped(tried, lambda entry: (entry.cell.device, (found := cure(entry)) and found.name))
+        told = []
+        for (device, _), entries in sorted(groups.items(), key=lambda each: (each[0][1] is None, -len(each[1]))):
+            dtypes = [dtype for dtype in self.table.dtypes if any(entry.cell.dtype == dtype for entry in entries)]
+            versions = dict.fromkeys(entry.edition.torch for entry in entries)
+            where = f" ({device}; {', '.join(dtypes)}; torch {', '.join(versions)})" if len(groups) > 1 else ""
+            told.append((cure(entries[-1]), where, entries))
+        return told
+
+    def history(self) -> dict[str, dict[str, list[Entry]]]:
+        """For each version and device that ran these cells: "fails" first, and then what became of the others."""
+
+        def outcome(entry: Entry) -> str:
+            return "fails" if entry in self.failures else "passes" if entry.cell.status == "pass" else "not seen"
+
+        def label(entry: Entry) -> str:
+            return entry.edition.label + (f" on {entry.cell.device}" if len(devices) > 1 else "")
+
+        devices, ids = {entry.cell.device for entry in self.failures}, sorted({e.cell.id for e in self.failures})
         tested = [entry for name in ids for entry in self.table.by_id[name] if entry.cell.status != "not_run"]
-        for edition in self.table.editions:
-            own = [entry for entry in tested if entry.edition is edition]
-            if failing := [entry for entry in own if entry in self.failures]:
-                yield edition, "fails", self._plainest(failing)
-            elif own:
-                passes = all(entry.cell.status == "pass" for entry in own)
-                yield edition, "passes" if passes else "not seen", self._plainest(own)
-
-    def _plainest(self, entries: Sequence[Entry]) -> Entry:
-        def oddness(entry: Entry) -> tuple[object, ...]:
-            cell = entry.cell
-            two_halves = cell.autocast != "off" and cell.dtype != "fp32" and cell.autocast not in cell.dtype
-            return cell.world_size, len(faults(cell)), two_halves, cell.id
-
-        return min(entries, key=oddness)
+        tested.sort(key=lambda entry: self.table.editions.index(entry.edition))
+        return {name: _grouped(sorted(own, key=outcome), outcome) for name, own in _grouped(tested, label).items()}
 
     def _autocast_clause(self, modes: set[str]) -> str:
         halves = " or ".join(mode for mode in self.table.autocasts if mode in modes - {"off"})
@@ -133,21 +160,58 @@ class Finding:
         return "with or without autocast" if len(modes) == 3 else f"without autocast or under {halves}"
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """An error with which a kernel turns down dtypes that it need not take."""
+
+    entries: list[Entry]
+    accepted: Entry | None  # the same dtypes under autocast
+
+    @property
+    def dtypes(self) -> list[str]:
+        return list(dict.fromkeys(entry.cell.dtype for entry in self.entries))
+
+
 @lru_cache(maxsize=1)
 def findings_of(table: Table) -> list[Finding]:
-    """The unexpected ones first; then stock PyTorch's, device by device."""
+    """The kernels that share a known issue share its finding."""
     found: dict[object, Finding] = {}
     for entry in table.entries:
         cell = entry.cell
-        for fault, failures in faults(cell).items():
-            finding = found.setdefault((cell.op, cell.kernel, fault), Finding(cell.op, cell.kernel, table))
-            finding.failures[entry] = failures
+        for fault, failures in cell.faults().items():
+            key = (cell.op, fault, None if failures[0][1].known else cell.kernel)
+            found.setdefault(key, Finding(cell.op, table)).failures[entry] = failures
+    return sorted(found.values(), key=lambda finding: finding.order(next(iter(finding.gravities))))
 
-    def order(finding: Finding) -> tuple[object, ...]:
-        device = table.devices.index(finding.example.cell.device)
-        return finding.known, finding.kernel != STOCK, device, *row_order(finding.op, finding.kernel)
 
-    return sorted(found.values(), key=order)
+def refusals_of(table: Table) -> list[Refusal]:
+    def under_autocast(entry: Entry) -> list[Entry]:
+        cell = entry.cell
+        half = min(cell.dtype.split("+"), key=lambda dtype: dtype == "fp32")
+        others = table.by_id.get(f"{cell.op}-{cell.kernel}-{cell.dtype}-{half}-{cell.device}-{cell.world_size}", [])
+        ran = (other for other in others if other.edition is entry.edition and other.cell.ran)
+        return [other for other in ran if not any(failure.raised for _, failure in other.cell.failures())]
+
+    refusing = (entry for entry in reversed(table.entries) if entry.cell.refusal)
+    groups = _grouped(refusing, lambda e: (e.cell.op, e.cell.kernel, e.cell.device, gist(str(e.cell.refusal))))
+    ordered = sorted(groups.items(), key=lambda each: (each[0][1] != STOCK, each[0]))
+    return [Refusal(entries, next(iter(under_autocast(plainest(entries))), None)) for _, entries in ordered]
+
+
+def plainest(entries: Sequence[Entry]) -> Entry:
+    def oddness(entry: Entry) -> tuple[object, ...]:
+        cell = entry.cell
+        two_halves = cell.autocast != "off" and cell.dtype != "fp32" and cell.autocast not in cell.dtype
+        return cell.world_size, len(cell.faults()), two_halves, cell.id
+
+    return min(entries, key=oddness)
+
+
+def _grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
+    groups: dict[Key, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(key(entry), []).append(entry)
+    return groups
 
 
 def faultless(table: Table) -> list[str]:

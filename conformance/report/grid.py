@@ -20,17 +20,20 @@ MEANINGS = {
     "-": "not run",
     "ERROR": "the suite failed",
 }
+_SUFFIXES = {"at_scale": ("^", "only at large sizes"), "extreme": ("~", "only on extreme values")}
 _MARKS = {"pass": "ok", "fail": "FAIL", "crash": "CRASH", "timeout": "HANG", "unsupported": "n/a", "not_run": "-"}
 
 
 def mark(cell: CellResult) -> str:
     text = _MARKS.get(cell.status, "ERROR")
-    return text.lower() if cell.known else "ok*" if text == "ok" and cell.skipped else text
+    text = text.lower() if cell.known else "ok*" if text == "ok" and cell.skipped else text
+    return text + _SUFFIXES.get(cell.severity or "", ("",))[0]
 
 
 def legend(cells: Sequence[CellResult]) -> dict[str, str]:
-    used = {mark(cell) for cell in cells}
-    return {text: meaning for text, meaning in MEANINGS.items() if text in used}
+    used = {mark(cell).rstrip("^~") for cell in cells}
+    suffixes = dict(each for severity, each in _SUFFIXES.items() if any(cell.severity == severity for cell in cells))
+    return {text: meaning for text, meaning in MEANINGS.items() if text in used} | suffixes
 
 
 def ranks(world_size: int) -> str:

@@ -1,17 +1,16 @@
 """The table as one self-contained HTML page."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
 from jinja2 import Environment
 
 from conformance.report import details, diagnosis, escape, scatter, speed, terminal, training
-from conformance.report.findings import Finding, faultless, findings_of
-from conformance.report.table import Entry, Table
+from conformance.report.findings import DOCUMENTED, faultless, findings_of, plainest, refusals_of
+from conformance.report.recipes import RECIPES
+from conformance.report.table import Table
+from conformance.report.topics import Topics
 from conformance.results.files import write_atomically
-from conformance.results.model import CellResult
 from conformance.results.record import count, times
 from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT
 from conformance.templating import templates_of
@@ -29,36 +28,30 @@ def page_templates() -> Environment:
 def write_page(table: Table, path: Path) -> None:
     templates = page_templates()
     templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
-    templates.globals.update(speed=speed, scatter=scatter, training=training)
-    findings = findings_of(table)
-    messages, topics = _topics(table, findings)
+    templates.globals.update(speed=speed, scatter=scatter, training=training, plainest=plainest, documented=DOCUMENTED)
+    findings, topics = findings_of(table), Topics(table)
+    orders = sorted({finding.order(gravity) for finding in findings for gravity in finding.gravities})
+    facts = {
+        "texts": topics.texts,
+        "recipes": {name: [column in own for column in table.columns] for name, own in topics.recipes.items()},
+        "ops": {
+            op: {"about": notes.about, "finds": {name: each.finds for name, each in notes.profiles.items()}}
+            for op, notes in table.ops.items()
+        },
+        "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT},
+        "columns": table.columns,
+    }
     page = templates.get_template("index.html").render(
         table=table,
         findings=findings,
+        ranks={order: rank for rank, order in enumerate(orders)},
+        refusals=refusals_of(table),
         faultless=faultless(table),
         speeds=speed.speeds_of(table),
         studies=training.studies_of(table),
         topics=topics,
-        facts={"messages": messages, "limits": {"whole": WHOLE_LIMIT, "part": PART_LIMIT}, "columns": table.columns},
+        recipes={name: words for name, words in RECIPES.items() if name in topics.recipes},
+        facts=facts,
         kernels_per_block=_KERNELS_PER_BLOCK,
     )
     write_atomically(path, page)
-
-
-def _topics(table: Table, findings: Sequence[Finding]) -> tuple[list[str], dict[Entry, str]]:
-    """For the search: the distinct error messages, and each cell's findings (f0, f1...) and messages (m0, m1...)."""
-    topics = defaultdict(list)
-    for index, finding in enumerate(findings):
-        for entry in finding.failures:
-            topics[entry].append(f"f{index}")
-    messages: dict[str, int] = {}
-    for entry in table.entries:
-        for message in _error_messages(entry.cell):
-            topics[entry].append(f"m{messages.setdefault(message, len(messages))}")
-    return list(messages), {entry: " ".join(names) for entry, names in topics.items()}
-
-
-def _error_messages(cell: CellResult) -> list[str]:
-    said = [failure.raised or failure.message for _, failure in cell.failures() if failure.fatal or failure.raised]
-    refusals = filter(None, [cell.refusal, *(skip.refusal for skip in cell.skips)])
-    return list(dict.fromkeys(map(str, [*said, *refusals])))

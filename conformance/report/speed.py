@@ -13,13 +13,15 @@ from conformance.report.grid import mark, ranks
 from conformance.report.table import Edition, Entry, Table
 from conformance.results.model import Results, Timing, phases_at
 from conformance.results.record import count
+from conformance.spec.cell import STOCK
 from conformance.spec.op import BENCH_SIZES
 
+_LEAST_GAIN = 0.05
 _WIDEST_BAR = 16  # times faster, or slower
 _EXPLANATION = (
     "Speed-up is over stock PyTorch in fp32, timed in turns with the kernel. "
     "Times are medians, ± half the interquartile range. "
-    "The best is the fastest, with backward if any has one, of the kernels that pass."
+    "The best is the fastest, with backward if any has one, of the kernels that pass and clearly beat fp32."
 )
 
 
@@ -37,7 +39,20 @@ class SpeedRow:
 
     @property
     def sound(self) -> bool:
-        return self.entry.cell.status == "pass"
+        return self.entry.cell.status == self.shown.cell.status == "pass"
+
+    @property
+    def shown(self) -> Entry:
+        """The cell of the grid that it links to."""
+        return self.entry.twin or self.entry
+
+    @property
+    def may_be_best(self) -> bool:
+        """It passes, and it gains more than the clock's noise, which is all that the control's own row has."""
+        cell, timing = self.entry.cell, self.ranked
+        is_control = (cell.kernel, cell.dtype, cell.autocast) == (STOCK, "fp32", "off")
+        noise = max(_LEAST_GAIN, timing.iqr / timing.median) if timing else math.inf
+        return self.sound and not is_control and self.speedup > 1 + noise
 
     @property
     def ranked(self) -> Timing | None:
@@ -68,7 +83,7 @@ class SizeTable:
 
     @property
     def best(self) -> SpeedRow | None:
-        return next((each for each in self.rows if each.sound and each.ranked), None)
+        return next((each for each in self.rows if each.may_be_best), None)
 
     @cached_property
     def phases(self) -> list[str]:
@@ -110,7 +125,7 @@ class OpSpeed:
 
 def speeds_of(table: Table) -> list[OpSpeed]:
     groups: dict[tuple[Edition, str, str, int], list[Entry]] = {}
-    for entry in (entry for entry in table.entries if entry.cell.timings or entry.cell.not_timed):
+    for entry in (entry for entry in table.entries_and_copies if entry.cell.timings or entry.cell.not_timed):
         groups.setdefault((entry.edition, entry.cell.op, entry.cell.device, entry.cell.world_size), []).append(entry)
     speeds = [OpSpeed(*key, list(_size_tables(entries))) for key, entries in groups.items()]
     return sorted(speeds, key=lambda op_speed: (table.devices.index(op_speed.device), op_speed.world_size, op_speed.op))
@@ -185,7 +200,7 @@ def as_markdown(table: Table) -> list[str]:
     blocks = ["## Speed", f"{_EXPLANATION} These are the typical sizes; the page has all."] if speeds else []
     for op_speed in (op_speed for op_speed in speeds if op_speed.typical.threads):
         at_size = op_speed.typical
-        rows = [list(map(markdown, _row(at_size, each, each.entry.sign))) for each in at_size.rows if each.timings]
+        rows = [list(map(markdown, _row(at_size, each, each.shown.sign))) for each in at_size.rows if each.timings]
         blocks.append(f"### {markdown(f'{op_speed.op} · {op_speed.place}')}")
         blocks.append(markdown(f"torch {op_speed.edition.torch} on {op_speed.edition.hardware}: {at_size.shape}."))
         blocks.append(markdown_table(rows, _headers(op_speed.world_size)))

@@ -9,24 +9,30 @@ from functools import cached_property
 
 from packaging.version import InvalidVersion, Version
 
-from conformance.report.diagnosis import faults
+from conformance.report.gravity import SEVERITY_WORDS
 from conformance.report.grid import ranks, row_of, was_called, why_idle
 from conformance.results.merge import setting
 from conformance.results.model import CellResult, Hardware, Results
 from conformance.spec import axes
 from conformance.spec.cell import STOCK
+from conformance.spec.severity import Severity
 
 # Each has a sign of its own, so that none is told by colour alone.
 STATES = {
     "pass": ("✓", "passes"),
     "partial": ("✓*", "passes, with something skipped"),
-    "workaround": ("✗→✓", "fails; works with a workaround"),
-    "fail": ("✗", "fails"),
+    "workaround": ("→✓", "fails; works with a workaround"),
+    "fail": ("", "fails"),
     "crash": ("crash", "crashes"),
     "timeout": ("hang", "hangs"),
     "unsupported": ("n/a", "unsupported"),
     "not_run": ("–", "not run"),
     "error": ("error", "the suite failed"),
+}
+_FAILS: dict[Severity, tuple[str, str]] = {
+    "everyday": ("✗", "fails every day: on ordinary values at ordinary sizes"),
+    "at_scale": ("◐", "fails at scale: on ordinary values, from some size on"),
+    "extreme": ("○", "fails only at extremes: on huge, tiny, wholly masked or non-finite values"),
 }
 
 
@@ -51,6 +57,7 @@ class Entry:
     cell: CellResult
     edition: Edition
     changed_from: "Entry | None" = None
+    twin: "Entry | None" = None  # for a benchmark's copy of a cell, the one in the grid
 
     @property
     def anchor(self) -> str:
@@ -64,11 +71,24 @@ class Entry:
 
     @property
     def sign(self) -> str:
-        return STATES[self.state][0] + "!" * self.cell.unexpected + "▲" * bool(self.changed_from)
+        return (
+            _FAILS[self.cell.severity or "everyday"][0] * (self.cell.status == "fail")
+            + STATES[self.state][0]
+            + "!" * self.cell.unexpected
+            + "▲" * bool(self.changed_from)
+        )
 
     @property
     def meaning(self) -> str:
-        return STATES[self.state][1]
+        how = f" {SEVERITY_WORDS[self.cell.severity]}" if self.cell.severity else ""
+        verb, semicolon, rest = STATES[self.state][1].partition(";")
+        return verb + how + semicolon + rest
+
+    @property
+    def classes(self) -> str:
+        cell = self.cell
+        flags = {"unexpected": cell.unexpected, "changed": self.changed_from}
+        return " ".join([self.state, *filter(None, [cell.severity]), *(name for name, is_so in flags.items() if is_so)])
 
 
 Row = dict[tuple[str, str], Entry]  # by dtype and autocast
@@ -98,8 +118,14 @@ class Table:
     def __init__(self, runs: Sequence[Results]) -> None:
         versions = (Edition(run, _torch_version(run)) for run in runs)
         self.editions = sorted(versions, key=_age)
-        _name(self.editions)
-        self.entries = _entries(self.editions)
+        self.ops = {op: notes for edition in self.editions for op, notes in edition.results.ops.items()}
+        self.entries_and_copies = _entries(self.editions)
+        for cell in (entry.cell for entry in self.entries_and_copies):
+            if cell.failing and not cell.severity and cell.op in self.ops:  # an older release made it
+                cell.grade(self.ops[cell.op].severities)
+        _find_twins(self.entries_and_copies)
+        self.entries = [entry for entry in self.entries_and_copies if not entry.twin]
+        _name(self.editions, self.entries)
         _mark_changes(self.entries)
         self.by_id: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
@@ -127,7 +153,13 @@ class Table:
     def legend(self) -> list[tuple[str, str, str]]:
         """The state, sign and meaning of all that the table shows."""
         used = {entry.state for entry in self.entries}
-        legend = [(state, *STATES[state]) for state in STATES if state in used]
+        failing = {entry.cell.severity or "everyday" for entry in self.entries if entry.cell.status == "fail"}
+        legend: list[tuple[str, str, str]] = []
+        for state in STATES:
+            if state == "fail":
+                legend += [(severity, *_FAILS[severity]) for severity in _FAILS if severity in failing]
+            elif state in used:
+                legend.append((state, *STATES[state]))
         if any(entry.cell.unexpected for entry in self.entries):
             legend.append(("unexpected", "!", "no known issue covers it"))
         if any(entry.changed_from for entry in self.entries):
@@ -151,6 +183,15 @@ def _entries(editions: Sequence[Edition]) -> list[Entry]:
     ]
 
 
+def _find_twins(entries: Sequence[Entry]) -> None:
+    """`bench` judges its cells again, and looks for no workaround."""
+    benchmarks = {entry.edition for entry in entries if entry.cell.timings}
+    judged = (entry for entry in entries if entry.edition not in benchmarks and entry.cell.status != "not_run")
+    by_place = {(entry.cell.id, entry.edition.torch): entry for entry in judged}
+    for entry in (entry for entry in entries if entry.edition in benchmarks):
+        entry.twin = by_place.get((entry.cell.id, entry.edition.torch))
+
+
 def row_order(op: str, kernel: str) -> tuple[object, ...]:
     return op, kernel != STOCK
 
@@ -172,9 +213,11 @@ def _sortable(version: str) -> Version:
         return Version("0")
 
 
-def _name(editions: Sequence[Edition]) -> None:
+def _name(editions: Sequence[Edition], entries: Sequence[Entry]) -> None:
     """Environments need telling apart only where they share a cell, and so a row."""
-    tested = {each: {cell.id for cell in each.results.cells if cell.status != "not_run"} for each in editions}
+    cells = {edition: [entry.cell for entry in entries if entry.edition is edition] for edition in editions}
+    tested = {each: {cell.id for cell in cells[each] if cell.status != "not_run"} for each in editions}
+    newest_suite = max((_sortable(edition.results.suite_version) for edition in editions), default=None)
     machines = Counter(edition.hardware for edition in editions)
     taken: dict[str, set[str]] = defaultdict(set)  # the cell ids under each anchor
     for edition in editions:
@@ -184,11 +227,14 @@ def _name(editions: Sequence[Edition]) -> None:
             for other in editions
             if (other.torch, other.hardware) == (edition.torch, edition.hardware) and tested[other] & tested[edition]
         ]
+        del own["suite version"]
         apart = [f"{key} {value}" for key, value in own.items() if any(rival.get(key) != value for rival in rivals)]
+        if _sortable(edition.results.suite_version) != newest_suite:
+            apart.append(f"suite {edition.results.suite_version}")
         usual = machines[edition.hardware] > len(editions) / 2
         edition.label = ", ".join([edition.torch, *([] if usual else [_short_hardware(edition, machines)]), *apart])
         if len(editions) > 1:
-            ids = {cell.id for cell in edition.results.cells}
+            ids = {cell.id for cell in cells[edition]}
             anchors = (f"@{edition.torch}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
             edition.anchor = next(anchor for anchor in anchors if not taken[anchor] & ids)
             taken[edition.anchor] |= ids
@@ -202,14 +248,14 @@ def _short_hardware(edition: Edition, machines: Iterable[Hardware]) -> str:
 
 
 def _mark_changes(entries: Sequence[Entry]) -> None:
-    """Against the version before, on the same hardware and seed: anything else is no change in torch."""
+    """Against the version before, with the same hardware, seed and suite: anything else is no change in torch."""
     latest: dict[tuple[object, ...], Entry] = {}
     for entry in (entry for entry in entries if entry.cell.status not in ("not_run", "error")):
-        key = (entry.cell.id, entry.edition.hardware, entry.edition.results.seed)
+        key = (entry.cell.id, entry.edition.hardware, entry.edition.results.seed, entry.edition.results.suite_version)
         earlier, latest[key] = latest.get(key), entry
         if earlier and _outcome(earlier.cell) != _outcome(entry.cell):
             entry.changed_from = earlier
 
 
 def _outcome(cell: CellResult) -> tuple[object, ...]:
-    return cell.status, {failures[0][0] for failures in faults(cell).values()}
+    return cell.status, {failures[0][0] for failures in cell.faults().values()}

@@ -14,6 +14,7 @@ from conformance.report.diagnosis import diagnose, group_alike
 from conformance.report.grid import Grid, grids, legend, mark
 from conformance.results.model import TRAIT_WORDS, CellResult, Environment, Results
 from conformance.results.record import count
+from conformance.spec.severity import rank
 
 PARTIAL = "this is a partial run: --quick leaves out long sizes, special values, further ranks and some autocast cells"
 _COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|hang": "yellow", "n/a|-": "dim"}
@@ -32,7 +33,7 @@ def show_results(console: Console, results: Results, out: Path | None, built_in:
         say(console, grid.title, "bold")
         table = Text(_table(grid) + "\n")
         for pattern, style in _COLOURS.items():
-            table.highlight_regex(rf"(?<= )({pattern})(?=\s)", style)
+            table.highlight_regex(rf"(?<= )({pattern})[\^~]?(?=\s)", style)
         console.print(table, soft_wrap=True)
     shown = [cell for grid in drawn for cell in grid.cells]
     absent: dict[str | None, dict[str, None]] = {}
@@ -55,7 +56,8 @@ def show_results(console: Console, results: Results, out: Path | None, built_in:
         say(console, title, "bold")
         say(console, table_text)
         say(console, "".join(f"{line}\n" for line in left_out), "dim")
-    for first, *rest in group_alike([cell for cell in results.cells if cell.unexpected or cell.status == "error"]):
+    to_explain = [cell for cell in results.cells if cell.unexpected or cell.status == "error"]
+    for first, *rest in group_alike(sorted(to_explain, key=lambda cell: rank(cell.severity))):
         heading, _, body = diagnose(first, out).partition("\n")
         say(console, heading, "bold red")
         say(console, f"{body}\n{_likewise(rest)}")

@@ -8,6 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from conformance.results.record import Record, Worded, times
 from conformance.spec.budget import Bound
+from conformance.spec.severity import Severity
 
 FailureKind = Literal[
     "raised",
@@ -50,6 +51,12 @@ class Raised(Record):
         return f"{self.type}: {self.text}"
 
 
+class Workaround(Record):
+    name: str
+    description: str
+    code: str
+
+
 class Failure(Worded):
     kind: FailureKind = "other"
     profile: str | None = None
@@ -67,6 +74,9 @@ class Failure(Worded):
     detail: str | None = None
     fatal: bool = False
     known: str | None = None
+    severity: Severity | None = None
+    starts_at: dict[str, int] = {}  # the size, with about the least length at which it fails
+    workaround: Workaround | None = None  # it cures this fault, though not the whole cell
     # These last only as long as the run. The first three go into the message, and the last into a repro script.
     how: SkipJsonSchema[str] = Field(default="", exclude=True)  # the variant, in words
     times_floor: SkipJsonSchema[float] = Field(default=0.0, exclude=True, allow_inf_nan=True)

@@ -93,6 +93,7 @@ def _join(files: Mapping[str, Results]) -> Results:
             "complete": all(results.complete for results in files.values()),
             "shard": None,
             "scripts": {path: code for results in files.values() for path, code in results.scripts.items()},
+            "ops": {op: notes for results in files.values() for op, notes in results.ops.items()},
             "training": list(training.values()),
             "cells": joined,
         }

@@ -1,7 +1,7 @@
 """The contents of results.json. docs/results.md describes each field."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -16,10 +16,12 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from conformance.results.failure import Failure, Raised, Skip, Untimed
+from conformance.results.failure import Failure, Raised, Skip, Untimed, gist
+from conformance.results.failure import Workaround as Workaround
 from conformance.results.record import Record, count
 from conformance.spec.budget import budget_used
 from conformance.spec.cell import Cell
+from conformance.spec.severity import Severity, worst
 
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
@@ -85,12 +87,7 @@ class ProfileResult(Record):
 class KnownAs(Record):
     reason: str
     link: str | None = None
-
-
-class Workaround(Record):
-    name: str
-    description: str
-    code: str
+    documented: bool = False  # its makers call it expected
 
 
 class Footprint(Record):
@@ -121,6 +118,7 @@ class Verdict(Record):
     """What came of checking one kernel in one precision."""
 
     status: Status
+    severity: Severity | None = None  # of its worst failure
     reason: str | None = None
     ruled_out: str | None = None  # the axis on which `supports` does
     refusal: Raised | None = None
@@ -168,11 +166,40 @@ class Verdict(Record):
         self.status, self.reason, failure.fatal = status, failure.message, True
         self.add_failure("runs", failure)
 
+    def grade(self, by_profile: Mapping[str, Severity], otherwise: Severity | None = None) -> None:
+        """Give each failure the severity of its profile."""
+        for _, failure in self.failures():
+            of_profile = by_profile.get(failure.profile, otherwise) if failure.profile else "everyday"
+            failure.severity = "extreme" if failure.kind == "swallowed" else of_profile
+        self.severity = worst(failure.severity for _, failure in self.failures())
+
+    def measurement(self, check: str, failure: Failure) -> Measurement | None:
+        place = (failure.profile, failure.tensor, failure.rank)
+        return next((m for m in self.checks[check].measurements if (m.profile, m.tensor, m.rank) == place), None)
+
     def budget_used(self, check: str, failure: Failure) -> float:
         """The share of its budget that the failing tensor used; infinite for a failure that has no figure."""
-        place = (failure.profile, failure.tensor, failure.rank)
-        measured = self.checks[check].measurements
-        return next((m.budget_used for m in measured if (m.profile, m.tensor, m.rank) == place), math.inf)
+        return measured.budget_used if (measured := self.measurement(check, failure)) else math.inf
+
+    def longest_size(self, profile: str | None) -> tuple[str, int] | None:
+        """The size that this profile stretches most, against the first profile, with its length."""
+        if profile not in self.profiles:
+            return None
+        usual, sizes = next(iter(self.profiles.values())).sizes, self.profiles[profile].sizes.items()
+        return max(sizes, key=lambda size: size[1] / max(1, usual.get(size[0], 1)), default=None)
+
+    def faults(self) -> dict[object, list[tuple[str, Failure]]]:
+        """Its failures, by what is behind them: a known issue, an error, or else the check that they fail."""
+        found: dict[object, list[tuple[str, Failure]]] = {}
+        for name, failure in self.failures():
+            cause: object = failure.known
+            if cause is None and (failure.fatal or failure.raised):
+                cause = (failure.fatal, failure.kind, failure.signal, failure.raised and gist(str(failure.raised)))
+            elif cause is None:
+                # Wrong values bring wrong gradients with them.
+                cause = ("forward",) if name == "backward" and ("forward",) in found else (name,)
+            found.setdefault(cause, []).append((name, failure))
+        return found
 
     def failures(self) -> Iterator[tuple[str, Failure]]:
         return ((name, failure) for name, check in self.checks.items() for failure in check.failures)
@@ -293,6 +320,24 @@ class TrainingResult(Record):
         return self.status != ("fail" if self.planted else "pass") and not self.known
 
 
+class ProfileNotes(Record):
+    severity: Severity
+    finds: str = ""
+    options: dict[str, str] = {}  # those that it changes
+
+
+class OpNotes(Record):
+    """What a reader needs to know of an op, without its code."""
+
+    about: str
+    weights: Literal["A", "B"] | None  # the side of a cell's A+B that its learned weights have
+    profiles: dict[str, ProfileNotes]
+
+    @property
+    def severities(self) -> dict[str, Severity]:
+        return {name: each.severity for name, each in self.profiles.items()}
+
+
 class Results(Record):
     format: int
     suite_version: str
@@ -303,4 +348,5 @@ class Results(Record):
     environment: Environment
     scripts: dict[str, str] = {}  # repro scripts by path, in a file that travels without its folder
     training: list[TrainingResult] = []
+    ops: dict[str, OpNotes] = {}
     cells: list[CellResult]

@@ -30,3 +30,11 @@ def times(ratio: float) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def share(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    if value >= 0.1:
+        return f"{100 * value:,.0f}%"
+    return f"{100 * value:.2g}%" if value >= 1e-5 or not value else f"{value:.1e}"

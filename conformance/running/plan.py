@@ -12,7 +12,7 @@ from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.known_issues import KnownIssue, check_names
 from conformance.matrix.load import Matrix, is_built_in
 from conformance.matrix.schema import Selector
-from conformance.results.model import Environment, Shard, Verdict
+from conformance.results.model import Environment, OpNotes, Shard, Verdict
 from conformance.running.availability import Availability, Surveyor
 from conformance.running.jobs import CellJob, Sizes
 from conformance.running.provenance import digest
@@ -50,6 +50,7 @@ class Plan:
     rooms: dict[str, int]  # how many processes fit on each device that sets a limit
     bench_sizes: dict[str, tuple[str, ...]]  # by op
     sharded_ops: frozenset[str]
+    op_notes: dict[str, OpNotes]
     shard: Shard | None = None
     lone_ops: frozenset[str] = frozenset()  # all the kernels of each share a process
 
@@ -123,5 +124,6 @@ def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: L
         installation=surveyor.ask("environment", "installation"),
         rooms=available.rooms,
         bench_sizes={name: op.bench_sizes for name, op in ops.items()},
+        op_notes={name: op.notes for name, op in ops.items()},
         sharded_ops=frozenset(name for name, op in ops.items() if op.sharded),
     )

@@ -40,6 +40,7 @@ class Recorder:
             partial=self._plan.settings.quick,
             shard=self._shard,
             environment=self._plan.environment,
+            ops=self._plan.op_notes,
             cells=list(self._cells.values()),
         )
 

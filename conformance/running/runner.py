@@ -5,8 +5,9 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from conformance.checking.onset import find_onsets
 from conformance.checking.options import fewest_options
-from conformance.checking.remedies import blame_tf32, find_workaround
+from conformance.checking.remedies import blame_tf32, cure_single_faults, find_workaround
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
@@ -35,6 +36,7 @@ class Runner:
         started, job, settings = time.monotonic(), self.plan.job(cell), self.plan.settings
         result = self._check(job) if settings.isolate or cell.world_size > 1 else _check_here(job)
         result.notes += ["only the everyday profiles ran"] * (settings.quick and result.ran)
+        result.grade(self.plan.op_notes[cell.op].severities, otherwise="at_scale")  # those are from --size
         anonymise(result, [job.op.folder])
         mark_known(result, self.plan.known_issues)  # in the words that `accept` reads
         judged = time.monotonic()
@@ -86,6 +88,9 @@ class Runner:
             )
             blame_tf32(result, job.terms, attempt)
             result.workaround = find_workaround(trouble, result, job.terms, partial(self._try_remedy, job, result))
+            cure_single_faults(trouble, result, job.terms, attempt)
+            if job.cell.world_size == 1 or job.cell.op in self.plan.sharded_ops:  # further ranks would find the same
+                find_onsets(result, job.terms, attempt)
 
     def _try_remedy(self, job: CellJob, failed: CellResult, terms: Terms) -> Verdict:
         """Several ranks try it where each check first failed. For the other profiles, one rank stands in."""

@@ -12,15 +12,16 @@ from conformance.devices import device_named
 from conformance.devices.environment import describe_environment as describe_environment
 from conformance.devices.environment import installed_version
 from conformance.errors import UsageError, suggestion
-from conformance.loading import load_kernel, load_op
+from conformance.loading import import_source, load_kernel, load_op
 from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.oracle.marks import Exact
-from conformance.oracle.problem import draw_operands, has_b_operand
+from conformance.oracle.problem import draw_operands, has_b_operand, side
 from conformance.oracle.reference import call_reference, takes_store
+from conformance.results.model import OpNotes, ProfileNotes
 from conformance.running.availability import DeviceSummary
 from conformance.running.provenance import installation as installation
 from conformance.spec.cell import Source
-from conformance.spec.op import Op
+from conformance.spec.op import Op, Operand, Profile
 from conformance.spec.profiles import Limits
 
 
@@ -44,7 +45,23 @@ def summarise_op(source: Source) -> OpSummary:
         sizes=tuple(op.sizes),
         options=tuple(op.options),
         bench_sizes=() if op.shards or op.is_optimizer else tuple(op.bench_sizes) or ("typical",),
+        notes=_notes(source, op, operands),
         sharded=bool(op.shards),
+    )
+
+
+def _notes(source: Source, op: Op, operands: Mapping[str, Operand]) -> OpNotes:
+    def options(profile: Profile) -> dict[str, str]:
+        return {name: str(value) for name, value in profile.settings.items() if op.options.get(name, value) != value}
+
+    sides = [side(each) for each in operands.values() if each.role == "parameter" or op.is_optimizer]
+    return OpNotes(
+        about=" ".join((inspect.getdoc(import_source(source)) or "").partition("\n\n")[0].split()),
+        weights=None if not sides else "A" if sides[0] == "A" else "B",
+        profiles={
+            each.name: ProfileNotes(severity=op.severity_of(each), finds=each.finds, options=options(each))
+            for each in op.profiles
+        },
     )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from conformance.errors import unknown
 from conformance.spec.dtype_rule import DtypeRule
+from conformance.spec.severity import SEVERITIES, Severity
 from conformance.spec.size_rule import SizeRange, long_sizes
 
 if TYPE_CHECKING:
@@ -100,6 +101,7 @@ class Op:
     size_ranges: Mapping[str, SizeRange] | None = None
     everyday_data: Collection[str] = ()
     shards: Mapping[str, int] = field(default_factory=dict)
+    severities: Mapping[str, Severity] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, (shortest, longest, *_) in (self.size_ranges or {}).items():
@@ -120,6 +122,11 @@ class Op:
         names = [profile.name for profile in self.profiles]
         if not names or len(set(names)) < len(names):
             raise ValueError(f"an Op needs at least one profile, each with its own name; got {names}")
+        for name, severity in self.severities.items():
+            if name not in names:
+                raise ValueError(f"severities: {unknown('profile', name, names)}")
+            if severity not in SEVERITIES:
+                raise ValueError(f"severities[{name!r}]: {unknown('severity', severity, SEVERITIES)}")
         declared = [*self.sizes, *self.options, *self.data]
         for profile in self.profiles:
             for setting in profile.settings:
@@ -147,12 +154,25 @@ class Op:
 
     def is_everyday(self, profile: Profile) -> bool:
         """Whether it has ordinary values at ordinary sizes. The first profile counts as such."""
-        special = [name for name in self.data if name not in self.everyday_data]
+        return not (self._special_data(profile) or self._is_large(profile))
+
+    def severity_of(self, profile: Profile) -> Severity:
+        """That of a fault which shows on it."""
+        if profile.name in self.severities:
+            return self.severities[profile.name]
+        if profile.upstream_swings or not all(_is_mild(*each) for each in self._special_data(profile)):
+            return "extreme"
+        return "at_scale" if self._is_large(profile) else "everyday"
+
+    def _special_data(self, profile: Profile) -> list[tuple[str, Any, Any]]:
+        """Each setting that makes other values than the first profile has, with its value here and there."""
         first = {**self.data, **self.profiles[0].settings}
-        if any(profile.settings.get(name, first[name]) != first[name] for name in special):
-            return False
+        given = ((name, profile.settings.get(name, first[name]), first[name]) for name in self.data)
+        return [each for each in given if each[0] not in self.everyday_data and each[1] != each[2]]
+
+    def _is_large(self, profile: Profile) -> bool:
         is_large = self._is_heavy(profile) or self._reaches(profile, _BLOCK if profile.may_be_refused else _ORDINARY)
-        return profile.name == self.profiles[0].name or not is_large
+        return is_large and profile.name != self.profiles[0].name
 
     def _reaches(self, profile: Profile, length: int) -> bool:
         return any(profile.settings.get(size, 0) >= max(length, 2 * usual) for size, usual in self.sizes.items())
@@ -160,6 +180,12 @@ class Op:
     def _is_heavy(self, profile: Profile) -> bool:
         product = math.prod(profile.settings.get(size, usual) for size, usual in self.sizes.items())
         return self._reaches(profile, _LONG) and product >= _MANY
+
+
+def _is_mild(setting: str, value: Any, usual: Any) -> bool:
+    if not (isinstance(value, int | float) and isinstance(usual, int | float)):
+        return False
+    return abs(value - usual) <= 1 if setting == "mean" else setting == "std" and usual / 4 <= value <= 4 * usual
 
 
 class DerivedProfile(Profile):

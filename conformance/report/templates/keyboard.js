@@ -10,8 +10,7 @@ function placeTabStops() {
 }
 
 function inShownColumn(link) {
-  const [dtype, autocast] = facts.columns[link.parentNode.cellIndex - 1];
-  return [dtype, ""].includes(form.elements.dtype.value) && [autocast, ""].includes(form.elements.autocast.value);
+  return shownColumns[link.parentNode.cellIndex - 1];
 }
 
 addEventListener("keydown", (event) => {

@@ -27,15 +27,29 @@ function decoded(fragment) {
   }
 }
 
-// A bare cell id stands for its newest environment.
+// A bare cell id stands for its newest environment, and a version for the first environment that has it.
 function linkTo(name) {
   const links = name ? [...document.querySelectorAll(".grid a")] : [];
   const anchors = links.map((link) => decoded(link.getAttribute("href")));
-  return links[anchors.indexOf(name)] ?? links[anchors.findLastIndex((anchor) => anchor.startsWith(`${name}@`))];
+  const ran = (anchor, index) => anchor.startsWith(`${name}@`) && !links[index].classList.contains("not_run");
+  const ofVersion = (anchor) => anchor.startsWith(`${name}-`) && name.includes("@");
+  const lone = (anchor, index) => `${anchor}@${links[index].closest("tr").dataset.torch}` === name;
+  const places = [anchors.indexOf(name), anchors.findLastIndex(ran), anchors.findLastIndex((each) => each.startsWith(`${name}@`))];
+  return links[[...places, anchors.findIndex(ofVersion), anchors.findIndex(lone)].find((index) => index >= 0)];
+}
+
+function reportLost(name) {
+  const lost = document.getElementById("lost");
+  lost.hidden = !name || name === "closed" || document.getElementById(name) !== null;
+  const others = linkTo(name.replace(/@[^@]*$/, ""));
+  const offer = others ? [" ", Object.assign(html("a", "Open it in another version."), { href: others.getAttribute("href") })] : [];
+  lost.replaceChildren(`This table has no cell ${name}.`, ...offer);
+  if (!lost.hidden) lost.scrollIntoView({ block: "center" });
 }
 
 async function openCell() {
   const link = linkTo(decoded(location.hash));
+  reportLost(link ? "" : decoded(location.hash));
   if (!link) return panel.close();
   const anchor = decoded(link.getAttribute("href"));
   const summaries = link.closest(".block").nextElementSibling;
@@ -47,6 +61,7 @@ async function openCell() {
   if (bulk?.errors.length) article.append(...plot(bulk));
   if (bulk?.stack) article.append(html("h3", "Stack"), html("pre", bulk.stack));
   if (bulk?.script) article.append(...reproOf(bulk.script));
+  addCopyButtons(article);
 }
 
 panel.addEventListener("click", (event) => {

@@ -55,10 +55,18 @@ function chart(tensor, errors, sizes) {
   return html("figure", html("figcaption", tensor), drawing);
 }
 
-function plot({ errors, sizes }) {
+function glossary(op, errors, sizes) {
+  const names = [...new Set(errors.flatMap(([, each]) => each.map(([profile]) => profile)))];
+  const aim = (name) => (facts.ops[op]?.finds[name] ? `It is aimed at: ${facts.ops[op].finds[name]}.` : "");
+  const terms = names.flatMap((name) => [html("dt", name), html("dd", `${sizes[name] ? `Sizes ${sizes[name]}. ` : ""}${aim(name)}`)]);
+  return html("details", html("summary", "What each profile is"), html("dl", ...terms));
+}
+
+function plot({ op, errors, sizes, hidden }) {
   const failingFirst = [...errors].sort(([, one], [, other]) => other.some(isOver) - one.some(isOver));
   const charts = html("div", ...failingFirst.map(([tensor, each]) => chart(tensor, each, sizes)));
   charts.className = "charts";
-  const rule = `A sound kernel lands near 1×. The limit is ${facts.limits.whole}×, and ${facts.limits.part}× in a tensor's worst part: a row, single elements, or a bias.`;
-  return [html("h3", "Error against the rounding floor, by profile"), html("p", rule), charts];
+  const rule = `A profile is one test input. A sound kernel lands near 1×. The limit is ${facts.limits.whole}×, and ${facts.limits.part}× in a tensor's worst part: a row, single elements, or a bias.`;
+  const leftOut = hidden.length ? [html("p", `Left out, since the kernel does not take their options: ${hidden.join(", ")}.`)] : [];
+  return [html("h3", "Error against the rounding floor, by profile"), html("p", rule), ...leftOut, glossary(op, errors, sizes), charts];
 }

@@ -1,5 +1,21 @@
 // What a query matches: names, word by word, or an error message that was pasted.
 const RUN_OF_WORDS = 5;
+const SYNONYMS = { bfloat16: "bf16", float16: "fp16", half: "fp16", float32: "fp32", gpu: "cuda", tpu: "xla", amp: "autocast" };
+
+// So that LayerNorm finds layer_norm.
+function searchable(text) {
+  return text.toLowerCase().replaceAll("_", "");
+}
+
+function isMessage(topic) {
+  return /^m\d/.test(topic);
+}
+
+// The ways in which a word of the query may be found.
+function spellings(word) {
+  const name = searchable(word).replace(/^(torch\.|nn\.|functional\.|f\.|aten::?)+|\(\)$/g, "");
+  return [name, name.replace(/(?<=norm)\dd$/, ""), ...(Object.hasOwn(SYNONYMS, name) ? [SYNONYMS[name]] : [])];
+}
 
 // Figures and dtypes differ from one sighting of an error to the next.
 function errorWords(text) {
@@ -17,11 +33,13 @@ function quotes(pasted, message) {
 }
 
 // Returns a test of a cell's own text together with some topics: its findings and its error messages.
-function searchFor(query, topicTexts) {
-  const tokens = query.toLowerCase().split(/\s+/).filter(Boolean);
+function searchFor(query) {
+  const words = query.split(/\s+/).filter(Boolean).map(spellings);
   const pasted = ` ${errorWords(query).join(" ")} `;
-  const quoted = new Set(facts.messages.flatMap((message, index) => (quotes(pasted, message) ? [`m${index}`] : [])));
+  const quoted = new Set(Object.keys(facts.texts).filter((topic) => isMessage(topic) && quotes(pasted, facts.texts[topic])));
   if (quoted.size) return (_, topics) => topics.some((topic) => quoted.has(topic));
-  return (text, topics) =>
-    tokens.every((token) => text.includes(token) || topics.some((topic) => topicTexts[topic].includes(token)));
+  const has = (text, word) => word.some((spelling) => text.includes(spelling));
+  const texts = Object.entries(facts.texts).map(([topic, text]) => [topic, searchable(text)]);
+  const topicsWith = words.map((word) => new Set(texts.filter(([, text]) => has(text, word)).map(([topic]) => topic)));
+  return (text, topics) => words.every((word, at) => has(text, word) || topics.some((topic) => topicsWith[at].has(topic)));
 }

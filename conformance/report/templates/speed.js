@@ -14,6 +14,14 @@ function showTimings(matched) {
   for (const element of speedView.querySelectorAll("[data-cell]")) {
     element.toggleAttribute("hidden", !matched.has(element.dataset.cell));
   }
+  for (const winners of speedView.querySelectorAll(".winners")) {
+    winners.lastElementChild.hidden = false;
+    showOnlyFirst(winners.children);
+  }
+  for (const race of speedView.querySelectorAll(".race")) {
+    const first = race.querySelector("tr:not([hidden]) .best");
+    for (const badge of race.querySelectorAll(".best")) badge.hidden = badge !== first;
+  }
   for (const group of [...speedView.querySelectorAll(".board, .boards"), speedView]) {
     group.hidden = !group.querySelector("tr[data-cell]:not([hidden])");
   }

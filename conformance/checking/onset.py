@@ -1,0 +1,50 @@
+"""The size from which a fault of scale shows, by bisection."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from conformance.checking.verdict import Terms
+from conformance.results.failure import Failure
+from conformance.results.model import Verdict
+
+_CLOSE_ENOUGH = 1.5  # the failing length, over the passing one
+
+
+def find_onsets(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
+    """Set `starts_at`. For each fault and size, it searches on the shortest profile that fails."""
+    for failures in failed.faults().values():
+        if any(each.severity == "everyday" or each.fatal for _, each in failures):
+            continue
+        shortest: dict[str, tuple[int, str, Failure]] = {}
+        for check, failure in failures:
+            if failure.severity == "at_scale" and (longest := failed.longest_size(failure.profile)):
+                size, length = longest
+                if size not in terms.limits.sizes and length < shortest.get(size, (math.inf,))[0]:
+                    shortest[size] = length, check, failure
+        for size, (length, check, failure) in shortest.items():
+            usual = next(iter(failed.profiles.values())).sizes[size]
+            probe = replace(terms, only_profiles=(str(failure.profile),), only_checks=(check,))
+            failure.starts_at = {size: _bisected(size, usual, length, failure, probe, attempt)}
+
+
+def _bisected(
+    size: str, passing: int, failing: int, failure: Failure, terms: Terms, attempt: Callable[[Terms], Verdict]
+) -> int:
+    while failing > _CLOSE_ENOUGH * passing and passing < (length := _between(passing, failing)) < failing:
+        verdict = attempt(replace(terms, limits=replace(terms.limits, sizes={**terms.limits.sizes, size: [length]})))
+        raised = {each.raised is not None for _, each in verdict.failures()}
+        if failure.profile not in verdict.profiles or raised - {failure.raised is not None}:
+            break  # the op or the kernel does not take this length
+        if any(each.tensor == failure.tensor for _, each in verdict.failures()):
+            failing = length
+        else:
+            passing = length
+    return failing
+
+
+def _between(low: int, high: int) -> int:
+    """With three binary digits, so that it suits kernels that want a multiple of 8."""
+    middle = math.sqrt(max(1, low) * high)
+    step = 2 ** max(0, math.floor(math.log2(middle)) - 2)
+    return int(round(middle / step) * step)

@@ -1,0 +1,28 @@
+"""The ways in which people train, and the cells that a model meets in each."""
+
+from conformance.results.model import CellResult, OpNotes
+from conformance.spec.precision import NAMED
+
+RECIPES = {
+    "autocast-bf16": "fp32 weights under bf16 autocast",
+    "autocast-fp16": "fp32 weights under fp16 autocast",
+    "bf16": "everything in bf16",
+    "fp16": "everything in fp16",
+    "bf16-fp32-norms": "bf16, with some weights in fp32",
+    "fp16-fp32-norms": "fp16, with some weights in fp32",
+    "fp32": "everything in fp32",
+}
+
+
+def recipes_of(cell: CellResult, op: OpNotes | None) -> list[str]:
+    """Under autocast an op gets half inputs from the layers before it, and only its own weights are sure to be fp32."""
+    sides = dict(zip("AB", [*cell.dtype.split("+")] * 2, strict=False))
+    found = []
+    for name in RECIPES:
+        recipe = NAMED[name]
+        met = {recipe.inputs.name, (recipe.autocast or recipe.inputs).name}
+        weights = {recipe.weights.name, *["fp32"] * recipe.fp32_norms}
+        allowed = {"A": met, "B": met | weights} | ({op.weights: weights} if op and op.weights else {})
+        has_mode = cell.autocast == (recipe.autocast.name if recipe.autocast else "off")
+        found += [name] * (has_mode and all(dtype in allowed[side] for side, dtype in sides.items()))
+    return found
