@@ -10,6 +10,7 @@ from conformance.results.record import share
 from conformance.spec.severity import Severity, rank, worst
 
 SEVERITY_WORDS: dict[Severity, str] = {"everyday": "every day", "at_scale": "at scale", "extreme": "only at extremes"}
+_MUCH = 3  # times
 Sighting = tuple[Verdict, str, Failure]  # with its check
 
 
@@ -18,6 +19,7 @@ class Gravity:
     severity: Severity | None
     size: str  # where it starts, in words
     error: float | None  # relative; inf if it is not finite, and None if the fault has no figure
+    error_at_scale: float | None  # of an everyday fault, if it grows much larger there
     stops: bool  # it raises, crashes or hangs
 
     @classmethod
@@ -26,25 +28,33 @@ class Gravity:
         sightings = list(sightings)
         severity = worst(failure.severity for *_, failure in sightings)
         ordinary = [each for each in sightings if rank(each[2].severity) == rank(severity)]
-        measured = filter(None, (verdict.measurement(check, failure) for verdict, check, failure in ordinary))
-        errors = [math.inf if each.whole is None else each.relative for each in measured]
+        error, larger = _error(ordinary), _error([each for each in sightings if each[2].severity == "at_scale"])
         return cls(
             severity,
             _size_in_words(ordinary) if severity == "at_scale" else "",
-            max((each for each in errors if each), default=None),
+            error,
+            larger if error and larger and larger > _MUCH * error else None,
             any(failure.fatal or failure.raised for *_, failure in ordinary),
         )
 
     @property
     def order(self) -> tuple[int, float]:
         """The worst comes first."""
-        return rank(self.severity), -(math.inf if self.stops else self.error or 0)
+        return rank(self.severity), -(math.inf if self.stops else self.error_at_scale or self.error or 0)
 
     def __str__(self) -> str:
-        error = "not finite" if self.error == math.inf else self.error and f"up to {share(self.error)} off"
-        return ", ".join(
-            str(part) for part in (self.severity and SEVERITY_WORDS[self.severity], self.size, error) if part
-        )
+        parts = [SEVERITY_WORDS[self.severity] if self.severity else "", self.size, _off_by(self.error)]
+        parts += [f"and {_off_by(self.error_at_scale)} at scale"] if self.error_at_scale else []
+        return ", ".join(filter(None, parts))
+
+
+def _error(sightings: list[Sighting]) -> float | None:
+    measured = filter(None, (verdict.measurement(check, failure) for verdict, check, failure in sightings))
+    return max(filter(None, (math.inf if each.whole is None else each.relative for each in measured)), default=None)
+
+
+def _off_by(error: float | None) -> str:
+    return "not finite" if error == math.inf else f"up to {share(error)} off" if error else ""
 
 
 def _size_in_words(sightings: list[Sighting]) -> str:
