@@ -33,7 +33,12 @@ STACKS = {
     "megatron": ("megatron", [*TORCH_2_14, "megatron-core==0.16.1", "setuptools"]),  # it needs torch.jit.script
 }
 NEWEST = "torch-2.16.0"
-OTHER_COMMANDS = {"bench": ["bench", "--device", "cpu"], "training": ["train"]}  # on the newest torch
+# The runs that are of no matrix, each with the stack that it uses.
+OTHER_COMMANDS = {
+    "bench": (NEWEST, ["bench", "--device", "cpu"]),
+    "training": (NEWEST, ["train"]),
+    **{f"sweep-{version}": (f"torch-{version}", ["sweep"]) for version in ("2.9.1", "2.14.1", "2.16.0")},
+}
 # Without these, torch_xla may look for a TPU on the network.
 XLA_ON_THE_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
 
@@ -94,6 +99,12 @@ def training(session: nox.Session) -> None:
 
 
 @nox.session
+def sweep(session: nox.Session) -> None:
+    """Judge every operator of PyTorch. Arguments after -- go to `conformance sweep`."""
+    session.run(python(session), "-m", "conformance", "sweep", *session.posargs)
+
+
+@nox.session
 def gate(session: nox.Session) -> None:
     """Compare two results files: nox -s gate -- BASE NEW"""
     session.run(python(session), "-m", "conformance", "gate", *session.posargs)
@@ -116,9 +127,9 @@ def publish(session: nox.Session) -> None:
     if names[0] not in known:
         session.error(f"There is no run named {names[0]!r}. There are: {', '.join(known)}")
     for name in names:
-        interpreter = stack(session, name if name in STACKS else NEWEST)
         out, matrix = str(REPORTS / "latest" / name), matrix_of(name) if name in STACKS else str(ROOT / "matrix.yaml")
-        command = OTHER_COMMANDS.get(name, ["run", "--matrix", matrix, "--timeout", "1200"])
+        packages, command = OTHER_COMMANDS.get(name, (name, ["run", "--matrix", matrix, "--timeout", "1200"]))
+        interpreter = stack(session, packages)
         run = ["-m", "conformance", *command, "--out", out, *options]
         session.run(interpreter, *run, env=XLA_ON_THE_CPU, success_codes=[0, 1])  # a new fault is published too
         session.run(interpreter, "scripts/pack_results.py", matrix, out, f"{REPORTS}/results/{name}.json.gz")

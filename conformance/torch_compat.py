@@ -94,6 +94,14 @@ def load_lazy_parts() -> None:
         importlib.import_module(name)
 
 
+@functools.cache
+def op_infos() -> dict[str, Any]:
+    """The operators that PyTorch's own tests describe, with their samples, by name."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {".".join(filter(None, [each.name, each.variant_test_name])): each for each in op_db}
+
+
 def onednn_has(half: str) -> bool:
     return torch.backends.mkldnn.is_available() and bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{half}_supported")())
 

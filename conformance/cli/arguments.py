@@ -54,6 +54,7 @@ def build_parser() -> Parser:
     bench = commands.add_parser("bench", help="judge and time a matrix, or one kernel, at the sizes of real models")
     audit = commands.add_parser("audit", help="find the layer of a model that breaks, and those to keep in fp32")
     train = commands.add_parser("train", help="train two tiny models in each recipe, and judge them against fp32")
+    sweep = commands.add_parser("sweep", help="judge every operator that PyTorch's own tests describe, on the CPU")
     report = commands.add_parser("report", help="draw one table from results files")
     gate = commands.add_parser("gate", help="compare two results files, and exit 1 on a regression")
     accept = commands.add_parser("accept", help="add a run's unexpected failures to your known issues")
@@ -75,7 +76,8 @@ def build_parser() -> Parser:
         command.add_argument(
             "--matrix", metavar="FILE", type=Path, help="default: ./matrix.yaml, else the built-in one"
         )
-    for command, below in ((run, ""), (check, ""), (report, ""), (audit, ""), (bench, "bench"), (train, "training")):
+    folders = {run: "", check: "", report: "", audit: "", bench: "bench", train: "training", sweep: "sweep"}
+    for command, below in folders.items():
         command.add_argument(
             "--out", metavar="DIR", type=Path, default=DEFAULT_OUT / below, help="default: %(default)s"
         )
@@ -83,7 +85,10 @@ def build_parser() -> Parser:
         filters = command.add_argument_group("filters", "Each may be repeated or comma-separated.")
         for axis in FILTERS:
             filters.add_argument("--" + axis.replace("_", "-"), action="append")
-    for command in (run, check, bench):
+    sweep.add_argument(
+        "--op", metavar="NAME", type=_each(str), action="extend", default=[], help="only these, such as 'linalg.*'"
+    )
+    for command in (run, check, bench, sweep):
         command.add_argument(
             "-n",
             dest="workers",
@@ -92,6 +97,7 @@ def build_parser() -> Parser:
             help="cells judged at once (default: one per core, up to 8)",
         )
         command.add_argument("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
+    for command in (run, check, bench):
         command.add_argument(
             "--timeout", metavar="SECONDS", type=_seconds, help="a kernel's time in one cell (default: 300)"
         )

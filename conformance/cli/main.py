@@ -14,8 +14,8 @@ from conformance.cli.streams import forgiving_streams
 from conformance.errors import UsageError
 
 _MODULES = {"check": "run", "list": "listing"}
-_WITH_WORKERS = ("run", "check", "list", "bench", "train")
-_WRITING_RESULTS = ("run", "check", "bench", "train")
+_WITH_WORKERS = ("run", "check", "list", "bench", "train", "sweep")
+_WRITING_RESULTS = ("run", "check", "bench", "train", "sweep")
 _BRIEF = ("gate", "report")
 
 

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from conformance.errors import UsageError
 from conformance.matrix.catalog import built_in_names
-from conformance.report import training
+from conformance.report import sweep, training
 from conformance.report.exports import as_csv, as_markdown
 from conformance.report.page import write_page
 from conformance.report.table import Table
@@ -50,9 +50,10 @@ def execute(arguments: Namespace) -> int:
     write_atomically(out / "table.csv", as_csv(table))
     console = Console()
     for run in runs:
-        if run.cells or not run.training:
-            show_results(console, run, None, built_in_names())
-        for text, style in training.as_text(run):
+        of_matrix = [cell for cell in run.cells if not cell.is_swept]
+        if of_matrix or not (run.training or run.cells):
+            show_results(console, run.model_copy(update={"cells": of_matrix}), None, built_in_names())
+        for text, style in (*sweep.as_text(run), *training.as_text(run)):
             say(console, text, style)
     say(console, f"Wrote {', '.join(written)} to {out}")
     return 0

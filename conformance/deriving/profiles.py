@@ -1,7 +1,7 @@
 """The profiles that are derived from an example. docs/derived.md lists them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -75,7 +75,8 @@ def severity_of(profile: str) -> Severity:
 
 
 class Deriver:
-    def __init__(self, sizes: Sizes, work: Work) -> None:
+    def __init__(self, sizes: Sizes, work: Work, kinds: Collection[str] = KINDS) -> None:
+        self.kinds = kinds  # no effort is spent on the sizes of others
         self._sizes, self._work = sizes, cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
 
@@ -117,7 +118,7 @@ class Deriver:
                 **base,
             )
         yield from self.by_length({"stress": _PLAIN}, {"stress": Stress(lift=1)})
-        for size in self._sizes:
+        for size in self._sizes if "cancel" in self.kinds else ():
             if sizes := self._with_length(size, _LENGTHS["long"][0], _LIGHT_WORK):
                 yield DerivedProfile(
                     f"cancel_{size}",
@@ -143,7 +144,9 @@ class Deriver:
         """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""
         for size in self._sizes:
             taken = [self._sizes[size]]
-            for kind, (length, finds) in (each for each in _LENGTHS.items() if each[1][0] >= shortest):
+            for kind, (length, finds) in (
+                each for each in _LENGTHS.items() if each[1][0] >= shortest and each[0] in self.kinds
+            ):
                 name, sizes = f"{kind}_{size}", self._with_length(size, length)
                 if sizes is None:
                     self.dropped[name] = self._why_not(size, length)

@@ -93,12 +93,13 @@ class KnownIssue:
         )
 
 
-def read_known_issues(path: Path, op_names: Sequence[str], *, built_in: bool) -> list[KnownIssue]:
+def read_known_issues(path: Path, op_names: Sequence[str] | None, *, built_in: bool) -> list[KnownIssue]:
+    """Without `op_names`, an entry may name any op."""
     document = Document.read(path)
     entries = document.validate(list[Entry], empty=[])
     for index, entry in enumerate(entries):
         for op in entry.op:
-            if op not in op_names:
+            if op_names is not None and op not in op_names:
                 raise document.error((index, "op"), unknown("op", op, op_names))
     name = f"built-in {path.relative_to(cases.FOLDER)}" if built_in else document.name
     return [KnownIssue(entry, f"{name}:{document.lines[index,]}", built_in) for index, entry in enumerate(entries)]

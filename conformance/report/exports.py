@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from conformance.report import speed, training
+from conformance.report import speed, sweep, training
 from conformance.report.details import worst_error
 from conformance.report.escape import is_web_address, markdown, markdown_table, plain, spreadsheet
 from conformance.report.findings import DOCUMENTED, Finding, faultless, findings_of
@@ -31,7 +31,7 @@ def as_markdown(table: Table) -> str:
     for section in table.sections:
         blocks.append(f"### {markdown(section.title)}")
         blocks.append(f"Not run: {markdown(section.absence)}." if section.absence else _grid(table, section))
-    blocks += speed.as_markdown(table) + training.as_markdown(table)
+    blocks += sweep.as_markdown(table) + speed.as_markdown(table) + training.as_markdown(table)
     remedies = {each.code: each for finding in findings for each, *_ in finding.remedies if each}
     if remedies:
         blocks += ["## Workarounds", "Replace `kernel(x, ...)` with `safely(kernel, x, ...)`."]
@@ -49,7 +49,7 @@ def as_csv(table: Table) -> str:
     writer.writerow(
         [*_AXES, "torch", "hardware", "seed", "failed_checks", "message", "known", "workaround", *figures, "severity"]
     )
-    writer.writerows([spreadsheet(str(value)) for value in _csv_row(entry)] for entry in table.entries)
+    writer.writerows([spreadsheet(str(value)) for value in _csv_row(entry)] for entry in (*table.entries, *table.swept))
     return text.getvalue()
 
 

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment
 
-from conformance.report import details, diagnosis, escape, scatter, speed, terminal, training
+from conformance.report import details, diagnosis, escape, scatter, speed, sweep, terminal, training
 from conformance.report.findings import DOCUMENTED, faultless, findings_of, plainest, refusals_of
 from conformance.report.recipes import RECIPES
 from conformance.report.table import Table
@@ -28,7 +28,9 @@ def page_templates() -> Environment:
 def write_page(table: Table, path: Path) -> None:
     templates = page_templates()
     templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
-    templates.globals.update(speed=speed, scatter=scatter, training=training, plainest=plainest, documented=DOCUMENTED)
+    templates.globals.update(
+        speed=speed, sweep=sweep, scatter=scatter, training=training, plainest=plainest, documented=DOCUMENTED
+    )
     findings, topics = findings_of(table), Topics(table)
     orders = sorted({finding.order(gravity) for finding in findings for gravity in finding.gravities})
     facts = {
@@ -48,6 +50,7 @@ def write_page(table: Table, path: Path) -> None:
         refusals=refusals_of(table),
         faultless=faultless(table),
         speeds=speed.speeds_of(table),
+        operators=sweep.rows_of(table),
         studies=training.studies_of(table),
         topics=topics,
         recipes={name: words for name, words in RECIPES.items() if name in topics.recipes},

@@ -119,14 +119,16 @@ class Table:
         versions = (Edition(run, _torch_version(run)) for run in runs)
         self.editions = sorted(versions, key=_age)
         self.ops = {op: notes for edition in self.editions for op, notes in edition.results.ops.items()}
-        self.entries_and_copies = _entries(self.editions)
+        every = _entries(self.editions)
+        self.swept = [entry for entry in every if entry.cell.is_swept]
+        self.entries_and_copies = [entry for entry in every if not entry.cell.is_swept]
         for cell in (entry.cell for entry in self.entries_and_copies):
             if cell.failing and not cell.severity and cell.op in self.ops:  # an older release made it
                 cell.grade(self.ops[cell.op].severities)
         _find_twins(self.entries_and_copies)
         self.entries = [entry for entry in self.entries_and_copies if not entry.twin]
         _name(self.editions, self.entries)
-        _mark_changes(self.entries)
+        _mark_changes([*self.entries, *self.swept])
         self.by_id: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             self.by_id[entry.cell.id].append(entry)
@@ -152,17 +154,18 @@ class Table:
     @property
     def legend(self) -> list[tuple[str, str, str]]:
         """The state, sign and meaning of all that the table shows."""
-        used = {entry.state for entry in self.entries}
-        failing = {entry.cell.severity or "everyday" for entry in self.entries if entry.cell.status == "fail"}
+        entries = [*self.entries, *self.swept]
+        used = {entry.state for entry in entries}
+        failing = {entry.cell.severity or "everyday" for entry in entries if entry.cell.status == "fail"}
         legend: list[tuple[str, str, str]] = []
         for state in STATES:
             if state == "fail":
                 legend += [(severity, *_FAILS[severity]) for severity in _FAILS if severity in failing]
             elif state in used:
                 legend.append((state, *STATES[state]))
-        if any(entry.cell.unexpected for entry in self.entries):
+        if any(entry.cell.unexpected for entry in entries):
             legend.append(("unexpected", "!", "no known issue covers it"))
-        if any(entry.changed_from for entry in self.entries):
+        if any(entry.changed_from for entry in entries):
             legend.append(("changed", "▲", "changed in this version"))
         return legend
 

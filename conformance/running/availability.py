@@ -30,10 +30,10 @@ class Surveyor:
         self._launcher, self._timeout = launcher, timeout
 
     def ask(self, place: str, question: str, *arguments: object, env: Env = ()) -> Any:
-        """`question` names a function of `survey`."""
+        """`question` names a function of `survey`, or is another's `module:name`."""
         site = Site({env: self._launcher.address(env)}, self._launcher.scratch)
         with contextlib.closing(Group(site, group_plan(env))) as group:
-            request = Request(f"conformance.running.survey:{question}", arguments)
+            request = Request(question if ":" in question else f"conformance.running.survey:{question}", arguments)
             outcome = group.request(request, self._timeout, self._timeout)
         if outcome.mishap is None:
             return outcome.answer

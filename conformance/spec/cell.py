@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from conformance.spec.precision import Precision
 
 STOCK = "torch"  # the name of stock PyTorch's kernels
+SWEPT = "torch_opinfo"  # and of its operators in the sweep
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,10 @@ const rows = [...document.querySelectorAll(".grid tbody tr")].map((element) => {
 });
 let shownColumns = [];
 
+function statesFor(status) {
+  return status === "fail" ? ["fail", "workaround", "crash", "timeout"] : [status];
+}
+
 function showOnlyFirst(elements) {
   for (const element of [...elements].filter((each) => !each.hidden).slice(1)) element.hidden = true;
 }
@@ -33,7 +37,7 @@ function showColumns(wanted) {
 // `own` has the topics of the cells that match, and `inAnyVersion` a cell for each topic that matches but for its version.
 function matchCells(wanted) {
   const matches = searchFor(wanted.q ?? "");
-  const states = wanted.status === "fail" ? ["fail", "workaround", "crash", "timeout"] : [wanted.status];
+  const states = statesFor(wanted.status);
   const columnTexts = facts.columns.map(([dtype, mode]) => searchable(` ${dtype} ${mode === "off" ? mode : `autocast ${mode}`}`));
   const found = { tally: new Map(), own: new Set(), inAnyVersion: new Map(), cells: new Set(), versions: new Set() };
   for (const { element, axes, text } of rows) {
@@ -91,6 +95,11 @@ function applyFilters() {
   document.getElementById("faultless")?.toggleAttribute("hidden", Object.keys(wanted).length > 0);
   if (speedView) showTimings(found.cells);
   showAnswer(wanted, found);
+  const swept = sweepView ? showOperators(wanted) : 0;
+  if (swept && wanted.q) {
+    const textContent = `Among all of PyTorch's operators: ${swept}`;
+    document.getElementById("answer").append(" ", Object.assign(document.createElement("a"), { href: "#operators", textContent }));
+  }
   return wanted;
 }
 
@@ -100,7 +109,7 @@ function showAnswer(wanted, { tally, versions }) {
     const text = `${option.text}: ${tally.get(option.value).toLocaleString("en")}`;
     return Object.assign(document.createElement("span"), { className: `mark ${option.value}`, textContent: text });
   });
-  let lead = !parts.length ? "No cell matches." : Object.keys(wanted).length ? "The cells that match" : "All cells";
+  let lead = !parts.length ? (rows.length ? "No cell matches." : "") : Object.keys(wanted).length ? "The cells that match" : "All cells";
   if (wanted.torch && versions.size && !versions.has(wanted.torch)) {
     lead = `torch ${wanted.torch} was not run${wanted.device ? ` on ${wanted.device}` : " on these cells"}. These were:`;
     parts.splice(0, Infinity, ...[...versions].map((torch) => {

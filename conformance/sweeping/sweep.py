@@ -1,0 +1,75 @@
+"""Running the sweep's cells in workers, where a crash costs one cell."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from queue import SimpleQueue
+
+from conformance import cases
+from conformance.checking.verdict import ProfileReport, Terms, decide
+from conformance.isolation.group import Outcome, Site
+from conformance.isolation.messages import Request
+from conformance.isolation.pool import Pool
+from conformance.matrix.known_issues import KnownIssue, mark_known, read_known_issues
+from conformance.report.sweep import COLUMNS
+from conformance.results.model import CellResult, Verdict
+from conformance.results.privacy import anonymise
+from conformance.running.jobs import group_plan
+from conformance.spec.cell import SWEPT, Cell
+
+HANDLERS = "conformance.sweeping.operators"
+_TIMEOUT = 60
+
+
+def known_issues() -> list[KnownIssue]:
+    return read_known_issues(cases.SWEEP_ISSUES, None, built_in=True)
+
+
+def sweep(
+    names: Sequence[str], site: Site, workers: int, seed: int, issues: Sequence[KnownIssue]
+) -> Iterator[CellResult]:
+    idle: SimpleQueue[Pool] = SimpleQueue()
+
+    def judge(name: str) -> list[CellResult]:
+        pool = idle.get()
+        try:
+            return [_judge(pool, Cell(name, SWEPT, *setting, "cpu", 1), seed, issues) for setting in COLUMNS]
+        finally:
+            idle.put(pool)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(workers):
+            idle.put(stack.enter_context(contextlib.closing(Pool(site, _TIMEOUT, 1))))
+        threads = ThreadPoolExecutor(workers)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        for cells in threads.map(judge, names):
+            yield from cells
+
+
+def _judge(pool: Pool, cell: Cell, seed: int, issues: Sequence[KnownIssue]) -> CellResult:
+    started = time.monotonic()
+    terms = Terms(cell.precision, seed=seed, may_refuse_half=True, only_checks=("forward", "backward"))
+    outcome = pool.request(group_plan(), Request(f"{HANDLERS}:judge", (cell.op, terms)))
+    result = anonymise(CellResult.of(cell, _verdict(outcome, terms)))
+    result.grade({name: "everyday" for name in result.profiles if name.startswith("sample")}, otherwise="at_scale")
+    result.seconds = round(time.monotonic() - started, 3)
+    mark_known(result, issues)
+    return result
+
+
+def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
+    reports = [item for item in outcome.items if isinstance(item, ProfileReport)]
+    remarks = next((item for item in outcome.items if not isinstance(item, ProfileReport)), {})
+    if (mishap := outcome.mishap) and mishap.status == "error":
+        return Verdict(status="not_run", reason=f"the suite cannot judge it: {mishap.failure.message}")
+    judged = [report for report in reports if not report.obstacle]
+    if not mishap and not any(report.result for report in judged):
+        obstacles = (remarks.get("obstacle"), *(report.obstacle for report in reports))
+        return Verdict(status="not_run", reason=next(filter(None, obstacles)))
+    # Autocast cannot help an operator that it has no rule for, so a refusal is the same answer under it.
+    refusing = replace(terms, precision=replace(terms.precision, autocast=None))
+    verdict = decide(judged, refusing, (mishap.status, mishap.failure) if mishap else None)
+    verdict.policy = remarks.get("policy")
+    return verdict
