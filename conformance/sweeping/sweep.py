@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import Any
 
 from conformance import cases
 from conformance.checking.verdict import ProfileReport, Terms, decide
@@ -61,7 +62,7 @@ def _judge(pool: Pool, cell: Cell, seed: int, issues: Sequence[KnownIssue]) -> C
 
 def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
     reports = [item for item in outcome.items if isinstance(item, ProfileReport)]
-    remarks = next((item for item in outcome.items if not isinstance(item, ProfileReport)), {})
+    remarks: dict[str, Any] = next((item for item in outcome.items if not isinstance(item, ProfileReport)), {})
     if (mishap := outcome.mishap) and mishap.status == "error":
         return Verdict(status="not_run", reason=f"the suite cannot judge it: {mishap.failure.message}")
     judged = [report for report in reports if not report.obstacle]
