@@ -33,7 +33,7 @@ class Plain:
     as_given: bool = False  # every tensor keeps its dtype
     build_with: Sequence[Any] = ()  # the arguments of a kernel that is a class
     notes: Sequence[str] = ()
-    kinds: Collection[str] | None = None  # of the profiles to derive, if not all
+    only_long_sums: bool = False  # no other profile is derived
     bench_sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 

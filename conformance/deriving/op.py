@@ -12,7 +12,7 @@ from conformance.deriving.calls import Calls
 from conformance.deriving.dimensions import Dimension, find_dimensions, locked_lengths
 from conformance.deriving.example import Plain
 from conformance.deriving.operands import Operands
-from conformance.deriving.profiles import KINDS, Deriver, kind_of, severity_of
+from conformance.deriving.profiles import Deriver, severity_of
 from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
 from conformance.oracle.problem import Problem
@@ -68,15 +68,18 @@ class Derivation:
             if locked := ", ".join(map(str, sorted(locked_lengths(operands.example.tensors, operands.fixed) - {1}))):
                 advice = "a function for the arguments would let them change"
                 op = replace(op, notes=[*op.notes, f"a table or offsets hold the lengths of {locked}; {advice}"])
-        deriver = Deriver(op.sizes, functools.partial(_work, op), plain.kinds or KINDS)
-        derived = deriver.profiles(
-            has_values=bool(operands.free),
-            has_probabilities=bool(operands.probabilities),
-            has_gradient=any(each.requires_grad for each in operands.given.values()),
-            index_sizes=operands.index_sizes(),
-            mask_sizes=operands.mask_sizes(),
-        )
-        op = replace(op, profiles=[*op.profiles, *(each for each in derived if kind_of(each.name) in deriver.kinds)])
+        deriver = Deriver(op.sizes, functools.partial(_work, op))
+        if plain.only_long_sums:
+            derived = deriver.long_sums(operands.index_sizes())
+        else:
+            derived = deriver.profiles(
+                has_values=bool(operands.free),
+                has_probabilities=bool(operands.probabilities),
+                has_gradient=any(each.requires_grad for each in operands.given.values()),
+                index_sizes=operands.index_sizes(),
+                mask_sizes=operands.mask_sizes(),
+            )
+        op = replace(op, profiles=[*op.profiles, *derived])
         severities = {each.name: severity_of(each.name) for each in op.profiles[1:]}
         return replace(op, severities=severities, dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
 

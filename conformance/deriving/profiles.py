@@ -1,7 +1,7 @@
 """The profiles that are derived from an example. docs/derived.md lists them."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -74,9 +74,12 @@ def severity_of(profile: str) -> Severity:
     return "everyday" if kind in ("one", "narrow", "signed", "upstream_mean") else "extreme"
 
 
+def _long(size: str, sizes: Sizes, plain: Sizes, lifted: Sizes) -> DerivedProfile:
+    return DerivedProfile(f"long_{size}", finds=_LENGTHS["long"][1], milder=[plain], upstream_mean=1, **lifted, **sizes)
+
+
 class Deriver:
-    def __init__(self, sizes: Sizes, work: Work, kinds: Collection[str] = KINDS) -> None:
-        self.kinds = kinds  # no effort is spent on the sizes of others
+    def __init__(self, sizes: Sizes, work: Work) -> None:
         self._sizes, self._work = sizes, cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
 
@@ -118,7 +121,7 @@ class Deriver:
                 **base,
             )
         yield from self.by_length({"stress": _PLAIN}, {"stress": Stress(lift=1)})
-        for size in self._sizes if "cancel" in self.kinds else ():
+        for size in self._sizes:
             if sizes := self._with_length(size, _LENGTHS["long"][0], _LIGHT_WORK):
                 yield DerivedProfile(
                     f"cancel_{size}",
@@ -132,26 +135,35 @@ class Deriver:
                 finds = "a block that is wholly masked or ignored"
                 yield DerivedProfile(f"masked_{size}", finds=finds, stress=Stress(masked=True), **sizes)
         if index_sizes is not None:
-            longest, *shorter = (
-                next(filter(None, (self._with_length(name, length) for name in index_sizes)), base)
-                for length in _REPEATS
-            )
-            finds = "repeated indices overwritten rather than summed, or summed in half precision"
-            stress = Stress(repeated=True)
-            yield DerivedProfile("repeated", finds=finds, milder=shorter, upstream_mean=1, stress=stress, **longest)
+            yield self._repeated(index_sizes, base)
+
+    def long_sums(self, index_sizes: Sequence[str] | None) -> Iterator[Profile]:
+        """Those alone, with the other sizes as small as they can be."""
+        for size in self._sizes:
+            if sizes := self._with_length(size, _LENGTHS["long"][0], usual=0):
+                yield _long(size, sizes, {"stress": _PLAIN}, {"stress": Stress(lift=1)})
+        if index_sizes is not None:
+            yield self._repeated(index_sizes, self._sizes, usual=0)
+
+    def _repeated(self, index_sizes: Sequence[str], base: Sizes, usual: int = _USUAL_WORK) -> Profile:
+        longest, *shorter = (
+            next(filter(None, (self._with_length(name, length, usual) for name in index_sizes)), base)
+            for length in _REPEATS
+        )
+        finds = "repeated indices overwritten rather than summed, or summed in half precision"
+        stress = Stress(repeated=True)
+        return DerivedProfile("repeated", finds=finds, milder=shorter, upstream_mean=1, stress=stress, **longest)
 
     def by_length(self, plain: Sizes, lifted: Sizes, shortest: int = 1) -> Iterator[DerivedProfile]:
         """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""
         for size in self._sizes:
             taken = [self._sizes[size]]
-            for kind, (length, finds) in (
-                each for each in _LENGTHS.items() if each[1][0] >= shortest and each[0] in self.kinds
-            ):
+            for kind, (length, finds) in (each for each in _LENGTHS.items() if each[1][0] >= shortest):
                 name, sizes = f"{kind}_{size}", self._with_length(size, length)
                 if sizes is None:
                     self.dropped[name] = self._why_not(size, length)
                 elif kind == "long":
-                    yield DerivedProfile(name, finds=finds, milder=[plain], upstream_mean=1, **lifted, **sizes)
+                    yield _long(size, sizes, plain, lifted)
                 elif sizes[size] not in taken:
                     yield DerivedProfile(name, finds=finds, **plain, **sizes)
                 taken.append(sizes[size] if sizes else 0)

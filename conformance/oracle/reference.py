@@ -103,7 +103,10 @@ def evaluate_widened(
 
         def upstream(name: str) -> Tensor:
             with mode.paused():
-                gradient = mode.widen(problem.upstream(name, outputs[name].shape), outputs[name].dtype)
+                drawn, own = problem.upstream(name, outputs[name].shape), outputs[name].dtype
+                if own.itemsize == 2 and own not in problem.upstream_recipe.dtypes:  # the kernel gets it rounded
+                    drawn = drawn.to(own).float()
+                gradient = mode.widen(drawn, own)
                 if before:
                     before(f"{name}.grad", gradient)
                 return gradient

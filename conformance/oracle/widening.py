@@ -92,6 +92,10 @@ class Widening(TorchDispatchMode):
         traits, given, operands = traits_of(operator), (args, kwargs or {}), list[Wide]()
         if traits.name in _ABOUT_DTYPES:
             return operator(*args, **given[1])
+        if traits.name == "div" and not traits.written and (rounding := given[1].get("rounding_mode")):
+            with self:  # in two steps, so that the quotient is seen to be near a whole number
+                if torch.result_type(*args).is_floating_point:
+                    return getattr(torch, rounding)(torch.div(*args))
         asked_for: list[torch.dtype] = []
 
         def adopt(value: Any) -> Any:

@@ -16,7 +16,7 @@ from conformance.results.record import count, times
 # Half inputs are enough under autocast: an operator that it lowers makes them of fp32 ones, and no other is affected.
 COLUMNS = (("fp16", "off"), ("bf16", "off"), ("fp16", "fp16"), ("bf16", "bf16"))
 HEADINGS = [dtype if mode == "off" else f"{mode} autocast" for dtype, mode in COLUMNS]
-_POLICIES = {"input": "left alone", "lower": "lowered", "fp32": "run in fp32", None: ""}
+_POLICIES = {"input": "left alone", "lower": "lowered", "fp32": "run in fp32", "promote": "promoted", None: ""}
 
 
 @dataclass(eq=False)

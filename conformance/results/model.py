@@ -21,6 +21,7 @@ from conformance.results.failure import Workaround as Workaround
 from conformance.results.record import Record, count
 from conformance.spec.budget import budget_used
 from conformance.spec.cell import SWEPT, Cell
+from conformance.spec.dtype_rule import Policy
 from conformance.spec.severity import Severity, worst
 
 FORMAT = 1
@@ -128,7 +129,7 @@ class Verdict(Record):
     notes: list[str] = []
     fallbacks: list[str] = []  # the operators that a device left to the CPU
     forward_only: bool = False
-    policy: Literal["input", "lower", "fp32"] | None = None  # in the sweep: what autocast was seen to do with it
+    policy: Policy | None = None  # in the sweep: what autocast was seen to do with it
     observed: dict[Trait, bool] = {}
     workaround: Workaround | None = None
     accepted_options: dict[str, list[Any]] = {}  # the `supports.options` that would spare it its failures

@@ -1,114 +1,141 @@
 """A worker's part of the sweep: one of PyTorch's operators, on its own samples and on long sums made from them."""
 
-import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.checking.engine import Task, check_profiles
+from conformance.checking.raised import raised
 from conformance.checking.verdict import ProfileReport, Terms
 from conformance.deriving.example import BadExampleError, Plain
 from conformance.deriving.op import Derivation
 from conformance.devices import device_named
 from conformance.isolation.worker import Worker
 from conformance.oracle.floor import CannotJudgeError
-from conformance.spec.op import DerivedOp, Profile
-from conformance.spec.precision import Precision
+from conformance.results.model import Verdict
+from conformance.spec.dtype_rule import Policy
+from conformance.spec.formats import NumberFormat
+from conformance.spec.op import DerivedOp, DerivedProfile
 from conformance.torch_compat import op_infos, tree_leaves, tree_map_only
 from conformance.torch_state import pin, seed_generators
 
-_MOST_SAMPLES, _MOST_LOOKED_AT = 4, 64
-_LONG_SUMS = ("long", "repeated")
+_MOST_SAMPLES, _MOST_LOOKED_AT, _MOST_ELEMENTS = 4, 64, 100_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def elements(self) -> int:
+        return max((each.numel() for each in _tensors((self.args, self.kwargs)) if each.is_floating_point()), default=0)
+
+    def result(self, dtype: torch.dtype, autocast: NumberFormat | None = None) -> torch.dtype | Exception | None:
+        """The dtype of its first tensor, if it returns one."""
+
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+        args, kwargs = tree_map_only(Tensor, cast, (self.args, self.kwargs))
+        Worker.current.enter("forward")
+        try:
+            with torch.autocast("cpu", autocast.dtype if autocast else None, enabled=autocast is not None):
+                return next((each.dtype for each in _tensors(self.function(*args, **kwargs))), None)
+        except Exception as error:
+            return error
+        finally:
+            Worker.current.enter(None)
 
 
 def operator_names() -> list[str]:
     return sorted(op_infos())
 
 
-def judge(name: str, terms: Terms) -> Iterator[ProfileReport | dict[str, str | None]]:
-    """First its autocast policy, or why it cannot be judged, and then a report for each profile."""
+def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
+    """First what is known without a reference, and then a report for each profile, if that is still `not_run`."""
     warnings.simplefilter("ignore")
+    half, autocast = terms.precision.inputs.dtype, terms.precision.autocast
     try:
-        ops = _ops_of(name)
+        samples = _samples(name)
+        results = [sample.result(half, autocast) for sample in samples]
+        errors = [each for each in results if isinstance(each, Exception)]
+        if len(errors) == len(samples):
+            refusal = raised(errors[0])
+            yield Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
+            return
+        policy = autocast and _policy(samples[0], autocast)
+        # One that is not public may trust its caller with the shapes, and write out of bounds.
+        is_private = name.startswith("_") and not name.endswith("__")
+        ops = _ops_of(name, long_sums=policy != "fp32" and not is_private)
     except CannotJudgeError as error:
-        yield {"obstacle": str(error)}
+        yield Verdict(status="not_run", reason=str(error))
         return
-    function, device = op_infos()[name].op, device_named("cpu")
-    yield {"policy": _policy(function, _samples(name), terms.precision)}
+    yield Verdict(status="not_run", policy=policy)
     for op in ops:
-        yield from check_profiles(function, Task(op, terms), device, Worker.current)
+        yield from check_profiles(op_infos()[name].op, Task(op, terms), device_named("cpu"), Worker.current)
 
 
 @functools.lru_cache(maxsize=1)
-def _samples(name: str) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+def _samples(name: str) -> list[Sample]:
     """A spread of those with the most elements, the largest first."""
     info = op_infos()[name]
-    if not info.supports_dtype(torch.float32, "cpu"):
-        raise CannotJudgeError("it takes no floating-point tensor on the CPU")
     if "empty" in name or name.startswith("resize"):
         raise CannotJudgeError("its result is uninitialised memory")
+    if not info.supports_dtype(torch.float32, "cpu"):
+        raise CannotJudgeError("it takes no floating-point tensor on the CPU")
     pin()
     seed_generators(0)
-    made = info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd)
-    given = [((each.input, *each.args), each.kwargs) for each in itertools.islice(made, _MOST_LOOKED_AT)]
-    usable = sorted((each for each in given if _elements(each)), key=_elements, reverse=True)
+    made = itertools.islice(
+        info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd), _MOST_LOOKED_AT
+    )
+    given = (Sample(info.op, (each.input, *each.args), each.kwargs) for each in made)
+    usable = sorted((each for each in given if 0 < each.elements <= _MOST_ELEMENTS), key=lambda each: -each.elements)
+    if not usable:
+        raise CannotJudgeError("none of its samples has a floating-point tensor")
+    if isinstance(in_fp32 := usable[0].result(torch.float32), Exception):
+        raise CannotJudgeError(f"in fp32 it raised {raised(in_fp32)}")
+    if in_fp32 is None or in_fp32.is_complex:
+        raise CannotJudgeError("its result is complex" if in_fp32 else "it returns no tensor")
     larger = usable[: max(_MOST_SAMPLES, len(usable) // 2)]
     return larger[:: max(1, len(larger) // _MOST_SAMPLES)][:_MOST_SAMPLES]
 
 
-def _elements(sample: object) -> int:
-    return max((each.numel() for each in _floats(sample)), default=0)
+def _tensors(value: object) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
 
-def _floats(value: object) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor) and each.is_floating_point()]
-
-
-@functools.lru_cache(maxsize=1)
-def _ops_of(name: str) -> list[DerivedOp]:
-    """Each sample as an op, which is its own reference under the unmarked floor. The first also has long sums."""
-    ops: list[DerivedOp] = []
-    obstacle = "none of its samples has a floating-point tensor"
-    for args, kwargs in _samples(name):
-        plain = Plain(op_infos()[name].op, args, kwargs, stress=not ops, kinds=_LONG_SUMS)
+@functools.lru_cache(maxsize=2)
+def _ops_of(name: str, *, long_sums: bool) -> list[DerivedOp]:
+    """Each sample as an op, which is its own reference under the unmarked floor. The first has the long sums."""
+    ops, obstacle = list[DerivedOp](), "it is random"
+    for sample in _samples(name):
+        plain = Plain(sample.function, sample.args, sample.kwargs, stress=long_sums and not ops, only_long_sums=True)
         try:
             op = Derivation(plain).op()
         except (CannotJudgeError, BadExampleError) as error:
             obstacle = str(error)
             continue
-        if op.random:
-            obstacle = "it is random"
-            continue
-        ops.append(replace(op, profiles=[Profile(f"sample_{len(ops) + 1}"), *op.profiles[1:]], dropped={}, notes=()))
+        if not op.random:
+            # As a derived one, it is left out where its true results do not fit the dtype.
+            as_given = DerivedProfile(f"sample_{len(ops) + 1}")
+            ops.append(replace(op, profiles=[as_given, *op.profiles[1:]], dropped={}, notes=()))
     if not ops:
         raise CannotJudgeError(obstacle)
     return ops
 
 
-def _policy(function: Any, samples: list[Any], precision: Precision) -> str | None:
+def _policy(sample: Sample, half: NumberFormat) -> Policy | None:
     """From the dtype that autocast makes of fp32 inputs, and of half ones."""
-    if (half := precision.autocast) is None:
-        return None
-
-    def result(dtype: torch.dtype, autocast: bool) -> torch.dtype | None:
-        def cast(tensor: Tensor) -> Tensor:
-            return tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-        args, kwargs = tree_map_only(Tensor, cast, samples[0])
-        with contextlib.suppress(Exception), torch.autocast("cpu", half.dtype, enabled=autocast):
-            results = [each for each in tree_leaves(function(*args, **kwargs)) if isinstance(each, Tensor)]
-            return results[0].dtype.to_real()
-        return None
-
-    Worker.current.enter("forward")
-    plain, lowered, wide = result(half.dtype, False), result(torch.float32, True), result(half.dtype, True)
-    Worker.current.enter(None)
-    if lowered == half.dtype != result(torch.float32, False):
+    if sample.result(torch.float32, half) == half.dtype != sample.result(torch.float32):
         return "lower"
-    return "fp32" if wide not in (None, plain) else "input"
+    if isinstance(under_autocast := sample.result(half.dtype, half), Exception):
+        return None
+    return "input" if under_autocast == sample.result(half.dtype) else "fp32"

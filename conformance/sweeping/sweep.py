@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any
 
 from conformance import cases
-from conformance.checking.verdict import ProfileReport, Terms, decide
+from conformance.checking.verdict import Terms, decide
 from conformance.isolation.group import Outcome, Site
 from conformance.isolation.messages import Request
 from conformance.isolation.pool import Pool
@@ -61,16 +60,15 @@ def _judge(pool: Pool, cell: Cell, seed: int, issues: Sequence[KnownIssue]) -> C
 
 
 def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
-    reports = [item for item in outcome.items if isinstance(item, ProfileReport)]
-    remarks: dict[str, Any] = next((item for item in outcome.items if not isinstance(item, ProfileReport)), {})
     if (mishap := outcome.mishap) and mishap.status == "error":
         return Verdict(status="not_run", reason=f"the suite cannot judge it: {mishap.failure.message}")
-    judged = [report for report in reports if not report.obstacle]
-    if not mishap and not any(report.result for report in judged):
-        obstacles = (remarks.get("obstacle"), *(report.obstacle for report in reports))
-        return Verdict(status="not_run", reason=next(filter(None, obstacles)))
+    so_far: Verdict
+    so_far, *reports = outcome.items or [Verdict(status="not_run")]
+    if not mishap and not any(report.result for report in reports):
+        so_far.reason = next((skip.reason for report in reports for skip in report.skips), so_far.reason)
+        return so_far
     # Autocast cannot help an operator that it has no rule for, so a refusal is the same answer under it.
     refusing = replace(terms, precision=replace(terms.precision, autocast=None))
-    verdict = decide(judged, refusing, (mishap.status, mishap.failure) if mishap else None)
-    verdict.policy = remarks.get("policy")
+    verdict = decide(reports, refusing, (mishap.status, mishap.failure) if mishap else None)
+    verdict.policy = so_far.policy
     return verdict
