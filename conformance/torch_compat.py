@@ -97,7 +97,8 @@ def load_lazy_parts() -> None:
 @functools.cache
 def op_infos() -> dict[str, Any]:
     """The operators that PyTorch's own tests describe, with their samples, by name."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # or the import would freeze the back ends' flags for good
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return {".".join(filter(None, [each.name, each.variant_test_name])): each for each in op_db}
 

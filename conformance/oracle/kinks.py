@@ -12,7 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.oracle.operators import COMPARISONS, EQUALITIES, KINKS, SCALINGS, SELECTIONS, STAIRS, Traits
+from conformance.oracle.operators import (
+    COMPARISONS,
+    EQUALITIES,
+    INTERPOLATIONS,
+    KINKS,
+    SCALINGS,
+    SELECTIONS,
+    STAIRS,
+    Traits,
+)
 from conformance.oracle.rounding import UNIT_ROUNDOFF
 from conformance.oracle.widening import Wide, Widening
 
@@ -87,6 +96,7 @@ class Truth(Deciding):
             self.operators.add(traits.name)
             self.is_pointwise &= traits.pointwise or traits.exact
             self.has_constant |= traits.name in SCALINGS and any(map(_is_inexact_factor, [*args, *kwargs.values()]))
+            self.has_constant |= traits.name in INTERPOLATIONS
         self.deciders += new_deciders(operator, traits, args, kwargs)
         return operator(*args, **kwargs)
 

@@ -28,6 +28,8 @@ _EXACT = _names("""
 """)
 _PRODUCTS = _names("_addmm_activation _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv")
 SCALINGS = _names("addcdiv addcmul div elu leaky_relu mul native_dropout")  # they may apply a constant factor
+# Their weights are constants too.
+INTERPOLATIONS = _names("upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d")
 MATRIX_PRODUCTS = _names("addmm bmm convolution dot mm mv")
 # The positions of each matrix product's operands, with the dimension that it sums over.
 PRODUCT_OPERANDS = {

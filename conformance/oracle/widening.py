@@ -148,6 +148,8 @@ class Widening(TorchDispatchMode):
         self.work += _COST_OF_A_CALL
         if traits.random:
             return self._random(operator, traits, args, kwargs, shown)
+        if traits.name == "_efficientzerotensor":  # it has no memory that could be rounded
+            operator = torch.zeros
         if traits.name in _OVERWRITING and not self.in_backward:
             self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
         if traits.name in SOFTMAXES and args[0].numel():

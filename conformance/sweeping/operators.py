@@ -5,6 +5,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -26,6 +27,18 @@ from conformance.torch_compat import op_infos, tree_leaves, tree_map_only
 from conformance.torch_state import pin, seed_generators
 
 _MOST_SAMPLES, _MOST_LOOKED_AT, _MOST_ELEMENTS = 4, 64, 100_000
+_SAMPLES_ONLY = (
+    *("_[!_]*", "native_*", "torch.ops.*"),  # they trust their caller with the shapes, and would write out of bounds
+    "*embedding_bag",  # its offsets cannot be drawn anew
+    "*.chunked*",  # with its samples' chunks of a few rows, a long sum takes thousands of steps
+    "*prod",  # a long product overflows every dtype
+)
+_NO_TRUTH = {
+    "*empty*": "its result is uninitialised memory",
+    "resize*": "its result is uninitialised memory",
+    "*sparse*": "it works on sparse tensors",
+    "nextafter": "its result is defined by the dtype",
+}
 
 
 @dataclass(frozen=True)
@@ -72,9 +85,7 @@ def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
             yield Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
             return
         policy = autocast and _policy(samples[0], autocast)
-        # One that is not public may trust its caller with the shapes, and write out of bounds.
-        is_private = name.startswith("_") and not name.endswith("__")
-        ops = _ops_of(name, long_sums=policy != "fp32" and not is_private)
+        ops = _ops_of(name, long_sums=policy != "fp32" and not any(fnmatchcase(name, each) for each in _SAMPLES_ONLY))
     except CannotJudgeError as error:
         yield Verdict(status="not_run", reason=str(error))
         return
@@ -87,17 +98,17 @@ def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
 def _samples(name: str) -> list[Sample]:
     """A spread of those with the most elements, the largest first."""
     info = op_infos()[name]
-    if "empty" in name or name.startswith("resize"):
-        raise CannotJudgeError("its result is uninitialised memory")
+    for pattern, reason in _NO_TRUTH.items():
+        if fnmatchcase(name, pattern):
+            raise CannotJudgeError(reason)
     if not info.supports_dtype(torch.float32, "cpu"):
         raise CannotJudgeError("it takes no floating-point tensor on the CPU")
     pin()
     seed_generators(0)
-    made = itertools.islice(
-        info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd), _MOST_LOOKED_AT
-    )
+    made = info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd)
     given = (Sample(info.op, (each.input, *each.args), each.kwargs) for each in made)
-    usable = sorted((each for each in given if 0 < each.elements <= _MOST_ELEMENTS), key=lambda each: -each.elements)
+    first = itertools.islice((each for each in given if 0 < each.elements <= _MOST_ELEMENTS), _MOST_LOOKED_AT)
+    usable = sorted(first, key=lambda each: -each.elements)
     if not usable:
         raise CannotJudgeError("none of its samples has a floating-point tensor")
     if isinstance(in_fp32 := usable[0].result(torch.float32), Exception):
