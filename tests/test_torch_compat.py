@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import subprocess
 import sys
 
 import pytest
@@ -139,3 +140,29 @@ def test_the_outermost_operators_are_listed():
     with compat.operators_called() as names:
         nn.functional.linear(x.float(), x).half()
     assert names == ["aten::linear", "aten::to"]
+
+
+def test_a_dispatch_mode_can_be_kept_from_seeing():
+    class Refusing(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            raise AssertionError(operator)
+
+    with Refusing(), compat.unseen_by_dispatch_modes():
+        assert torch.ones(2).sum().item() == 2
+
+
+def test_pytorchs_operators_are_described_without_freezing_its_flags():
+    """In another process, since the import changes the generators and more."""
+    code = "import torch, conformance.torch_compat as c; print(c.op_infos()['div.floor_rounding'].name)"
+    code += "; torch.backends.cudnn.benchmark = True"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "div\n"
+
+
+def test_calls_of_compiled_code_are_noticed():
+    model, x = nn.ReLU(), torch.ones(2)
+    compiled = torch.compile(model, backend="eager")
+    with torch.compiler.set_stance("force_eager"), compat.compiled_calls(model) as found:
+        model(x)
+        assert not found
+        compiled(x)
+        assert found
