@@ -127,3 +127,15 @@
   autocast: [fp16, bf16]
   check: runs
   reason: Under autocast, forward takes a half input, and backward then raises.
+
+- kernel: torch_opinfo
+  op: [nn.functional.adaptive_max_pool1d, nn.functional.adaptive_max_pool2d]
+  when: {torch: "<2.14"}
+  check: [forward, backward]
+  reason: The maximum's index passes through half precision, so in a large input the gradient goes to another element.
+
+- kernel: torch_opinfo
+  op: [nn.functional.smooth_l1_loss, special.i1, special.i1e]
+  when: {torch: "<2.14"}
+  check: runs
+  reason: Forward takes half precision, and backward has no kernel for it.

@@ -1,5 +1,7 @@
 """`conformance sweep`, on a few operators."""
 
+import re
+
 import pytest
 import torch
 
@@ -56,10 +58,9 @@ def test_what_cannot_be_judged_is_listed_with_its_reason(cells):
 
 
 def test_its_results_go_through_the_gate_and_the_report(project, done):
-    worse = read_results(project.folder / "out")
-    for cell in worse.cells:
-        cell.op = {"mm": "index_add", "index_add": "mm"}.get(cell.op, cell.op)
-    project.write("worse.json", worse.model_dump_json())
+    swapped = {'"mm': '"index_add', '"index_add': '"mm'}
+    text = (project.folder / "out/results.json").read_text()
+    project.write("worse.json", re.sub("|".join(swapped), lambda found: swapped[found[0]], text))
     assert project.run("gate", "out", "out").returncode == 0
     assert project.run("gate", "out", "worse.json").returncode == 1
     assert project.run("report", "out", "--out", "table").returncode == 0

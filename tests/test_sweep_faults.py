@@ -1,5 +1,7 @@
 """Each of the sweep's known issues, in plain PyTorch: half precision is far worse than fp32 that is rounded once."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,6 +100,14 @@ FAULTS = {
 }
 
 
+WITHOUT_BACKWARD = {
+    "smooth_l1_loss": lambda x: F.smooth_l1_loss(x, x.detach()),
+    "special.i1": torch.special.i1,
+    "special.i1e": torch.special.i1e,
+}
+IS_OLD = torch.__version__ < "2.14"
+
+
 def off_by(got, due):
     return ((got.double() - due).norm() / due.norm()).nan_to_num(1, 1).item()
 
@@ -124,6 +134,21 @@ def test_polar_cannot_go_back_under_autocast():
         factor.sum().backward()
 
 
+@pytest.mark.parametrize("dims", [1, 2])
+def test_adaptive_max_pool_rounded_its_indices(dims):
+    x = torch.zeros(1, 1, *[1] * (dims - 1), 4098, dtype=FP16)
+    x[..., -1] = 1
+    _, index = getattr(F, f"adaptive_max_pool{dims}d")(x, (*[1] * (dims - 1), 2), return_indices=True)
+    assert (index.flatten()[-1].item() != 4097) == IS_OLD
+
+
+@pytest.mark.parametrize("name", WITHOUT_BACKWARD)
+def test_backward_lacked_a_kernel(name):
+    loss = WITHOUT_BACKWARD[name](ones(2, dtype=FP16, requires_grad=True)).sum()
+    with pytest.raises(RuntimeError, match="Half") if IS_OLD else contextlib.nullcontext():
+        loss.backward()
+
+
 def test_every_known_issue_is_shown_here():
     listed = {op.removeprefix("nn.functional.") for issue in known_issues() for op in issue.entry.op}
-    assert listed == {*FAULTS, "linalg.polar"}
+    assert listed == {*FAULTS, *WITHOUT_BACKWARD, "linalg.polar", "adaptive_max_pool1d", "adaptive_max_pool2d"}

@@ -56,6 +56,7 @@ def execute(arguments: Namespace) -> int:
 def _chosen(names: list[str], patterns: list[str]) -> list[str]:
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
-            near = [name for name in names if name.endswith(f".{pattern.rpartition('.')[2]}")]
-            raise UsageError(f"--op: there is no operator {pattern!r}{suggestion(pattern, near or names)}")
+            last = pattern.rpartition(".")[2]  # users write torch.cumsum and F.relu
+            meant = next((name for name in sorted(names, key=len) if name.rpartition(".")[2] == last), pattern)
+            raise UsageError(f"--op: there is no operator {pattern!r}{suggestion(meant, names)}")
     return [name for name in names if not patterns or any(fnmatchcase(name, each) for each in patterns)]

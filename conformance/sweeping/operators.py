@@ -29,7 +29,7 @@ from conformance.torch_state import pin, seed_generators
 _MOST_SAMPLES, _MOST_LOOKED_AT, _MOST_ELEMENTS = 4, 64, 100_000
 _SAMPLES_ONLY = (
     *("_[!_]*", "native_*", "torch.ops.*"),  # they trust their caller with the shapes, and would write out of bounds
-    "*embedding_bag",  # its offsets cannot be drawn anew
+    *("*embedding_bag", "*lu_solve", "lu_unpack"),  # their offsets and pivots cannot be drawn anew
     "*.chunked*",  # with its samples' chunks of a few rows, a long sum takes thousands of steps
     "*prod",  # a long product overflows every dtype
 )
@@ -49,7 +49,9 @@ class Sample:
 
     @property
     def elements(self) -> int:
-        return max((each.numel() for each in _tensors((self.args, self.kwargs)) if each.is_floating_point()), default=0)
+        """Of its largest floating-point tensor. With an empty one there is little to judge, so that counts as 0."""
+        counts = [each.numel() for each in _tensors((self.args, self.kwargs)) if each.is_floating_point()]
+        return max(counts, default=0) * all(counts)
 
     def result(self, dtype: torch.dtype, autocast: NumberFormat | None = None) -> torch.dtype | Exception | None:
         """The dtype of its first tensor, if it returns one."""
