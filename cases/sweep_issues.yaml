@@ -135,7 +135,13 @@
   reason: The maximum's index passes through half precision, so in a large input the gradient goes to another element.
 
 - kernel: torch_opinfo
-  op: [nn.functional.smooth_l1_loss, special.i1, special.i1e]
+  op: nn.functional.smooth_l1_loss
   when: {torch: "<2.14"}
+  check: runs
+  reason: Forward takes half precision, and backward has no kernel for it.
+
+- kernel: torch_opinfo
+  op: [special.i1, special.i1e]
+  when: {torch: "<2.16"}
   check: runs
   reason: Forward takes half precision, and backward has no kernel for it.

@@ -100,12 +100,12 @@ FAULTS = {
 }
 
 
+# With the first of the published versions that has one.
 WITHOUT_BACKWARD = {
-    "smooth_l1_loss": lambda x: F.smooth_l1_loss(x, x.detach()),
-    "special.i1": torch.special.i1,
-    "special.i1e": torch.special.i1e,
+    "smooth_l1_loss": (lambda x: F.smooth_l1_loss(x, x.detach()), "2.14"),
+    "special.i1": (torch.special.i1, "2.16"),
+    "special.i1e": (torch.special.i1e, "2.16"),
 }
-IS_OLD = torch.__version__ < "2.14"
 
 
 def off_by(got, due):
@@ -139,13 +139,14 @@ def test_adaptive_max_pool_rounded_its_indices(dims):
     x = torch.zeros(1, 1, *[1] * (dims - 1), 4098, dtype=FP16)
     x[..., -1] = 1
     _, index = getattr(F, f"adaptive_max_pool{dims}d")(x, (*[1] * (dims - 1), 2), return_indices=True)
-    assert (index.flatten()[-1].item() != 4097) == IS_OLD
+    assert (index.flatten()[-1].item() != 4097) == (torch.__version__ < "2.14")
 
 
 @pytest.mark.parametrize("name", WITHOUT_BACKWARD)
 def test_backward_lacked_a_kernel(name):
-    loss = WITHOUT_BACKWARD[name](ones(2, dtype=FP16, requires_grad=True)).sum()
-    with pytest.raises(RuntimeError, match="Half") if IS_OLD else contextlib.nullcontext():
+    function, mended = WITHOUT_BACKWARD[name]
+    loss = function(ones(2, dtype=FP16, requires_grad=True)).sum()
+    with pytest.raises(RuntimeError, match="Half") if torch.__version__ < mended else contextlib.nullcontext():
         loss.backward()
 
 

@@ -1,7 +1,6 @@
 """Keeping results.json up to date during a run, so that a kill loses no finished cell."""
 
 import threading
-import time
 from pathlib import Path
 from types import TracebackType
 
@@ -14,7 +13,7 @@ from conformance.running.plan import Plan
 from conformance.running.shards import with_code_of
 from conformance.version import VERSION
 
-_REST_PER_WRITE = 20  # times as long as the write took
+_BYTES_PER_SECOND = 200_000  # the whole file is written each time, so a large one is written less often
 _UNREACHED = Verdict(status="not_run", reason="the run was interrupted")
 
 
@@ -71,11 +70,10 @@ class Recorder:
     def _keep_writing(self) -> None:
         while self._news.wait() and not self._ended.is_set():
             self._news.clear()
-            started = time.monotonic()
             try:
                 self._write()
             except UsageError as error:
                 self._failure = error
                 return
-            if self._ended.wait((time.monotonic() - started) * _REST_PER_WRITE):
+            if self._ended.wait(sum(map(len, list(self._lines.values()))) / _BYTES_PER_SECOND):
                 return
