@@ -33,3 +33,9 @@ def test_a_large_reference_goes_to_disk_only_for_another_process(tmp_path, monke
     cache.others_follow = others_follow
     cache.expected(problem_of(op_named("swiglu"), Precision()))
     assert (max(file.stat().st_size for file in tmp_path.iterdir()) > 100_000) == others_follow
+
+
+def test_ranks_stay_in_step_when_the_last_one_alone_runs_the_first_profile(lab, tmp_path):
+    """The search for a workaround starts with the profile that failed, which here is a heavy one."""
+    (cell,) = lab.stock("attention", dtype="fp32", autocast="fp16", world_size=2, engines=("fsdp2",), out=tmp_path)
+    assert cell.workaround.name == "math_backend"

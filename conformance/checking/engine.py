@@ -133,7 +133,9 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
             if caller:
                 yield (report := check(profile, caller))
                 ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
-            if any(link.gather(ends)):
+            # Where the last rank ran the first profile alone, only it knows whether that ran.
+            ends, first_ran = map(any, zip(*link.gather((ends, first_ran)), strict=True))
+            if ends:
                 return
 
 
