@@ -70,6 +70,7 @@
 - kernel: torch_opinfo
   op: [corrcoef, cov, masked.std, masked.var]
   dtype: fp16
+  profile: long_*
   check: [forward, backward]
   reason: The sum of squares is stored in fp16 before it is divided, and overflows.
 
@@ -106,6 +107,11 @@
   op: [grid_sampler_2d, grid_sampler_3d, nn.functional.grid_sample]
   check: [forward, backward]
   reason: Coordinates are worked out in half precision, which moves them by a noticeable part of a pixel.
+
+- kernel: torch_opinfo
+  op: cdist
+  check: [forward, backward]
+  reason: By way of a matrix product, it subtracts squared norms in half precision, so short distances cancel.
 
 - kernel: torch_opinfo
   op: histc

@@ -84,3 +84,8 @@ def test_an_unknown_operator_gets_a_suggestion(project):
 def test_an_operator_conforms_to_itself(function):
     x, y = (torch.linspace(1, 9, 4096).roll(shift).view(64, 64).requires_grad_() for shift in (0, 3000))
     assert_conforms(function, function, (x, y), dtype="fp16", stress=False)
+
+
+def test_a_gradient_that_is_zero_on_both_sides_of_a_clamp_may_be_rounded():
+    two_observations = torch.tensor([[1.3, -4.1], [7.7, 2.2], [-3.0, 5.9]], requires_grad=True)
+    assert_conforms(torch.corrcoef, torch.corrcoef, (two_observations,), dtype=["fp16", "bf16"], stress=False)

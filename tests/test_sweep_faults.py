@@ -94,6 +94,7 @@ FAULTS = {
     "grid_sampler_2d": sampled(lambda x, grid: torch.grid_sampler_2d(x, grid, 0, 0, False), 2),
     "grid_sampler_3d": sampled(lambda x, grid: torch.grid_sampler_3d(x, grid, 0, 0, False), 3),
     "grid_sample": sampled(lambda x, grid: F.grid_sample(x, grid, align_corners=False), 2),
+    "cdist": (BF16, lambda x: torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"), noise(4, 2, mean=20)),
     "histc": (BF16, lambda x: x.histc(2, 0, 3), ones(LONG)),
     "logit": (BF16, lambda x: x.logit(0.49), ones(1)),
     "matrix_exp": (BF16, torch.matrix_exp, 3 * noise(2, 4, 4)),

@@ -37,6 +37,7 @@ _HUGE = 2**22  # elements, above which memory counts for more than time
 _CHUNK = 2**17  # elements, which then stay in the processor's cache
 _FLUSHED = 1e-34  # kernels flush fp32's subnormals, and so lose what they go on to make of them
 _NOTHING = 1e-10  # of the largest gradient
+_ZERO_IN_FP64 = 1e-14
 Values = Mapping[Key, Tensor]
 
 
@@ -124,8 +125,9 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
     if is_derived := isinstance(problem.profile, DerivedProfile) and problem.loss_scale == 1:
         _require_fit(problem, truth, mode)
 
-    def rounded(number: int) -> Values:
-        rounding = Rounding(problem.op.floor, allowance.working, allowance.device, mode.deciders, seed, number)
+    def rounded(number: int, *, on_its_own_side: bool = False) -> Values:
+        deciders = [] if on_its_own_side else mode.deciders
+        rounding = Rounding(problem.op.floor, allowance.working, allowance.device, deciders, seed, number)
 
         def store(name: str, operand: Tensor) -> None:
             if name in problem.operands and may_be_rounded(problem, name):
@@ -147,6 +149,11 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
         problem, variances, truth.values, map(rounded, range(problem.draws)), has_constant=mode.has_constant
     )
     _spare_what_is_zero(problem, variances, truth.values)
+    # Where a clamp hides a gradient that is zero anyway, only a draw on its other side shows the rounding.
+    gradients = (key for key in variances if key[0] == "gradient" and mode.deciders)
+    if hidden := {key: variances[key] for key in gradients if (truth.values[key].abs() < _ZERO_IN_FP64).all()}:
+        own_sides = (rounded(number, on_its_own_side=True) for number in range(problem.draws))
+        _add_misses(hidden, truth.values, own_sides, 1 / problem.draws)
     kinks = {key: torch.zeros_like(each) for key, each in variances.items() if mode.deciders}
     for numbers in (range(_MOST_KINK_DRAWS // 2), range(_MOST_KINK_DRAWS // 2, _MOST_KINK_DRAWS)):
         if kinks:
