@@ -63,5 +63,6 @@ def _size_in_words(sightings: list[Sighting]) -> str:
     if (least := min(found or seen, key=lambda size: size[1], default=None)) is None:
         return ""
     name, length = least
+    name = "length" if name.rstrip("0123456789").endswith("dim") else name  # an axis that has only a number
     amount = f"about {float(f'{length:.2g}'):,.0f}" if found else f"{length:,}"
     return ("from " if found else "seen at ") + (f"{amount} {name}" if name.endswith("s") else f"a {name} of {amount}")

@@ -86,7 +86,7 @@ def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
             refusal = raised(errors[0])
             yield Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
             return
-        policy = autocast and _policy(samples[0], autocast)
+        policy = _policy(samples[0], autocast) if autocast else None
         ops = _ops_of(name, long_sums=policy != "fp32" and not any(fnmatchcase(name, each) for each in _SAMPLES_ONLY))
     except CannotJudgeError as error:
         yield Verdict(status="not_run", reason=str(error))

@@ -62,8 +62,8 @@ def _judge(pool: Pool, cell: Cell, seed: int, issues: Sequence[KnownIssue]) -> C
 def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
     if (mishap := outcome.mishap) and mishap.status == "error":
         return Verdict(status="not_run", reason=f"the suite cannot judge it: {mishap.failure.message}")
-    so_far: Verdict
-    so_far, *reports = outcome.items or [Verdict(status="not_run")]
+    so_far: Verdict = outcome.items[0] if outcome.items else Verdict(status="not_run")
+    reports = outcome.items[1:]
     if not mishap and not any(report.result for report in reports):
         so_far.reason = next((skip.reason for report in reports for skip in report.skips), so_far.reason)
         return so_far
