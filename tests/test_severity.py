@@ -39,7 +39,7 @@ def test_a_wrong_severity_is_named(severities, said):
     ("condition", "severity", "words"),
     [
         ("True", "everyday", "every day, up to 10% off"),
-        ("len(x) >= 300", "at_scale", "at scale, from about 380 rows, up to 10% off"),
+        ("len(x) >= 300", "at_scale", "at scale, from about 320 rows, up to 10% off"),
         ("x.isfinite().all() and x.abs().max() > 200", "extreme", "only at extremes, up to 10% off"),
     ],
 )
@@ -53,7 +53,7 @@ def test_an_assertion_gives_the_size_where_its_fault_starts():
         return x.tanh() * (1.1 if len(x) > 2000 else 1)
 
     verdict = verify(kernel, torch.tanh, (torch.randn(16, 8),), skip=["other_batches"])
-    assert (verdict.severity, {each.severity for each in verdict.failures}) == ("at_scale", {"at_scale", "extreme"})
+    assert (verdict.severity, {each.severity for each in verdict.failures}) == ("at_scale", {"at_scale"})
     start = int(str(verdict).partition("from about ")[2].split()[0].replace(",", ""))
     assert 2000 < start <= 3100
 

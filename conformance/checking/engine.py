@@ -173,8 +173,8 @@ def _report(
     op, device, stopped, settings = task.op, trial.caller.device, trial.first.stopped, trial.profile.settings
     fallbacks = device.take_fallbacks()
     observed = {trait: not failures for trait, failures in trial.differences.items()}
-    needs_every_rank = op.shards and trial.caller.link.world_size > 1
-    if is_first and device.rank == 0 and not needs_every_rank and task.stock is not None and not task.terms.remedy:
+    # A sharded op's stock kernel needs every rank, and DTensor takes seconds to refuse a device.
+    if is_first and device.rank == 0 and not op.shards and task.stock is not None and not task.terms.remedy:
         only_stock = compare_with_stock(trial, task.stock)
         observed |= {} if only_stock is None else {"only_stock": only_stock}
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()

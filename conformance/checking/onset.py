@@ -18,7 +18,11 @@ def find_onsets(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdic
             continue
         shortest: dict[str, tuple[int, str, Failure]] = {}
         for check, failure in failures:
-            if failure.severity == "at_scale" and (longest := failed.longest_size(failure.profile)):
+            if (
+                failure.severity == "at_scale"
+                and not failure.starts_at
+                and (longest := failed.longest_size(failure.profile))
+            ):
                 size, length = longest
                 if size not in terms.limits.sizes and length < shortest.get(size, (math.inf,))[0]:
                     shortest[size] = length, check, failure

@@ -22,7 +22,7 @@ from conformance.results.record import Record, count
 from conformance.spec.budget import budget_used
 from conformance.spec.cell import SWEPT, Cell
 from conformance.spec.dtype_rule import Policy
-from conformance.spec.severity import Severity, worst
+from conformance.spec.severity import Severity, rank, worst
 
 FORMAT = 1
 Status = Literal["pass", "fail", "crash", "timeout", "unsupported", "not_run", "error"]
@@ -169,10 +169,10 @@ class Verdict(Record):
         self.add_failure("runs", failure)
 
     def grade(self, by_profile: Mapping[str, Severity], otherwise: Severity | None = None) -> None:
-        """Give each failure the severity of its profile."""
+        """Give each failure the severity of its profile, unless its check has made the input less ordinary."""
         for _, failure in self.failures():
             of_profile = by_profile.get(failure.profile, otherwise) if failure.profile else "everyday"
-            failure.severity = "extreme" if failure.kind == "swallowed" else of_profile
+            failure.severity = "extreme" if failure.kind == "swallowed" else max(of_profile, failure.severity, key=rank)
         self.severity = worst(failure.severity for _, failure in self.failures())
 
     def measurement(self, check: str, failure: Failure) -> Measurement | None:

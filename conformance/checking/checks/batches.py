@@ -15,6 +15,7 @@ from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.marks import Exact
 from conformance.oracle.reference import call_reference
+from conformance.results.failure import Failure
 from conformance.spec.op import DerivedOp, Profile
 
 _CROWD = 600  # rows
@@ -107,7 +108,10 @@ def other_batches(trial: ProfileTrial) -> Records | None:
             continue
         note_differences(trial, "batch_invariant", seen, variant)
         likely = "a row reads from the rows around it, or a path for small or large batches is wrong"
-        records += new_faults(trial, replace(seen, complete=False), variant, likely, margin=_OTHER_ORDER)
+        for record in new_faults(trial, replace(seen, complete=False), variant, likely, margin=_OTHER_ORDER):
+            if isinstance(record, Failure) and isinstance(variant, Crowded):
+                record.severity, record.starts_at = "at_scale", {"rows": variant.rows * variant.copies}
+            records.append(record)
     return records if "batch_invariant" in trial.differences else None
 
 
