@@ -3,8 +3,6 @@
 from argparse import Namespace
 from fnmatch import fnmatchcase
 
-from rich.console import Console
-
 from conformance.cli.progress import ProgressBar
 from conformance.errors import UsageError, suggestion
 from conformance.isolation import memory
@@ -12,8 +10,7 @@ from conformance.isolation.group import Site
 from conformance.report import sweep as sweep_view
 from conformance.report.page import write_page
 from conformance.report.table import Table
-from conformance.report.terminal import describe, say
-from conformance.results.files import RESULTS
+from conformance.report.terminal import show_paragraphs
 from conformance.results.folder import claimed, publish
 from conformance.results.model import FORMAT, Results
 from conformance.running.availability import Surveyor
@@ -43,11 +40,7 @@ def execute(arguments: Namespace) -> int:
         finally:
             publish(results, out)
         write_page(Table([results]), out / "index.html")
-    console = Console()
-    say(console, f"{describe(environment)} · seed {results.seed}\n")
-    for text, style in sweep_view.as_text(results):
-        say(console, text, style)
-    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
+    show_paragraphs(results, sweep_view.as_text(results), out)
     if all(cell.status == "not_run" for cell in results.cells):
         raise UsageError(f"nothing was tested: {results.cells[0].op}: {results.cells[0].reason}")
     return int(any(cell.unexpected for cell in results.cells))

@@ -3,15 +3,12 @@
 import sys
 from argparse import Namespace
 
-from rich.console import Console
-
 from conformance.errors import UsageError
 from conformance.isolation.group import Site
 from conformance.report import training as training_view
 from conformance.report.page import write_page
 from conformance.report.table import Table
-from conformance.report.terminal import describe, say
-from conformance.results.files import RESULTS
+from conformance.report.terminal import show_paragraphs
 from conformance.results.folder import claimed, publish
 from conformance.results.model import FORMAT, Results
 from conformance.running.availability import Surveyor
@@ -26,11 +23,7 @@ def execute(arguments: Namespace) -> int:
         results = _train(arguments)
         publish(results, out)
         write_page(Table([results]), out / "index.html")
-    console = Console()
-    say(console, f"{describe(results.environment)} · seed {results.seed}\n")
-    for text, style in training_view.as_text(results):
-        say(console, text, style)
-    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
+    show_paragraphs(results, training_view.as_text(results), out)
     if broken := [each for each in results.training if each.status == "error"]:
         raise UsageError(f"{broken[0].model} in {broken[0].recipe} could not be judged: {broken[0].reason}")
     return int(any(each.unexpected for each in results.training))

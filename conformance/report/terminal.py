@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -12,6 +12,7 @@ from tabulate import tabulate
 from conformance.report import escape, speed
 from conformance.report.diagnosis import diagnose, group_alike
 from conformance.report.grid import Grid, grids, legend, mark
+from conformance.results.files import RESULTS
 from conformance.results.model import TRAIT_WORDS, CellResult, Environment, Results
 from conformance.results.record import count
 from conformance.spec.severity import rank
@@ -23,6 +24,15 @@ _COLOURS = {r"ok\*?": "green", "FAIL|CRASH|HANG|ERROR": "bold red", "fail|crash|
 def say(console: Console, text: str, style: str = "") -> None:
     """Print users' text as it is: no markup, no escape sequences, no wrapping."""
     console.print(Text(escape.plain(text), style), soft_wrap=True)
+
+
+def show_paragraphs(results: Results, paragraphs: Iterable[tuple[str, str]], out: Path) -> None:
+    """For a run that has no grid. Each paragraph comes with its style."""
+    console = Console()
+    say(console, f"{describe(results.environment)} · seed {results.seed}\n")
+    for text, style in paragraphs:
+        say(console, text, style)
+    say(console, f"Wrote {out / RESULTS} and {out / 'index.html'}")
 
 
 def show_results(console: Console, results: Results, out: Path | None, built_in: Sequence[str]) -> None:
