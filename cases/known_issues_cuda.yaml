@@ -43,6 +43,7 @@
   profile: many_rows
   starts_at: {rows: 65505}
   reason: The mean's count is stored in fp16, so above 65504 rows the loss looks right and every gradient is 0.
+  link: https://github.com/pytorch/pytorch/issues/61523
 
 - kernel: torch
   op: ctc_loss

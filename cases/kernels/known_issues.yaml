@@ -82,7 +82,7 @@
   device: cpu
   dtype: [fp16, bf16, fp16+fp32, bf16+fp32]
   check: [forward, backward]
-  profile: offset
+  profile: [offset, offset_wide]
   when: *old
   reason: The mean is rounded to the input's dtype.
 

@@ -67,7 +67,7 @@ def _finding_row(finding: Finding) -> list[str]:
     issue, fault = finding.issue, f"{finding.symptom}. {finding.cause}"
     fault += f" {DOCUMENTED}" if issue and issue.documented else ""
     texts = [finding.op, ", ".join(finding.kernels), str(next(iter(finding.gravities))), fault]
-    row = [markdown(text) for text in (*texts, " ".join(finding.places), history, "; ".join(remedies))]
+    row = [markdown(text) for text in (*texts, " ".join(map(str, finding.places)), history, "; ".join(remedies))]
     if issue and issue.link and is_web_address(issue.link):
         row[3] += f" [Upstream]({quote(issue.link, safe=':/?#=&%')})"
     return row

@@ -38,6 +38,22 @@ _SYMPTOMS = {
 }
 
 
+@dataclass(frozen=True)
+class Place:
+    """Such as "On cpu: fp16, bf16 without autocast."."""
+
+    lead: str
+    dtypes: dict[str, list[Entry]]
+    autocast: str
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entries in self.dtypes.values() for entry in entries]
+
+    def __str__(self) -> str:
+        return f"{self.lead}: {', '.join(self.dtypes)} {self.autocast}."
+
+
 @dataclass(eq=False)
 class Finding:
     """Its parts come with the cells that they are true of, so that the page's filters can choose among them."""
@@ -107,17 +123,15 @@ class Finding:
         return next((known for known in issues if known.reason == self.cause), None)
 
     @property
-    def places(self) -> dict[str, list[Entry]]:
-        """Such as "on cpu: fp16, bf16 without autocast"."""
-        found = {}
+    def places(self) -> list[Place]:
+        found = []
         for device, on_device in _grouped(self.failures, lambda entry: entry.cell.device).items():
             by_dtype, dtypes = _grouped(on_device, lambda entry: entry.cell.dtype), defaultdict(list)
             for dtype in (dtype for dtype in self.table.dtypes if dtype in by_dtype):
                 dtypes[self._autocast_clause({entry.cell.autocast for entry in by_dtype[dtype]})].append(dtype)
             fewest = min(entry.cell.world_size for entry in on_device)
             lead = f"On {device}{f', from {fewest} ranks' if fewest > 1 else ''}"
-            for clause, names in dtypes.items():
-                found[f"{lead}: {', '.join(names)} {clause}."] = [entry for name in names for entry in by_dtype[name]]
+            found += [Place(lead, {name: by_dtype[name] for name in names}, clause) for clause, names in dtypes.items()]
         return found
 
     @cached_property

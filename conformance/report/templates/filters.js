@@ -92,6 +92,8 @@ function applyFilters() {
   }
   const anyRan = [...found.tally.keys()].some((state) => state !== "not_run");
   document.getElementById("no-findings").hidden = showFindings(wanted, found) > 0 || !anyRan;
+  document.getElementById("findings").hidden = !anyRan;
+  document.getElementById("grid").hidden = !found.tally.size;
   document.getElementById("faultless")?.toggleAttribute("hidden", Object.keys(wanted).length > 0);
   if (speedView) showTimings(found.cells);
   showAnswer(wanted, found);

@@ -6,14 +6,13 @@ const operators = [...(sweepView?.querySelectorAll("tbody tr") ?? [])].map((elem
 
 // Returns how many are left.
 function showOperators(wanted) {
-  const words = (wanted.q ?? "").split(/\s+/).filter(Boolean).map(spellings);
-  const pasted = ` ${errorWords(wanted.q ?? "").join(" ")} `;
+  const [words, isQuoted] = [wordTests(wanted.q ?? ""), quotedIn(wanted.q ?? "")];
   const onlyChanged = document.getElementById("only-changed").checked;
   const elsewhere = wanted.op || wanted.kernel || (wanted.device ?? "cpu") !== "cpu";
   const names = new Set();
   for (const { element, name, remark } of operators) {
     const text = `${name} fp16 bf16 autocast cpu`;
-    const isFound = words.every((word) => word.some((spelling) => text.includes(spelling))) || quotes(pasted, remark);
+    const isFound = words.every((isIn) => isIn(text)) || isQuoted(remark);
     const inVersion = !wanted.torch || element.dataset.versions.split(" ").includes(wanted.torch);
     const hasState = !wanted.status || statesFor(wanted.status).some((state) => element.getElementsByClassName(state).length);
     element.hidden = elsewhere || !isFound || !inVersion || !hasState || (onlyChanged && !("changed" in element.dataset));
