@@ -81,6 +81,13 @@ def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status, timeout):
     assert project.script(result.repro).returncode == 0
 
 
+def test_a_search_for_a_workaround_that_runs_out_of_time_says_so(lab, project):
+    kernel = project.norm("time.sleep(600 * (x.dtype == torch.float32)); y = y * 2")
+    result = lab.cell("layer_norm", kernel, dtype="bf16", out=project.folder, timeout=15)
+    assert (result.status, result.workaround) == ("fail", None)
+    assert result.notes == ["the search for a workaround stopped at fp32, which ran out of time"]
+
+
 def test_a_kernels_name_and_error_stay_text(lab, project):
     project.norm('raise ValueError(\'coding: nope\\r\\nopen("escaped", "w")\')')
     matrix = project.write("m.yaml", """kernels: [{name: '../a"b', op: layer_norm, target: "kernels.py:norm"}]""")

@@ -11,7 +11,7 @@ from conformance.auditing.own_error import OwnError
 from conformance.auditing.run import Run
 from conformance.auditing.totals import total_error
 from conformance.auditing.watch import Patch
-from conformance.checking.remedies import master_weights
+from conformance.checking.remedies import MASTER_WEIGHTS
 from conformance.report.audit_text import errors_in_words
 from conformance.report.escape import plain
 from conformance.results.audit import ACCUSING, LOSS, KeepInFp32, TotalError, label
@@ -130,7 +130,7 @@ class Search:
             as_is=casting.precision.as_is,
             norms=norms_of(self._step.model) if casting.precision.fp32_norms else [],
             last=next((name for name in modules if _within(last, [name]) and self._leaves.count(last) == 1), None),
-            master_weights=master_weights().code.partition("def safely")[2] if trains_in_half else None,
+            master_weights=MASTER_WEIGHTS if trains_in_half else None,
         )
 
     def _result(self, kept: tuple[str, ...], *, found: bool) -> KeepInFp32:

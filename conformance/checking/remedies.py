@@ -27,7 +27,7 @@ _TF32 = (
     " if that is meant, set products to tf32"
 )
 _CALL = "return kernel(*args, **kwargs)"
-_MASTER_WEIGHTS = """\
+MASTER_WEIGHTS = """\
 weights = list(args[0])
 masters = [weight.detach().float().clone() for weight in weights]
 optimizer = kernel(masters, *args[1:], **kwargs)
@@ -88,6 +88,7 @@ def find_workaround(
         if status == "pass":
             return remedy
         if status == "timeout":
+            failed.notes.append(f"the search for a workaround stopped at {remedy.name}, which ran out of time")
             break
     return None
 
@@ -170,13 +171,9 @@ def cast_result(like: str = "first_input(args, kwargs)") -> Workaround:
     return _remedy("cast_result", "with its result cast to the input's dtype", body)
 
 
-def master_weights() -> Workaround:
-    return _remedy("master_weights", "on fp32 master weights, with contiguous gradients", _MASTER_WEIGHTS, "")
-
-
 def in_fp32(trouble: Trouble) -> Workaround:
     if trouble.is_optimizer:
-        return master_weights()
+        return _remedy("master_weights", "on fp32 master weights, with contiguous gradients", MASTER_WEIGHTS, "")
     call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
     device = repr(trouble.device) if trouble.device else f"{trouble.input}.device.type"
     body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(trouble)}"
