@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from conformance.matrix.load import load_matrix
+from conformance.report.diagnosis import diagnose
 from conformance.repro.files import remove_old_repros, repro_path
 
 from .support import ONLY_ONE, failed_checks, op_named, profile_that_catches
@@ -86,6 +87,12 @@ def test_a_search_for_a_workaround_that_runs_out_of_time_says_so(lab, project):
     result = lab.cell("layer_norm", kernel, dtype="bf16", out=project.folder, timeout=15)
     assert (result.status, result.workaround) == ("fail", None)
     assert result.notes == ["the search for a workaround stopped at fp32, which ran out of time"]
+
+
+def test_a_refused_profile_is_not_called_fine(lab, project):
+    result = lab.cell("layer_norm", project.norm("raise TypeError('fp32 only')"), dtype="fp16+fp32")
+    told = diagnose(result, None)
+    assert ('on "no_affine"' in told, "fine on" in told) == (True, False)
 
 
 def test_a_kernels_name_and_error_stay_text(lab, project):

@@ -260,6 +260,13 @@ def test_an_allow_file_approves_only_what_it_names(gate, project, entry, status,
     assert (got, said in output) == (status, True)
 
 
+def test_the_entry_that_the_gate_suggests_approves_all_that_changed_in_its_cell(gate, project):
+    runs = results_of(passing_cell()), results_of(returning(failing_cell(), "bf16"))
+    (entry,) = (line for line in gate(*runs)[1].splitlines() if line.lstrip().startswith("- {cell"))
+    project.write("allow.yaml", entry)
+    assert ("regressed, " in entry, gate(*runs, "--allow=allow.yaml")[0]) == (True, 0)
+
+
 def test_an_approval_of_an_earlier_change_is_spent(gate, project):
     project.write("spent.yaml", "- {op: layer_norm}")
     project.write("allow.yaml", "- {op: layer_norm}\n- {op: lstm}")

@@ -65,6 +65,13 @@ def test_warprnnt_numba_has_a_plausible_loss_and_a_wrong_gradient(dtype):
     assert off_by(half.grad, wide.grad) > 0.1
 
 
+def test_warprnnt_numba_stops_adding_to_a_long_loss_in_bf16():
+    loss_of = pytest.importorskip("warprnnt_numba").RNNTLossNumba()
+    logits = torch.zeros(1, 1000, 2, 4)
+    rest = [torch.tensor(values, dtype=torch.int32) for values in ([[1]], [1000], [1])]
+    assert loss_of(logits.bfloat16(), *rest) < 0.6 * loss_of(logits, *rest)
+
+
 def test_warprnnt_numba_overflows_its_sum_under_autocast():
     loss_of = pytest.importorskip("warprnnt_numba").RNNTLossNumba(reduction="sum")
     logits, ones = torch.tensor([0.0, 0, 10000]).repeat(4, 1, 2, 1), torch.ones(4, dtype=torch.int32)

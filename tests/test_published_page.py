@@ -50,18 +50,23 @@ def test_the_worst_comes_first_and_back_ends_share_a_finding(visit):
     expect(attention.filter(has_text="every attention weight as 1")).to_contain_text(["only at extremes"])
 
 
-def test_a_finding_names_only_the_dtypes_that_the_filters_leave(visit):
+def test_a_finding_names_only_the_dtypes_and_modes_that_the_filters_leave(visit):
     def places(filters):
         page = visit(f"?device=cpu&op=layer_norm&kernel=torch&{filters}")
         return findings(page).filter(has_text="summed over the rows").locator(".place:visible").all_inner_texts()
 
     assert places("")[0].startswith("On cpu: fp16, bf16, ")
-    assert [text.strip() for text in places("recipe=autocast-bf16")] == ["On cpu: bf16+fp32 with or without autocast."]
+    assert [text.strip() for text in places("recipe=autocast-bf16")] == ["On cpu: bf16+fp32 under bf16 autocast."]
+
+
+def test_a_workaround_names_only_the_version_that_the_filters_leave(visit):
+    told = findings(visit("?device=cpu&torch=2.14.1&recipe=autocast-bf16"), "rnnt_loss").locator("summary:visible")
+    assert told.first.inner_text().endswith("(cpu; bf16; torch 2.14.1)")
 
 
 def test_a_search_that_finds_only_operators_leaves_no_empty_section(visit):
     page = visit("?q=cumsum")
-    expect(page.locator("#findings:visible, #grid:visible")).to_have_count(0)
+    expect(page.locator("#findings:visible, #grid:visible, #training:visible")).to_have_count(0)
     expect(page.locator("#operators")).to_be_visible()
 
 

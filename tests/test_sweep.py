@@ -30,7 +30,7 @@ def cells(project, done):
 
 def test_a_known_fault_is_shown_and_forgiven(done, cells):
     assert done.returncode == 0, done.stderr
-    assert "known index_add in fp16, bf16, fp16 autocast, bf16 autocast: at scale" in done.stdout
+    assert "known index_add in fp16, bf16, fp16 autocast and bf16 autocast: at scale" in done.stdout
     assert {failure.profile for _, failure in cells["index_add", "bf16", "off"].failures()} >= {"repeated"}
 
 

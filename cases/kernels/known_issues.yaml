@@ -114,6 +114,14 @@
 - kernel: warprnnt_numba
   op: rnnt_loss
   device: cpu
+  dtype: bf16
+  check: forward
+  profile: [longest_frames, longest_labels]
+  reason: The lattice is kept in bf16, where the loss of a long utterance stops growing.
+
+- kernel: warprnnt_numba
+  op: rnnt_loss
+  device: cpu
   dtype: fp16
   autocast: [fp16, bf16]
   check: forward

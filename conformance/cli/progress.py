@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from conformance.results.model import CellResult
+from conformance.results.record import count
 
 
 class ProgressBar:
@@ -35,7 +36,7 @@ class ProgressBar:
     def count(self, result: CellResult) -> None:
         self._done += 1
         self._unexpected += result.unexpected
-        done, total, status = self._done, self._total, f"{self._unexpected} unexpected failures"
+        done, total, status = self._done, self._total, count(self._unexpected, "unexpected failure")
         self._bar.update(self._task, completed=done, description=f"{self._verb}, {status}")
         if not self._live and done * 10 // total > (done - 1) * 10 // total:
             print(f"[{'#' * (done * 20 // total):<20}] {done}/{total} cells {self._verb}, {status}", file=sys.stderr)

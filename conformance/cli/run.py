@@ -24,6 +24,7 @@ from conformance.repro.files import remove_old_repros
 from conformance.results.files import RESULTS, gather_scripts
 from conformance.results.folder import claimed
 from conformance.results.model import CellResult, Results
+from conformance.results.record import count
 from conformance.running.drive import drive
 from conformance.running.journal import Journal
 from conformance.running.plan import DEFAULT_TIMEOUT, Plan, Settings, make_plan
@@ -102,7 +103,7 @@ def open_journal(plan: Plan, arguments: Namespace) -> tuple[Journal, list[CellRe
     journal = Journal(plan, arguments.out)
     reused, causes = journal.reusable() if arguments.resume else ([], [])
     if arguments.resume:
-        print("; ".join([f"Resuming with {len(reused)} finished cells", *causes]), file=sys.stderr)
+        print("; ".join([f"Resuming with {count(len(reused), 'finished cell')}", *causes]), file=sys.stderr)
     journal.start()
     return journal, reused
 

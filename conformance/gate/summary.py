@@ -98,7 +98,11 @@ def _remedy(change: Change) -> str:
 
 
 def _example_entry(comparison: Comparison) -> str | None:
-    for change in comparison.changes:
-        if change.blocks and change.kind != "not_judged" and comparison.new.complete:
-            return f"- {{cell: {json.dumps(change.cell.id)}, change: {change.kind}, reason: ...}}"
-    return None
+    """One that approves all that blocks the first cell."""
+    approvable = [change for change in comparison.changes if change.blocks and change.kind != "not_judged"]
+    if not (approvable and comparison.new.complete):
+        return None
+    first = approvable[0].cell.id
+    kinds = list(dict.fromkeys(change.kind for change in approvable if change.cell.id == first))
+    listed = f"[{', '.join(kinds)}]" if kinds[1:] else kinds[0]
+    return f"- {{cell: {json.dumps(first)}, change: {listed}, reason: ...}}"

@@ -114,7 +114,8 @@ def _sentence(cell: CellResult, check: str, failures: Sequence[Failure]) -> str:
         if others := sorted(profiles[1:], key=lambda name: name != plainest):
             named = ", ".join(f'"{name}"' for name in others[:_MOST_NAMES])
             text += f"; also on {named}" + (f" and {len(others) - _MOST_NAMES} more" if others[_MOST_NAMES:] else "")
-        if plainest and not worst.fatal and all(each.profile != plainest for _, each in cell.failures()):
+        not_fine = {each.profile for _, each in cell.failures()} | {s.name for s in cell.skips if s.kind == "profile"}
+        if plainest and not worst.fatal and plainest not in not_fine:
             text += f'; fine on "{plainest}"'
     failing_ranks = sorted({failure.rank for failure in failures if failure.rank is not None})
     if 0 < len(failing_ranks) < processes(cell.device, cell.world_size) and worst.profile and cell.status == "fail":

@@ -32,11 +32,11 @@ def as_markdown(table: Table) -> str:
         blocks.append(f"### {markdown(section.title)}")
         blocks.append(f"Not run: {markdown(section.absence)}." if section.absence else _grid(table, section))
     blocks += sweep.as_markdown(table) + speed.as_markdown(table) + training.as_markdown(table)
-    remedies = {each.code: each for finding in findings for each, *_ in finding.remedies if each}
+    remedies = {cure.workaround.code: cure.workaround for each in findings for cure in each.cures if cure.workaround}
     if remedies:
         blocks += ["## Workarounds", "Replace `kernel(x, ...)` with `safely(kernel, x, ...)`."]
     for code, remedy in remedies.items():
-        ops = (f.op for f in findings if any(each and each.code == code for each, *_ in f.remedies))
+        ops = (f.op for f in findings if any(cure.workaround and cure.workaround.code == code for cure in f.cures))
         blocks.append(markdown(f"For {', '.join(dict.fromkeys(ops))}, {remedy.description}:"))
         blocks.append(textwrap.indent(plain(code).rstrip(), "    "))
     return "\n\n".join(blocks) + "\n"
@@ -63,11 +63,11 @@ def _run_in_words(edition: Edition) -> str:
 
 def _finding_row(finding: Finding) -> list[str]:
     history = "; ".join(f"{label} {next(iter(outcomes))}" for label, outcomes in finding.history().items())
-    remedies = [(each.description if each else "no workaround found") + where for each, where, _ in finding.remedies]
+    places, cures = " ".join(map(str, finding.places)), "; ".join(map(str, finding.cures))
     issue, fault = finding.issue, f"{finding.symptom}. {finding.cause}"
     fault += f" {DOCUMENTED}" if issue and issue.documented else ""
     texts = [finding.op, ", ".join(finding.kernels), str(next(iter(finding.gravities))), fault]
-    row = [markdown(text) for text in (*texts, " ".join(map(str, finding.places)), history, "; ".join(remedies))]
+    row = [markdown(text) for text in (*texts, places, history, cures)]
     if issue and issue.link and is_web_address(issue.link):
         row[3] += f" [Upstream]({quote(issue.link, safe=':/?#=&%')})"
     return row

@@ -50,8 +50,27 @@ class Place:
     def entries(self) -> list[Entry]:
         return [entry for entries in self.dtypes.values() for entry in entries]
 
+    @property
+    def single_modes(self) -> dict[str, list[Entry]]:
+        """What stands for `autocast` when the filters leave one mode."""
+        return _grouped(self.entries, lambda entry: _autocast_clause([entry.cell.autocast]))
+
     def __str__(self) -> str:
         return f"{self.lead}: {', '.join(self.dtypes)} {self.autocast}."
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A workaround that was seen to cure a finding, or None where none did."""
+
+    workaround: Workaround | None
+    entries: list[Entry]
+    scope: dict[str, dict[str, list[Entry]]]  # its device, dtypes and versions, each after a lead; empty if everywhere
+
+    def __str__(self) -> str:
+        where = "".join(lead + ", ".join(names) for lead, names in self.scope.items())
+        what = self.workaround.description if self.workaround else "no workaround found"
+        return f"{what} ({where})" if where else what
 
 
 @dataclass(eq=False)
@@ -126,18 +145,17 @@ class Finding:
     def places(self) -> list[Place]:
         found = []
         for device, on_device in _grouped(self.failures, lambda entry: entry.cell.device).items():
-            by_dtype, dtypes = _grouped(on_device, lambda entry: entry.cell.dtype), defaultdict(list)
-            for dtype in (dtype for dtype in self.table.dtypes if dtype in by_dtype):
-                dtypes[self._autocast_clause({entry.cell.autocast for entry in by_dtype[dtype]})].append(dtype)
+            by_clause: dict[str, dict[str, list[Entry]]] = defaultdict(dict)
+            for dtype, entries in self._by_dtype(on_device).items():
+                modes = {entry.cell.autocast for entry in entries}
+                by_clause[_autocast_clause([mode for mode in self.table.autocasts if mode in modes])][dtype] = entries
             fewest = min(entry.cell.world_size for entry in on_device)
             lead = f"On {device}{f', from {fewest} ranks' if fewest > 1 else ''}"
-            found += [Place(lead, {name: by_dtype[name] for name in names}, clause) for clause, names in dtypes.items()]
+            found += [Place(lead, dtypes, clause) for clause, dtypes in by_clause.items()]
         return found
 
     @cached_property
-    def remedies(self) -> list[tuple[Workaround | None, str, list[Entry]]]:
-        """Each workaround that was seen to cure it, or None, with where that was if it was not everywhere."""
-
+    def cures(self) -> list[Cure]:
         def cure(entry: Entry) -> Workaround | None:
             return entry.cell.workaround or next(filter(None, (f.workaround for _, f in self.failures[entry])), None)
 
@@ -145,10 +163,9 @@ class Finding:
         groups = _grouped(tried, lambda entry: (entry.cell.device, (found := cure(entry)) and found.name))
         told = []
         for (device, _), entries in sorted(groups.items(), key=lambda each: (each[0][1] is None, -len(each[1]))):
-            dtypes = [dtype for dtype in self.table.dtypes if any(entry.cell.dtype == dtype for entry in entries)]
-            versions = dict.fromkeys(entry.edition.torch for entry in entries)
-            where = f" ({device}; {', '.join(dtypes)}; torch {', '.join(versions)})" if len(groups) > 1 else ""
-            told.append((cure(entries[-1]), where, entries))
+            versions = _grouped(entries, lambda entry: entry.edition.torch)
+            scope = {"": {device: entries}, "; ": self._by_dtype(entries), "; torch ": versions}
+            told.append(Cure(cure(entries[-1]), entries, scope if len(groups) > 1 else {}))
         return told
 
     def history(self) -> dict[str, dict[str, list[Entry]]]:
@@ -165,13 +182,18 @@ class Finding:
         tested.sort(key=lambda entry: self.table.editions.index(entry.edition))
         return {name: _grouped(sorted(own, key=outcome), outcome) for name, own in _grouped(tested, label).items()}
 
-    def _autocast_clause(self, modes: set[str]) -> str:
-        halves = " or ".join(mode for mode in self.table.autocasts if mode in modes - {"off"})
-        if "off" not in modes:
-            return f"under {halves} autocast"
-        if not halves:
-            return "without autocast"
-        return "with or without autocast" if len(modes) == 3 else f"without autocast or under {halves}"
+    def _by_dtype(self, entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+        groups = _grouped(entries, lambda entry: entry.cell.dtype)
+        return {dtype: groups[dtype] for dtype in self.table.dtypes if dtype in groups}
+
+
+def _autocast_clause(modes: Sequence[str]) -> str:
+    halves = " or ".join(mode for mode in modes if mode != "off")
+    if "off" not in modes:
+        return f"under {halves} autocast"
+    if not halves:
+        return "without autocast"
+    return "with or without autocast" if len(modes) == 3 else f"without autocast or under {halves}"
 
 
 @dataclass(frozen=True)

@@ -209,7 +209,7 @@ def as_markdown(table: Table) -> list[str]:
 
 def _headers(world_size: int) -> list[str]:
     timed = [heading for phase in phases_at(world_size) for heading in (phase, "speed-up")]
-    return ["kernel", "setting", "verdict", *timed, "peak", "saved", ""]
+    return ["kernel", "setting", "verdict", *timed, "peak", "saved", "remark"]
 
 
 def _row(at_size: SizeTable, row: SpeedRow, verdict: str) -> list[str]:

@@ -93,8 +93,8 @@ def summaries(rows: list[OperatorRow]) -> Iterator[str]:
         kinds = Counter(_kind(row) for row in rows if edition in row.editions)
         judged = count(kinds.total() - kinds["not_run"], "operator")
         yield (
-            f"On torch {edition.torch}, {judged} got a verdict: {kinds['pass']} pass wherever they run, {kinds['fail']}"
-            f" fail somewhere, and {kinds['unsupported']} refuse half precision. {kinds['not_run']} were not judged."
+            f"On torch {edition.torch}, {judged} got a verdict: {kinds['pass']} passed wherever run, {kinds['fail']}"
+            f" failed somewhere, and {kinds['unsupported']} refused half precision. Not judged: {kinds['not_run']}."
         )
 
 
@@ -110,6 +110,7 @@ def as_text(results: Results) -> Iterator[tuple[str, str]]:
         cells = {name: row.cells[at].cell for name, at in zip(HEADINGS, COLUMNS, strict=True) if at in row.cells}
         is_new = any(cell.unexpected for cell in cells.values())
         where = ", ".join(name for name, cell in cells.items() if cell.failing)
+        where = " and ".join(where.rsplit(", ", 1))
         heading = f"{'FAIL' if is_new else 'known'} {row.op} in {where}: {row.gravity}"
         yield from ((heading, "bold red" if is_new else "yellow"), (f"  {row.remark}", ""))
     yield from ((sentence, "bold") for sentence in summaries(rows))

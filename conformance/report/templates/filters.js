@@ -77,6 +77,10 @@ function showFindings(wanted, { own, inAnyVersion }) {
     part.setAttribute("href", isNarrowed ? inAnyVersion.get(part.dataset.topic).getAttribute("href") : part.dataset.usual);
   }
   for (const group of section.querySelectorAll(".first")) showOnlyFirst(group.children);
+  for (const { children: [all, ...single] } of section.querySelectorAll(".modes")) {
+    all.hidden = single.filter((mode) => !mode.hidden).length === 1;
+    for (const mode of single) mode.hidden ||= !all.hidden;
+  }
   const shown = [...section.querySelectorAll(".finding:not([hidden])")];
   const rank = (finding) => finding.querySelector(".gravity > :not([hidden])").dataset.rank;
   document.getElementById("faults").append(...shown.sort((one, other) => rank(one) - rank(other)));
@@ -95,6 +99,7 @@ function applyFilters() {
   document.getElementById("findings").hidden = !anyRan;
   document.getElementById("grid").hidden = !found.tally.size;
   document.getElementById("faultless")?.toggleAttribute("hidden", Object.keys(wanted).length > 0);
+  document.getElementById("training")?.toggleAttribute("hidden", Boolean(wanted.q || wanted.op || wanted.kernel));
   if (speedView) showTimings(found.cells);
   showAnswer(wanted, found);
   const swept = sweepView ? showOperators(wanted) : 0;
