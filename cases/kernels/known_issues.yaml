@@ -187,12 +187,20 @@
   reason: Gradients are summed over the blocks of queries, and of keys, in half precision.
 
 - kernel: compile
+  op: attention
+  device: cpu
+  check: backward
+  tensor: [key, value]
+  profile: one_key_head
+  reason: The gradients of a shared key head are summed over its query heads in half precision.
+
+- kernel: compile
   op: [batch_norm, layer_norm]
   device: cpu
   dtype: bf16
   check: backward
   tensor: [input, weight]
-  profile: [offset, tall]
+  profile: [offset, offset_wide, tall]
   reason: The mean saved for backward is rounded to half precision.
 
 - kernel: compile
