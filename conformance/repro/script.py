@@ -118,6 +118,8 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
             outputs = forward(fed)
     else:
         outputs = forward(fed)
+    if case.device == "xla":
+        torch_xla.sync(wait=True)  # it decides what is compiled together
     if case.interrupted == "forward" and varied:
         run(another(rank), rank, varied=False)
     if case.kind == "not_a_drop_in":
@@ -138,6 +140,8 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
         )
     elif case.differentiable:
         torch.autograd.backward([*roots.values()], gradients)
+    if case.device == "xla":
+        torch_xla.sync(wait=True)
     if case.interrupted == "backward" and varied:
         run(another(rank), rank, varied=False)
     result.gradients = {name: t.grad.cpu() for name, t in leaves.items() if t.grad is not None}

@@ -59,6 +59,10 @@ class WatchedBackward(Variant):
 
 
 def judge(trial: ProfileTrial) -> Records | None:
+    # There a mode sees only the tensors inside functionalization's wrappers, and can crash torch_xla's scan.
+    if trial.caller.device.kind == "xla":
+        trial.skip("autograd's casts cannot be watched on xla")
+        return None
     watched = WatchedBackward()
     try:
         seen = trial.run_variant(watched)
