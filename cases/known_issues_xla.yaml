@@ -4,8 +4,8 @@
   device: xla
   op: attention
   autocast: bf16
-  check: forward
-  profile: sharp
+  check: [forward, backward]
+  profile: [sharp, far_below, far_above, causal_few_keys]
   reason: Under autocast the scores are rounded to half precision before the softmax.
 
 - kernel: torch
@@ -24,34 +24,33 @@
 
 - kernel: torch
   device: xla
-  op: [batch_norm, layer_norm]
+  op: [batch_norm, group_norm, layer_norm]
   dtype: fp32
   check: [forward, backward]
-  profile: offset
+  profile: [offset, offset_wide]
   reason: The variance cancels when the mean is large, even in fp32.
 
 - kernel: torch
   device: xla
-  op: [batch_norm, layer_norm]
+  op: [batch_norm, group_norm, layer_norm]
   dtype: fp16
   check: [forward, backward, loss_scale]
   reason: Statistics and their gradients are computed in fp16, where they overflow, underflow and cancel.
 
 - kernel: torch
   device: xla
-  op: [batch_norm, layer_norm]
+  op: [batch_norm, group_norm, layer_norm]
   dtype: bf16
   check: backward
   tensor: [input, weight]
-  profile: [offset, tall]
+  profile: [offset, offset_wide, tall]
   reason: The mean saved for backward is rounded to bf16.
 
 - kernel: torch
   device: xla
-  op: [layer_norm, linear]
+  op: [group_norm, layer_norm, linear]
   check: backward
   tensor: [weight, bias]
-  profile: [narrow, many_rows, offset, zero_rows]
   reason: &sums Sums keep their partial results in half precision.
 
 - kernel: torch
@@ -93,7 +92,7 @@
   dtype: [fp16, bf16]
   autocast: off
   check: [forward, backward]
-  profile: [confident, many_classes]
+  profile: [confident, many_classes, odd_rows]
   reason: A row's sum of exponentials is stored in half precision, so small losses are lost and long rows overflow.
 
 - kernel: torch
@@ -128,6 +127,86 @@
   tensor: [weight_*, bias_*]
   profile: long
   reason: Parameter gradients are summed over the steps in half precision.
+
+- kernel: torch
+  device: xla
+  op: [conv1d, conv2d]
+  check: backward
+  tensor: bias
+  reason: *sums
+
+- kernel: torch
+  device: xla
+  op: [conv1d, conv2d]
+  dtype: fp16
+  autocast: off
+  check: [forward, backward]
+  tensor: [output, input, weight]
+  reason: An fp16 convolution adds up its products in fp16.
+
+- kernel: torch
+  device: xla
+  op: embedding
+  dtype: [fp16, bf16]
+  check: backward
+  reason: The gradients of a repeated index are summed in half precision, so 8,192 ones give 256 in bf16.
+
+- kernel: torch
+  device: xla
+  op: gelu
+  dtype: [fp16, bf16]
+  check: [forward, backward]
+  reason: It adds 1 to erf or tanh in half precision, so the small results of negative inputs lose their digits.
+
+- kernel: torch
+  device: xla
+  op: kl_div
+  dtype: [fp16, bf16]
+  autocast: off
+  check: forward
+  reason: *sums
+
+- kernel: torch
+  device: xla
+  op: kl_div
+  dtype: fp16
+  autocast: off
+  check: [backward, loss_scale]
+  profile: many_rows
+  reason: The mean's count is stored in fp16, so above 65504 rows every gradient is 0.
+
+- kernel: torch
+  device: xla
+  op: adamw
+  dtype: [fp16, bf16]
+  check: forward
+  profile: [state, large_eps]
+  reason: The step rounds its constants, and each intermediate result, to the weights' dtype.
+
+- kernel: torch
+  device: xla
+  op: grouped_linear
+  world_size: 2
+  status: crash
+  profile: idle_experts
+  reason: Under SPMD, backward crashes if an expert with no rows lies on the border between two shards.
+
+- kernel: torch
+  device: xla
+  op: [gru, lstm, lstm_cell]
+  dtype: [fp16, bf16]
+  check: backward
+  tensor: bias_*
+  profile: "*_batch"
+  reason: *sums
+
+- kernel: torch
+  device: xla
+  op: [gru, lstm, lstm_cell]
+  dtype: fp16
+  check: forward
+  profile: [saturated, usual_features, odd_features]
+  reason: The sigmoid's exponential overflows fp16 below -11.1, so a nearly closed gate gives 0.
 
 - kernel: torch_use_bf16
   op: linear

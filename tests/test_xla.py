@@ -1,6 +1,8 @@
 """Stock PyTorch's faults on XLA, in plain code, and the matrix's verdict on some of them. `nox -s xla` runs these."""
 
 import importlib.util
+import os
+import signal
 import subprocess
 import sys
 
@@ -49,18 +51,58 @@ def running_variance_is_biased():
     return norm.running_var.item() == pytest.approx(1, abs=1e-3)  # due 2
 
 
-def variance_cancels():
+NORMS = [lambda x: F.layer_norm(x, x.shape[1:]), lambda x: F.group_norm(x, 1)]
+
+
+def variance_cancels(norm):
     x = 100 + 0.5 * torch.randn(32, 256)
-    return error(F.layer_norm(on_xla(x), [256]), F.layer_norm(x.double(), [256])) > 1e-3  # the CPU's is 1e-5
+    return error(norm(on_xla(x)), norm(x.double())) > 1e-3  # the CPU's is 1e-5
 
 
-def mean_is_rounded_for_backward():
+def mean_is_rounded_for_backward(norm):
     x, upstream = (100.2 + 0.5 * torch.randn(32, 256)).bfloat16(), torch.randn(32, 256).bfloat16()
-    got, due = (
-        gradient(lambda t: F.layer_norm(t, [256]), each, upstream)
-        for each in (on_xla(x, BF16), x.double().requires_grad_())
-    )
+    got, due = (gradient(norm, each, upstream) for each in (on_xla(x, BF16), x.double().requires_grad_()))
     return error(got, due) > 0.01
+
+
+def fp16_statistics_overflow(norm):
+    return not torch.allclose(norm(on_xla([[-300.0, 300.0]], FP16)).float().cpu(), torch.tensor([-1.0, 1.0]), atol=0.1)
+
+
+def convolution_sums_in_fp16():
+    x, weight = torch.randn(4, 512, 20).half(), torch.randn(8, 512, 3).half()
+    due = F.conv1d(x.double(), weight.double())
+    return error(F.conv1d(on_xla(x, FP16), on_xla(weight, FP16)), due) > 5 * error(due.half(), due)
+
+
+def embedding_sums_in_half():
+    weight = on_xla([[0.0]], BF16)
+    F.embedding(torch.zeros(8192).long().to("xla"), weight).sum().backward()
+    return weight.grad.item() == 256
+
+
+def kl_div_overflows_its_count():
+    target = torch.ones(70000, 1).half().to("xla")
+    return not gradient(
+        lambda t: F.kl_div(t, target, reduction="batchmean"), on_xla(torch.zeros(70000, 1), FP16), torch.tensor(1024)
+    ).any()
+
+
+def adamw_rounds_its_constants():
+    def mean_state(device):
+        weight = torch.nn.Parameter(torch.zeros(4096, dtype=FP16, device=device))
+        weight.grad, optimizer = torch.linspace(1, 4, 4096).half().to(device), torch.optim.AdamW([weight])
+        optimizer.step()
+        return optimizer.state[weight]["exp_avg_sq"].cpu().double().mean()
+
+    return mean_state("xla") / mean_state("cpu") > 1.0003  # fp16 holds 0.001 as 0.0010004
+
+
+def addcdiv_rounds_each_step():
+    weight, mean, root = (torch.rand(4096).add(0.5).bfloat16() for _ in range(3))
+    due = weight.double().addcdiv(mean.double(), root.double(), value=-0.9)
+    got = on_xla(weight, BF16).addcdiv(on_xla(mean, BF16), on_xla(root, BF16), value=-0.9)
+    return error(got, due) > 2 * error(weight.addcdiv(mean, root, value=-0.9), due)
 
 
 def sums_are_kept_in_half():
@@ -95,13 +137,19 @@ FAULTS = {
     "eval-mode backward raises": lambda: raises(
         "size of mean", lambda: torch.nn.BatchNorm1d(2).to("xla").eval()(on_xla(torch.randn(3, 2))).sum().backward()
     ),
-    "variance cancels": variance_cancels,
-    "mean is rounded": mean_is_rounded_for_backward,
-    "fp16 statistics overflow": lambda: (
-        not torch.allclose(
-            F.layer_norm(on_xla([[-300.0, 300.0]], FP16), [2]).float().cpu(), torch.tensor([-1.0, 1.0]), atol=0.1
-        )
+    "variance cancels": lambda: all(map(variance_cancels, NORMS)),
+    "mean is rounded": lambda: all(map(mean_is_rounded_for_backward, NORMS)),
+    "fp16 statistics overflow": lambda: all(map(fp16_statistics_overflow, NORMS)),
+    "convolution sums in fp16": convolution_sums_in_fp16,
+    "embedding sums in half": embedding_sums_in_half,
+    "an fp16 sigmoid overflows": lambda: on_xla([-11.2], FP16).sigmoid() == 0,  # due 1.4e-5
+    "gelu cancels": lambda: F.gelu(on_xla([-3.5], BF16)) == 0,  # due -0.0008
+    "kl_div loses its sum": lambda: (
+        F.kl_div(on_xla(-torch.ones(37, 29), BF16), on_xla(torch.ones(37, 29), BF16), reduction="mean") < 0.98
     ),
+    "kl_div overflows its count": kl_div_overflows_its_count,
+    "adamw rounds its constants": adamw_rounds_its_constants,
+    "addcdiv rounds each step": addcdiv_rounds_each_step,
     "sums are kept in half": sums_are_kept_in_half,
     "mse_loss loses its sum": lambda: (
         F.mse_loss(on_xla(torch.ones(37, 29), BF16), on_xla(torch.zeros(37, 29), BF16)) < 0.98
@@ -128,6 +176,26 @@ def test_each_known_fault_shows_in_plain_code():
     assert done.stdout.splitlines() == list(FAULTS), done.stderr
 
 
+EMPTY_PIECE = """
+import torch, torch_xla
+from torch_xla.distributed import spmd
+
+torch_xla.runtime.use_spmd()
+x, weight = (torch.randn(shape).to("xla").requires_grad_() for shape in ([37, 48], [3, 40, 48]))
+spmd.mark_sharding(x, spmd.Mesh(range(2), (2,), ("data",)), ("data", None))
+with torch.autocast("xla", torch.bfloat16):
+    y = torch.cat(list(map(torch.nn.functional.linear, x.clone().tensor_split([19, 19]), weight.unbind())))
+torch_xla.sync(wait=True)
+y.backward(torch.randn(37, 40).to(y))
+torch_xla.sync(wait=True)
+"""
+
+
+def test_an_empty_piece_between_two_shards_crashes_backward():
+    done = subprocess.run([sys.executable, "-c", EMPTY_PIECE], env=os.environ | {"CPU_NUM_DEVICES": "2"}, check=False)
+    assert done.returncode == -signal.SIGFPE
+
+
 def cell(lab, **axes):
     defaults = {"kernel": "torch", "dtype": "fp32", "autocast": "off", "device": "xla", "world_size": 1}
     (result,) = lab.run(load_matrix(cases.DEFAULT_MATRIX), **defaults | axes)
@@ -148,6 +216,14 @@ def test_under_xla_use_bf16_float32_has_bf16_accuracy(lab):
     assert result.profiles["typical"].dtypes.outputs == {"output": "fp32"}
     assert 1e-3 < result.checks["forward"].measurements[0].relative < 1e-2
     assert {"dtype", "inputs_untouched", "forward"} & failed_checks(result) == {"forward"}
+
+
+def test_gru_is_not_accused_of_a_crash_that_watching_its_backward_would_cause(project):
+    one_cell = ["--op=gru", "--kernel=torch", "--dtype=fp32", "--autocast=off", "--device=xla", "--world-size=1"]
+    project.run("run", *one_cell, "--quick", "--no-advice")
+    (result,) = project.results()["cells"]
+    assert result["status"] != "crash"
+    assert "grad_dtype" in {skip["name"] for skip in result["skips"]}
 
 
 def test_a_fallback_to_the_cpu_is_reported(lab):
