@@ -56,10 +56,19 @@
 - kernel: torch
   device: xla
   op: log_softmax
-  dtype: bf16
+  dtype: [fp16, bf16]
   check: backward
-  profile: offset
+  profile: [offset, cancel_width]
   reason: *sums
+
+- kernel: torch
+  device: xla
+  op: log_softmax
+  dtype: [fp16, bf16]
+  autocast: off
+  check: forward
+  profile: [narrow, "*_rows"]
+  reason: A row's sum of exponentials is stored in half precision, so the result of a class that is nearly certain loses its digits.
 
 - kernel: torch
   device: xla

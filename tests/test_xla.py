@@ -111,6 +111,16 @@ def sums_are_kept_in_half():
     return error(on_xla(x, BF16).sum(0), due) > 3 * error(due.bfloat16(), due)
 
 
+def log_softmax_sums_its_gradient_in_half():
+    upstream = torch.randn(64, 2048).abs().bfloat16()
+    upstream = torch.cat([upstream, -upstream], 1)  # each row sums to 0, so the gradient is due to equal it
+    x = (8 * torch.randn(64, 4096)).bfloat16()
+    got, on_cpu = (
+        gradient(lambda t: t.log_softmax(1), each, upstream) for each in (on_xla(x, BF16), x.requires_grad_())
+    )
+    return error(got, upstream) > 0.01 > error(on_cpu, upstream)
+
+
 def mse_loss_rounds_its_factor():
     x, due = on_xla(torch.ones(1_000_003), FP16), torch.tensor(2 * 16384 / 1_000_003)
     return error(gradient(lambda t: F.mse_loss(t, torch.zeros_like(t)), x, torch.tensor(16384))[0], due) > 0.005
@@ -159,6 +169,8 @@ FAULTS = {
         not 0.6 < F.cross_entropy(on_xla(torch.zeros(70000, 2), FP16), torch.zeros(70000).long().to("xla")) < 0.8
     ),
     "a flat fp16 row overflows": lambda: F.log_softmax(on_xla(torch.zeros(70000), FP16), 0).isinf().all(),
+    "a nearly certain class gives 0": lambda: F.log_softmax(on_xla([0.0, -7.0], BF16), 0)[0] == 0,  # due -0.0009
+    "log_softmax sums its gradient in half": log_softmax_sums_its_gradient_in_half,
     "a small loss is lost": lambda: F.cross_entropy(on_xla([[0.0, -7.0]], BF16), torch.tensor([0]).to("xla")) == 0,
     "dropout drops nothing": lambda: all(
         F.dropout(on_xla(torch.ones(10**6), each), 0.001).all() for each in (FP16, BF16)
