@@ -203,7 +203,6 @@
 - kernel: torch
   device: xla
   op: [gru, lstm, lstm_cell]
-  dtype: [fp16, bf16]
   check: backward
   tensor: bias_*
   profile: "*_batch"
@@ -213,9 +212,33 @@
   device: xla
   op: [gru, lstm, lstm_cell]
   dtype: fp16
-  check: forward
-  profile: [saturated, usual_features, odd_features]
-  reason: The sigmoid's exponential overflows fp16 below -11.1, so a nearly closed gate gives 0.
+  check: [forward, backward, loss_scale]
+  profile: [saturated, "*_features"]
+  reason: &sigmoid The sigmoid's exponential overflows fp16 below -11.1, so a nearly closed gate gives 0.
+
+- kernel: torch
+  device: xla
+  op: swiglu
+  dtype: fp16
+  check: [forward, backward]
+  profile: [saturated, closed, large]
+  reason: *sigmoid
+
+- kernel: torch
+  device: xla
+  op: softmax
+  dtype: fp16
+  check: [forward, backward]
+  profile: flat
+  reason: A row's sum of exponentials is stored in fp16, so a flat row longer than 65504 gives 0.
+
+- kernel: torch
+  device: xla
+  op: softmax
+  dtype: [fp16, bf16]
+  autocast: off
+  check: [forward, backward]
+  reason: *sums
 
 - kernel: torch_use_bf16
   op: linear

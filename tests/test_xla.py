@@ -153,6 +153,9 @@ FAULTS = {
     "convolution sums in fp16": convolution_sums_in_fp16,
     "embedding sums in half": embedding_sums_in_half,
     "an fp16 sigmoid overflows": lambda: on_xla([-11.2], FP16).sigmoid() == 0,  # due 1.4e-5
+    "an fp16 silu overflows": lambda: F.silu(on_xla([-11.2], FP16)) == 0,  # due -0.00015
+    "softmax loses small terms": lambda: F.softmax(on_xla([0.0] + [-5.6] * 31, BF16), 0)[0] == 1,  # due 0.9
+    "a flat fp16 softmax gives 0": lambda: not F.softmax(on_xla(torch.zeros(70000), FP16), 0).any(),
     "gelu cancels": lambda: F.gelu(on_xla([-3.5], BF16)) == 0,  # due -0.0008
     "kl_div loses its sum": lambda: (
         F.kl_div(on_xla(-torch.ones(37, 29), BF16), on_xla(torch.ones(37, 29), BF16), reduction="mean") < 0.98
