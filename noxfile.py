@@ -41,6 +41,7 @@ OTHER_COMMANDS = {
 }
 # Without these, torch_xla may look for a TPU on the network.
 XLA_ON_THE_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+PATIENT_RUN = ["run", "--timeout", "1200"]  # XLA may compile for ten minutes in one cell
 
 nox.options.sessions = ["lint", "tests", "conformance"]
 nox.options.default_venv_backend = "none"
@@ -128,7 +129,7 @@ def publish(session: nox.Session) -> None:
         session.error(f"There is no run named {names[0]!r}. There are: {', '.join(known)}")
     for name in names:
         out, matrix = str(REPORTS / "latest" / name), matrix_of(name) if name in STACKS else str(ROOT / "matrix.yaml")
-        packages, command = OTHER_COMMANDS.get(name, (name, ["run", "--matrix", matrix, "--timeout", "1200"]))
+        packages, command = OTHER_COMMANDS.get(name, (name, [*PATIENT_RUN, "--matrix", matrix]))
         interpreter = stack(session, packages)
         run = ["-m", "conformance", *command, "--out", out, *options]
         session.run(interpreter, *run, env=XLA_ON_THE_CPU, success_codes=[0, 1])  # a new fault is published too
@@ -141,9 +142,8 @@ def xla(session: nox.Session) -> None:
     """Run the XLA tests, then every op on torch_xla's CPU runtime. Arguments after -- go to `conformance run`."""
     interpreter = stack(session, "xla")
     session.run(interpreter, "-m", "pytest", "-q", "tests/test_xla.py", env=XLA_ON_THE_CPU)
-    session.run(
-        interpreter, "-m", "conformance", "run", "--matrix", matrix_of("xla"), *session.posargs, env=XLA_ON_THE_CPU
-    )
+    run = ["-m", "conformance", *PATIENT_RUN, "--matrix", matrix_of("xla"), *session.posargs]
+    session.run(interpreter, *run, env=XLA_ON_THE_CPU)
 
 
 @nox.session

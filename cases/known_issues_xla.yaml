@@ -210,7 +210,7 @@
 
 - kernel: torch
   device: xla
-  op: [gru, lstm, lstm_cell]
+  op: lstm_cell
   dtype: fp16
   check: [forward, backward, loss_scale]
   profile: [saturated, "*_features"]
