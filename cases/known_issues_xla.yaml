@@ -240,6 +240,16 @@
   check: [forward, backward]
   reason: *sums
 
+- kernel: torch
+  device: xla
+  op: linear_cross_entropy
+  dtype: fp32
+  autocast: off
+  check: backward
+  tensor: input
+  profile: longest_classes
+  reason: A narrow fp32 product adds its terms one by one, so over a large vocabulary the small ones are lost.
+
 - kernel: torch_use_bf16
   op: linear
   check: [forward, backward, loss_scale]

@@ -111,6 +111,12 @@ def sums_are_kept_in_half():
     return error(on_xla(x, BF16).sum(0), due) > 3 * error(due.bfloat16(), due)
 
 
+def a_narrow_product_loses_small_terms():
+    terms, ones = torch.full((2, 131080), 2e-8), torch.ones(131080, 2)
+    terms[:, 0] = 1
+    return ((on_xla(terms) @ on_xla(ones)) == 1).all()  # due 1.0026
+
+
 def log_softmax_sums_its_gradient_in_half():
     upstream = torch.randn(64, 2048).abs().bfloat16()
     upstream = torch.cat([upstream, -upstream], 1)  # each row sums to 0, so the gradient is due to equal it
@@ -164,6 +170,7 @@ FAULTS = {
     "adamw rounds its constants": adamw_rounds_its_constants,
     "addcdiv rounds each step": addcdiv_rounds_each_step,
     "sums are kept in half": sums_are_kept_in_half,
+    "a narrow product loses small terms": a_narrow_product_loses_small_terms,
     "mse_loss loses its sum": lambda: (
         F.mse_loss(on_xla(torch.ones(37, 29), BF16), on_xla(torch.zeros(37, 29), BF16)) < 0.98
     ),
