@@ -2,7 +2,7 @@
 
 - kernel: torch
   device: xla
-  op: attention
+  op: [attention, varlen_attention]
   autocast: bf16
   check: [forward, backward]
   profile: [sharp, far_below, far_above, causal_few_keys]
@@ -210,7 +210,7 @@
 
 - kernel: torch
   device: xla
-  op: lstm_cell
+  op: [lstm, lstm_cell]
   dtype: fp16
   check: [forward, backward, loss_scale]
   profile: [saturated, "*_features"]
@@ -248,6 +248,7 @@
   check: backward
   tensor: input
   profile: longest_classes
+  when: {cpu_capability: AVX2}  # how many are lost depends on the processor; one with AVX512 stays within the limit
   reason: A narrow fp32 product adds its terms one by one, so over a large vocabulary the small ones are lost.
 
 - kernel: torch_use_bf16

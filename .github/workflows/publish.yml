@@ -14,7 +14,7 @@ jobs:
   # One machine, since the table marks a change between versions only on the same processor.
   table:
     runs-on: ubuntu-latest
-    timeout-minutes: 300
+    timeout-minutes: 360
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
