@@ -41,7 +41,7 @@ OTHER_COMMANDS = {
 }
 # Without these, torch_xla may look for a TPU on the network.
 XLA_ON_THE_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
-PATIENT_RUN = ["run", "--timeout", "2400"]  # XLA may compile for twenty minutes in one cell
+PATIENT_RUN = ["run", "--timeout", "2400"]  # an XLA cell may take ten minutes, and longer on a slower processor
 
 nox.options.sessions = ["lint", "tests", "conformance"]
 nox.options.default_venv_backend = "none"
