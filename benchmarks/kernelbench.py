@@ -16,12 +16,14 @@ from torch import nn
 
 from conformance.checking.engine import Task, check_kernel
 from conformance.checking.verdict import Terms
+from conformance.deriving.profiles import REAL_SIZE
 from conformance.devices import device_named
 from conformance.errors import UsageError
 from conformance.loading import load_op
 from conformance.oracle.cache import Cache
 from conformance.spec.cell import Source
 from conformance.spec.precision import Precision
+from conformance.spec.profiles import Limits
 from conformance.torch_compat import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
 from tests.plain_kernels import RoundingOnce
 
@@ -94,8 +96,10 @@ def verdicts(path, precision):
     op, oracle = load_op(Source(str(path), ".", "problem")), Cache(memory=2**32).expected
 
     def judge(make, *only):
-        task = Task(op, Terms(precision, only_profiles=only), oracle)
-        return check_kernel(make(op.control()), task, device_named("cpu"), advise=False)
+        kernel, terms = make(op.control()), Terms(precision, Limits(skip_profiles=[REAL_SIZE]), only_profiles=only)
+        return check_kernel(
+            kernel, Task(op.for_kernel(kernel, "cpu"), terms, oracle), device_named("cpu"), advise=False
+        )
 
     for name, make in CANDIDATES.items():
         is_settled = make is Zeros and (first := judge(make, op.profiles[0].name)).failing

@@ -33,7 +33,7 @@ OP = Op(
     inputs=inputs,
     reference=reference,
     call_function=call_function,
-    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "input"}),
+    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "input", "mps": "input"}),
     sizes=SIZES,
     options={"eps": 1e-5, "batch_dims": 1},
     data=DATA | {"outlier": 0},

@@ -50,7 +50,7 @@ OP = Op(
     inputs=inputs,
     reference=reference,
     build_module=build_module,
-    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "input", "xla": "fp32"}),
+    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "input", "xla": "fp32", "mps": "fp32"}),
     sizes={"batch": 37, "channels": 48, "length": 5},
     options={"eps": 1e-5, "momentum": 0.1, "affine": True, "track_running_stats": True, "training": True, "dims": 2},
     data={"mean": 0.0, "std": 1.0, "dead_channels": 0},

@@ -26,7 +26,7 @@ OP = Op(
     reference=reference,
     call_function=lambda kernel, p, input, weight=None: kernel(input, shape(p), weight=weight, eps=p.eps),
     build_module=build_module,
-    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "input"}),
+    dtypes=DtypeRule(autocast={"cpu": "input", "cuda": "fp32", "xla": "input", "mps": "input"}),
     sizes=SIZES,
     size_ranges=SIZE_RANGES,
     options=OPTIONS,

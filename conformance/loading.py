@@ -20,7 +20,7 @@ from conformance.deriving.op import Derivation, with_long_sizes
 from conformance.errors import UsageError, suggestion
 from conformance.oracle.floor import CannotJudgeError
 from conformance.spec.cell import Source
-from conformance.spec.op import Op
+from conformance.spec.op import DerivedOp, Op
 from conformance.torch_state import borrowed_state, seed_generators
 
 _PLUMBING = (
@@ -41,6 +41,20 @@ def load_op(source: Source) -> Op:
         try:
             seed_generators(0)
             return Derivation(_plain_in(module)).op()
+        except (ValueError, CannotJudgeError) as error:
+            raise UsageError(f"{source.place}: {source.module}: {error}") from None
+
+
+@functools.cache
+def load_op_for(source: Source, kernel: Source | None, device: str) -> Op:
+    """A plain reference's operands depend on what it shares with the kernel, and its dtypes on the device."""
+    if not isinstance(op := load_op(source), DerivedOp):
+        return op
+    target = load_kernel(kernel, op)
+    with borrowed_state([]):
+        seed_generators(0)
+        try:
+            return op.for_kernel(target, device)
         except (ValueError, CannotJudgeError) as error:
             raise UsageError(f"{source.place}: {source.module}: {error}") from None
 
@@ -87,7 +101,11 @@ def load_target(source: Source) -> Any:
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
+    return [frame for frame in frames if is_users(frame.filename)]
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_PLUMBING)
 
 
 def import_source(source: Source) -> ModuleType:

@@ -5,7 +5,8 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -72,6 +73,20 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
+def operator_in(frame: FrameType) -> str | None:
+    """The one of torch.ops that this frame calls, as in `aten::mm`."""
+    called = frame.f_locals.get("self") if frame.f_code.co_filename == torch._ops.__file__ else None
+    if isinstance(called, torch._ops.OpOverloadPacket):
+        return str(called._qualified_op_name)
+    return str(called._schema.name) if isinstance(called, torch._ops.OpOverload) else None
+
+
+def argument_named(operator: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Its value in this call, or its default."""
+    at, argument = next(each for each in enumerate(operator._schema.arguments) if each[1].name == name)
+    return args[at] if at < len(args) else kwargs.get(name, argument.default_value)
+
+
 class HollowTensor(Tensor):
     """A tensor with a shape and a dtype but no memory. Only a dispatch mode can work with it."""
 
@@ -101,6 +116,134 @@ def op_infos() -> dict[str, Any]:
         from torch.testing._internal.common_methods_invocations import op_db
 
     return {".".join(filter(None, [each.name, each.variant_test_name])): each for each in op_db}
+
+
+def fp32_precision(switch: tuple[str, str]) -> str:
+    """Of a library and an operation. The public attributes do not reach every one."""
+    return torch._C._get_fp32_precision_getter(*switch)
+
+
+def set_fp32_precision(switch: tuple[str, str], precision: str) -> None:
+    torch._C._set_fp32_precision_setter(*switch, precision)
+
+
+def allow_tf32_in_cudnn(allowed: bool) -> None:
+    """The public attribute refuses once PyTorch's testing helpers have frozen it."""
+    torch._C._set_cudnn_allow_tf32(allowed)
+
+
+class _DeviceStandIn(HollowTensor):
+    @staticmethod
+    def __new__(cls, like: Tensor, dtype: torch.dtype, device: str) -> Any:
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=torch.device(device, 0))
+
+
+class _InterceptedError(Exception):
+    pass
+
+
+class _AutocastProbe(TorchDispatchMode):
+    """Notes the casts of its stand-ins, and stops at the call that autocast passes on."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+
+    def stand_in(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        made = _DeviceStandIn(tensor, dtype or tensor.dtype, self._device)
+        made.original = tensor
+        return made  # type: ignore[no-any-return]
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten.to.dtype:
+            return self.stand_in(args[0].original, args[1])
+        raise _InterceptedError(operator, args, kwargs or {})
+
+
+Call = tuple[Any, Any, Any]  # an operator, with its arguments and keywords
+_autocasts: list[Callable[[Any, Any, Any], Call | None]] = []
+_SPARE_KEY = "AutocastIPU"  # it comes before the CPU's, and PyTorch registers nothing for it
+
+
+@contextlib.contextmanager
+def autocast_switched(device: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """Unlike torch.autocast, it does not ask whether the device is present."""
+    was_on, before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    torch.set_autocast_enabled(device, dtype is not None)
+    torch.set_autocast_dtype(device, dtype or before)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, was_on)
+        torch.set_autocast_dtype(device, before)
+
+
+def _as_autocast_calls(device: str, dtype: torch.dtype, operator: Any, args: Any, kwargs: Any) -> Call:
+    """What the device's own autocast makes of a call. The device need not be present."""
+    probe = _AutocastProbe(device)
+    try:
+        # Inference mode keeps composite operators whole.
+        with autocast_switched(device, dtype), _disable_current_modes(), torch.inference_mode():
+            stand_ins = tree_map_only(Tensor, probe.stand_in, (args, kwargs))
+            with probe:
+                operator(*stand_ins[0], **stand_ins[1])
+    except _InterceptedError as call:
+        operator, args, kwargs = call.args
+    args, kwargs = tree_map_only(_DeviceStandIn, lambda each: each.original.to(each.dtype), (args, kwargs))
+    return operator, args, kwargs
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    library = torch.library.Library(namespace, "IMPL")
+    if namespace == "_":
+        library.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+    return library
+
+
+@functools.cache
+def _take_over(name: str) -> None:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    ours, cpus = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)) for key in (_SPARE_KEY, "AutocastCPU"))
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(ours):
+            call = _autocasts[-1](operator, args, kwargs)
+        if call is None:  # the operators that it consists of may still have rules
+            return operator.redispatch(keys - ours - cpus, *args, **kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(ours | cpus):
+            return call[0](*call[1], **call[2])
+
+    _library(namespace).impl(name, kernel, _SPARE_KEY, with_keyset=True)
+
+
+@contextlib.contextmanager
+def autocast_rules_of(device: str, dtype_now: Callable[[], torch.dtype | None]) -> Iterator[None]:
+    """Inside, tensors on the CPU are autocast by that device's rules in the place of their own."""
+    own, cpus = (set(_operators_with_rules(each)) for each in (device, "cpu"))
+    _library("_")
+    for name in own | cpus:
+        _take_over(name)
+
+    def autocast(operator: Any, args: Any, kwargs: Any) -> Call | None:
+        dtype = dtype_now() if operator.name() in own else None
+        return _as_autocast_calls(device, dtype, operator, args, kwargs) if dtype else None
+
+    _autocasts.append(autocast)
+    try:
+        key = getattr(torch._C.DispatchKey, _SPARE_KEY)
+        with torch._C._IncludeDispatchKeyGuard(key), torch._C._SetExcludeDispatchKeyGuard(key, False):
+            yield
+    finally:
+        _autocasts.pop()
+
+
+@functools.cache
+def _operators_with_rules(device: str) -> list[str]:
+    key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
+    return torch._C._dispatch_get_registrations_for_dispatch_key(key)
 
 
 def onednn_has(half: str) -> bool:
@@ -149,6 +292,23 @@ def own_tensors(module: nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+class _Forbidden(dict[str, Any]):
+    def __getitem__(self, *_: object) -> Any:
+        raise LookupError("a module's tensor was looked up")
+
+    get = items = values = __getitem__
+
+
+def forbid_own_tensors(module: nn.Module) -> None:
+    """From now on, looking up one of its parameters or buffers raises."""
+    vars(module).update(_parameters=_Forbidden(dict(module._parameters)), _buffers=_Forbidden(dict(module._buffers)))
+
+
+def has_own_operators(tensor: Tensor) -> bool:
+    """As a subclass has that wraps other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def refresh_weights(module: nn.Module) -> None:
     """A recurrent module keeps a list of its parameters, which is stale once they are swapped."""
     if isinstance(module, nn.RNNBase):
@@ -166,21 +326,49 @@ def intercepted(module: nn.Module, stand_in: Callable[..., Any]) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def compiled_calls(model: nn.Module) -> Iterator[list[object]]:
-    """The list has the modules that were compiled in place, and gains an item when compiled code is called."""
-    found: list[object] = [each for each in model.modules() if vars(each).get("_compiled_call_impl")]
+def before_compiled_calls(notify: Callable[[], object]) -> Iterator[None]:
     if COMPILER not in sys.modules:
-        yield found
+        yield
         return
     frames = sys.modules[COMPILER].eval_frame
     choose = frames._callback_from_stance
 
     def noting(callback: object) -> object:
-        found.extend([callback] if callback else [])
+        if callback:
+            notify()
         return choose(callback)
 
     with mock.patch.object(frames, "_callback_from_stance", noting):
+        yield
+
+
+@contextlib.contextmanager
+def compiled_calls(model: nn.Module) -> Iterator[list[object]]:
+    """The list has the modules that were compiled in place, and gains an item when compiled code is called."""
+    found: list[object] = [each for each in model.modules() if vars(each).get("_compiled_call_impl")]
+    with before_compiled_calls(lambda: found.append(None)):
         yield found
+
+
+@contextlib.contextmanager
+def never_falling_back_to_eager() -> Iterator[None]:
+    """Dynamo does that when it has compiled a function too often, or has been told to suppress its errors."""
+    dynamo = importlib.import_module(COMPILER)
+    # Its configured limits would not do, since torch.compile takes a limit of its own.
+    unlimited = mock.patch.object(dynamo.convert_frame, "exceeds_recompile_limit", return_value=(False, ""))
+    with unlimited, dynamo.config.patch(suppress_errors=False):
+        yield
+
+
+@contextlib.contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """If compiled code is called inside, Dynamo forgets its functions before that and afterwards.
+
+    It may have given up on one already, and it would give up on one that has been compiled for every profile.
+    """
+    forget = importlib.import_module(COMPILER).reset_code_caches
+    with contextlib.ExitStack() as undo, before_compiled_calls(functools.cache(lambda: undo.callback(forget)())):
+        yield
 
 
 def call_unintercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

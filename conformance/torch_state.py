@@ -3,15 +3,17 @@
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy
 import torch
 
 from conformance import torch_compat
+from conformance.torch_compat import fp32_precision, set_fp32_precision
 
 THREADS = 1  # the count changes rounding
 _backends: Any = torch.backends
@@ -33,12 +35,44 @@ def _attribute(owner: object, name: str, pinned: object) -> Setting:
     return Setting(partial(getattr, owner, name), partial(setattr, owner, name), pinned)
 
 
-def _or_default(read: Callable[[], object], default: object) -> object:
-    """The older TF32 switches cannot be read once the newer ones disagree with them."""
-    try:
-        return read()
-    except RuntimeError:
-        return default
+def _reduction(half: str) -> Setting:
+    """Setting it to one boolean would also turn split-K back on, where torch has a switch for that."""
+    matmul, name = _backends.cuda.matmul, f"allow_{half}_reduced_precision_reduction"
+    return Setting(
+        lambda: (getattr(matmul, name), getattr(matmul, f"{name}_split_k", True)),
+        lambda pair: setattr(matmul, name, pair[0] if pair[1] else pair),
+        (True, True),
+    )
+
+
+@dataclass(frozen=True)
+class Fp32Products:
+    """Torch's two older switches for TF32, and the newer ones, which inherit from each other."""
+
+    matmul: str
+    cudnn: bool
+    switches: Mapping[tuple[str, str], str]  # by library and operation, each before those that inherit from it
+
+    @classmethod
+    def read(cls) -> "Fp32Products":
+        """An older switch raises when it disagrees with the newer ones, so those are cleared meanwhile."""
+        shown, own = {each: fp32_precision(each) for each in _SWITCHES}, {}
+        for each in _SWITCHES:
+            own[each] = shown[each] if fp32_precision(each) == shown[each] else "none"
+            set_fp32_precision(each, "none")
+        try:
+            cudnn = _backends.cudnn.allow_tf32
+        except RuntimeError:
+            cudnn = True
+        found = cls(torch.get_float32_matmul_precision(), cudnn, own)
+        found.write()
+        return found
+
+    def write(self) -> None:
+        torch.set_float32_matmul_precision(self.matmul)
+        torch_compat.allow_tf32_in_cudnn(self.cudnn)
+        for each in _SWITCHES:
+            set_fp32_precision(each, self.switches.get(each, "none"))
 
 
 def _autocast_depth() -> int:
@@ -68,24 +102,9 @@ BLOCKS = [
         )
     ),
 ]
-# Each of these also changes some of those after it.
-TF32 = [
-    Setting(
-        partial(_or_default, torch.get_float32_matmul_precision, "highest"),
-        torch.set_float32_matmul_precision,
-        "highest",
-    ),
-    Setting(
-        partial(_or_default, lambda: _backends.cudnn.allow_tf32, True),
-        partial(setattr, _backends.cudnn, "allow_tf32"),
-        False,
-    ),
-    *(
-        _attribute(owner, "fp32_precision", "none")
-        for library in (_backends.cudnn, _backends.mkldnn)
-        for owner in (_backends, library, getattr(library, "matmul", _backends.cuda.matmul), library.conv, library.rnn)
-    ),
-]
+_SWITCHES = [("generic", "all"), *product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn"))]
+TF32 = Setting(Fp32Products.read, Fp32Products.write, Fp32Products("highest", False, dict.fromkeys(_SWITCHES, "none")))
+allow_tf32 = Fp32Products("high", True, {("cuda", each): "tf32" for each in ("matmul", "conv", "rnn")}).write
 # Which of PyTorch's kernels run.
 BACK_ENDS = [
     _attribute(_backends.mkldnn, "enabled", True),
@@ -94,8 +113,9 @@ BACK_ENDS = [
     _attribute(_backends.cudnn, "deterministic", False),
     _attribute(_backends.mkldnn, "deterministic", False),
     _attribute(_backends.cuda.matmul, "allow_fp16_accumulation", False),
-    _attribute(_backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", True),
-    _attribute(_backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True),
+    _reduction("fp16"),
+    _reduction("bf16"),
+    Setting(_backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled, True),
     Setting(
         _backends.cuda.fp16_bf16_reduction_math_sdp_allowed, _backends.cuda.allow_fp16_bf16_reduction_math_sdp, False
     ),
@@ -115,10 +135,14 @@ SURROUNDINGS = [MODES, Setting(torch.get_default_dtype, torch.set_default_dtype,
 EVERYTHING = [
     *SURROUNDINGS,
     Setting(torch.get_num_threads, torch.set_num_threads, THREADS),
-    Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled, False),
+    Setting(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda mode: torch.set_anomaly_enabled(*mode),
+        (False, True),
+    ),
     Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal, False),
     *BLOCKS,
-    *TF32,
+    TF32,
 ]
 
 

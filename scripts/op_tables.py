@@ -20,7 +20,7 @@ HEADERS = {
     "names": ["Op", "Sizes", "Options", "Profiles"],
     "ranges": ["Op", "Longest"],
     "checks": ["Op", "Check", "Holds when"],
-    "policies": ["Op", "cpu", "cuda", "xla"],
+    "policies": ["Op", "cpu", "cuda", "xla", "mps"],
     "bench": ["Op", *map(str.capitalize, BENCH_SIZES)],
 }
 
@@ -47,7 +47,7 @@ def rows_by_table() -> dict[str, list[list[str]]]:
         longest = (f"`{size}` {each[1]:,}" for size, each in (op.size_ranges or {}).items())
         rows["ranges"].append([label, ", ".join(longest)])
         rows["checks"] += [[label, code([check]), inspect.getdoc(judge) or ""] for check, judge in op.checks.items()]
-        rows["policies"].append([label, *(op.dtypes.autocast.get(each, "input") for each in HEADERS["policies"][1:])])
+        rows["policies"].append([label, *(op.dtypes.policy_on(each) for each in HEADERS["policies"][1:])])
         sizes = (op.bench_sizes.get(size, {}) for size in BENCH_SIZES)
         rows["bench"].append([label, *(", ".join(f"{key} {value}" for key, value in each.items()) for each in sizes)])
     return rows

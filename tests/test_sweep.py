@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from conformance import assert_conforms
+from conformance.checking.evidence import blind_spot
 from conformance.results.files import read_results
 
 from .support import Project
 
-OPERATORS = ["mm", "index_add", "sgn", "prod", "linalg.det", "rand_like", "bitwise_and", "fft.fft"]
+OPERATORS = ["mm", "index_add", "sgn", "prod", "linalg.det", "rand_like", "bitwise_and", "zeros_like"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_what_cannot_be_judged_is_listed_with_its_reason(cells):
     assert {name: (cell.status, cell.reason) for name in OPERATORS[-3:] if (cell := cells[name, "bf16", "off"])} == {
         "rand_like": ("not_run", "it is random"),
         "bitwise_and": ("not_run", "it takes no floating-point tensor on the CPU"),
-        "fft.fft": ("not_run", "its result is complex"),
+        "zeros_like": ("not_run", blind_spot({})),
     }
 
 

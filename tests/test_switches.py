@@ -64,7 +64,11 @@ def test_no_switch_outlasts_the_import_or_the_call_that_set_it(lab, project):
 @pytest.mark.parametrize("owner", ["all", "matmul", "conv"])
 def test_a_repro_script_on_cuda_turns_tf32_off_too(monkeypatch, owner):
     put = functools.partial(monkeypatch.setattr, raising=False)
-    put(script, "case", SimpleNamespace(device="cuda", world_size=1, ranks=1, timeout=0, seed=0, rank_stride=0))
+    put(
+        script,
+        "case",
+        SimpleNamespace(device="cuda", tf32=False, world_size=1, ranks=1, timeout=0, seed=0, rank_stride=0),
+    )
     put(torch, "cuda", mock.MagicMock(device_count=lambda: 1))
     put(torch, "manual_seed", mock.Mock(side_effect=StopIteration))  # its set-up is over
     OWNERS[owner].fp32_precision = "tf32"

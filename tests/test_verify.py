@@ -99,8 +99,7 @@ def test_modules_get_the_same_parameters_by_name_or_by_order_and_shape():
     assert verify(Norm(True), nn.LayerNorm(64), (randn(16, 64),), skip=FEW_SHAPES).ok
     # A new LayerNorm's bias is 0, which would hide this.
     assert "forward" in checks_of(verify(Norm(False), nn.LayerNorm(64), (randn(16, 64),), skip=FEW_SHAPES))
-    with pytest.raises(ValueError, match=r"parameter bias \[64\] has no match"):
-        verify(nn.RMSNorm(64), nn.LayerNorm(64), (randn(16, 64),))
+    assert "only the reference has bias" in str(alone(nn.RMSNorm(64), nn.LayerNorm(64), (randn(16, 64),)))
 
 
 def test_a_modules_running_statistics_are_judged():

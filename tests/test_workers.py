@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from conformance import memory
 from conformance.checking import checks
-from conformance.isolation import memory
 from conformance.matrix.load import single_kernel_matrix
 from conformance.results.files import cell_line
 from conformance.running.runner import Runner

@@ -1,15 +1,11 @@
 """Stock PyTorch under torch.compile, with Inductor. A call runs compiled code or raises."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-# Each profile and check compiles anew, which passes the default limits within one cell.
-_NO_LIMITS = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,13 +16,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     # With dynamic shapes, the code that a profile gets would depend on the profiles before it.
-    optimised = torch.compile(traced, fullgraph=True, dynamic=False)
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_NO_LIMITS):
-            return optimised(*args, **kwargs)
-
-    return kernel
+    return torch.compile(traced, fullgraph=True, dynamic=False)
 
 
 attention = _compiled(F.scaled_dot_product_attention)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from conformance.report import escape
-from conformance.report.diagnosis import diagnose
+from conformance.report.diagnosis import diagnose, resolution_in_words
 from conformance.results.model import CellResult, Verdict
 from conformance.spec.severity import Severity, rank, worst
 
@@ -40,6 +40,7 @@ class Setting:
         title = f"{cell.kernel} · {cell.dtype} · autocast {cell.autocast} · {cell.device}"
         if not cell.ran:
             return f"NOT JUDGED {title}\n{textwrap.indent(str(cell.reason), '  ')}"
+        title += f" · {resolution_in_words(cell.resolution)}" if cell.resolution is not None else ""
         lines = [f"{cell.status.upper()} {title}", *(diagnose(cell, None).splitlines()[1:] if cell.failing else ())]
         told = [
             *(("floors", text) for text in self._floors()),

@@ -31,8 +31,8 @@ from conformance.spec.formats import FORMATS, dtype_name
 from conformance.spec.op import DerivedOp, Floor
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import PROMISES, Limits
-from conformance.torch_compat import load_lazy_parts
-from conformance.torch_state import SURROUNDINGS, borrowed_state, pin, present_devices, save, seed_generators
+from conformance.torch_compat import compiling_afresh, load_lazy_parts
+from conformance.torch_state import SURROUNDINGS, TF32, borrowed_state, pin, present_devices, save, seed_generators
 
 Names = Collection[int | str] | int | str
 load_lazy_parts()
@@ -111,7 +111,7 @@ def verify(
         _listed(skip),
     )
     promised = [one_of("promise", PROMISES, each) for each in _listed(promises)]
-    surround, present = save(SURROUNDINGS), present_devices()
+    surround, present = save([*SURROUNDINGS, *[TF32] * (precision.products == "tf32")]), present_devices()
     own_modes = {each.type: _autocast_on(each.type) for each in [torch.device("cpu"), *present]}
     plain = Plain(
         reference,
@@ -125,6 +125,7 @@ def verify(
     )
     with contextlib.ExitStack() as undo:
         undo.enter_context(borrowed_state(present))
+        undo.enter_context(compiling_afresh())
         seed_generators(derive_seed(seed), present)
         derivation = Derivation(plain, kernel)
         undo.callback(derivation.calls.close)
@@ -134,7 +135,7 @@ def verify(
         settings = product(dtypes or [_dtype_as_given(operands)], modes or [own_modes.get(where.type, "off")])
         cells = [Cell(_name(reference), _name(kernel), *each, where.type, 1) for each in settings]
         try:
-            op = derivation.op()
+            op = derivation.op(where.type)
         except CannotJudgeError as error:
             return Judgement([Setting(CellResult.of(cells[0], Verdict(status="error", reason=str(error))))])
         terms = Terms(precision, replace(_limits(op, skipped), promises=promised), seed=seed)

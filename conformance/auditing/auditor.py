@@ -41,7 +41,7 @@ def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) 
     if is_fp32:
         _require_fp64(step)
     # Recomputation would look like further calls of each module.
-    with borrowed_state(step.devices, [*BLOCKS, *TF32]), without_recomputation(), eagerly():
+    with borrowed_state(step.devices, [*BLOCKS, TF32]), without_recomputation(), eagerly():
         with compiled_calls(step) as compiled:
             fp32 = run_patched(functools.partial(_baseline, step, seed), step, "fp32")
         if (baseline := fp32.run).breakdown:

@@ -18,7 +18,7 @@ from conformance.checking.raised import Breakdown
 from conformance.devices.base import Device
 from conformance.isolation.messages import Mishap, MishapError
 from conformance.isolation.worker import Worker
-from conformance.loading import load_kernel, load_op
+from conformance.loading import load_kernel, load_op, load_op_for
 from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import call_reference
@@ -28,7 +28,7 @@ from conformance.running.handlers import Rank, on_this_machine
 from conformance.spec.cell import Source
 from conformance.spec.op import DerivedOp, Op, Profile
 from conformance.spec.precision import Precision
-from conformance.torch_state import pin
+from conformance.torch_state import allow_tf32, pin
 
 _BATCH_SECONDS = 0.002  # of calls in a row, before the other takes its turn
 _MOST_CALLS = 50
@@ -75,7 +75,7 @@ class Rounds:
         if expected > _LONGEST_CALL:
             return Untimed(kind="too_slow", size=timing.size, phase=timing.phase, expected_seconds=round(expected, 3))
         if self._built_for != replace(timing, phase="forward"):
-            self._build(op, profile)
+            self._build(load_op_for(timing.job.op, timing.job.kernel, self._device.kind), profile)
         with self._working(kernel=True):
             memory, seconds = self._warm(self._kernel)
         self._calls = [min(_MOST_CALLS, math.ceil(_BATCH_SECONDS / each)) for each in (seconds, control_seconds)]
@@ -154,6 +154,8 @@ class Rounds:
         timing = self._timing
         how = f"at the benchmark's {timing.size} size"
         pin()
+        if kernel and timing.job.terms.precision.products == "tf32":
+            allow_tf32()
         torch.set_num_threads(timing.threads)
         self._link.enter(f"{timing.phase} {how}" if kernel else None)
         gc.disable()

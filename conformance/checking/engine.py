@@ -2,13 +2,22 @@
 
 import contextlib
 import functools
+import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from conformance.checking import checks
+from conformance import memory
+from conformance.checking import checks, evidence
 from conformance.checking.checks.traits import compare_with_stock
-from conformance.checking.fairness import fair_problem, outgrows, refused_shape, require_same_draw
+from conformance.checking.fairness import (
+    fair_problem,
+    outgrows,
+    refused_shape,
+    require_same_draw,
+    require_settled_shapes,
+)
 from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.onset import find_onsets
@@ -25,9 +34,12 @@ from conformance.oracle.problem import Problem, side
 from conformance.results.failure import Failure, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Verdict
 from conformance.spec.formats import FP32
-from conformance.spec.op import DerivedOp, DerivedProfile, Op, Profile
-from conformance.spec.profiles import wanted_settings
+from conformance.spec.op import DerivedOp, DerivedProfile, Op, OtherProblem, Profile
+from conformance.spec.profiles import Limits, wanted_settings
+from conformance.torch_compat import never_falling_back_to_eager
 from conformance.torch_state import borrowed_state, pin
+
+_NOT_AT_ITS_SIZE = "the size that the kernel was written for did not run"
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,9 @@ class Task:
     world_size: int = 1  # the ranks that a sharded op's problem is drawn for
 
     def problem(self, profile: Profile, device: str, rank: int = 0) -> Problem:
+        if isinstance(profile, OtherProblem):
+            op = replace(profile.op(), profiles=[Profile(""), profile])
+            return replace(self, op=op).problem(DerivedProfile(profile.name, finds=profile.finds), device)
         fitted = self.terms.limits.fit(self.op, profile)
         if self.op.shards:
             fitted.settings["world_size"] = self.world_size
@@ -53,7 +68,9 @@ class Task:
         return replace(problem, backward=self.terms.limits.backward)
 
     def problem_behind(self, failure: Failure, device: str) -> Problem:
-        named = (profile for profile in self.op.profiles if profile.name == failure.profile)
+        named = (
+            each for each in self.op.profiles if each.name == failure.profile and not isinstance(each, OtherProblem)
+        )
         return self.problem(next(named, self.op.profiles[0]), device)
 
 
@@ -96,6 +113,8 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     """One rank's part. With a remedy, it stops at the first failure."""
     op, terms = task.op, task.terms
     together, first_ran = Caller(kernel, device, link, terms.remedy, task.surround), False
+    resolutions: list[evidence.Resolutions] = []
+    may_refuse_all = isinstance(op, DerivedOp) and op.is_shrunk
     draw = functools.partial(task.problem, device=device.kind, rank=device.rank)
     pin()
     profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
@@ -113,30 +132,64 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
         if outgrows(op, profile, terms.limits):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
         try:
+            if isinstance(profile, OtherProblem) and link.world_size > 1:
+                raise CannotJudgeError("it runs only at world size 1")
             trial = ProfileTrial(
                 caller, *fair_problem(profile, draw, task.oracle, caller.link), task.oracle, terms.limits
             )
             require_same_draw(trial)
+            require_settled_shapes(trial)
         except CannotJudgeError as error:
             if isinstance(profile, DerivedProfile):
-                return report(skips=[Skip(kind="profile", name=profile.name, reason=str(error))])
+                reason = f"{_NOT_AT_ITS_SIZE}: {error}" if isinstance(profile, OtherProblem) else str(error)
+                return report(skips=[Skip(kind="profile", name=profile.name, reason=reason)])
             return report(obstacle=f'on "{profile.name}", {error}')
-        if first_ran and (refusal := refused_shape(trial)):
+        if (first_ran or may_refuse_all) and (refusal := refused_shape(trial)):
             return report(skips=[Skip(kind="profile", name=profile.name, refusal=refusal)], raised=True)
         if profile is profiles[0]:
             first_ran = all(trial.gather(bool(trial.first.outputs)))
-        return _report(trial, task, _run_checks(trial, terms), profile, is_first=profile is profiles[0])
+        found = _report(trial, task, _run_checks(trial, terms), profile, is_first=profile is profiles[0])
+        # Other profiles can make up for an example on which a decoy passes.
+        known = evidence.combined(resolutions)
+        if not terms.remedy and trial.first.complete and (not known or math.inf in known.values()):
+            resolutions.append(_resolutions(trial))
+            found = replace(found, resolutions=resolutions[-1])
+        return found
 
-    with some_group(device) if op.shards else contextlib.nullcontext():
+    with some_group(device) if op.shards else contextlib.nullcontext(), never_falling_back_to_eager():
         for profile in profiles:
             caller, ends = together if op.is_light(terms.limits.fit(op, profile)) else _alone(together, terms), False
             if caller:
-                yield (report := check(profile, caller))
+                with (
+                    memory.alone()
+                    if isinstance(profile, OtherProblem) and link.world_size == 1
+                    else contextlib.nullcontext()
+                ):
+                    report = check(profile, caller)
+                yield report
                 ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
             # Where the last rank ran the first profile alone, only it knows whether that ran.
             ends, first_ran = map(any, zip(*link.gather((ends, first_ran)), strict=True))
             if ends:
                 return
+
+
+def _resolutions(trial: ProfileTrial) -> evidence.Resolutions:
+    """Gradients that underflow are judged under a loss scale."""
+    found = trial.first_due.resolutions()
+    return {
+        key: each for key, each in found.items() if not (key[0] == "gradient" and trial.underflows and each == math.inf)
+    }
+
+
+def _gaps(trial: ProfileTrial, limits: Limits) -> Iterator[str]:
+    op, void = trial.problem.op, trial.due.summary.void if trial.due and trial.profile.rerun else ()
+    for kind, name in void:
+        label = name if kind == "output" else f"{name}.grad"
+        yield f'on "{trial.profile.name}", the reference\'s {label} has no finite element, so a wrong one would pass'
+    for check, reason in op.gaps.items() if isinstance(op, DerivedOp) else ():
+        if check not in limits.skip_checks and (limits.backward or check != "backward"):
+            yield reason
 
 
 def _alone(caller: Caller, terms: Terms) -> Caller | None:
@@ -170,8 +223,8 @@ def _run_checks(trial: ProfileTrial, terms: Terms) -> dict[str, CheckResult]:
 def _report(
     trial: ProfileTrial, task: Task, results: dict[str, CheckResult], wanted: Profile, *, is_first: bool
 ) -> ProfileReport:
-    op, device, stopped, settings = task.op, trial.caller.device, trial.first.stopped, trial.profile.settings
-    fallbacks = device.take_fallbacks()
+    op, device, stopped, settings = trial.problem.op, trial.caller.device, trial.first.stopped, trial.profile.settings
+    fallbacks, failed = device.take_fallbacks(), _any_failed(results)
     observed = {trait: not failures for trait, failures in trial.differences.items()}
     # A sharded op's stock kernel needs every rank, and DTensor takes seconds to refuse a device.
     if is_first and device.rank == 0 and not op.shards and task.stock is not None and not task.terms.remedy:
@@ -180,6 +233,10 @@ def _report(
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
     if products := task.terms.precision.products:
         notes.append(f"the floor counts products in {products}")
+    if chosen := os.environ.get("TRITON_F32_DEFAULT"):
+        notes.append(
+            f"TRITON_F32_DEFAULT is {chosen}, so Triton's dot may have another precision where that is not set"
+        )
     if task.terms.works_alone and trial.caller.link.world_size > 1:
         notes.append("the last rank alone ran the heavy profiles, and the checks that need no other rank")
     skips = [*_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]), *trial.skips]
@@ -196,7 +253,7 @@ def _report(
         result=ProfileResult(sizes={name: settings[name] for name in op.sizes}, dtypes=trial.dtypes),
         checks=results,
         skips=skips,
-        notes=notes,
+        notes=[*notes, *trial.notes],
         fallbacks=fallbacks,
         raised=stopped is not None or trial.raised_later,
         refusal=stopped.failure.raised if stopped and stopped.in_forward and stopped.may_refuse_dtypes else None,
@@ -204,6 +261,9 @@ def _report(
         has_gradients=bool(trial.true_gradients),
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
+        gaps=list(_gaps(trial, task.terms.limits)),
+        leads=op.leads if isinstance(op, DerivedOp) and failed else {},
+        outside_domain=op.outside_domain(trial.problem.tensors) if isinstance(op, DerivedOp) and failed else {},
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
     )
 

@@ -12,9 +12,11 @@ from conformance.checking.link import Link
 from conformance.checking.trial import ProfileTrial
 from conformance.checking.variant import Variant
 from conformance.deriving.example import BadExampleError
+from conformance.oracle.compare import has_about_the_same_elements
 from conformance.oracle.expected import Expected, Oracle
-from conformance.oracle.floor import CannotJudgeError, widened_truth
+from conformance.oracle.floor import CannotJudgeError, NotFiniteError, widened_truth
 from conformance.oracle.problem import Problem
+from conformance.oracle.reference import is_from_the_reference
 from conformance.results.failure import Raised
 from conformance.spec.op import DerivedOp, DerivedProfile, Op, Profile
 from conformance.spec.profiles import Limits, wanted_settings
@@ -22,28 +24,49 @@ from conformance.spec.profiles import Limits, wanted_settings
 _SAME_DRAW = 0.9  # a correlation
 _HUGE = 2**23  # the product of a profile's sizes
 _MOST_GROWTH = 4
+_MOST_REDRAWS = 3
 
 
 def fair_problem(
     profile: Profile, draw: Callable[[Profile], Problem], oracle: Oracle, link: Link
 ) -> tuple[Problem, Expected | None]:
-    """A derived profile gets milder until it is fair on every rank."""
+    """A derived profile gets milder until it is fair on every rank. If its truth is not finite, it is drawn again."""
     if not isinstance(profile, DerivedProfile):
         problem = draw(profile)
         return problem, None if problem.op.recover else oracle(problem)
-    for settings in ({}, *profile.milder):
-        milder, obstacle = copy.copy(profile), None
-        milder.settings = {**profile.settings, **settings}
+    attempts = [({}, 0), *((each, 0) for each in profile.milder)]
+    for settings, redraw in attempts:
+        milder, obstacle, is_unlucky = copy.copy(profile), None, False
+        milder.settings, milder.redraw = {**profile.settings, **settings}, redraw
         try:
-            problem = draw(milder)
+            problem = _drawn(draw, milder)
             due = None if problem.op.recover else oracle(problem)
-        except (CannotJudgeError, BadExampleError) as error:
-            obstacle = str(error)
-        except Exception as error:  # an op file was not written for every size
-            obstacle = f"the op raised {type(error).__name__}: {error}"
-        if not (obstacle := next(filter(None, link.gather(obstacle)), None)):
+        except CannotJudgeError as error:
+            obstacle, is_unlucky = str(error), isinstance(error, NotFiniteError) and _has_new_values(problem)
+        except Exception as error:
+            if not is_from_the_reference(error):  # a fault of the oracle's is no reason to leave a profile out
+                raise
+            obstacle = f"the reference raised {type(error).__name__}: {error}"
+        obstacles, unlucky = zip(*link.gather((obstacle, is_unlucky)), strict=True)
+        if not (obstacle := next(filter(None, obstacles), None)):
             return problem, due
+        if any(unlucky) and (settings, redraw) == attempts[-1] and redraw < _MOST_REDRAWS:
+            attempts.append((settings, redraw + 1))
     raise CannotJudgeError(obstacle)
+
+
+def _drawn(draw: Callable[[Profile], Problem], profile: Profile) -> Problem:
+    try:
+        return draw(profile)
+    except (CannotJudgeError, BadExampleError) as error:
+        raise CannotJudgeError(str(error)) from error
+    except Exception as error:  # an op file was not written for every size
+        raise CannotJudgeError(f"drawing its inputs raised {type(error).__name__}: {error}") from error
+
+
+def _has_new_values(problem: Problem) -> bool:
+    """At the example's own sizes, another seed would mostly give the example again."""
+    return not problem.op.sizes.items() <= problem.profile.settings.items()
 
 
 def outgrows(op: Op, profile: Profile, limits: Limits) -> bool:
@@ -55,12 +78,33 @@ def outgrows(op: Op, profile: Profile, limits: Limits) -> bool:
 
 def refused_shape(trial: ProfileTrial) -> Raised | None:
     """The error with which every rank turned down sizes or options that it need not take, if they did."""
-    profile, stopped = trial.profile, trial.first.stopped
-    op = trial.problem.op
-    if not profile.may_be_refused or {**op.sizes, **op.options}.items() <= profile.settings.items():
+    profile, op = trial.profile, trial.problem.op
+    is_optional = profile.may_be_refused and not {**op.sizes, **op.options}.items() <= profile.settings.items()
+    if not (is_optional or (isinstance(op, DerivedOp) and op.is_shrunk)):
         return None
-    refusal = stopped.failure.raised if stopped and stopped.in_forward and stopped.deliberate else None
-    return refusal if all(trial.gather(refusal is not None)) else None
+    refusal = trial.refusal_in(trial.first, trial.problem, Variant())
+    if not refusal and (stopped := trial.first.stopped) and stopped.in_forward:
+        stopped.failure.likely = (
+            "it breaks on these sizes or options. If it is not meant to take them, have it raise or assert that, or"
+            " name the profile in skip (in a matrix, in skip_profiles)"
+        )
+    return refusal
+
+
+def require_settled_shapes(trial: ProfileTrial) -> None:
+    """A value within rounding of a threshold may add or drop an element, and so move all that follow it."""
+    if trial.due is None or not trial.due.summary.unsettled:
+        return
+    explained = []
+    for name in trial.due.summary.unsettled if trial.first.outputs else ():
+        due, got = trial.due.dues["output", name], trial.first.outputs[name]
+        is_wrong = bool(trial.first.misshapen) or trial.first_errors["output", name].budget_used > 1
+        explained += [has_about_the_same_elements(got, due)] * is_wrong
+    if any(trial.gather(bool(explained) and all(explained))):
+        raise CannotJudgeError(
+            f"which elements {', '.join(trial.due.summary.unsettled)} has depends on values that lie within rounding of"
+            " a threshold, so it cannot be compared; return the mask, or give values that are further from it"
+        )
 
 
 def require_same_draw(trial: ProfileTrial) -> None:

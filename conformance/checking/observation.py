@@ -198,7 +198,10 @@ class Caller:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_dense().to("cpu", copy=True)
+    tensor = tensor.detach()
+    if tensor.is_sparse and tensor.is_floating_point():  # its repeated entries are not to be summed in half precision
+        tensor = tensor.cpu().double().to_dense().to(tensor.dtype)
+    return tensor.to_dense().to("cpu", copy=True)
 
 
 def gradients_of(leaves: Tensors) -> dict[str, Tensor]:

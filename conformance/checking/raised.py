@@ -1,4 +1,4 @@
-"""What an exception from a kernel means: a bug, or a refusal."""
+"""An exception from a kernel, as a failure."""
 
 import dis
 import re
@@ -12,7 +12,16 @@ from conformance.loading import users_frames
 from conformance.results.failure import Failure, Raised
 
 # No kernel raises these on purpose to turn an input down.
-_ACCIDENTS = (NameError, AttributeError, ImportError, IndexError, ArithmeticError, MemoryError, torch.OutOfMemoryError)
+ACCIDENTS = (
+    NameError,
+    AttributeError,
+    ImportError,
+    IndexError,
+    ArithmeticError,
+    MemoryError,
+    torch.OutOfMemoryError,
+    torch.AcceleratorError,
+)
 _DTYPE_WORDS = re.compile(r"\b(d|data ?|scalar ?)?types?\b|half|float|[bf][fp]16|fp32|precision", re.IGNORECASE)
 _LONGEST_MESSAGE = 500
 _MOST_FRAMES = 8
@@ -23,19 +32,20 @@ class Breakdown:
     """Why a run stopped early."""
 
     failure: Failure
-    deliberate: bool = False
+    is_clean: bool = False  # the exception is of no kind that points to a bug
     may_refuse_dtypes: bool = False  # the kernel's own raise or assert, or an error that speaks of dtypes
     out_of_memory: bool = False
+    module: str = ""  # of the exception's class
 
     @classmethod
     def of(cls, error: Exception, **fields: Any) -> "Breakdown":
         # With no frame of the kernel's, it was the call itself that failed, so that is what to show.
         frames = users_frames(error) or traceback.extract_tb(error.__traceback__)[-1:]
         detail = "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in frames[-_MOST_FRAMES:])
-        deliberate = not isinstance(error, _ACCIDENTS)
-        about_dtypes = deliberate and (_from_a_raise_statement(error) or bool(_DTYPE_WORDS.search(str(error))))
+        is_clean = not isinstance(error, ACCIDENTS)
+        about_dtypes = is_clean and (is_from_a_raise_statement(error) or bool(_DTYPE_WORDS.search(str(error))))
         failure = Failure(kind="raised", raised=raised(error), detail=detail, **fields)
-        return cls(failure, deliberate, about_dtypes, isinstance(error, torch.OutOfMemoryError))
+        return cls(failure, is_clean, about_dtypes, isinstance(error, torch.OutOfMemoryError), type(error).__module__)
 
     @property
     def in_forward(self) -> bool:
@@ -48,8 +58,16 @@ def raised(error: Exception) -> Raised:
     return Raised(type=type(error).__name__, text=text.encode(errors="backslashreplace").decode())
 
 
-def _from_a_raise_statement(error: Exception) -> bool:
+def is_from_a_raise_statement(error: Exception) -> bool:
+    return last_instruction(error)[1] == "RAISE_VARARGS"
+
+
+def last_instruction(error: Exception) -> tuple[int, str]:
+    """The offset and the name of the one that raised, in the innermost frame."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    before = (
+        [each for each in dis.get_instructions(last.tb_frame.f_code) if each.offset <= last.tb_lasti] if last else []
+    )
+    return (last.tb_lasti, before[-1].opname) if last and before else (-1, "")

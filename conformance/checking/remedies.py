@@ -23,8 +23,9 @@ def cast(values, dtype):
 """
 _LEAST_OF_TF32, _MOST_OF_TF32 = 1e-5, 0.02  # relative errors on the plainest profile
 _TF32 = (
-    "its matrix products run in TF32, as Triton's dot does by default, and it passes when judged so;"
-    " if that is meant, set products to tf32"
+    "its matrix products run in TF32, and it passes when judged so; if that is meant, set products to tf32."
+    " Triton's dot uses TF32 on NVIDIA's GPUs and on AMD's gfx942, unless input_precision or "
+    "TRITON_F32_DEFAULT says ieee"
 )
 _CALL = "return kernel(*args, **kwargs)"
 MASTER_WEIGHTS = """\

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from conformance.checking.remedies import compile_remedy
 from conformance.errors import suggestion
 from conformance.oracle.problem import Problem
+from conformance.oracle.reference import comparable
 from conformance.spec.op import DerivedOp, Op
 
 
@@ -35,10 +36,9 @@ class Subject(nn.Module):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
         returned = self._call(self._kernel(), inputs)
-        if isinstance(self.problem.op, DerivedOp):
-            return dict(returned)
         outputs = returned if isinstance(returned, Mapping) else {"output": returned}
-        return {**outputs, **self._buffers_now()}
+        buffers = {} if isinstance(self.problem.op, DerivedOp) else self._buffers_now()
+        return {name: comparable(each) for name, each in {**outputs, **buffers}.items()}
 
     def _call(self, kernel: Any, inputs: Mapping[str, Tensor]) -> Any:
         op, profile = self.problem.op, self.problem.profile
@@ -61,9 +61,7 @@ class Subject(nn.Module):
         """In place, as an optimiser does."""
         self.problem = problem
         for name in problem.named("parameter", "buffer"):
-            if name in problem.writable and self.module is None:
-                self.held[name] = self.held[name].clone()  # so that a module that has rebound it gets it again
-            elif name in problem.writable and self.module is not None:
+            if name in problem.writable and self.module is not None:
                 self.held[name] = _find(name, "buffer", dict(self.module.named_buffers()))
             self.held[name].copy_(problem.tensors[name]).grad = None
 

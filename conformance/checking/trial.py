@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from conformance.checking.observation import Caller, Observation, Outlines, equal
+from conformance.checking.refusals import Traced, is_declined_by_a_compiler
 from conformance.checking.variant import Replaced, Variant
 from conformance.oracle.compare import Error
 from conformance.oracle.expected import Expected, Magnitude, Oracle, Summary
 from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate
-from conformance.results.failure import Failure, FailureKind, Skip
+from conformance.results.failure import Failure, FailureKind, Raised, Skip
 from conformance.results.model import Measurement, NotFinite, ObservedDtypes, Trait
 from conformance.spec.formats import FP16, dtype_name
 from conformance.spec.op import Profile
@@ -43,6 +44,7 @@ class ProfileTrial:
         self.overwrites: dict[str, tuple[str, Variant]] = {}  # each tensor that a run wrote to, and in which phase
         self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
         self.skips: list[Skip] = []
+        self.notes: list[str] = []
         self.raised_later = False
         self.check = ""  # the one under way
         summary = due.summary if due else _summary_in_fp32(problem)
@@ -73,6 +75,17 @@ class ProfileTrial:
     def refuses(self, **replaced: Tensor) -> bool:
         seen = self.caller.observe(self.problem.with_values(replaced), self.outlines, Replaced(list(replaced)))
         return seen.stopped is not None and seen.stopped.in_forward
+
+    def refusal_in(self, seen: Observation, problem: Problem, variant: Variant) -> Raised | None:
+        """The error with which every rank turned that run down on purpose, if they did. Every rank must call it."""
+        stopped = seen.stopped
+        if not all(self.gather(bool(stopped and stopped.in_forward and stopped.failure.raised))):
+            return None
+        assert stopped is not None
+        self.caller.observe(problem, self.outlines, traced := Traced(variant))
+        is_refused = getattr(traced, "is_refused", None)
+        is_refused = is_declined_by_a_compiler(stopped.module) if is_refused is None else is_refused
+        return stopped.failure.raised if all(self.gather(is_refused)) else None
 
     def gather(self, value: Value) -> list[Value]:
         return self.caller.link.gather(value)
@@ -116,6 +129,7 @@ class ProfileTrial:
         self, seen: Observation, repeated: set[Key], due: Expected, scale: float, problem: Problem
     ) -> dict[Key, Error]:
         allowance, results = problem.allowance, {}
+        self.notes += due.summary.setbacks
         for name in due.summary.outlines:
             results["output", name] = seen.outputs[name], allowance.largest_output(seen.outputs[name].dtype)
         for name in due.summary.gradients if seen.complete else ():
@@ -150,6 +164,10 @@ class ProfileTrial:
         return self.oracle(problem), 1
 
     @cached_property
+    def first_due(self) -> Expected:
+        return self._due_for(self.problem, self.first)[0]
+
+    @cached_property
     def underflows(self) -> bool:
         """Whether some gradient is about subnormal in fp16, unless the loss is scaled."""
         in_fp16 = FP16 in self.problem.allowance.working
@@ -158,6 +176,10 @@ class ProfileTrial:
     def skip(self, reason: str) -> None:
         """The check under way cannot run here."""
         self.skips.append(Skip(kind="check", name=self.check, reason=reason))
+
+    def leave_out(self, variant: Variant, reason: object) -> None:
+        """One of the runs of the check under way shows nothing."""
+        self.notes.append(f"{self.check} is not judged {variant.describe()}: {reason}")
 
     def failure(self, kind: FailureKind, variant: Variant | None = None, **fields: Any) -> Failure:
         code, how = (variant.code, variant.describe()) if variant else (None, "")
@@ -171,8 +193,8 @@ class ProfileTrial:
             variant,
             phase="forward" if key[0] == "output" else "backward",
             tensor=key[1],
-            got=f"{error.worst.got:.7g}",
-            due=f"{error.worst.due:.7g}",
+            got=_figure(error.worst.got),
+            due=_figure(error.worst.due),
             at=error.worst.index,
             remark=f"{count:,} of {error.size:,} elements" if count else None,
             times_floor=extent if error.finer else error.part if error.bound.elements else error.whole,
@@ -198,6 +220,10 @@ def _summary_in_fp32(problem: Problem) -> Summary:
     plain = evaluate(problem, torch.float32, Exact())
     gradients = {name: Magnitude.of(value) for (kind, name), value in plain.values.items() if kind == "gradient"}
     return Summary(plain.outlines, gradients)
+
+
+def _figure(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.7g}"
 
 
 def _same(got: Tensor, before: Tensor, scale: float = 1) -> bool:

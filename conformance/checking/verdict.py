@@ -1,9 +1,10 @@
 """From the ranks' reports to a verdict. Imports no torch, so that a supervisor of ranks can use it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from conformance.checking import evidence
 from conformance.checking.options import accepted_options
 from conformance.results.failure import Failure, Raised, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Trait, Verdict
@@ -50,6 +51,10 @@ class ProfileReport:
     observed: dict[Trait, bool] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # those that YAML can spell
     obstacle: str | None = None  # why the kernel cannot be judged at all
+    gaps: Sequence[str] = ()  # why it cannot pass, though it may fail
+    resolutions: evidence.Resolutions | None = None  # None if the decoys were not tried
+    leads: Mapping[str, str] = field(default_factory=dict)
+    outside_domain: Mapping[str, str] = field(default_factory=dict)  # by argument, the example's range that it left
 
 
 def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status, Failure] | None = None) -> Verdict:
@@ -88,13 +93,42 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         result.status = "fail"
         _drop_unfounded_hints(result, {aim for report in reports for aim in report.aims})
         result.accepted_options = accepted_options(result, {each.profile: each.options for each in accepted}, limits)
+        result.leads = dict(_leads(result, accepted))
         if "ranks" not in limits.skip_checks:
             _blame_ranks(result)
     elif refusals and not any(report.uses_b or not terms.precision.mixed for report in accepted):
         refusal = next(iter(refusals.values())).refusal
         return Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
+    elif not terms.remedy:
+        tried_decoys = [each.resolutions for each in accepted if each.resolutions is not None]
+        found, gaps = evidence.combined(tried_decoys), [gap for each in accepted for gap in each.gaps]
+        if not accepted and reports:
+            gaps.append(
+                "; ".join(["no input could be judged", *(skip.message for skip in (result.skips[0], result.skips[-1]))])
+            )
+        if reason := next(iter(gaps), None) or (tried_decoys and evidence.blind_spot(found)):
+            return Verdict(status="error", reason=reason)
+        result.resolution = evidence.coarsest(found) if tried_decoys else None
+        result.notes += evidence.notes_on(found)
     _keep_worst_rank(result)
     return result
+
+
+def _leads(result: Verdict, reports: Sequence[ProfileReport]) -> Iterator[tuple[str, str]]:
+    yield from (item for report in reports for item in report.leads.items())
+    failing = {(failure.profile, failure.rank) for _, failure in result.failures()}
+    left = [report.outside_domain for report in reports if (report.profile, report.rank) in failing]
+    if left and all(left):
+        ranges = {name: words for each in left for name, words in each.items()}
+        names = [name for name in ranges if all(name in each for each in left)] or list(ranges)
+        there = " and ".join(f"{name} is {ranges[name]}" for name in names)
+        yield (
+            "domain",
+            (
+                f"it fails only on values outside the example's domain, in which {there}. If the kernel is not meant"
+                f" for others, pass fixed={names!r}"
+            ),
+        )
 
 
 def _profiles(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, ProfileResult]]:

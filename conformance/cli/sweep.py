@@ -3,9 +3,9 @@
 from argparse import Namespace
 from fnmatch import fnmatchcase
 
+from conformance import memory
 from conformance.cli.progress import ProgressBar
 from conformance.errors import UsageError, suggestion
-from conformance.isolation import memory
 from conformance.isolation.group import Site
 from conformance.report import sweep as sweep_view
 from conformance.report.page import write_page

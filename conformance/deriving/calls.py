@@ -1,113 +1,184 @@
-"""Calling a plain reference and its kernels on an op's operands, and naming what they return."""
+"""Calling a plain reference and its kernels on an op's operands, and naming their results."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+import enum
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from conformance.deriving.captured import Gradients, finder_of_captured
 from conformance.deriving.example import signature_of
-from conformance.deriving.modules import Loan, match_state, module_of
+from conformance.deriving.modules import Holder, end_loan, module_of, state_of, with_strides
 from conformance.deriving.operands import Operands
 from conformance.deriving.trees import leaves
+from conformance.oracle.widening import Wide, narrow
 from conformance.spec.op import Profile
+from conformance.torch_compat import times_written, unseen_by_dispatch_modes
 
 Tensors = Mapping[str, Tensor]
+_NUMBERS = (numbers.Number, numpy.bool_, numpy.ndarray)
+_LABELS = (str, bytes, enum.Enum, type, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What one call of the reference was seen to do."""
+
+    written: Collection[str] = ()  # in its arguments and its module
+    captured: Collection[Tensor] = ()
+    unreadable: Collection[str] = ()  # among its results
+    changes_its_module: bool = False
 
 
 class Calls:
     """It borrows the user's modules, and the gradients of what a kernel closes over, until it is closed."""
 
-    def __init__(self, reference: Any, owner: nn.Module | None, operands: Operands, build_with: Sequence[Any]) -> None:
-        """`owner` is the module whose state is among the operands."""
-        self._reference, self._owner, self._operands, self._build_with = reference, owner, operands, build_with
-        self.results: Collection[str] | None = None  # the reference's, once they are known
-        self._loans: dict[int, Loan] = {}
-        self._instances: dict[type, Any] = {}
-        self._gradients: dict[Tensor, Tensor | None] = {}
+    def __init__(self, reference: Any, kernel: Any, operands: Operands) -> None:
+        self._reference, self._kernel, self._operands = reference, kernel, operands
+        self.effects = Effects()
+        self.results: Collection[str] = ()  # the reference's, on the example
+        self._gradients = Gradients(operands.standing_for)
         parameters = signature_of(reference).values()
         takes_out = not parameters or any(each.name == "out" or each.kind == each.VAR_KEYWORD for each in parameters)
         self._withheld = [] if takes_out else ["out"]
+        holder = operands.state.kernel
+        own = state_of(holder.module) if holder.module is not None else {}
+        self._own = {name: own[path] for path, name in holder.lent.items()}
 
     def close(self) -> None:
-        for loan in self._loans.values():
-            loan.close()
-        for tensor, gradient in self._gradients.items():
-            tensor.grad = gradient
+        end_loan()
+        self._gradients.close()
 
     def control(self) -> Any:
         self.close()
         return copy.deepcopy(self._reference)
 
+    def observe(self, p: Profile, /, **tensors: Tensor) -> dict[str, Tensor]:
+        """As `reference`, and it finds the `effects`."""
+        holder = self._operands.state.reference
+        arguments = self._prepared(holder, p, tensors)
+        module = [dict(vars(each)) for each in (holder.module.modules() if holder.module is not None else ())]
+        before = {name: _snapshot(each) for name, each in self._reachable(holder, arguments).items()}
+        attributes, captured_behind = leaves(module, ""), finder_of_captured(tensors.values())
+        results = leaves(self._operands.example.call(self._reference, arguments, self._withheld), "output")
+        after = self._reachable(holder, arguments)
+        written = [name for name, each in after.items() if _is_result(each) and _differs(each, before.get(name))]
+        now = leaves([vars(each) for each in (holder.module.modules() if holder.module is not None else ())], "")
+        self.effects = Effects(
+            written,
+            captured_behind([*results.values(), *after.values()]),
+            [
+                f"{name}, a {type(it).__name__}"
+                for name, it in results.items()
+                if not (_is_result(it) or isinstance(it, _LABELS))
+            ],
+            any(name in holder.paths for name in written)
+            or any(it is not attributes.get(at) for at, it in now.items()),
+        )
+        return _as_tensors(results | {name: after[name] for name in written})
+
     def reference(self, p: Profile, /, **tensors: Tensor) -> dict[str, Tensor]:
-        """An operand is among its results if it changes that operand in the example."""
-        watched = [*self._operands.in_place, *self._operands.buffers]
-        before = {name: tensors[name].detach().clone() for name in watched if self.results is None}
-        returned = self._call(self._reference, self.lend(self._owner, tensors), p, tensors, self._withheld)
-        changed = self.results or [name for name, was in before.items() if not torch.equal(was, returned[name])]
-        return {
-            name: each if isinstance(each, Tensor) else torch.tensor(each)
-            for name, each in returned.items()
-            if isinstance(each, Tensor | int | float) and (name in changed or name not in watched)
-        }
+        return _as_tensors(self._call(self._reference, self._operands.state.reference, p, tensors, self._withheld))
 
     def kernel(self, kernel: Any, reach: Callable[[Any], Any], p: Profile, tensors: Tensors) -> dict[str, Any]:
-        kernel, device = self._instance(kernel), self._operands.device_of(tensors)
-        tensors = {name: each.cpu() if name in self._operands.on_host else each for name, each in tensors.items()}
-        ours = {each.grad_fn for each in tensors.values()}
-        outputs = self._call(
-            reach(kernel), self.lend(kernel, tensors), p, tensors, self._withheld * (kernel is self._reference)
+        operands, holder, device = self._operands, self._holder_of(kernel), self._operands.device_of(tensors)
+        tensors = {name: each.cpu() if name in operands.on_host else each for name, each in tensors.items()}
+        for name, own in self._own.items() if kernel is self._kernel else ():
+            vars(tensors[name]).update(vars(own))
+            if (relaid := with_strides(tensors[name], own.stride())) is not tensors[name]:
+                tensors[name].data = relaid  # behind autograd's back, so that it keeps its gradient
+        self._gradients.operands, captured_behind = tensors, finder_of_captured(tensors.values())
+        function = operands.instance() if kernel is self._kernel else kernel
+        outputs = self._call(reach(function), holder, p, tensors, self._withheld * (kernel is self._reference))
+        self._gradients.watch(captured_behind(outputs.values()))
+        missing = [name for name in self.results if outputs.get(name) is None]
+        if outputs["output"] is None and len(missing) <= len(operands.in_place):  # its results are in its arguments
+            outputs |= {name: tensors[argument] for name, argument in zip(missing, operands.in_place, strict=False)}
+        return outputs | _as_tensors(
+            {name: each for name, each in outputs.items() if isinstance(each, _NUMBERS)}, device
         )
-        self._spare_others_gradients(outputs, tensors, ours)
-        missing, written = [name for name in self.results or () if outputs.get(name) is None], self._operands.in_place
-        if outputs["output"] is None and len(missing) <= len(written):  # it leaves its results in its arguments
-            outputs |= {name: tensors[argument] for name, argument in zip(missing, written, strict=False)}
-        numbers = {name: each for name, each in outputs.items() if isinstance(each, int | float)}
-        return outputs | {name: torch.tensor(each, device=device) for name, each in numbers.items()}
 
-    def lend(self, kernel: Any, tensors: Tensors) -> tuple[nn.Module | None, dict[str, str]]:
-        """The module whose state is among `tensors` now holds them. With it comes the path of each."""
-        operands, module = self._operands, module_of(self._instance(kernel))
-        if (module := self._owner if module is None else module) is None:
-            return None, {}
-        if id(module) not in self._loans:
-            self._loans[id(module)] = Loan(module)
-        loan = self._loans[id(module)]
-        paths = {operands.of_state[name]: path for name, path in match_state(operands.state, loan.own).items()}
-        loan.hold({path: tensors[name] for name, path in paths.items()}, operands.device_of(tensors))
-        return module, paths
+    def lend(self, kernel: Any, tensors: Tensors) -> None:
+        """The kernel goes on with the call that had these operands."""
+        self._gradients.operands = tensors
+        self._hold(self._holder_of(kernel), tensors)
 
-    def _instance(self, kernel: Any) -> Any:
-        if isinstance(kernel, type) and kernel not in self._instances:
-            self._instances[kernel] = kernel(*self._build_with)
-        return self._instances[kernel] if isinstance(kernel, type) else kernel
+    def _holder_of(self, kernel: Any) -> Holder:
+        """Any other than the one that the op was derived for is the reference, or a copy of it."""
+        state, module = self._operands.state, module_of(kernel)
+        if kernel is self._kernel:
+            return state.kernel
+        return state.reference if module is None else replace(state.reference, module=module)
+
+    def _hold(self, holder: Holder, tensors: Tensors) -> None:
+        """A module that changes itself starts each call from the same state."""
+        updated = {name: tensors[name].clone() for name in self.effects.written if name in holder.lent.values()}
+        afresh = (
+            self.effects.changes_its_module
+            or bool(holder.views)
+            or any(isinstance(each, Wide) for each in tensors.values())
+        )
+        holder.hold({**tensors, **updated}, self._operands.device_of(tensors), afresh=afresh)
+
+    def _prepared(self, holder: Holder, p: Profile, tensors: Tensors) -> dict[str, Any]:
+        self._hold(holder, tensors)
+        example, whole_numbers = self._operands.arguments_at(p)
+        return example.arguments_with(tensors, whole_numbers)
 
     def _call(
-        self,
-        function: Any,
-        lent: tuple[nn.Module | None, dict[str, str]],
-        p: Profile,
-        tensors: Tensors,
-        without: Collection[str] = (),
+        self, function: Any, holder: Holder, p: Profile, tensors: Tensors, without: Collection[str]
     ) -> dict[str, Any]:
-        """Its results by name, with the arguments and buffers that it may have changed."""
-        operands, (module, paths) = self._operands, lent
-        example, numbers = operands.arguments_at(p)
-        returned = example.call(function, tensors, numbers, without)
-        # Looked up afresh, since a module may rebind a buffer rather than update it.
-        now = {} if module is None else dict([*module.named_parameters(), *module.named_buffers()])
-        written = {name: tensors[name] for name in operands.in_place}
-        written |= {name: now[paths[name]].clone() for name in operands.buffers if name in paths}
+        """What it returns, and what it leaves where the reference writes."""
+        arguments = self._prepared(holder, p, tensors)
+        returned = self._operands.example.call(function, arguments, without)
+        after = self._reachable(holder, arguments) if self.effects.written else {}
+        written = {name: after[name] for name in self.effects.written if name in after}
+        for name in written.keys() & holder.paths.keys():
+            is_own = holder.paths[name] not in holder.lent and written[name].is_floating_point()
+            written[name] = written[name].detach().to(tensors[name].dtype if is_own else written[name].dtype, copy=True)
         return {"output": returned, **leaves(returned, "output"), **written}
 
-    def _spare_others_gradients(self, outputs: Mapping[str, Any], tensors: Tensors, ours: set[Any]) -> None:
-        """Backward also reaches the tensors that the kernel closes over, whose gradients are the caller's."""
-        pending = [each.grad_fn for each in outputs.values() if isinstance(each, Tensor)]
-        while pending:
-            if (node := pending.pop()) is not None and node not in ours:
-                ours.add(node)
-                pending += [earlier for earlier, _ in node.next_functions]
-                leaf = getattr(node, "variable", None)
-                if leaf is not None and leaf not in self._gradients and leaf not in set(tensors.values()):
-                    self._gradients[leaf], leaf.grad = leaf.grad, None
+    def _reachable(self, holder: Holder, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Looked up afresh, since a callee may rebind a tensor rather than update it."""
+        state = state_of(holder.module) if holder.module is not None else {}
+        held = {name: state[path] for name, path in holder.paths.items() if path in state}
+        return self._operands.example.leaves_of(arguments) | held
+
+
+def _is_result(value: Any) -> bool:
+    return isinstance(value, (Tensor, *_NUMBERS))
+
+
+def _as_tensors(values: Mapping[str, Any], device: torch.device | None = None) -> dict[str, Tensor]:
+    return {
+        name: each if isinstance(each, Tensor) else torch.tensor(each, device=device)
+        for name, each in values.items()
+        if _is_result(each)
+    }
+
+
+def _snapshot(value: Any) -> tuple[Any, int, Any]:
+    if not isinstance(value, Tensor):
+        return value, 0, copy.copy(value) if _is_result(value) else None
+    with unseen_by_dispatch_modes():
+        return value, times_written(value), narrow(value).clone()
+
+
+def _differs(value: Any, before: tuple[Any, int, Any] | None) -> bool:
+    """A write counts even if it changes no value, as it may on another input."""
+    if before is None or isinstance(value, Tensor) != isinstance(before[0], Tensor):
+        return True
+    if not isinstance(value, Tensor):
+        return value is not before[0] and not numpy.array_equal(value, before[2])
+    if value is before[0] and times_written(value) != before[1]:
+        return True
+    with unseen_by_dispatch_modes():
+        now, was = narrow(value), before[2]
+        return type(now) is Tensor and (
+            now.shape != was.shape or not ((now == was) | (now.isnan() & was.isnan())).all()
+        )

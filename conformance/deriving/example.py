@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.deriving.trees import change_leaves, tensors_in
+from conformance.deriving.trees import leaves, modules_in, rebuilt, tensors_in
 from conformance.errors import unknown
 from conformance.spec.op import Floor
+from conformance.torch_compat import has_own_operators
 
 
 class BadExampleError(ValueError):
@@ -35,6 +36,7 @@ class Plain:
     notes: Sequence[str] = ()
     only_long_sums: bool = False  # no other profile is derived
     bench_sizes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    real_size: "Callable[[], Plain] | None" = None  # for one that was shrunk; it raises CannotJudgeError without room
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Example:
 
     @cached_property
     def paths(self) -> dict[str, Tensor]:
-        return {path: each for name, value in self.arguments.items() for path, each in tensors_in(value, name).items()}
+        found = (item for name, value in self.arguments.items() for item in tensors_in(value, name).items())
+        return {path: each for path, each in found if _is_operand(each)}
 
     @cached_property
     def operand_at(self) -> dict[str, str]:
@@ -68,16 +71,29 @@ class Example:
     def tensors(self) -> dict[str, Tensor]:
         return {self.operand_at[path]: tensor for path, tensor in self.paths.items()}
 
+    @cached_property
+    def in_modules(self) -> set[str]:
+        """The operands that are parameters or buffers of a module among the arguments."""
+        held = {id(each) for module in modules_in(dict(self.arguments)) for each in tensors_in(module, "").values()}
+        return {name for name, each in self.tensors.items() if id(each) in held}
+
+    def arguments_with(self, tensors: Mapping[str, Tensor], numbers: Mapping[int, int]) -> dict[str, Any]:
+        """With `tensors` in the place of its own, and with `numbers` mapping each whole number that has changed."""
+        others = {id(each): tensors[name] for name, each in self.tensors.items()}
+        arguments: dict[str, Any] = rebuilt(dict(self.arguments), lambda each: others.get(id(each), each), numbers)
+        return arguments
+
     def without_values(self) -> "Example":
         """It can still be called, and holds no memory."""
-        blanks = {name: torch.empty(0) for name in self.tensors}
+        return Example(self.arguments_with({name: torch.empty(0) for name in self.tensors}, {}), self.positional)
 
-        def blank(path: str, value: Any) -> Any:
-            return blanks[self.operand_at[path]] if isinstance(value, Tensor) else value
+    def leaves_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """What is now in a copy of its arguments. A tensor that is where an operand was has that one's name."""
+        found = (item for name, value in arguments.items() for item in leaves(value, name).items())
+        return {self.operand_at.get(path, _operand_name(path)): each for path, each in found}
 
-        return Example(
-            {name: change_leaves(blank, each, name) for name, each in self.arguments.items()}, self.positional
-        )
+    def argument_with(self, operand: str) -> str:
+        return next(name for name, value in self.arguments.items() if operand in self.leaves_of({name: value}))
 
     def operands_under(
         self, option: str, given: Collection[int | str] | int | str, callables: Sequence[Any]
@@ -97,26 +113,19 @@ class Example:
             if not isinstance(key, int) and key not in aliases:
                 raise BadExampleError(f"{option}: {unknown('argument', key, aliases)}")
             name = names[key % self.positional] if isinstance(key, int) else aliases[key]
-            found |= {self.operand_at[path] for path in tensors_in(self.arguments[name], name)}
+            found |= {self.operand_at[path] for path in tensors_in(self.arguments[name], name) if path in self.paths}
         return found
 
-    def call(
-        self,
-        function: Callable[..., Any],
-        tensors: Mapping[str, Tensor],
-        numbers: Mapping[int, int],
-        without: Collection[str] = (),
-    ) -> Any:
-        """With `tensors` in the place of its own, and with `numbers` mapping each whole number that has changed."""
-
-        def replaced(path: str, value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return tensors[self.operand_at[path]]
-            return numbers.get(value, value) if type(value) is int else value
-
-        given = [(name, change_leaves(replaced, value, name)) for name, value in self.arguments.items()]
+    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any], without: Collection[str] = ()) -> Any:
+        given = list(arguments.items())
         keywords = {name: value for name, value in given[self.positional :] if name not in without}
         return function(*(value for _, value in given[: self.positional]), **keywords)
+
+
+def _is_operand(tensor: Tensor) -> bool:
+    """A quantised or packed weight is more than its elements, so it is passed on as it is."""
+    is_special_weight = isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter
+    return not (is_special_weight or tensor.is_quantized or has_own_operators(tensor))
 
 
 def _operand_name(path: str) -> str:

@@ -1,23 +1,30 @@
-"""A KernelBench problem, shrunk to sizes at which its reference can run in fp64 on a CPU."""
+"""A KernelBench problem: shrunk to sizes from which profiles can be derived, and at its real size."""
 
 import ast
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from conformance import memory
 from conformance.borrowing import borrowed
 from conformance.deriving.example import BadExampleError, Plain
+from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.reference import plain_operators
 from conformance.oracle.widening import Widening
+from conformance.torch_compat import TorchDispatchMode, tree_leaves
+from conformance.torch_state import seed_generators
 
 _KEPT = 8  # a number up to this is a stride, a window or an axis
 _MOST_ELEMENTS = 150_000  # in the inputs and parameters
 _MOST_WORK = 600_000
+_BYTES_PER_ELEMENT = 64  # that the oracle needs, for each that the forward pass takes or makes
 Shrink = Callable[[str, int], int]
 
 
@@ -35,13 +42,45 @@ def shrunk_problem(module: ModuleType) -> Plain:
                 held = [*namespace["get_inputs"](), *namespace["Model"](*namespace["get_init_inputs"]()).parameters()]
             if sum(each.numel() for each in held if torch.is_tensor(each)) > _MOST_ELEMENTS:
                 continue
-            model, args = namespace["Model"](*namespace["get_init_inputs"]()), tuple(namespace["get_inputs"]())
-            if _work(model, args) <= _MOST_WORK:
-                notes = [f"its sizes are shrunk: {', '.join(dict.fromkeys(changes))}"] if changes else []
-                return Plain(model, args, build_with=namespace["get_init_inputs"](), notes=notes)
+            plain = _built(namespace)
+            if _work(plain.reference, plain.args) <= _MOST_WORK:
+                notes = [f"its sizes are shrunk: {', '.join(dict.fromkeys(changes))}"]
+                return replace(plain, notes=notes, real_size=lambda: _at_real_size(module)) if changes else plain
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
     raise BadExampleError(f"Model runs at none of the smaller sizes that were tried: {failure}")
+
+
+def _built(namespace: Mapping[str, Any]) -> Plain:
+    build_with = namespace["get_init_inputs"]()
+    seed_generators(0)  # as for the solution
+    return Plain(namespace["Model"](*build_with), tuple(namespace["get_inputs"]()), build_with=build_with)
+
+
+def _at_real_size(module: ModuleType) -> Plain:
+    with torch.device("meta"):
+        plain = _built(vars(module))
+        elements = sum(each.numel() for each in (*plain.args, *plain.reference.parameters()) if torch.is_tensor(each))
+        # A model that looks at its values stops early here, and has made at least so much.
+        with contextlib.suppress(RuntimeError), torch.no_grad(), plain_operators(), (counting := _Counting()):  # type: ignore[no-untyped-call]
+            plain.reference(*plain.args)
+    needed, room = _BYTES_PER_ELEMENT * (elements + counting.elements), memory.total() / 2
+    if needed > room:
+        raise CannotJudgeError(
+            f"judging it takes about {needed / 1e9:,.0f} GB, and half the memory is {room / 1e9:,.0f} GB"
+        )
+    return replace(_built(vars(module)), stress=False)
+
+
+class _Counting(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        self.elements += sum(
+            each.numel() for each in tree_leaves(result) if torch.is_tensor(each) and not operator.is_view
+        )
+        return result
 
 
 def _ways_to_shrink() -> Iterator[Shrink]:

@@ -1,71 +1,57 @@
 """A plain reference and an example, as an op."""
 
-import contextlib
 import functools
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from conformance.deriving import caveats
 from conformance.deriving.calls import Calls
 from conformance.deriving.dimensions import Dimension, find_dimensions, locked_lengths
 from conformance.deriving.example import Plain
+from conformance.deriving.lengths import Capacity, find_capacity
+from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
-from conformance.deriving.profiles import Deriver, severity_of
+from conformance.deriving.profiles import REAL_SIZE, Deriver, severity_of
 from conformance.oracle.floor import CannotJudgeError, widened_truth
+from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
 from conformance.oracle.problem import Problem
-from conformance.oracle.reference import evaluate_widened
+from conformance.oracle.reference import Evaluation, evaluate_widened
 from conformance.oracle.widening import Widening
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.formats import BF16
-from conformance.spec.op import DerivedOp, Op, Profile
+from conformance.spec.op import DerivedOp, Op, OtherProblem, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
 EXAMPLE = "example"
+_LONGEST_REASON = 120
 
 
 class Derivation:
     def __init__(self, plain: Plain, kernel: Any = None) -> None:
-        """With the `kernel` at hand, its names count too, and a reference that is no module may use its parameters."""
-        self._plain, self.operands = plain, Operands(plain, kernel)
-        self.calls = Calls(plain.reference, self.operands.owner, self.operands, plain.build_with)
+        """Without a `kernel`, the op can only call the reference and its copies."""
+        end_loan()
+        self._plain, self._kernel, self.operands = plain, kernel, Operands(plain, kernel)
+        self.calls = Calls(plain.reference, kernel, self.operands)
 
-    def op(self) -> DerivedOp:
-        """Raises CannotJudgeError if the reference does not run on the example."""
-        plain, operands, calls = self._plain, self.operands, self.calls
-        op = DerivedOp(
-            inputs=operands.draw,
-            reference=calls.reference,
-            call_function=lambda kernel, p, /, **tensors: calls.kernel(kernel, lambda each: each, p, tensors),
-            call_kernel=calls.kernel,
-            lend=calls.lend,
-            plain=plain.reference,
-            control=calls.control,
-            other_values=operands.other_values,
-            free=operands.unstructured,
-            batched=operands.batched(),
-            profiles=[Profile(EXAMPLE)],
-            sizes=operands.declared_sizes,
-            data={"stress": None},
-            floor=plain.floor,
-            own_dtypes={
-                name: t.dtype for name, t in operands.given.items() if plain.as_given or name in operands.keep_dtype
-            },
-            in_place=operands.in_place,
-            structured=operands.fixed,
-            notes=plain.notes,
-        )
-        op = self._observed(op)
+    def op(self, device: str = "cpu") -> DerivedOp:
+        """For cells on that device. Raises CannotJudgeError if the reference does not run on the example."""
+        plain, operands = self._plain, self.operands
+        op = self._observed(device)
         if not plain.stress:
             return op
         if not op.sizes:
             accepts = functools.partial(self._accepts, op)
-            operands.dimensions = find_dimensions(operands.example.tensors, operands.fixed, accepts)
+            operands.dimensions = find_dimensions(operands.resizable, operands.fixed, accepts)
             op = replace(op, sizes={name: each.length for name, each in operands.dimensions.items()})
-            if locked := ", ".join(map(str, sorted(locked_lengths(operands.example.tensors, operands.fixed) - {1}))):
+            found = {it: self._capacity(op, it, longest) for it, longest in operands.may_be_lengths().items()}
+            operands.lengths = {it: capacity for it, capacity in found.items() if capacity}
+            if locked := ", ".join(map(str, sorted(locked_lengths(operands.resizable, operands.fixed) - {1}))):
                 advice = "a function for the arguments would let them change"
                 op = replace(op, notes=[*op.notes, f"a table or offsets hold the lengths of {locked}; {advice}"])
         deriver = Deriver(op.sizes, functools.partial(_work, op))
@@ -80,33 +66,103 @@ class Derivation:
                 mask_sizes=operands.mask_sizes(),
             )
         op = replace(op, profiles=[*op.profiles, *derived])
+        if real := plain.real_size:
+            whole = OtherProblem(REAL_SIZE, lambda: Derivation(real(), self._kernel).op(device))
+            op = replace(op, profiles=[*op.profiles, whole], is_shrunk=True)
         severities = {each.name: severity_of(each.name) for each in op.profiles[1:]}
         return replace(op, severities=severities, dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
 
-    def _observed(self, op: DerivedOp) -> DerivedOp:
+    def _on_the_example(self) -> DerivedOp:
+        plain, operands, calls = self._plain, self.operands, self.calls
+        return DerivedOp(
+            inputs=operands.draw,
+            reference=calls.reference,
+            call_function=lambda kernel, p, /, **tensors: calls.kernel(kernel, lambda each: each, p, tensors),
+            call_kernel=calls.kernel,
+            lend=calls.lend,
+            plain=plain.reference,
+            control=calls.control,
+            for_kernel=lambda kernel, device: Derivation(plain, kernel).op(device),
+            other_values=operands.other_values,
+            outside_domain=operands.outside_domain,
+            free=operands.unstructured,
+            batched=operands.batched(),
+            profiles=[Profile(EXAMPLE)],
+            sizes=operands.declared_sizes,
+            data={"stress": None},
+            floor=plain.floor,
+            own_dtypes={
+                name: t.dtype for name, t in operands.given.items() if plain.as_given or name in operands.keep_dtype
+            },
+            in_place=[name for name in operands.given if name in (*operands.in_place, *calls.effects.written)],
+            structured=operands.fixed,
+            captured=operands.captured,
+        )
+
+    def _observed(self, device: str) -> DerivedOp:
         """With what a forward pass of the reference shows: its results, its randomness, and what autocast does."""
-        in_fp32 = replace(op, own_dtypes={name: op.own_dtypes[name] for name in self.operands.float8})
-        plain, _, found = widened_truth(_problem(in_fp32, {}, Precision()))
-        if not found.outlines:
-            raise CannotJudgeError(
-                "the reference returns no tensor; if it works in place, name that argument in in_place"
-            )
-        self.operands.fills_scores = bool(plain.operators & {*SOFTMAXES, "logsumexp"}) and not (
-            plain.operators & MATRIX_PRODUCTS
+        operands, calls = self.operands, self.calls
+
+        def run(op: DerivedOp, precision: Precision) -> tuple[Truth, Evaluation]:
+            in_fp32 = replace(op, own_dtypes={name: op.own_dtypes[name] for name in operands.float8})
+            problem = _problem(in_fp32, {}, precision)
+            mode, _, found = widened_truth(replace(problem, allowance=replace(problem.allowance, device=device)))
+            return mode, found
+
+        plain, found = run(replace(self._on_the_example(), reference=calls.observe), Precision())
+        effects, uncompared = calls.effects, self._uncompared_state()
+        calls.effects = replace(effects, written=[name for name in effects.written if name not in uncompared])
+        calls.results = [name for name in found.outlines if name not in uncompared]
+        if not calls.results:
+            returned = f"{', '.join(effects.unreadable)}, and no tensor" if effects.unreadable else "no tensor"
+            raise CannotJudgeError(f"the reference returns {returned}, and writes to none of its arguments")
+        operands.learn(effects.written, effects.captured)
+        operands.fills_scores = (
+            bool(plain.operators & {*SOFTMAXES, "logsumexp"}) and not plain.operators & MATRIX_PRODUCTS
         )
-        self.calls.results = results = list(found.outlines)
-        lowered, _, _ = widened_truth(_problem(in_fp32, {}, Precision(autocast=BF16)))
-        rule = DtypeRule(
-            autocast=dict.fromkeys(["cpu", "cuda"], "lower") if lowered.halves > plain.halves else {},
-            loss=any(not each.shape for each in found.outlines.values()),
+        op = self._on_the_example()
+        lowers = run(op, Precision(autocast=BF16))[0].halves > plain.halves
+        is_loss = any(not each.shape for name, each in found.outlines.items() if name not in effects.written)
+        return replace(
+            op,
+            dtypes=DtypeRule(autocast={device: "lower" if lowers else "input"}, loss=is_loss),
+            random=bool(plain.draws),
+            in_place=[*op.in_place, *uncompared],
+            notes=[*self._plain.notes, *caveats.notes(operands, effects, uncompared)],
+            gaps=dict(caveats.gaps(operands, effects)),
+            leads=dict(caveats.leads(operands, effects)),
         )
-        updated = [name for name in self.operands.buffers if name in results]
-        return replace(op, dtypes=rule, random=bool(plain.draws), in_place=[*op.in_place, *updated])
+
+    def _uncompared_state(self) -> list[str]:
+        """The counters and caches that the reference updates, and that the kernel is free to do without."""
+        state = self.operands.state
+        if state.reference.module is None:
+            return []
+        end_loan()
+        saved = state.reference.module.state_dict().keys()
+        lacking = [
+            name for name in self.calls.effects.written if name in state.operands.keys() - state.kernel.paths.keys()
+        ]
+        return [
+            name
+            for name in lacking
+            if not (state.operands[name].is_floating_point() and state.reference.paths[name] in saved)
+        ]
 
     def _accepts(self, op: DerivedOp, dimension: Dimension) -> bool:
         self.operands.dimensions = {"tried": dimension}
         lengths = (dimension.length + 8, 2 * dimension.length)  # a longer one keeps every index valid
-        return any(_work(replace(op, sizes={"tried": length}), {}) is not None for length in lengths)
+        return any(isinstance(_work(replace(op, sizes={"tried": length}), {}), int) for length in lengths)
+
+    def _capacity(self, op: DerivedOp, length: str | int, longest: int) -> Capacity | None:
+        def run(value: int | None, sizes: Mapping[str, int], mode: Widening) -> None:
+            problem = _problem(op, sizes, Precision())
+            if value and isinstance(length, str):
+                problem = problem.with_values({length: torch.full_like(problem.tensors[length], value)})
+            self.operands.lengths = {length: Capacity(value, {})} if value and isinstance(length, int) else {}
+            evaluate_widened(problem, mode, Precision())
+
+        return find_capacity(longest, op.sizes, run)
 
 
 def with_long_sizes(op: Op) -> Op:
@@ -130,9 +186,10 @@ def _problem(op: Op, sizes: Mapping[str, Any], precision: Precision) -> Problem:
     return replace(Problem.draw(op, profile, precision, "cpu", seed=0), backward=False)
 
 
-def _work(op: Op, sizes: Mapping[str, int]) -> int | None:
-    with contextlib.suppress(Exception):
+def _work(op: Op, sizes: Mapping[str, int]) -> int | str:
+    try:
         problem, mode = _problem(op, sizes, Precision()), Widening(torch.float32)
         evaluate_widened(problem, mode, Precision())
-        return mode.work + sum(each.numel() for each in problem.tensors.values())
-    return None
+    except Exception as error:
+        return f"{type(error).__name__}: {textwrap.shorten(str(error), _LONGEST_REASON, placeholder=' ...')}"
+    return mode.work + sum(each.numel() for each in problem.tensors.values())

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,51 +10,122 @@ import torch
 from torch import Tensor, nn
 
 from conformance.deriving import values
+from conformance.deriving.captured import names_in_closure
 from conformance.deriving.dimensions import Dimension, is_index, is_offsets
 from conformance.deriving.example import BadExampleError, Example, Plain, size_defaults
-from conformance.deriving.modules import match_state, module_of, state_of
+from conformance.deriving.lengths import Capacity
+from conformance.deriving.modules import is_plain, module_of, needs_state_of
+from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
 from conformance.deriving.trees import leaves
 from conformance.deriving.values import Stress
 from conformance.spec.op import Operand, Profile
 from conformance.torch_state import seed_generators
 
+_WHOLE = (torch.int32, torch.int64)
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
 
 class Operands:
     def __init__(self, plain: Plain, kernel: Any) -> None:
-        self._plain, self._callables = plain, [plain.reference] + [kernel] * (kernel is not None)
+        self._plain = plain
+        self._failed_build: Exception | None = None
+        if isinstance(kernel, type):
+            seed_generators(0)  # as for the reference, so that random buffers agree
+            try:
+                kernel = kernel(*plain.build_with)
+            except Exception as error:
+                kernel, self._failed_build = None, error
+        self._kernel, self._callables = kernel, [plain.reference] + [kernel] * (kernel is not None)
         self.declared_sizes = size_defaults(plain.args) if callable(plain.args) else {}
         self.dimensions: dict[str, Dimension] = {}  # found, where none are declared
+        self.lengths: dict[str | int, Capacity] = {}  # by operand, or by the value of a whole number
         self.example = example = self._example_at(self.declared_sizes)
         self._made: dict[tuple[int, ...], Example] = {}  # by declared sizes, for the arguments that are no tensors
+        self._outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
+        self.declared_in_place = self._outputs | example.operands_under("in_place", plain.in_place, self._callables)
+        self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
+        self.fills_scores = False  # whether the first free operand may be masked with -inf
+        self._ignores_module = False  # the reference does not look up the tensors of the kernel's
+        self.state = self._state()
+        self._classify(())
 
-        self.owner = next((each for each in map(module_of, self._callables) if each is not None), None)
-        self.state = state_of(self.owner)
-        if (other := module_of(kernel)) is not None:
-            self.state = {name: self.state[name] for name in match_state(self.state, state_of(other))}
-        self.of_state = {name: f"self.{name}" if name in example.tensors else name for name in self.state}
-        self._held = {self.of_state[name]: each for name, each in self.state.items()}
-        self.buffers = [name for name, each in self._held.items() if not each.requires_grad]
+    def instance(self) -> Any:
+        """The kernel, built if it was a class."""
+        if self._failed_build:
+            raise self._failed_build
+        return self._kernel
+
+    def learn(self, written: Collection[str], captured: Collection[Tensor]) -> None:
+        """What a first call of the reference has shown."""
+        state, names = self.state, names_in_closure(self._plain.reference) if captured else {}
+        for leaf in filter(is_plain, captured):
+            if (name := self.standing_for(leaf)) is None:
+                name = names.get(leaf, "")
+                name = name if name and name not in self.given else f"captured[{len(self.captured)}]"
+                state.operands[name] = nn.Parameter(leaf.detach())
+                state.keep_dtype.add(name)
+            state.fixed.add(name)
+            self.captured.setdefault(name, []).append(leaf)
+        for name, each in state.operands.items() if self._ignores_module else ():
+            if each.requires_grad and name not in self.captured:
+                state.operands[name] = nn.Parameter(each.detach(), requires_grad=False)
+                state.unjudged.append(name)
+        self._classify(written)
+
+    def standing_for(self, leaf: Tensor) -> str | None:
+        """The operand that takes a captured tensor's gradient. Captured tensors with equal values share one."""
+        held = self.state.operands
+        fixed = [name for name in held if name in self.state.fixed and held[name].requires_grad]
+        same = [name for name in held if held[name] is leaf]
+        equal = (name for name in fixed if has_same_values(held[name], leaf))
+        return self.state.gradient_from.get(leaf) or next(iter(same), None) or next(equal, None)
+
+    def _state(self) -> State:
+        example, reference, kernel = self.example, self._plain.reference, self._kernel
+        theirs, ours = module_of(reference), module_of(kernel)
+
+        def name_of(path: str) -> str:
+            return f"self.{path}" if path in example.tensors else path
+
+        if theirs is not None and ours is not None:
+            return state_of_two(theirs, ours, name_of)
+        if (module := ours if theirs is None else theirs) is None:
+            return State()
+        state, function = state_of_one(module, name_of), reference if theirs is None else kernel
+
+        def call() -> None:
+            example.call(
+                function, example.arguments_with({n: t.detach().clone() for n, t in example.tensors.items()}, {})
+            )
+
+        if state.operands and function is not None and not needs_state_of(module, call):
+            self._ignores_module, state.fixed = theirs is None, set(state.operands)
+            state.keep_dtype = set() if theirs is None else set(state.operands)
+        return state
+
+    def _classify(self, written_by_reference: Collection[str]) -> None:
+        example, plain = self.example, self._plain
+        self._held = self.state.operands
         self.given = {**example.tensors, **self._held}
         floats = _floats_among(self.given)
         self.float8 = {name for name, each in floats.items() if is_float8(each)}
-        first = next(iter(floats.values()))
+        first = next(each for name, each in sorted(floats.items(), key=lambda item: item[0] in example.in_modules))
         self.device = next((each.device for each in self.given.values() if not each.is_cpu), first.device)
         # Such as lengths, which a kernel wants on the CPU.
         self.on_host = {name for name, each in example.tensors.items() if each.is_cpu and self.device.type != "cpu"}
         # Such as a scale or a table in fp32, beside half or float8 inputs.
         wider = {n for n, t in floats.items() if t.itemsize > first.itemsize and not t.requires_grad}
-        self.keep_dtype = self.float8 | wider
+        self.keep_dtype = self.float8 | wider | (self.state.keep_dtype & floats.keys())
 
-        self._outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
-        written = self._outputs | example.operands_under("in_place", plain.in_place, self._callables)
+        written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
         lengths = {length for each in example.tensors.values() for length in each.shape}
-        self.fixed = example.operands_under("fixed", plain.fixed, self._callables)
+        self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed
         self.fixed |= {name for name, each in example.tensors.items() if is_offsets(each, lengths)}
+        self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
         self.weights = {
             *self._held,
+            *example.in_modules,
             *(n for n, t in floats.items() if _is_weight(t, first) and n not in {*written, *self.float8}),
         }
         self._kinds = {
@@ -71,7 +142,29 @@ class Operands:
             for n, t in example.tensors.items()
             if n not in self.fixed | self.float8 and values.is_mask(t.detach().cpu())
         ]
-        self.fills_scores = False  # whether the first free operand may be masked with -inf
+
+    @property
+    def resizable(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.example.tensors.items() if name not in self.example.in_modules}
+
+    def may_be_lengths(self) -> dict[str | int, int]:
+        """Each integer operand and whole number that may be a length, with its largest value."""
+        tensors = {n: t for n, t in self.resizable.items() if t.dtype in _WHOLE and t.numel()}
+        found: dict[str | int, int] = {
+            name: int(each.max()) for name, each in tensors.items() if name not in self.fixed
+        }
+        taken = {length for each in self.resizable.values() for length in each.shape}
+        return found | {
+            each: each for each in self._whole_numbers() if each >= _LEAST_SIZE_AS_ARGUMENT and each not in taken
+        }
+
+    def outside_domain(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        """Each argument that has left a range which its example keeps to, with that range in words."""
+        left = {name: values.range_left(self.given[name].detach(), tensors[name]) for name in self.free}
+        return {self.example.argument_with(name): words for name, words in left.items() if words}
+
+    def _whole_numbers(self) -> list[int]:
+        return [each for each in leaves(dict(self.example.arguments), "").values() if type(each) is int]
 
     def other_values(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For another call. The rows change places, which keeps what structure they have."""
@@ -82,10 +175,9 @@ class Operands:
 
     def batched(self) -> list[str]:
         """None where a whole number among the arguments may follow their length."""
-        tensors = {name: each for name, each in self.example.tensors.items() if each.dim()}
+        tensors = {name: each for name, each in self.resizable.items() if each.dim()}
         rows = len(next(iter(tensors.values()), ()))
-        numbers = [each for each in leaves(dict(self.example.arguments), "").values() if type(each) is int]
-        if not rows or any(each > 0 and each % rows == 0 for each in numbers):
+        if not rows or any(each > 0 and each % rows == 0 for each in self._whole_numbers()):
             return []
         lacking = self.weights - {name for name, each in tensors.items() if each.shape[1:] and len(each) == rows}
         return [name for name, each in tensors.items() if len(each) == rows and name not in lacking]
@@ -124,6 +216,14 @@ class Operands:
             if p.stress and name not in self.fixed:
                 tensor = self._stressed(name, tensor, p.stress)
             drawn[name] = Operand(tensor, _role(given, name in self._held), "B" if name in self.weights else "A")
+        if p.stress and p.stress.masked and self.fills_scores and self.free and self.free[0] not in self.masks:
+            labels = [
+                drawn[name].value for name in drawn if name in example.tensors and drawn[name].value.dtype in _WHOLE
+            ]
+            scores = drawn[name := self.free[0]]
+            drawn[name] = replace(
+                scores, value=values.normalised(values.masked(scores.value, -math.inf, labels), self._kinds[name])
+            )
         return drawn
 
     def arguments_at(self, p: Profile) -> tuple[Example, dict[int, int]]:
@@ -133,6 +233,9 @@ class Operands:
             for factor in set(dimension.axes.values()):
                 if dimension.length * factor >= _LEAST_SIZE_AS_ARGUMENT:
                     numbers.setdefault(dimension.length * factor, p.settings[name] * factor)
+        for number, capacity in self.lengths.items():
+            if isinstance(number, int):
+                numbers.setdefault(number, min(number, capacity.at(p.settings)))
         return self._made.get(tuple(p.settings[name] for name in self.declared_sizes), self.example), numbers
 
     def device_of(self, tensors: Mapping[str, Tensor]) -> torch.device:
@@ -166,15 +269,16 @@ class Operands:
                 if name in self.fixed
                 else values.normalised(values.resampled(tensor, shape, kind), kind)
             )
+        if name in self.lengths:
+            return self.lengths[name].scaled(tensor, sizes)
         for size, dimension in self.dimensions.items():
             if name in dimension.indexed_by and sizes[size] != dimension.length:
                 tensor = values.spread_indices(tensor, dimension.length, sizes[size])
         return tensor
 
     def _stressed(self, name: str, tensor: Tensor, stress: Stress) -> Tensor:
-        if stress.masked and (name in self.masks or name in self.free[: self.fills_scores]):
-            fill = self.given[name].min().item() if name in self.masks else -math.inf
-            return values.normalised(values.masked(tensor, fill), self._kinds[name])
+        if stress.masked and name in self.masks:
+            return values.normalised(values.masked(tensor, self.given[name].min().item()), self._kinds[name])
         if stress.impossible and name in self.probabilities:
             return values.with_impossible_classes(tensor)
         if stress.swings and name in self.unstructured:

@@ -10,8 +10,10 @@ from conformance.spec.op import DerivedProfile, Profile
 from conformance.spec.severity import Severity
 
 Sizes = Mapping[str, Any]
-# What the reference's forward pass makes at some sizes, in elements. None if it refuses them.
-Work = Callable[[Sizes], int | None]
+# What the reference's forward pass makes at some sizes, in elements, or else the error that it raises.
+Work = Callable[[Sizes], int | str]
+
+REAL_SIZE = "real_size"
 
 _MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
@@ -69,7 +71,7 @@ def kind_of(profile: str) -> str:
 
 
 def severity_of(profile: str) -> Severity:
-    if (kind := kind_of(profile)) in ("usual", "odd", "long", "many", "repeated"):
+    if (kind := kind_of(profile)) in ("usual", "odd", "long", "many", "repeated") or profile == REAL_SIZE:
         return "at_scale"
     return "everyday" if kind in ("one", "narrow", "signed", "upstream_mean") else "extreme"
 
@@ -82,6 +84,7 @@ class Deriver:
     def __init__(self, sizes: Sizes, work: Work) -> None:
         self._sizes, self._work = sizes, cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
+        self._last_error = ""
 
     def profiles(
         self,
@@ -131,9 +134,13 @@ class Deriver:
                     stress=Stress(swings=True),
                     **sizes,
                 )
+            else:
+                self.dropped[f"cancel_{size}"] = self._why_not(size, _LENGTHS["long"][0])
             if size in mask_sizes and (sizes := self._with_length(size, _LENGTHS["many"][0]) or sizes):
                 finds = "a block that is wholly masked or ignored"
                 yield DerivedProfile(f"masked_{size}", finds=finds, stress=Stress(masked=True), **sizes)
+            elif size in mask_sizes:
+                self.dropped[f"masked_{size}"] = self._why_not(size, _LENGTHS["many"][0])
         if index_sizes is not None:
             yield self._repeated(index_sizes, base)
 
@@ -169,9 +176,9 @@ class Deriver:
                 taken.append(sizes[size] if sizes else 0)
 
     def _why_not(self, size: str, length: int) -> str:
-        if length > _PROBES[-1] and self._estimate({**self._sizes, size: length}, size) is not None:
+        if self._estimate({**self._sizes, size: length}, size if length > _PROBES[-1] else None) is not None:
             return "it is over the memory budget"
-        return "the reference refuses it"
+        return f"the reference raised {self._last_error}"
 
     def _with_length(self, size: str, length: int, usual: int = _USUAL_WORK) -> Sizes | None:
         """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
@@ -219,4 +226,7 @@ class Deriver:
         return float(y0 + slope * (x - x0) + max(bend, 0) * (x - x0) * (x - x1))
 
     def _run(self, sizes: Sizes) -> int | None:
-        return self._work(tuple(sizes.items()))
+        if isinstance(work := self._work(tuple(sizes.items())), int):
+            return work
+        self._last_error = work
+        return None

@@ -1,6 +1,6 @@
 """New values for an example's tensors: of other shapes, and shifted, scaled, zeroed or repeated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,15 @@ _MOST_LEVELS = 3  # a tensor with no more distinct values is a mask or a label
 _MOST_SAMPLES = 2**14
 _LONG = 1024
 _MASK = 6e4  # beyond this a value is a mask's fill
+_FEWEST_FOR_A_RANGE = 8
+_RANGES: dict[str, Callable[[float, float], bool]] = {
+    "between 0 and 1": lambda least, most: least >= 0 and most <= 1,
+    "positive": lambda least, most: least > 0,
+    "negative": lambda least, most: most < 0,
+    "never negative": lambda least, most: least >= 0,
+    "never positive": lambda least, most: most <= 0,
+    "between -1 and 1": lambda least, most: least >= -1 and most <= 1 and max(-least, most) > 0.9,
+}
 
 Kind = Literal["free", "probabilities", "log_probabilities", "levels"]
 
@@ -98,7 +107,7 @@ def stressed(tensor: Tensor, stress: Stress) -> Tensor:
     mean, size = sample.mean().item(), sample.square().mean().sqrt().item() or 1.0
     deviation = sample.std(correction=0).item() or size
     if stress.size is None:
-        changed = values + stress.lift * max(0, deviation - mean)
+        changed = values + stress.lift * max(0, deviation - mean) * bool(sample.max() > 0)  # or it has a mean already
     elif stress.mean is None:
         changed = values * (stress.size / size)
     else:
@@ -119,11 +128,22 @@ def is_mask(tensor: Tensor) -> bool:
     return tensor.dtype == torch.bool or bool(least < (-_MASK if tensor.is_floating_point() else 0))
 
 
-def masked(tensor: Tensor, fill: float) -> Tensor:
-    """All but the third quarter of its last dimension, if that is long."""
-    if not tensor.dim() or tensor.shape[-1] < _LONG:
+def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = ()) -> Tensor:
+    """All but the third quarter of its last dimension, if that is long, and the classes that are labels."""
+    if not tensor.dim() or (length := tensor.shape[-1]) < _LONG:
         return tensor
-    return tensor.masked_fill(torch.arange(tensor.shape[-1]) * 4 // tensor.shape[-1] != 2, fill)
+    hidden = torch.arange(length) * 4 // length != 2
+    for each in labels:
+        hidden[each[(each >= 0) & (each < length)].long()] = False
+    return tensor.masked_fill(hidden, fill)
+
+
+def range_left(example: Tensor, drawn: Tensor) -> str | None:
+    """A range that the example's values seem to keep to on purpose, and the drawn ones do not."""
+    if example.numel() < _FEWEST_FOR_A_RANGE or not drawn.numel():
+        return None
+    ends = [[each.item() for each in tensor.aminmax()] for tensor in (example.to(drawn.dtype), drawn)]
+    return next((words for words, holds in _RANGES.items() if holds(*ends[0]) and not holds(*ends[1])), None)
 
 
 def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:

@@ -38,7 +38,7 @@ class Accelerator(Device):
         return int(free // _BYTES_PER_PROCESS)
 
     def compute_capability(self, world_size: int) -> int | None:
-        if self.kind != "cuda":
+        if self.kind != "cuda" or torch.version.hip:  # ROCm gives its gfx number, which says nothing of NVIDIA's
             return None
         major, minor = min(map(torch.cuda.get_device_capability, range(min(world_size, torch.cuda.device_count()))))
         return 10 * major + minor

@@ -21,7 +21,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
-from conformance.isolation import lifetime, memory, worker
+from conformance import memory
+from conformance.isolation import lifetime, worker
 from conformance.isolation.launcher import interpreter_calling
 
 _MEMORY_WATCH = 0.1  # seconds between looks

@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from conformance import memory
 from conformance.errors import UsageError
-from conformance.isolation import memory
 from conformance.isolation.messages import Done, Gather, Item, Mishap, MishapError, Request, Stage, Start
 from conformance.isolation.signboard import Signboard
 from conformance.results.failure import Failure

@@ -22,10 +22,7 @@ class Allowance:
 
     @property
     def policy(self) -> Policy:
-        if self.precision.autocast is None:
-            return "input"
-        # Other accelerators' autocast lists are modelled on CUDA's.
-        return self.rule.autocast.get(self.device, self.rule.autocast.get("cuda", "input"))
+        return "input" if self.precision.autocast is None else self.rule.policy_on(self.device)
 
     @property
     def lowered(self) -> NumberFormat | None:

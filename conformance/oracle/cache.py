@@ -118,7 +118,7 @@ def _converted(dues: Dues, kind: type, convert: Callable[[Any], Any]) -> Dues:
 
 
 def _size(dues: Dues) -> int:
-    return sum(each.nbytes for due in dues.values() for each in vars(due).values() if isinstance(each, numpy.ndarray))
+    return sum(getattr(each, "nbytes", 0) for due in dues.values() for each in vars(due).values())
 
 
 def _fingerprint(problem: Problem, op_name: str) -> str:
@@ -128,7 +128,16 @@ def _fingerprint(problem: Problem, op_name: str) -> str:
     op_name += problem.allowance.precision.products or ""
     if isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise":  # the reference then sees the autocast
         op_name += repr((problem.op.floor, problem.allowance.precision, problem.allowance.device))
-    facts = (op_name, vars(problem.profile), problem.seed, problem.draws, upstream, rounding, list(problem.tensors))
+    facts: tuple[object, ...] = (
+        op_name,
+        vars(problem.profile),
+        problem.seed,
+        problem.draws,
+        upstream,
+        rounding,
+        list(problem.tensors),
+    )
+    facts += (problem.differentiable, list(problem.writable))
     return _digest(facts, problem.tensors.values())
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from conformance.oracle.bias import biases, by_chance, sample
 from conformance.oracle.floor import Due, chunks
 from conformance.oracle.rounding import LEAST_JITTER, jitter_variance
+from conformance.oracle.ties import Ties
 from conformance.spec.budget import ELEMENT_LIMIT, PART_LIMIT, WHOLE_LIMIT, Bound, budget_used
 
 _LEAST_PART = 32
 _MOST_STRAYS = 0.01  # of a tensor's elements
+_MORE_THAN_DRAWN = 3  # times the change of a result's size that the draws have seen
 _ONE_IN = 10_000  # so many elements may have a floor of its own that is too tight by chance
 _HEAVY_TAIL = 3  # by which the worst of so many may then be further off, where sound formulas cancel differently
 
@@ -43,6 +45,11 @@ class Error:
     def budget_used(self) -> float:
         return budget_used(self.whole, self.part)
 
+    @property
+    def whole_budget_used(self) -> float:
+        """Without the tests of single elements and of bias."""
+        return budget_used(self.whole, 0 if self.finer else self.part)
+
 
 def compare(got: Tensor, due: Due, largest: float, scale: float = 1) -> Error:
     """Judge `got` / `scale`. It may be inf only where it would reach `largest`."""
@@ -54,9 +61,25 @@ def compare(got: Tensor, due: Due, largest: float, scale: float = 1) -> Error:
     return error
 
 
+def has_about_the_same_elements(got: Tensor, due: Due) -> bool:
+    """For a result whose size near ties can change: in number and in their total magnitude."""
+    spare, (own, true) = (
+        _MORE_THAN_DRAWN * due.unsettled,
+        (each.double().nan_to_num(0, 0, 0).abs() for each in (got, due.truth)),
+    )
+    largest = max(each.max().item() if each.numel() else 0 for each in (own, true))
+    rounding = WHOLE_LIMIT * due.variance.double().sqrt().sum()
+    return abs(own.numel() - true.numel()) <= spare and bool(
+        (own.sum() - true.sum()).abs() <= spare * largest + rounding
+    )
+
+
 def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
     truth, variance = due.truth, due.variance.double()
-    error = got.to(torch.float64, memory_format=torch.contiguous_format, copy=True).div_(scale).sub_(truth)
+    if due.integers is not None and not got.is_floating_point():
+        error = (got.long() - due.integers).double().contiguous()
+    else:
+        error = got.to(torch.float64, memory_format=torch.contiguous_format, copy=True).div_(scale).sub_(truth)
     if not error.sum().isfinite():
         overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest
         excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
@@ -71,7 +94,9 @@ def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
     squared, mean_variance = error.square_(), variance.mean().item()
     if not mean_variance > 0:  # every element is excused
         return Error(0.0, 0.0, 0.0, 0.0)
-    if due.kinks is not None:
+    if due.ties and due.integers is not None and not got.is_floating_point():
+        _forgive_ties_(squared, got.long(), due.integers, due.ties, due.kinks)
+    elif due.kinks is not None:
         _forgive_kinks_(squared, variance, due.kinks, got.dtype)
     whole = math.sqrt(squared.mean().item() / mean_variance)
     size = _row_size(got)
@@ -79,7 +104,13 @@ def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
     worst, row = (_row_means(squared, size) / row_variances).max(0)
     part = math.sqrt(worst.item())
     fails = budget_used(whole, part) > 1
-    element = _worst(got, truth, squared.div_(variance.clamp(min=mean_variance)), scale) if fails else None
+    element = (
+        _worst(
+            got, truth if due.integers is None else due.integers, squared.div_(variance.clamp(min=mean_variance)), scale
+        )
+        if fails
+        else None
+    )
     bound = Bound(scale * WHOLE_LIMIT * math.sqrt(mean_variance))
     if fails and whole <= WHOLE_LIMIT:
         start = min(int(row) * size, got.numel() - size)
@@ -152,19 +183,27 @@ def _wrong_bias(found: Error, got: Tensor, due: Due, scale: float) -> Error | No
 
 def _forgive_kinks_(squared: Tensor, variance: Tensor, kinks: Tensor, dtype: torch.dtype) -> None:
     """Shrink each squared error by what a kink adds to its floor. The other elements keep their tight one."""
-    touched, are_indices = int(kinks.count_nonzero()), dtype in (torch.int32, torch.int64)
-    if are_indices:
-        squared.masked_fill_(kinks > 0, 0)
-    else:
-        own = variance.clamp(min=variance.mean())
-        # Where most elements feel some kink, a few draws say little about which.
-        spread = kinks.mean() * (touched / kinks.numel()) ** 2 if dtype.is_floating_point else 0
-        squared.mul_(own / (own + kinks + spread))
-    # Of three near-equal values, the draws may never have picked the one that the kernel did.
-    count = min(touched / (4 if dtype.is_floating_point else 50), kinks.numel() * _MOST_STRAYS)
-    strays = squared.view(-1).topk(math.ceil(count))
-    plausible = strays.values <= (math.inf if are_indices else PART_LIMIT**2 * kinks.max())
-    squared.view(-1)[strays.indices[plausible]] = 0
+    own = variance.clamp(min=variance.mean())
+    # Where most elements feel some kink, a few draws say little about which.
+    spread = kinks.mean() * (int(kinks.count_nonzero()) / kinks.numel()) ** 2 if dtype.is_floating_point else 0
+    squared.mul_(own / (own + kinks + spread))
+    strays = squared.view(-1).topk(_stray_count(kinks, dtype))
+    squared.view(-1)[strays.indices[strays.values <= PART_LIMIT**2 * kinks.max()]] = 0
+
+
+def _forgive_ties_(squared: Tensor, got: Tensor, truth: Tensor, ties: Ties, kinks: Tensor | None) -> None:
+    kinks = torch.zeros_like(squared) if kinks is None else kinks
+    possible, right, may_stray = ties.judge(got, truth, kinks > 0)
+    flat = squared.view(-1).masked_fill_(right, 0)
+    if may_stray:
+        flat[(possible & (flat > 0)).nonzero().flatten()[: _stray_count(kinks, got.dtype)]] = 0
+
+
+def _stray_count(kinks: Tensor, dtype: torch.dtype) -> int:
+    """Of three near-equal values, the draws may never have picked the one that the kernel did."""
+    return math.ceil(
+        min(int(kinks.count_nonzero()) / (4 if dtype.is_floating_point else 50), kinks.numel() * _MOST_STRAYS)
+    )
 
 
 def _plain_errors(error: Tensor, due: Due) -> tuple[float, float]:
@@ -202,4 +241,5 @@ def _worst(got: Tensor, truth: Tensor, badness: Tensor, scale: float) -> Element
 
 def _element(got: Tensor, truth: Tensor, place: int, scale: float) -> Element:
     index = [int(each) for each in numpy.unravel_index(place, got.shape)]
-    return Element(float(got[tuple(index)]), scale * truth[tuple(index)].item(), index)
+    true = truth[tuple(index)].item()
+    return Element(got[tuple(index)].item(), true * scale if truth.is_floating_point() else true, index)

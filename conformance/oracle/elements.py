@@ -1,7 +1,7 @@
 """The floor of a single element. docs/oracle.md says why it needs more than that of a row."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from conformance.oracle.marks import Exact, may_be_rounded
 from conformance.oracle.operators import MATRIX_PRODUCTS, Traits
 from conformance.oracle.problem import Problem, derive_seed
-from conformance.oracle.reference import Key, evaluate, evaluate_widened
+from conformance.oracle.reference import Evaluation, evaluate, evaluate_widened
 from conformance.oracle.rounding import shake
 from conformance.oracle.totals import rounding_as_jitter
 from conformance.oracle.widening import Widening, narrow
@@ -58,24 +58,22 @@ class Disturbance(Exact):
 
 def _is_bare_product(problem: Problem, shown: Precision | None) -> bool:
     """A product of matrices, plus a bias. No sound kernel rounds on the way to that."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(_NotAProductError):
         mode = _OnlyProducts(torch.float32, problem.allowance.device)
         evaluate_widened(replace(problem, backward=False), mode, shown)
         return mode.has_product
     return False
 
 
-def disturbed_runs(problem: Problem, shown: Precision | None, *, has_marks: bool) -> Iterator[dict[Key, Tensor]]:
+def disturbed_runs(problem: Problem, shown: Precision | None, *, has_marks: bool) -> list[Callable[[], Evaluation]]:
     disturbance = Disturbance(problem, shown)
 
     def disturb(name: str, tensor: Tensor) -> None:
         narrow(tensor).copy_(disturbance.jitter(narrow(tensor)))
 
-    for _ in range(DISTURBED_RUNS):
-        with contextlib.suppress(Exception):  # values that the reference refuses
-            if has_marks:
-                yield evaluate(problem, torch.float32, disturbance).values
-            else:
-                yield evaluate_widened(
-                    problem, Widening(torch.float32, problem.allowance.device), shown, disturb
-                ).values
+    def run() -> Evaluation:
+        if has_marks:
+            return evaluate(problem, torch.float32, disturbance)
+        return evaluate_widened(problem, Widening(torch.float32, problem.allowance.device), shown, disturb)
+
+    return [run] * DISTURBED_RUNS

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from conformance.oracle.compare import Error, compare
+from conformance.oracle.decoys import resolution
 from conformance.oracle.floor import Due, compute_due
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, Outline
@@ -35,6 +36,9 @@ class Summary:
     outlines: dict[str, Outline]
     gradients: dict[str, Magnitude]
     largest_step: float = 0.0  # of the values in fp16 on the way to a gradient
+    void: tuple[Key, ...] = ()  # the results that have no finite element
+    unsettled: tuple[str, ...] = ()  # the outputs whose size a near tie can change
+    setbacks: tuple[str, ...] = ()
 
 
 class Expected:
@@ -54,6 +58,10 @@ class Expected:
             for key, (got, largest) in results.items()
         }
 
+    def resolutions(self) -> dict[Key, float | None]:
+        working = self.problem.allowance.working[0]
+        return self.fact("decoys", lambda: {key: resolution(due, working) for key, due in self.dues.items()})
+
     def fact(self, question: object, find_out: Callable[[], Value]) -> Value:
         """Something else about the reference on this problem. `question` has a repr that tells it from others."""
         return find_out()
@@ -63,6 +71,9 @@ class Expected:
             {name: due.outline for (_, name), due in self.dues.items() if due.outline},
             {name: Magnitude.of(due.truth) for (kind, name), due in self.dues.items() if kind == "gradient"},
             max((due.largest_step for due in self.dues.values()), default=0.0),
+            tuple(key for key, due in self.dues.items() if due.truth.numel() and not due.truth.isfinite().any()),
+            tuple(name for (_, name), due in self.dues.items() if due.unsettled),
+            tuple(dict.fromkeys(each for due in self.dues.values() for each in due.setbacks)),
         )
 
 

@@ -23,9 +23,11 @@ from conformance.oracle.reference import (
     evaluate,
     evaluate_in_batch,
     evaluate_widened,
+    is_from_the_reference,
     takes_store,
 )
 from conformance.oracle.rounding import jitter_variance
+from conformance.oracle.ties import Ties
 from conformance.oracle.unmarked import Rounding
 from conformance.spec.formats import FLOAT8, FORMATS, FP32, dtype_name
 from conformance.spec.op import DerivedOp, DerivedProfile
@@ -45,6 +47,10 @@ class CannotJudgeError(Exception):
     """The kernel is not at fault: its reference fails, or a derived profile is no fair test in this precision."""
 
 
+class NotFiniteError(CannotJudgeError):
+    """A derived profile's truth is such that it tests nothing."""
+
+
 @dataclass(frozen=True)
 class Due:
     truth: Tensor  # the reference in fp64
@@ -57,6 +63,10 @@ class Due:
     may_cancel: bool = False
     bias: float | None = None  # that a sound kernel may have, where that is judged
     disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `closely`
+    integers: Tensor | None = None  # the truth of a result that has such, since fp64 holds them only up to 2^53
+    ties: Ties | None = None
+    unsettled: int = 0  # by how many elements near ties have changed its size
+    setbacks: tuple[str, ...] = ()  # the runs that its floor had to do without
 
 
 def compute_due(problem: Problem) -> dict[Key, Due]:
@@ -76,9 +86,13 @@ def _from_marks(problem: Problem, truth: Evaluation, largest_exponent: float) ->
     is_huge = any(each.numel() > _HUGE for each in variances.values())
     # Beside an error of half precision, it makes no difference which reference that is measured from.
     fp32 = {} if is_huge or problem.allowance.working != (FP32,) else evaluate(problem, torch.float32, Exact()).values
-    disturbed = _disturbed(problem, truth.values, Precision(), roundoffs, has_marks=True)
+    setbacks: list[str] = []
+    disturbed = _disturbed(problem, truth.values, Precision(), roundoffs, setbacks, has_marks=True)
     dues = _dues(truth, variances, {}, bias, is_pointwise=False)
-    return {key: replace(due, fp32=fp32.get(key), disturbed=disturbed.get(key)) for key, due in dues.items()}
+    return {
+        key: replace(due, fp32=fp32.get(key), disturbed=disturbed.get(key), setbacks=(*setbacks,))
+        for key, due in dues.items()
+    }
 
 
 def _roundoffs(problem: Problem, largest_exponent: float) -> float:
@@ -87,7 +101,7 @@ def _roundoffs(problem: Problem, largest_exponent: float) -> float:
 
 
 def _disturbed(
-    problem: Problem, truth: Values, shown: Precision | None, roundoffs: float, *, has_marks: bool
+    problem: Problem, truth: Values, shown: Precision | None, roundoffs: float, setbacks: list[str], *, has_marks: bool
 ) -> dict[Key, Tensor]:
     if not problem.closely:
         return {}
@@ -96,8 +110,23 @@ def _disturbed(
         key: each.double().nan_to_num(0, 0, 0).square().mean().expand(each.shape) * jitter_variance(roundoffs)
         for key, each in truth.items()
     }
-    _add_misses(spread, truth, disturbed_runs(problem, shown, has_marks=has_marks), 1 / DISTURBED_RUNS)
+    _add_misses(
+        spread, truth, _that_finish(disturbed_runs(problem, shown, has_marks=has_marks), setbacks), 1 / DISTURBED_RUNS
+    )
     return spread
+
+
+def _that_finish(runs: Iterable[Callable[[], Evaluation]], setbacks: list[str]) -> Iterator[Values]:
+    """A reference may refuse values that were disturbed, or be unable to go on from another choice at a tie."""
+    for run in runs:
+        try:
+            yield run().values
+        except Exception as error:
+            if not is_from_the_reference(error):
+                raise
+            setbacks.append(
+                f"the floor may be too tight, since in one of its runs the reference raised {type(error).__name__}"
+            )
 
 
 def _marked_draws(problem: Problem) -> Iterable[Values]:
@@ -133,16 +162,34 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
             if name in problem.operands and may_be_rounded(problem, name):
                 rounding.stored(operand)
 
-        with _products(problem, number):
-            values = evaluate_widened(problem, rounding, shown, store).values
+        try:
+            with _products(problem, number):
+                values = evaluate_widened(problem, rounding, shown, store).values
+        except Exception as error:
+            if not is_from_the_reference(error):
+                raise
+            raise CannotJudgeError(
+                f"on rounded values, the reference raised {type(error).__name__}: {error}"
+            ) from error
         if is_derived and not number and any(_breaks_down(values.get(key), each) for key, each in truth.values.items()):
             raise CannotJudgeError("the reference overflows or underflows in fp32")
         return values
 
+    setbacks: list[str] = []
+    other_integers: dict[Key, list[Tensor]] = {
+        key: [] for key, each in truth.values.items() if not each.is_floating_point()
+    }
+    unsettled = dict.fromkeys(truth.values, 0)
+
     def on_other_sides(numbers: range) -> Iterator[Values]:
-        for number in numbers:
-            with contextlib.suppress(Exception):  # a choice that the reference cannot go on from
-                yield evaluate_widened(problem, OtherSide(allowance.device, mode.deciders, seed, number), shown).values
+        modes = (OtherSide(allowance.device, mode.deciders, seed, number) for number in numbers)
+        for values in _that_finish(
+            (functools.partial(evaluate_widened, problem, each, shown) for each in modes), setbacks
+        ):
+            for key in truth.values.keys() & values.keys():
+                unsettled[key] = max(unsettled[key], abs(values[key].numel() - truth.values[key].numel()))
+                other_integers.get(key, []).append(values[key])
+            yield values
 
     variances = _last_rounding(problem, truth, jitter_width(problem))
     bias = _add_draws(
@@ -163,9 +210,21 @@ def _without_marks(problem: Problem) -> dict[Key, Due]:
     dues = _dues(
         truth, variances, {key: each for key, each in kinks.items() if each.any()}, bias, is_pointwise=mode.is_pointwise
     )
-    disturbed = _disturbed(problem, truth.values, shown, _roundoffs(problem, mode.largest_exponent), has_marks=False)
+    roundoffs = _roundoffs(problem, mode.largest_exponent)
+    disturbed = _disturbed(problem, truth.values, shown, roundoffs, setbacks, has_marks=False)
+    ties = {
+        key: mode.selections.ties_in(truth.values[key], mode.deciders, each) for key, each in other_integers.items()
+    }
     return {
-        key: replace(due, largest_step=mode.largest_step, disturbed=disturbed.get(key)) for key, due in dues.items()
+        key: replace(
+            due,
+            largest_step=mode.largest_step,
+            disturbed=disturbed.get(key),
+            ties=ties.get(key),
+            unsettled=unsettled[key],
+            setbacks=(*setbacks,),
+        )
+        for key, due in dues.items()
     }
 
 
@@ -214,7 +273,9 @@ def _require_fit(problem: Problem, truth: Evaluation, mode: Truth) -> None:
         largest = own.largest * (1 + own.eps / 4) if own and own in FLOAT8 else usual  # it is scaled to fill that range
         least, most = value.aminmax()
         if least.isnan():
-            raise CannotJudgeError("the reference gives NaN")
+            raise NotFiniteError("the reference gives NaN")
+        if (least.isinf() or most.isinf()) and not value.isfinite().any():
+            raise NotFiniteError(f"the reference gives {least.item()}")
         # An infinity of the reference's own is a mask, or the logarithm of one.
         if max(-least, most) > largest and (value.nan_to_num(0, 0, 0).abs() > largest).any():
             raise CannotJudgeError("its true results do not fit the dtype")
@@ -295,6 +356,7 @@ def _dues(
             truth.outlines.get(key[1]) if key[0] == "output" else None,
             may_cancel=key[0] == "gradient" and not is_pointwise,
             bias=bias.get(key),
+            integers=None if value.is_floating_point() else value.long().contiguous(),
         )
         for key, value in truth.values.items()
     }

@@ -23,6 +23,7 @@ from conformance.oracle.operators import (
     Traits,
 )
 from conformance.oracle.rounding import UNIT_ROUNDOFF
+from conformance.oracle.ties import Selections
 from conformance.oracle.widening import Wide, Widening
 
 _REACH = 6  # how many times its usual movement a value may be from a kink, and still land on the other side
@@ -35,10 +36,11 @@ class Decider:
     operator: object
     truth: Tensor
     moved: Tensor = field(init=False)  # the sum of its squared movements in the draws
+    upset: Tensor = field(init=False)  # where the other side of an earlier decision changes it
     draws: int = 0
 
     def __post_init__(self) -> None:
-        self.moved = torch.zeros_like(self.truth)
+        self.moved, self.upset = torch.zeros_like(self.truth), torch.zeros_like(self.truth, dtype=torch.bool)
 
     def drawn_as(self, value: Tensor) -> Tensor:
         """Count a draw, and return the truth for it to go on with."""
@@ -85,6 +87,7 @@ class Truth(Deciding):
         self.operators: set[str] = set()  # those of the forward pass
         self.is_pointwise = True
         self.has_constant = False  # as a factor, which a kernel may round
+        self.selections = Selections()
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         if self.in_backward and result.dtype == torch.float16 and result.numel():
@@ -97,8 +100,15 @@ class Truth(Deciding):
             self.is_pointwise &= traits.pointwise or traits.exact
             self.has_constant |= traits.name in SCALINGS and any(map(_is_inexact_factor, [*args, *kwargs.values()]))
             self.has_constant |= traits.name in INTERPOLATIONS
-        self.deciders += new_deciders(operator, traits, args, kwargs)
-        return operator(*args, **kwargs)
+        self.deciders += (deciders := new_deciders(operator, traits, args, kwargs))
+        result = operator(*args, **kwargs)
+        if deciders and traits.name in SELECTIONS and not self.in_backward:
+            self.selections.note_selection(operator, traits, args, kwargs, result, len(self.deciders) - 1)
+        return result
+
+    def on_integers(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if not self.in_backward:
+            self.selections.follow(operator, traits, args, kwargs, result)
 
 
 class TruthsSide(Deciding):
@@ -120,7 +130,9 @@ class OtherSide(Deciding):
         # An exact value at a threshold is a kink only for a gradient. Otherwise it is more likely a mask.
         reach = decider.reach(even_if_exact=selects or (live and (traits.name in COMPARISONS or traits.name in KINKS)))
         pushed = decider.truth + reach * (push if selects else push.sign())
-        return torch.where((value - decider.truth).abs() > reach, value, pushed)  # an earlier decision has moved it
+        upset = (value - decider.truth).abs() > reach
+        decider.upset |= upset
+        return torch.where(upset, value, pushed)
 
     def among_ties(self, deciders: list[Decider], equal: Tensor) -> Tensor:
         top, values = sorted(deciders, key=lambda each: each.truth.numel())

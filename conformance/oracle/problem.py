@@ -16,6 +16,7 @@ from conformance.spec.profiles import Limits
 
 DIFFERENTIABLE = ("input", "parameter")
 DRAWS = 4
+_INDEX_DTYPES = {torch.int32, torch.int64}  # PyTorch takes either
 RANK_STRIDE = 10_000  # between the seeds of two ranks
 OTHER_CALL = 2**25  # and between those of a problem and of `another`
 
@@ -52,7 +53,7 @@ class Problem:
 
     @classmethod
     def draw(cls, op: Op, profile: Profile, precision: Precision, device: str, seed: int, rank: int = 0) -> "Problem":
-        first_seed = derive_seed(seed, profile.name)
+        first_seed = derive_seed(seed, profile.name, *range(profile.redraw))
         own_seed = first_seed + RANK_STRIDE * rank
         operands = draw_operands(op, profile, own_seed)
         if rank and any(each.role in ("parameter", "buffer") for each in operands.values()):
@@ -89,7 +90,7 @@ class Problem:
         if output in self.writable:
             return {self.tensors[output].dtype}
         if not reference.is_floating_point:
-            return {reference}
+            return _INDEX_DTYPES if reference in _INDEX_DTYPES else {reference}
         if isinstance(self.op, DerivedOp):
             return self.allowance.dtypes_beside(reference)
         return self.allowance.output_dtypes(self.tensors)

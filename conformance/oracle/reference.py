@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.widening import Widening, narrow
 from conformance.spec.op import DerivedOp, Op, Profile
 from conformance.spec.precision import Precision
-from conformance.torch_state import eagerly, seed_generators
+from conformance.torch_compat import autocast_rules_of, autocast_switched
+from conformance.torch_state import eagerly, present_devices, seed_generators
 
 Key = tuple[str, str]  # ("output" or "gradient", name)
 
@@ -50,7 +52,23 @@ def takes_store(op: Op, operands: Mapping[str, object]) -> bool:
 
 def call_reference(op: Op, profile: Profile, store: Exact, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     returned = op.reference(profile, *[store] * takes_store(op, tensors), **tensors)
-    return dict(returned) if isinstance(returned, Mapping) else {"output": returned}
+    return {
+        name: comparable(each)
+        for name, each in (returned if isinstance(returned, Mapping) else {"output": returned}).items()
+    }
+
+
+def comparable(result: Any) -> Any:
+    """A tensor as a dense and real one. The real and the imaginary part lie along a further dimension."""
+    if not isinstance(result, Tensor):
+        return result
+    result = result if result.layout == torch.strided else result.to_dense()
+    return torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+
+
+def is_from_the_reference(error: Exception) -> bool:
+    running = (call_reference.__code__, _backward.__code__)
+    return any(frame.f_code in running for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def evaluate(problem: Problem, dtype: torch.dtype, store: Exact) -> Evaluation:
@@ -94,10 +112,11 @@ def evaluate_widened(
             before(name, operands[name])
     leaves = {name: operands[name].requires_grad_() for name in problem.differentiable}
     if isinstance(problem.op, DerivedOp):  # it is to draw what the kernel draws
-        seed_generators(problem.seed + problem.chance, [torch.device(mode.device)])
+        is_present = mode.device != "cpu" and any(each.type == mode.device for each in present_devices())
+        seed_generators(problem.seed + problem.chance, [torch.device(mode.device)] * is_present)
     with plain_operators(), mode:
         operands |= {name: leaves[name].clone() for name in problem.writable if name in leaves}
-        with precision.autocasting("cpu"):
+        with _autocasting(precision, problem.allowance.device):
             outputs = call_reference(problem.op, problem.profile, Exact(), operands)
         mode.in_backward = True
 
@@ -113,6 +132,22 @@ def evaluate_widened(
 
         found = _backward(problem, leaves, outputs, upstream)
     return Evaluation({key: narrow(value) for key, value in found.values.items()}, found.outlines)
+
+
+@contextlib.contextmanager
+def _autocasting(precision: Precision, device: str) -> Iterator[None]:
+    """By the device's rules, though the tensors are on the CPU. The reference may switch it under either name."""
+
+    def states() -> list[torch.dtype | None]:
+        return [torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in ("cpu", device)]
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(precision.autocasting("cpu"))
+        if device != "cpu":
+            own = precision.autocast.dtype if precision.autocast else None
+            undo.enter_context(autocast_switched(device, own))
+            undo.enter_context(autocast_rules_of(device, lambda: next((each for each in states() if each != own), own)))
+        yield
 
 
 @contextlib.contextmanager
@@ -142,10 +177,15 @@ def _backward(
     results = {("output", name): output.detach() for name, output in outputs.items()}
     if roots and leaves:
         given = [upstream(name) for name in roots]
+        captured = problem.op.captured if isinstance(problem.op, DerivedOp) else {}
+        named = [(name, each) for name, leaf in leaves.items() for each in (leaf, *captured.get(name, ()))]
         found = torch.autograd.grad(
-            [outputs[name] for name in roots], [*leaves.values()], given, materialize_grads=True
+            [outputs[name] for name in roots], [each for _, each in named], given, materialize_grads=True
         )
-        results |= {("gradient", name): gradient for name, gradient in zip(leaves, found, strict=True)}
+        for (name, _), gradient in zip(named, found, strict=True):
+            results["gradient", name] = (
+                results["gradient", name] + gradient if ("gradient", name) in results else gradient
+            )
     return Evaluation(
         results, {name: Outline(t.shape, t.dtype, name in roots and bool(leaves)) for name, t in outputs.items()}
     )

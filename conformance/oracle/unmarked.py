@@ -61,7 +61,11 @@ class Rounding(TruthsSide):
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         held, half = result.held, _HALVES.get(result.dtype)
-        if held.is_complex() or traits.random:
+        if traits.random:
+            return
+        if held.is_complex():
+            if not (traits.exact or held.is_conj()):
+                self._shake_(torch.view_as_real(held), LEAST_JITTER)
             return
         if traits.name in THROUGH_ONE or traits.name in TIMES_THROUGH_ONE:
             noise = (

@@ -67,7 +67,7 @@ class Widening(TorchDispatchMode):
     def widen(self, tensor: Tensor, shown: torch.dtype | None = None, *, live: bool = False) -> Tensor:
         if not _is_inexact(tensor.dtype):
             return tensor.clone()
-        held = tensor.detach().to("cpu", self._wide(tensor.dtype), copy=True)
+        held = tensor.detach().to_dense().to("cpu", self._wide(tensor.dtype), copy=True)
         return Wide(held, shown or tensor.dtype, Origin(given=True, live=live))
 
     @contextlib.contextmanager
@@ -84,6 +84,9 @@ class Widening(TorchDispatchMode):
 
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
         return operator(*args, **kwargs)
+
+    def on_integers(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """An operator has run that has no floating-point operand."""
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         """It may change `result.held` in place."""
@@ -102,7 +105,7 @@ class Widening(TorchDispatchMode):
             if isinstance(value, Tensor):
                 if not _is_inexact(value.dtype):
                     return value.cpu()
-                operands.append(value if isinstance(value, Wide) else self.widen(value))  # type: ignore[arg-type]
+                operands.append(value if isinstance(value, Wide) else self.widen(value, live=value.requires_grad))  # type: ignore[arg-type]
                 return operands[-1]
             if isinstance(value, torch.dtype) and _is_inexact(value):
                 asked_for.append(value)
@@ -122,6 +125,8 @@ class Widening(TorchDispatchMode):
 
         shown = asked_for[0] if asked_for else _shown_dtype(traits, operands)
         result = self._result(operator, traits, _map(held, args), _map(held, kwargs), operands, shown)
+        if not operands:
+            self.on_integers(operator, traits, args, kwargs, result)
         if not written:
             return self._wrap(traits, result, operands, shown)
         for (at, name), target in zip(traits.written, written, strict=True):
@@ -194,6 +199,8 @@ class Widening(TorchDispatchMode):
             if not isinstance(held, Tensor):
                 return held
             count += 1
+            if held.layout != torch.strided:  # as an embedding's gradient may be
+                held = held.to_dense()
             self.work += 0 if traits.is_view else held.numel()
             if not _is_inexact(held.dtype):
                 return held

@@ -11,6 +11,7 @@ import yaml
 from conformance.report.gravity import Gravity
 from conformance.results.failure import Failure, gist
 from conformance.results.model import CellResult
+from conformance.results.record import share
 from conformance.spec.axes import processes
 from conformance.spec.budget import WHOLLY_WRONG
 
@@ -31,6 +32,7 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
         if len(told) > _MOST_LINES_PER_CHECK:
             lines.append((name, f"and {len(told) - _MOST_LINES_PER_CHECK} more"))
     lines += [("severity", text) for text in [str(Gravity.of((cell, *each) for each in failures))] if text]
+    lines += [(topic, textwrap.fill(text, 100)) for topic, text in cell.leads.items() if failures]
     lines += [("likely", hint) for hint in _hints(cell, failures)[:2]]
     if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
         lines.append(("stack", textwrap.dedent(detail).rstrip()))
@@ -56,6 +58,10 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
     width = max(9, *(len(label) for label, _ in lines))
     indent = "\n" + " " * (width + 3)
     return "\n".join([heading, *(f"  {label:<{width}} {indent.join(text.splitlines())}" for label, text in lines)])
+
+
+def resolution_in_words(resolution: float) -> str:
+    return f"would notice an error of {share(resolution)}" if resolution else "would notice any error"
 
 
 def explain(cell: CellResult, check: str, failures: Sequence[Failure]) -> list[str]:

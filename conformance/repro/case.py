@@ -31,6 +31,7 @@ class Case:
         self.shards, self.has_group = dict(op.shards), self.ranks > 1 or bool(op.shards)
         self.spawns = self.has_group or cell.status == "crash"
         self.timeout = timeout if self.ranks > 1 or cell.status == "timeout" else None
+        self.tf32 = precision.products == "tf32"
 
         # The operands
         self.seed, self.rank_stride = posed.seed, RANK_STRIDE * problem.op.differs_by_rank(problem.profile)

@@ -158,7 +158,7 @@ def main(rank: int) -> bool:
     if case.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.tf32
     if case.world_size > case.ranks:
         torch_xla.runtime.use_spmd()
     if case.timeout:

@@ -131,6 +131,8 @@ class Verdict(Record):
     forward_only: bool = False
     policy: Policy | None = None  # in the sweep: what autocast was seen to do with it
     observed: dict[Trait, bool] = {}
+    resolution: NonNegativeFloat | None = None  # of a pass: a relative error that would have failed, in any result
+    leads: dict[str, str] = {}  # by topic: what may explain its failures, other than a fault in its arithmetic
     workaround: Workaround | None = None
     accepted_options: dict[str, list[Any]] = {}  # the `supports.options` that would spare it its failures
 
@@ -172,7 +174,9 @@ class Verdict(Record):
         """Give each failure the severity of its profile, unless its check has made the input less ordinary."""
         for _, failure in self.failures():
             of_profile = by_profile.get(failure.profile, otherwise) if failure.profile else "everyday"
-            failure.severity = "extreme" if failure.kind == "swallowed" else max(of_profile, failure.severity, key=rank)
+            failure.severity = (
+                "extreme" if failure.kind in ("swallowed", "flipped") else max(of_profile, failure.severity, key=rank)
+            )
         self.severity = worst(failure.severity for _, failure in self.failures())
 
     def measurement(self, check: str, failure: Failure) -> Measurement | None:

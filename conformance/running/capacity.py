@@ -2,7 +2,7 @@
 
 import os
 
-from conformance.isolation import memory
+from conformance import memory
 from conformance.running.plan import Plan
 from conformance.spec.axes import processes
 

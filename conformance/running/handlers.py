@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from conformance import memory
 from conformance.checking.engine import Task, check_profiles, trouble_of
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.raised import raised
@@ -19,10 +20,9 @@ from conformance.checking.verdict import ProfileReport
 from conformance.devices import device_named
 from conformance.devices.base import Device
 from conformance.errors import UsageError
-from conformance.isolation import memory
 from conformance.isolation.messages import Mishap, MishapError, StoreAddress
 from conformance.isolation.worker import Worker
-from conformance.loading import load_kernel, load_op
+from conformance.loading import load_kernel, load_op, load_op_for
 from conformance.oracle.cache import Cache
 from conformance.repro.assemble import repro_script, rerun_script
 from conformance.repro.excerpt import NotLiftableError
@@ -32,7 +32,7 @@ from conformance.running.jobs import CellJob
 from conformance.running.watcher import Watcher
 from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import profile_at
-from conformance.torch_state import pin
+from conformance.torch_state import allow_tf32, pin
 
 # Bytes in each worker. The ranks of a group mostly find that their results have been judged already.
 _CACHE_ALONE, _CACHE_IN_A_GROUP = min(2**28, memory.total() // 64), 2**25
@@ -96,7 +96,7 @@ def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, s
 
 
 def task_of(job: CellJob) -> Task:
-    op, stock = load_op(job.op), None
+    op, stock = load_op_for(job.op, job.kernel, job.cell.device), None
     asked_for, terms = [profile_at(op, dict(sizes)) for sizes in job.sizes], job.terms
     if job.quick:
         everyday = [*terms.limits.profiles_of(op)[:1], *filter(op.is_everyday, op.profiles), *asked_for]
@@ -105,7 +105,8 @@ def task_of(job: CellJob) -> Task:
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)
-    return Task(op, terms, stock=op.plain if isinstance(op, DerivedOp) else stock, world_size=job.group.processes)
+    task = Task(op, terms, stock=op.plain if isinstance(op, DerivedOp) else stock, world_size=job.group.processes)
+    return replace(task, surround=allow_tf32) if terms.precision.products == "tf32" else task
 
 
 def on_this_machine(job: CellJob) -> CellJob:

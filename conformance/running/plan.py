@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from conformance import memory
 from conformance.checking.verdict import Terms
 from conformance.errors import UsageError, unknown
-from conformance.isolation import memory
 from conformance.isolation.launcher import Env, Launcher
 from conformance.matrix import expand
 from conformance.matrix.kernel import Kernel, OpSummary

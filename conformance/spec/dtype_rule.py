@@ -22,6 +22,10 @@ class DtypeRule:
     loss: bool = False
     promotes_with: tuple[str, ...] = ()
 
+    def policy_on(self, device: str) -> Policy:
+        """The lists of a device that is not named, such as XPU's, are modelled on CUDA's."""
+        return self.autocast.get(device, self.autocast.get("cuda", "input"))
+
     def __post_init__(self) -> None:
         for policy in self.autocast.values():
             if policy not in get_args(Policy):

@@ -35,6 +35,8 @@ class Profile:
     and those marked `rerun`. With `may_be_refused`, a kernel that raises on its sizes or options skips it.
     """
 
+    redraw = 0  # how often its values have been thrown away
+
     def __init__(
         self,
         name: str,
@@ -171,6 +173,8 @@ class Op:
         return [each for each in given if each[0] not in self.everyday_data and each[1] != each[2]]
 
     def _is_large(self, profile: Profile) -> bool:
+        if isinstance(profile, OtherProblem):
+            return True
         is_large = self._is_heavy(profile) or self._reaches(profile, _BLOCK if profile.may_be_refused else _ORDINARY)
         return is_large and profile.name != self.profiles[0].name
 
@@ -199,6 +203,14 @@ class DerivedProfile(Profile):
         self.milder = milder
 
 
+class OtherProblem(DerivedProfile):
+    """The first profile of another op, which is made only when it is needed: a shrunk problem at its real size."""
+
+    def __init__(self, name: str, op: Callable[[], Op]) -> None:
+        super().__init__(name, finds="a path that only the size that it was written for takes")
+        self.op = op
+
+
 @dataclass(frozen=True, kw_only=True)
 class DerivedOp(Op):
     """An op that the suite made from a plain reference and an example. Its results have the reference's dtypes."""
@@ -208,12 +220,18 @@ class DerivedOp(Op):
     lend: Callable[[Any, Mapping[str, Tensor]], object]  # has a kernel's module hold these operands again
     plain: Any  # the reference as it was given
     control: Callable[[], Any]  # gives a copy of it, as a kernel of its own
+    for_kernel: Callable[[Any, str], DerivedOp]  # derives it again, to call that kernel on that device
+    outside_domain: Callable[[Mapping[str, Tensor]], Mapping[str, str]]  # by argument, the example's range that it left
     other_values: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]  # for some operands, in another call
     free: Collection[str] = ()  # the operands that may hold any number
     batched: Collection[str] = ()  # those whose first dimension may be a batch
     own_dtypes: Mapping[str, dtype] = field(default_factory=dict)  # of the operands that keep theirs in every cell
     in_place: Collection[str] = ()  # the operands that a kernel may write to
     structured: Collection[str] = ()  # the operands whose values must not be changed
+    captured: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # what the reference uses for an operand
     random: bool = False
+    is_shrunk: bool = False  # its kernels were written for other sizes than any that it has
+    gaps: Mapping[str, str] = field(default_factory=dict)  # by check: what it cannot compare, so that nothing passes
+    leads: Mapping[str, str] = field(default_factory=dict)  # by topic: what may explain wrong values
     dropped: Mapping[str, str] = field(default_factory=dict)  # the profiles that cannot be had, and why
     notes: Sequence[str] = ()

@@ -115,8 +115,8 @@ def _samples(name: str) -> list[Sample]:
         raise CannotJudgeError("none of its samples has a floating-point tensor")
     if isinstance(in_fp32 := usable[0].result(torch.float32), Exception):
         raise CannotJudgeError(f"in fp32 it raised {raised(in_fp32)}")
-    if in_fp32 is None or in_fp32.is_complex:
-        raise CannotJudgeError("its result is complex" if in_fp32 else "it returns no tensor")
+    if in_fp32 is None:
+        raise CannotJudgeError("it returns no tensor")
     larger = usable[: max(_MOST_SAMPLES, len(usable) // 2)]
     return larger[:: max(1, len(larger) // _MOST_SAMPLES)][:_MOST_SAMPLES]
 

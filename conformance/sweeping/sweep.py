@@ -70,5 +70,7 @@ def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
     # Autocast cannot help an operator that it has no rule for, so a refusal is the same answer under it.
     refusing = replace(terms, precision=replace(terms.precision, autocast=None))
     verdict = decide(reports, refusing, (mishap.status, mishap.failure) if mishap else None)
+    if verdict.status == "error":
+        verdict.status = "not_run"
     verdict.policy = so_far.policy
     return verdict

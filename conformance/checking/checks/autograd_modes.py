@@ -80,7 +80,7 @@ def second_backward(trial: ProfileTrial) -> Records:
     try:
         seen = trial.run_variant(twice := SecondBackward())
     except RunFailedError as error:
-        if error.seen.stopped is None or (error.seen.stopped.deliberate and error.seen.outputs):
+        if error.seen.stopped is None or (error.seen.stopped.is_clean and error.seen.outputs):
             return []  # a clean refusal
         raise
     first = trial.caller.sharding(trial.problem).joined(getattr(twice, "first", {}), trial.problem.tensors)

@@ -174,7 +174,7 @@ def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
     def find_out() -> bool:
         try:
             found = widened_truth(replace(trial.problem, op=replace(op, reference=regrouped), backward=False))[2].values
-        except CannotJudgeError:
+        except CannotJudgeError:  # it does not take such batches
             return False
         pairs = [(found["output", name].double(), due.dues["output", name].truth) for name in variant.outputs]
         return all(got.shape == true.shape and got.allclose(true, 1e-9, 1e-12, equal_nan=True) for got, true in pairs)

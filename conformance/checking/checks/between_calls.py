@@ -43,7 +43,9 @@ def judge(trial: ProfileTrial) -> Records:
     records = call_again(trial)
     problem, other, outlines, obstacle = trial.problem, trial.problem.another(), trial.outlines, None
     try:
-        outlines = outlines if trial.due is None else trial.oracle(other).summary.outlines
+        if trial.due is not None:
+            outlines = (summary := trial.oracle(other).summary).outlines
+            obstacle = "on other values, near ties leave its results' shapes open" if summary.unsettled else None
     except CannotJudgeError as error:
         obstacle = f"on other values, {error}"
     if obstacle := next(filter(None, trial.gather(obstacle)), None):

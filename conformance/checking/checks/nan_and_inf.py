@@ -1,7 +1,8 @@
 """NaN and inf get through to the results that depend on them. GradScaler, and whoever hunts a NaN, rely on that."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -54,7 +55,13 @@ class PoisonedUpstream(Poisoned):
 
 
 def judge(trial: ProfileTrial) -> Records:
-    return [record for attempts in _attempts(trial) for record in _swallowed(trial, attempts)]
+    records: Records = []
+    for attempts in (each for each in _attempts(trial) if each):
+        run = functools.partial(_results, trial, {})
+        with contextlib.suppress(RunFailedError):  # an error does not let it pass unseen
+            records += _swallowed(trial, attempts, run) if attempts[0].value != "-inf" else []
+            records += _flipped(trial, attempts, run) if attempts[0].value != "nan" else []
+    return records
 
 
 def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
@@ -69,7 +76,7 @@ def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
         # A random op may drop any one element, and not the same one each time.
         return [None if share is None or op.recover else int(share * count) for share in _PLACES if count]
 
-    for value in ("nan", "inf"):
+    for value in ("nan", "inf", "-inf"):
         for name in fed + held * (value == "nan"):
             yield [PoisonedOperand(name, value, at) for at in places(problem.tensors[name].numel())]
         for root, name in enumerate(roots[:_MOST_OUTPUTS]):
@@ -77,18 +84,52 @@ def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
             yield [PoisonedUpstream(f"{name}.grad", value, at, root) for at in places(count)]
 
 
-def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned]) -> Records:
+def _results(trial: ProfileTrial, known: dict[str, Tensors], variant: Poisoned) -> Tensors:
+    if (code := repr(variant)) not in known:
+        seen = trial.run_variant(variant)
+        known[code] = seen.gradients if isinstance(variant, PoisonedUpstream) else seen.outputs
+    return known[code]
+
+
+def _flipped(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[[Poisoned], Tensors]) -> Records:
+    """Where both are infinite, most have the other sign. A few may, where rounding changes a factor's sign."""
+    kind = "gradient" if isinstance(attempts[0], PoisonedUpstream) else "output"
+    suspects = [name for (each, name), error in trial.first_errors.items() if each == kind and error.budget_used <= 1]
+    for variant in attempts[:_ENOUGH]:
+        got = {name: _infinities(each) for name, each in run(variant).items() if name in suspects}
+        due = {}
+        if any(each.any() for each in got.values()):
+            find_out = functools.partial(_true_infinities, trial, variant)
+            due = trial.due.fact((variant, "signs"), find_out) if trial.due else find_out()
+        suspects = [
+            n
+            for n in got
+            if (kind, n) in due and due[kind, n].shape == got[n].shape and (got[n] * due[kind, n]).sum() < 0
+        ]
+        if not any(trial.gather(bool(suspects))):
+            return []
+    phase = "backward" if kind == "gradient" else "forward"
+    return [trial.failure("flipped", attempts[0], tensor=name, phase=phase) for name in suspects]
+
+
+def _infinities(values: Tensor) -> Tensor:
+    """Their signs, and 0 elsewhere."""
+    wide = values.float() if values.itemsize < 4 else values
+    return wide.isposinf().char() - wide.isneginf().char()
+
+
+def _true_infinities(trial: ProfileTrial, variant: Poisoned) -> dict[Key, Tensor]:
+    return {key: _infinities(each) for key, each in _truth_with(trial, variant, variant.value).items()}
+
+
+def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[[Poisoned], Tensors]) -> Records:
     """Kernels differ in how far they spread it, so one element that is not finite clears a tensor."""
     kind = "gradient" if any(isinstance(each, PoisonedUpstream) for each in attempts) else "output"
     before = trial.first.gradients if kind == "gradient" else trial.first.outputs
     suspects = [name for name, each in before.items() if each.is_floating_point() and each.isfinite().all()]
     suspects = [name for name in suspects if trial.first_errors[kind, name].budget_used < WHOLLY_WRONG]
     for variant in attempts:
-        try:
-            seen = trial.run_variant(variant)
-        except RunFailedError:  # an error does not let it pass unseen
-            return []
-        results = seen.gradients if kind == "gradient" else seen.outputs
+        results = run(variant)
         suspects = [name for name in suspects if name in results and results[name].isfinite().all()]
         if not any(trial.gather(bool(suspects))):
             return []
@@ -115,22 +156,25 @@ def _reached(trial: ProfileTrial, variant: Poisoned, keys: Sequence[Key]) -> lis
 
     It may spread further, as in 0 × NaN for a masked element, and no kernel need follow it there.
     """
-    problem = replace(trial.problem, backward=isinstance(variant, PoisonedUpstream))
-    if problem.op.recover:
-        problem = problem.with_values(problem.op.recover(problem.profile, trial.first))
-
-    def results_with(value: str | None) -> dict[Key, Tensor]:
-        def poison(name: str, tensor: Tensor) -> None:
-            if name == variant.name and value:
-                narrow(tensor).copy_(replace(variant, value=value).poisoned(narrow(tensor)))
-
-        try:
-            return widened_truth(problem, poison)[2].values
-        except CannotJudgeError:  # it refuses such a value
-            return {}
-
+    results_with = functools.partial(_truth_with, trial, variant)
     spoilt = results_with(variant.value)
     keys = [key for key in keys if key in spoilt and not spoilt[key].isfinite().all()]
     moved, plain = (results_with("7.5"), results_with(None)) if keys else ({}, {})
     alike = [key for key in keys if key in moved and moved[key].shape == spoilt[key].shape == plain[key].shape]
     return [key for key in alike if (~spoilt[key].isfinite() & ~moved[key].isclose(plain[key], 1e-6, 1e-9)).any()]
+
+
+def _truth_with(trial: ProfileTrial, variant: Poisoned, value: str | None) -> dict[Key, Tensor]:
+    problem = replace(trial.problem, backward=isinstance(variant, PoisonedUpstream))
+    if problem.op.recover:
+        problem = problem.with_values(problem.op.recover(problem.profile, trial.first))
+
+    def poison(name: str, tensor: Tensor) -> None:
+        if name == variant.name and value:
+            narrow(tensor).copy_(replace(variant, value=value).poisoned(narrow(tensor)))
+
+    try:
+        return widened_truth(problem, poison)[2].values
+    except CannotJudgeError as error:
+        trial.leave_out(variant, error)
+        return {}

@@ -1,6 +1,5 @@
 """Inputs and upstream gradients that are not contiguous."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -17,6 +16,7 @@ from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import wanted_settings
 
 _LONG = range(4096, 20_000)  # a size of such a length gets one layout, for the paths that only long inputs take
+_BREAKS = "it breaks on these strides. If it is not meant to take them, have it raise or assert that, or skip strided"
 
 
 # Each gives the same values with other strides.
@@ -37,7 +37,7 @@ def channels_last(t: Tensor) -> Tensor:
 
 
 def padded(t: Tensor) -> Tensor:
-    return torch.cat([t.flip(-1), t], -1)[..., t.shape[-1] :] if t.dim() else t.clone()
+    return torch.cat([t[..., 1:], t[..., :1], t], -1)[..., t.shape[-1] :] if t.dim() else t.clone()
 
 
 def sliced(t: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def judge(trial: ProfileTrial) -> Records | None:
         if deepest_output >= fewest_dims:
             variants.append(StridedUpstream(layout))
     if trial.profile.rerun:
-        variants += [StridedInputs(expanded, [name]) for name in repeatable[:1]]
+        variants += [StridedInputs(expanded, [name]) for name in repeatable[:1] if name not in trial.overwrites]
         variants += [StridedUpstream(expanded)] * bool(deepest_output)
         variants += _strided_weights(problem)
     return [record for variant in variants for record in _attempt(trial, variant)]
@@ -151,15 +151,22 @@ def _is_first_with_a_long_size(trial: ProfileTrial) -> bool:
 
 
 def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
-    problem = variant.pose(trial.problem)
+    problem, outlines, baseline = variant.pose(trial.problem), trial.outlines, None
     try:
         seen = trial.run_variant(variant, problem)
     except RunFailedError as error:
-        stopped = error.seen.stopped
-        refused = stopped is not None and stopped.in_forward and stopped.deliberate
-        return [] if refused else [*error.seen.breakdowns]
-    baseline = None
-    with contextlib.suppress(CannotJudgeError):  # such as the inverse of a matrix whose rows repeat
+        if refusal := trial.refusal_in(error.seen, problem, variant):
+            trial.leave_out(variant, f"the kernel raised {refusal}")
+            return []
+        if problem.operands is not trial.problem.operands and any(trial.gather(bool(error.seen.misshapen))):
+            contiguous = trial.caller.observe(problem, outlines, Variant())
+            if any(trial.gather(bool(contiguous.misshapen))):
+                trial.leave_out(variant, "its results have other shapes when its values repeat")
+                return []
+        if (stopped := error.seen.stopped) and stopped.in_forward:
+            stopped.failure.likely = _BREAKS
+        return [*error.seen.breakdowns]
+    try:
         if problem is not trial.problem:
             # Repeated values make rounding errors add up, so only what the strides themselves add counts.
             contiguous = trial.run_variant(Variant(), problem)
@@ -167,4 +174,6 @@ def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
                 return []
             baseline = trial.errors(contiguous, problem)
         return new_faults(trial, seen, variant, "strides ignored", problem, baseline)
-    return []
+    except CannotJudgeError as error:  # such as the inverse of a matrix whose rows repeat
+        trial.leave_out(variant, error)
+        return []

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 BYTES_PER_RANK = 2**29  # what the largest built-in profile and its reference add to a forked worker
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -18,6 +21,11 @@ def total() -> int:
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
     return int(min(limits))
+
+
+def alone() -> FileLock:
+    """Held by the one process of this user's that may take half of the memory."""
+    return FileLock(Path(tempfile.gettempdir(), f"amp-conformance-{os.getuid()}.lock"))
 
 
 def most_ranks() -> int:

@@ -1,0 +1,54 @@
+"""What a verdict must say about a plain reference: what is not judged, and what may explain a failure."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from conformance.deriving.calls import Effects
+from conformance.deriving.operands import Operands
+
+_MOST_NAMED = 6
+
+
+def notes(operands: Operands, effects: Effects, uncompared: Sequence[str]) -> Iterator[str]:
+    if scratch := sorted(operands.declared_in_place - set(effects.written)):
+        yield (
+            f"{_listed(scratch)} counts as scratch space, since the reference leaves it alone: what the kernel writes"
+            " there is not judged, unless the kernel returns it or returns nothing"
+        )
+    if uncompared:
+        yield f"the reference's updates of {_listed(uncompared)} are not judged, since the kernel has no such buffer"
+    if operands.state.unjudged:
+        yield f"the gradients of {_listed(operands.state.unjudged)} are not judged, since the two do not share them"
+
+
+def gaps(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
+    """By check, why no kernel can pass it."""
+    if effects.unreadable:
+        yield "forward", f"the suite cannot look into {_listed(effects.unreadable, '; ')}; return the tensors in it"
+    if operands.state.unjudged and operands.state.kernel_learns_others:
+        yield (
+            "backward",
+            (
+                f"the kernel holds {_listed(operands.state.unjudged)} in a form of its own, so their gradients cannot"
+                " be compared; write the reference as a function of the kernel's parameters, or skip backward"
+            ),
+        )
+
+
+def leads(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
+    if differences := operands.state.differences:
+        yield "state", f"the kernel ran on its own state, which is not the reference's: {_listed(differences, '; ')}"
+    held = {*operands.declared_in_place, *operands.state.operands}
+    if undeclared := [name for name in effects.written if name not in held]:
+        yield (
+            "writes",
+            (
+                f"the reference writes into {_listed(undeclared)}, so the kernel must do so too; if that is not meant,"
+                " have the reference work on a clone"
+            ),
+        )
+
+
+def _listed(items: Iterable[str], between: str = ", ") -> str:
+    items = list(items)
+    more = len(items) - _MOST_NAMED
+    return between.join(items[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
