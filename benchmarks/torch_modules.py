@@ -30,7 +30,11 @@ def examples(info, count):
         made = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)
         samples = sorted((each for each in made if _elements(each)), key=_elements, reverse=True)
         for sample in samples[:: max(1, len(samples) // count)][:count]:
-            module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).train(training)
+            module = (
+                info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+                .float()
+                .train(training)
+            )
             args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
             if info.is_lazy:
                 module(*args, **kwargs)

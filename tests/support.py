@@ -145,6 +145,16 @@ def alone(*arguments, **settings):
     return verify(*arguments, stress=False, **settings)
 
 
+def text_of(verdict):
+    return " ".join(str(verdict).split())
+
+
+def not_judged(verdict):
+    """Its reason."""
+    assert (verdict.ok, verdict.failures) == (False, []), verdict
+    return text_of(verdict)
+
+
 def checks_of(verdict):
     return {failure.check for failure in verdict.failures}
 

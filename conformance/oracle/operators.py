@@ -50,6 +50,13 @@ TIMES_THROUGH_ONE = _names("gelu gelu_backward mish mish_backward")
 SOFTMAXES = _names("_log_softmax _safe_softmax _softmax")
 LARGEST_EXPONENT = 2.0**16  # beyond this, little is left of them
 
+# The positions of the arguments that they require to lie from 0 to 1. Real rounding never carries a value past 1.
+PROBABILITIES = {
+    "binary_cross_entropy": (0, 1),
+    "binary_cross_entropy_backward": (1, 2),
+    "multilabel_margin_loss_backward": (4,),
+}
+
 # A small change in their inputs can change their results by a step.
 COMPARISONS = _names("ge gt le lt sgn sign")
 STAIRS = _names("bucketize ceil floor round searchsorted trunc")

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -154,9 +155,20 @@ def _autocasting(precision: Precision, device: str) -> Iterator[None]:
 def plain_operators() -> Iterator[None]:
     """The fused ones have no fp64, and hide the products within them."""
     plain_convolutions = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    with plain_convolutions, sdpa_kernel(SDPBackend.MATH), eagerly(), warnings.catch_warnings():
+    with (
+        mock.patch.object(torch, "ctc_loss", _ctc_loss),
+        plain_convolutions,
+        sdpa_kernel(SDPBackend.MATH),
+        eagerly(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # they would be about inputs that the user never gave
         yield
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, *args: Any, _stock: Any = torch.ctc_loss, **kwargs: Any) -> Any:
+    """Given its lengths as lists, it writes them through a pointer, which a widened tensor lacks."""
+    return _stock(log_probs, targets, *map(torch.as_tensor, args[:2]), *args[2:], **kwargs)
 
 
 def outlines_of(problem: Problem) -> dict[str, Outline]:

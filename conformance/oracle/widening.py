@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from conformance.oracle.operators import SOFTMAXES, Traits, traits_of
+from conformance.oracle.operators import PROBABILITIES, SOFTMAXES, Traits, traits_of
 from conformance.torch_compat import (
     HollowTensor,
     TorchDispatchMode,
@@ -155,6 +155,8 @@ class Widening(TorchDispatchMode):
             return self._random(operator, traits, args, kwargs, shown)
         if traits.name == "_efficientzerotensor":  # it has no memory that could be rounded
             operator = torch.zeros
+        for at in PROBABILITIES.get(traits.name, ()) if self.dtype != torch.float64 else ():
+            args = [*args[:at], args[at].clamp(0, 1), *args[at + 1 :]]
         if traits.name in _OVERWRITING and not self.in_backward:
             self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
         if traits.name in SOFTMAXES and args[0].numel():
