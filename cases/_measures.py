@@ -30,7 +30,8 @@ def _group_norm(input: Tensor, num_groups: int, *_: Any, **__: Any) -> Measures:
     return {"offset": _offset(input.unflatten(1, (num_groups, -1)).flatten(2))}
 
 
-def _batch_norm(input: Tensor, *_: Any, training: bool = False, **__: Any) -> Measures:
+def _batch_norm(input: Tensor, *rest: Any, training: bool = False, **__: Any) -> Measures:
+    training = rest[4] if len(rest) > 4 else training  # torch.batch_norm gets it by position
     return {"offset": _offset(input.transpose(0, 1).flatten(1)) if training else 0}
 
 

@@ -10,7 +10,7 @@ import torch
 
 from conformance import cases
 from conformance.auditing.run import Call, Spot
-from conformance.auditing.watch import Arguments
+from conformance.auditing.watch import Arguments, name_of
 from conformance.oracle.problem import has_b_operand
 from conformance.spec.axes import DTYPES
 from conformance.spec.cell import STOCK, Cell
@@ -24,22 +24,33 @@ class Use:
 
     cell: Cell
     module: str
+    function: str
     measures: Mapping[str, float]
 
 
 @functools.cache
-def _ops_by_function() -> dict[str, tuple[str, bool]]:
-    """Each built-in op, with whether it has A+B cells, under its own name and that of its stock function."""
+def _ops_by_function() -> dict[tuple[str, str], tuple[str, bool]]:
+    """Each built-in op, with whether it has A+B cells, under the package and name of its stock function.
+
+    A stock kernel that the suite composes is in no model. The functions that it calls belong to their own ops.
+    """
     found = {}
     for name in cases.op_names():
         op = importlib.import_module(f"{cases.__name__}.{name}").OP
-        found[name] = found[str(op.stock).rpartition(":")[2]] = (name, has_b_operand(op))
+        module, _, function = str(op.stock).partition(":")
+        if not module.startswith(cases.__name__):
+            # A stock module, such as LSTMCell, calls the function that its op is named after.
+            found[module.partition(".")[0], function if function.islower() else name] = (name, has_b_operand(op))
     return found
 
 
 def _op_of(function: object) -> tuple[str, bool] | None:
-    name = getattr(function, "__name__", "").partition(".")[0].removesuffix("_forward")  # as in torch.ops
-    return _ops_by_function().get(name)
+    if is_operator(function):
+        package, name, *_ = str(function).split(".")
+        return _ops_by_function().get(("torch" if package == "aten" else package, name.removesuffix("_forward")))
+    package = getattr(function, "__module__", None) or "torch"  # a method of Tensor has none
+    name = getattr(function, "__name__", "").removeprefix("special_")
+    return _ops_by_function().get((package.partition(".")[0], name))
 
 
 def measures_of(function: Any, arguments: Arguments) -> Mapping[str, float]:
@@ -63,4 +74,4 @@ def uses_in(calls: Iterable[Call], device: str) -> Iterator[Use]:
     for call in calls:
         for (function, dtypes), measures in call.functions.items():
             if cell := cell_at(Spot(call.key.name, function, dtypes), call.autocast, device):
-                yield Use(cell, call.key.name, {**measures, "calls": call.key.number + 1})
+                yield Use(cell, call.key.name, name_of(function), {**measures, "calls": call.key.number + 1})
