@@ -1,5 +1,8 @@
 """Models from other libraries, as an audit's factories, and faults to plant in them. Only `real=True` downloads."""
 
+import ast
+import inspect
+
 import torch
 from torch import nn
 
@@ -188,3 +191,16 @@ def architecture(kind):
         AutoConfig.for_model(kind, num_labels=10, **ARCHITECTURES[kind])
     )
     return model.train(), {"pixel_values": torch.randn(4, 3, 32, 32), "labels": torch.randint(10, (4,))}
+
+
+def keep_mamba_state_in_half(patch):
+    """`patch` is as `setattr`. The stock scan carries its state in fp32."""
+    from transformers.models.mamba import modeling_mamba
+
+    stock = "ssm_state = discrete_A[:, :, index] * ssm_state + deltaB_u[:, :, index]"
+    functions = {getattr(each, "name", None): each for each in ast.parse(inspect.getsource(modeling_mamba)).body}
+    source = ast.unparse(functions["mamba_selective_scan"]).partition("\n")[2]  # less its decorator
+    assert stock in source
+    namespace = dict(vars(modeling_mamba))
+    exec(source.replace(stock, f"{stock}; ssm_state = ssm_state.to(B.dtype)"), namespace)
+    patch(modeling_mamba, "mamba_selective_scan", namespace["mamba_selective_scan"])

@@ -48,6 +48,11 @@ def test_a_rounded_parameter_is_told_from_its_neighbours():
     assert (accused(result), result.modules[0].rounded, result.keep_in_fp32.tensors) == (["1"], "1.rate", ["1.rate"])
 
 
+def test_a_rounded_parameter_gets_its_cure_within_the_budget_too():
+    result = conformance.audit(*around(Waves()), recipe="bf16", budget=10)
+    assert (result.keep_in_fp32.tensors, result.keep_in_fp32.error.worse < result.error.worse / 4) == (["1.rate"], True)
+
+
 def test_a_weight_that_does_not_fit_is_named():
     model, args = around(nn.Linear(32, 32), nn.Tanh())
     model[1].weight.data[0, 0] = -1e5

@@ -10,7 +10,6 @@ import conformance
 from .zoo.models import FAULTY, SOUND
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-KNOWN_MISSES = {"short_sum_in_half": pytest.mark.xfail(strict=True, reason="at 7× the floor, it is under the limit")}
 
 
 def audited(factory, recipe):
@@ -41,6 +40,26 @@ def test_the_faulty_module_ranks_first_and_no_other_is_accused(name):
     assert (first.name, [module.name for module in others if module.accused]) == (FAULTY[name][2], [])
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=KNOWN_MISSES.get(name, ())) for name in FAULTY])
-def test_the_faulty_module_is_accused(name):
-    assert ranking(name)[0].accused
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_faulty_module_is_accused_with_a_culprit_and_a_cure(name):
+    first = ranking(name)[0]
+    assert (first.accused, bool(first.culprits), first.cured_times_floor <= 4) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "caller"),
+    [
+        ("short_sum_in_half", "Tensor.add", "running_sum"),
+        ("square_overflows", "Tensor.mul", "naive_rms"),
+        ("cumsum_differences", "Tensor.cumsum", "differences"),
+        ("positions_in_half", "Tensor.to", "clock"),
+        ("in_container", "Tensor.add", "offset"),
+        ("loss_naive_bce", "Tensor.sigmoid", "naive_bce"),
+        ("bf16_inside_fp16", "Tensor.bfloat16", "<lambda>"),
+        ("backward_sums_in_half", "BiasSummedInHalf.backward", "<lambda>"),
+        ("backward_cancels", "GradientByDifference.backward", "<lambda>"),
+    ],
+)
+def test_the_culprit_is_the_call_with_the_fault(name, function, caller):
+    culprit = ranking(name)[0].culprits[0]
+    assert (culprit.function, culprit.caller.rpartition(".")[2]) == (function, caller)

@@ -51,6 +51,11 @@ def _why(entry: Entry, use: Use, errors: Sequence[OwnError]) -> str | None:
     shares = {name: use.measures.get(name, 0) / start for name, start in entry.starts_at.items()}
     for name in (name for name, share in shares.items() if share >= 1):
         return f"has {name} = {use.measures[name]:,.0f}, and it starts at {entry.starts_at[name]:,}"
-    accused = [error for error in errors if error.verdict in ACCUSING and not error.rounded]
+    accused = [error for error in errors if error.verdict in ACCUSING and _may_come_from(error, use)]
     shown = any(set(entry.check or ()) & (_OF_GRADIENTS if each.in_backward else {"forward"}) for each in accused)
     return "is accused of such an error" if shown and max(shares.values(), default=1) >= _NEARLY else None
+
+
+def _may_come_from(error: OwnError, use: Use) -> bool:
+    culprits = [each.function for each in error.cure.culprits]
+    return not error.rounded and (not culprits or use.function in culprits)

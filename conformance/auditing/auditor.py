@@ -25,7 +25,7 @@ from conformance.auditing.watch import Patch
 from conformance.auditing.workarounds import Patched, run_patched
 from conformance.borrowing import borrowed
 from conformance.devices.environment import describe_environment
-from conformance.results.audit import FirstNotFinite, TotalError, Underflow
+from conformance.results.audit import FirstNotFinite, ModuleAudit, TotalError, Underflow
 from conformance.spec.formats import FP16, FP32, dtype_name
 from conformance.spec.precision import NAMED, Precision
 from conformance.torch_compat import compiled_calls, without_recomputation
@@ -56,10 +56,13 @@ def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) 
             flow.gradients = {}
             own = _own_errors(casting, fp32, mixed)
             modules = rank(flow, own)
+            cured_error = _cured_error(casting, baseline, mixed, modules) if finished else None
         keep, over_budget = None, error is not None and not error.within(budget)
-        if search and over_budget and not is_fp32 and baseline.is_finite:
+        sensitive = [each.rounded for each in modules if each.accused and each.rounded]
+        if search and finished and (over_budget or sensitive) and not is_fp32 and baseline.is_finite:
             half_only = {name for patch in fp32.patches for name in patch.modules}
-            keep = Search(casting, baseline, mixed.patches, flow.loss_scale, budget).find(own, half_only)
+            finder = Search(casting, baseline, mixed.patches, flow.loss_scale, budget)
+            keep = finder.find(own, half_only) if over_budget else finder.keeping(sensitive)
         environment = describe_environment([])
         cells = list(known_cells(mixed, own, environment))
     # What only the fp32 run had to get past is no fault of the recipe.
@@ -90,6 +93,7 @@ def audit_step(step: Step, recipe: str, budget: float, search: bool, seed: int) 
         cells=cells,
         modules=modules,
         little_room=[] if not_finite and not_finite.reaches_result else flow.peaks.little_room(),
+        cured_error=cured_error,
     )
 
 
@@ -146,6 +150,19 @@ def _own_errors(casting: Casting, fp32: Patched[Baseline], mixed: Patched[Flow])
     for key, error in found.items():
         by_name[key.name].append(error)
     return by_name
+
+
+def _cured_error(
+    casting: Casting, baseline: Baseline, mixed: Patched[Flow], modules: Sequence[ModuleAudit]
+) -> TotalError | None:
+    """A replay does not show whether the rest of the model can take what a cured module passes on."""
+    cures = [
+        Patch(frozenset([each.name]), None, each.workaround) for each in modules if each.accused and each.workaround
+    ]
+    if not cures:
+        return None
+    _execute(run := Run(casting.step, [*mixed.patches, *cures], baseline.seed), casting, mixed.run.loss_scale)
+    return total_error(run, baseline, mixed.run.loss_scale)
 
 
 def _underflow(casting: Casting, baseline: Baseline, mixed: Patched[Flow]) -> Underflow | None:

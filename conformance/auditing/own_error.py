@@ -3,31 +3,29 @@
 import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from conformance.auditing.baseline import Baseline
+from conformance.auditing.casting import HALVES
+from conformance.auditing.culprits import Cure, CureFinder, calls_in_fp32
 from conformance.auditing.flow import Flow
-from conformance.auditing.replay import DivergedError, Evidence, Manner, Name, Replay
-from conformance.auditing.ties import Following, Noting, truth_if_near
-from conformance.auditing.watch import Key, Patch
+from conformance.auditing.gauge import MOST_DRAWS, SUSPECT, Gauge, Reading
+from conformance.auditing.replay import DivergedError, Evidence, Manner, Name, Replay, Results
+from conformance.auditing.sites import MANY_STEPS, Trace
+from conformance.auditing.ties import Ties
+from conformance.auditing.watch import Key
 from conformance.auditing.workarounds import Patched
-from conformance.checking.remedies import other_back_ends
-from conformance.oracle.kinks import Decider
 from conformance.oracle.rounding import shake
-from conformance.oracle.totals import largest, one_rounding, relative, rounding_as_jitter, squares
-from conformance.results.audit import LIMIT, LOSS, Verdict
-from conformance.results.model import Workaround
-from conformance.spec.formats import FP32, NumberFormat
+from conformance.oracle.totals import largest, relative, rounding_as_jitter, squares
+from conformance.results.audit import LIMIT, LOSS, STATE_LIMIT, HalfState, Verdict
+from conformance.spec.formats import FP32, NumberFormat, dtype_name
 
-# Draws are dear, so each further batch is only for a call that is still this many times its floor.
-_DRAWS_ABOVE = ((2.0, 1), (LIMIT / 2, 3), (LIMIT, 12))
-_SUSPECT = LIMIT / 2
-_DRAWS_FOR_TIES = 4
-Results = dict[Name, Tensor]
+_DRAWS_FOR_STATE = 4  # a long loop is dear to replay
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,8 @@ class OwnError:
     in_backward: bool = False
     rounded: str | None = None  # the parameter or buffer whose rounding alone costs that
     reason: str | None = None
-    workaround: Workaround | None = None
+    half_state: HalfState | None = None
+    cure: Cure = field(default_factory=Cure)
     # For the search: how much it is expected to move the loss, and its gradients' relative error; both squared.
     forward_harm: float = 0.0
     backward_harm: float = 0.0
@@ -62,6 +61,7 @@ class Judge:
         self._in_recipe = Manner(mixed.patches, self._flow, lambda tensor: tensor)
         self._exact = self._widely(lambda tensor: tensor.to(self._wide))
         self._shaken = self._widely(self._shake)
+        self._cures = CureFinder(self._baseline.step)
 
     def own_error(self, key: Key) -> OwnError:
         calls = [run.calls.get(key) for run in (self._baseline, self._flow)]
@@ -83,91 +83,123 @@ class Judge:
         return self._judge(key, got, due, replay.given_too_much) if due else OwnError("sound")
 
     def _judge(self, key: Key, got: Results, due: Results, given_too_much: bool) -> OwnError:
-        sums = _sums(got, due)
-        if lost := [name for name, (error, _) in sums.items() if math.isinf(error)]:
-            return self._not_finite(key, lost[0], due, given_too_much)
-        error = self._measured(key, sums, due, self._shaken)
+        reading = self._gauge(key, due, self._shaken).before_draws(got, self._in_recipe)
+        if lost := [name for name, (error, _) in reading.sums.items() if math.isinf(error)]:
+            return self._not_finite(key, lost[0], reading, given_too_much)
+        error = self._with_half_state(key, reading) or self._with_culprits(key, reading)
         if not error.times_floor and self._flow.calls[key].children:
             return OwnError("sound")  # it only hands tensors on
-        if error.times_floor > _SUSPECT:
-            error = min(error, self._past_ties(key, due, self._in_recipe, self._shaken) or error, key=_times_floor)
-        if error.times_floor > LIMIT:
-            error = replace(error, workaround=self._other_back_end(key, due))
-        elif self._measured(key, sums, due, None).times_floor > _SUSPECT:
-            costs = (self._cost_of_rounding(key, name, due) for name in self._rounded_in(key))
-            error = max([error, *filter(None, costs)], key=_times_floor)
+        if error.verdict == "sound" and reading.at_most > SUSPECT:
+            costs = filter(None, (self._cost_of_rounding(key, name, due) for name in self._rounded_in(key)))
+            error = max([error, *costs], key=lambda each: each.times_floor)
         # A result with no gradient, such as a rotary table, spoils the gradients that it later multiplies.
         unweighed = [name for name in due if name[0] == "gradient" or name[1] not in self._baseline.upstream]
         return replace(
             error,
             forward_harm=sum(self._harm(name, tensor) for name, tensor in got.items() if name[0] == "output"),
-            backward_harm=min(1.0, relative(sums[name] for name in unweighed)) ** 2,
+            backward_harm=min(1.0, relative(reading.sums[name] for name in unweighed)) ** 2,
         )
 
-    def _not_finite(self, key: Key, name: Name, due: Results, given_too_much: bool) -> OwnError:
+    def _not_finite(self, key: Key, name: Name, reading: Reading, given_too_much: bool) -> OwnError:
         if given_too_much:
             return OwnError("not_judged", reason="what it is given does not fit in fp16")
         limit = min(each.largest for each in self._formats)
         rounded = next((each for each in self._rounded_in(key) if largest(self._originals[each]) > limit), None)
-        too_large = rounded or largest(due[name]) > limit
+        too_large = rounded or largest(reading.gauge.due[name]) > limit
         if too_large and not self._mixed.run.first_not_finite:
             return OwnError("not_judged", reason="it overflows on fp32's values, though not in the real run")
         error = OwnError("overflows" if too_large else "inaccurate", math.inf, math.inf, _describe(key, name))
+        error = error if rounded else replace(error, cure=self._cure(key, reading))
         return replace(
             error, in_backward=name[0] == "gradient", rounded=rounded, forward_harm=math.inf, backward_harm=math.inf
         )
 
-    def _measured(self, key: Key, sums: dict[Name, tuple[float, float]], due: Results, draw: Manner | None) -> OwnError:
-        stored = {
-            name: sum(one_rounding(due[name], norm, each) for each in self._formats) for name, (_, norm) in sums.items()
-        }
-        missed, draws = dict.fromkeys(sums, 0.0), 0
+    def _with_culprits(self, key: Key, reading: Reading) -> OwnError:
+        reading = self._past_ties(key, reading.gauge.with_draws(reading))
+        cure = self._cure(key, reading) if reading.times_floor > SUSPECT else Cure()
+        return replace(_error(key, reading), cure=cure)
 
-        def ratios() -> dict[Name, float]:
-            # Until a draw says more, rounding the operands is taken to cost as much as rounding the result.
-            floors = {name: each + max(each, missed[name] / max(draws, 1)) for name, each in stored.items()}
-            return {name: min(1e30, math.sqrt(error / (floors[name] or 1e-300))) for name, (error, _) in sums.items()}
-
-        for bar, count in _DRAWS_ABOVE:
-            for _ in range(count if max(ratios().values()) > bar else 0):
-                if draw and (drawn := self._attempt(key, draw)):
-                    misses = {name: miss for name, (miss, _) in _sums(drawn, due).items()}
-                    missed = {name: missed[name] + (miss if miss < math.inf else 0) for name, miss in misses.items()}
-                    draws += 1
-        worst, ratio = max(ratios().items(), key=lambda pair: pair[1])
-        verdict: Verdict = "inaccurate" if ratio > LIMIT else "sound"
-        return OwnError(verdict, ratio, relative([sums[worst]]), _describe(key, worst), worst[0] == "gradient")
-
-    def _past_ties(self, key: Key, due: Results, manner: Manner, draw: Manner) -> OwnError | None:
-        """The error that is left when every near tie goes as in the exact replay."""
-        noting = Noting()
-        if not (self._attempt(key, replace(self._exact, choices=lambda: noting)) and noting.deciders):
+    def _with_half_state(self, key: Key, reading: Reading) -> OwnError | None:
+        """If rounding what a loop carries, and nothing else, costs too much."""
+        if not ((trace := self._loop_in(key, reading)) and (gauge := self._gauge_for_state(key, trace))):
             return None
-        draw = replace(draw, choices=lambda: Following(noting.deciders, Decider.drawn_as))
-        for _ in range(_DRAWS_FOR_TIES):
-            self._attempt(key, draw)
-        lean = functools.partial(truth_if_near, self._formats[0].eps if manner.like is self._flow else 0)
-        got = self._attempt(key, replace(manner, choices=lambda: Following(noting.deciders, lean)))
-        return self._measured(key, _sums(got, due), due, draw) if got else None
+        rounding = replace(
+            gauge.draw, patches=self._exact.patches, operand=self._exact.operand, around=trace.round_carried
+        )
+        if not ((alone := gauge.read(rounding, STATE_LIMIT)) and STATE_LIMIT < alone.times_floor < math.inf):
+            return None
+        real = gauge.read(replace(self._in_recipe, with_children=trace.with_children))
+        if not (real and real.times_floor > STATE_LIMIT):
+            return None
+        site, steps = max(trace.carried.items(), key=lambda pair: pair[1])
+        state = HalfState(dtype=dtype_name(trace.sites[site]), steps=steps, times_floor=round(alone.times_floor, 2))
+        cure = self._cures.find(self._flow.calls[key], real, trace, of_state=True)
+        return replace(_error(key, real), verdict="inaccurate", half_state=state, cure=cure)
+
+    def _loop_in(self, key: Key, reading: Reading) -> Trace | None:
+        """One that carries a half value, in the call's own code or through a child."""
+        call = self._flow.calls[key]
+        may_harm = call.function_calls >= MANY_STEPS and (reading.at_most > STATE_LIMIT or self._has_half_in_fp32(key))
+        if may_harm and (trace := self._trace(key)) and trace.carried:
+            return trace
+        repeats = max(Counter(child.name for child in call.children).values(), default=0)
+        if repeats >= MANY_STEPS and (trace := self._trace(key, with_children=True)) and trace.carried:
+            return trace
+        return None
+
+    def _gauge_for_state(self, key: Key, trace: Trace) -> Gauge | None:
+        """With the weights as the recipe has them. A decay near 1 would raise the floor above any state's error."""
+        weights = {name: functools.partial(self._widen, each) for name, each in self._baseline.step.stored().items()}
+        exact = replace(self._exact, weights=weights, with_children=trace.with_children)
+        # Code that names a half dtype has the fault in fp32 too.
+        if trace.with_children or self._has_half_in_fp32(key):
+            exact = exact.patched(key.name, calls_in_fp32(trace.widenable, self._baseline.step.device.type))
+        due = self._attempt(key, exact)
+        return self._gauge(key, due, replace(exact, operand=self._shake), _DRAWS_FOR_STATE) if due else None
+
+    def _past_ties(self, key: Key, reading: Reading) -> Reading:
+        """A flipped near tie is no fault, and must not hide one by raising the floor."""
+        if reading.at_most <= SUSPECT:
+            return reading
+        ties, gauge = Ties(), reading.gauge
+        if not (self._attempt(key, replace(self._exact, choices=ties.noting)) and ties.deciders):
+            return reading
+        steady = self._gauge(key, gauge.due, replace(gauge.draw, choices=ties.drawing))
+        steady.draw_up_to(ties.DRAWS)
+        if reading.times_floor > SUSPECT:
+            eps = self._formats[0].eps if reading.manner.like is self._flow else 0
+            near = steady.read(replace(reading.manner, choices=functools.partial(ties.forgiving, eps)))
+            reading = min(reading, near or reading, key=_times_floor)
+        if reading.manner.like is self._flow and reading.times_floor <= LIMIT:
+            forced = steady.read(replace(reading.manner, choices=ties.forcing))
+            if forced and ties.all_were_forced:
+                return max(reading, forced, key=_times_floor)
+        return reading
 
     def _cost_of_rounding(self, key: Key, name: str, due: Results) -> OwnError | None:
         """Of one parameter or buffer, against the floor of all the other operands."""
         alone = replace(self._exact, weights={each: it for each, it in self._exact.weights.items() if each != name})
         others = replace(self._shaken, weights={**self._shaken.weights, name: self._exact.weights[name]})
-        if not (got := self._attempt(key, alone)):
+        if not (reading := self._gauge(key, due, others).read(alone)):
             return None
-        error = self._measured(key, _sums(got, due), due, others)
-        if error.times_floor > _SUSPECT:
-            error = min(error, self._past_ties(key, due, alone, others) or error, key=_times_floor)
-        return replace(error, rounded=name)
+        reading = self._past_ties(key, reading) if reading.times_floor > SUSPECT else reading
+        return replace(_error(key, reading), rounded=name)
 
-    def _other_back_end(self, key: Key, due: Results) -> Workaround | None:
-        for remedy in other_back_ends(self._baseline.step.device.type):
-            patches = [*self._mixed.patches, Patch(frozenset([key.name]), None, remedy)]
-            got = self._attempt(key, replace(self._in_recipe, patches=patches))
-            if got and self._measured(key, _sums(got, due), due, self._shaken).times_floor <= _SUSPECT:
-                return remedy
-        return None
+    def _gauge(self, key: Key, due: Results, draw: Manner, most_draws: int = MOST_DRAWS) -> Gauge:
+        return Gauge(functools.partial(self._attempt, key), due, draw, self._formats, most_draws)
+
+    def _cure(self, key: Key, reading: Reading) -> Cure:
+        trace = self._trace(key)
+        return self._cures.find(self._flow.calls[key], reading, trace) if trace else Cure()
+
+    def _trace(self, key: Key, *, with_children: bool = False) -> Trace | None:
+        trace = Trace(with_children=with_children)
+        manner = replace(self._in_recipe, around=trace.note, with_children=with_children)
+        return trace if self._attempt(key, manner) else None
+
+    def _has_half_in_fp32(self, key: Key) -> bool:
+        call = self._fp32.run.calls.get(key)
+        return call is not None and any(dtype in HALVES for _, dtypes in call.functions for dtype in dtypes)
 
     def _rounded_in(self, key: Key) -> list[str]:
         return [name for name in self._flow.calls[key].stored if name in self._originals]
@@ -178,6 +210,9 @@ class Judge:
 
         weights = {name: functools.partial(unrounded, each) for name, each in self._originals.items()}
         return Manner(self._fp32.patches, self._fp32.run, operand, weights)
+
+    def _widen(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self._wide, copy=True)
 
     def _shake(self, tensor: Tensor) -> Tensor:
         """In fp32, with each element off by a rounding."""
@@ -202,13 +237,14 @@ class Judge:
         return squares(harm, torch.zeros_like(harm))[0] / scale**2
 
 
-def _sums(got: Results, due: Results) -> dict[Name, tuple[float, float]]:
-    # None is autograd's way to say zero.
-    return {name: squares(got[name] if name in got else torch.zeros_like(each), each) for name, each in due.items()}
+def _error(key: Key, reading: Reading) -> OwnError:
+    worst, ratio = reading.worst, reading.times_floor
+    verdict: Verdict = "inaccurate" if ratio > LIMIT else "sound"
+    return OwnError(verdict, ratio, relative([reading.sums[worst]]), _describe(key, worst), worst[0] == "gradient")
 
 
-def _times_floor(error: OwnError) -> float:
-    return error.times_floor
+def _times_floor(reading: Reading) -> float:
+    return reading.times_floor
 
 
 def _describe(key: Key, name: Name) -> str:

@@ -11,7 +11,7 @@ from conformance.auditing.own_error import OwnError
 from conformance.auditing.run import Call
 from conformance.auditing.totals import finite
 from conformance.auditing.watch import Key
-from conformance.results.audit import Dtypes, ModuleAudit
+from conformance.results.audit import ACCUSING, Dtypes, ModuleAudit
 from conformance.results.privacy import anonymous
 from conformance.spec.formats import dtype_name
 
@@ -26,8 +26,8 @@ def rank(flow: Flow, own: Mapping[str, Sequence[OwnError]]) -> list[ModuleAudit]
     return sorted(modules, key=lambda module: _badness(worst[module.name]), reverse=True)
 
 
-def _badness(error: OwnError) -> tuple[bool, float]:
-    return error.verdict != "not_judged", error.times_floor
+def _badness(error: OwnError) -> tuple[bool, bool, float]:
+    return error.verdict != "not_judged", error.verdict in ACCUSING, error.times_floor
 
 
 def _describe(flow: Flow, calls: list[Call], order: int, worst: OwnError, errors: Sequence[OwnError]) -> ModuleAudit:
@@ -64,7 +64,10 @@ def _describe(flow: Flow, calls: list[Call], order: int, worst: OwnError, errors
             parameter_gradients=names(flow.gradient_dtypes[each] for each in held if each in flow.gradient_dtypes),
         ),
         rounded=worst.rounded,
-        workaround=worst.workaround,
+        workaround=worst.cure.workaround,
+        culprits=list(worst.cure.culprits),
+        cured_times_floor=finite(worst.cure.times_floor),
+        half_state=worst.half_state,
         forward_peak=flow.peaks.of(name, "forward"),
         backward_peak=flow.peaks.of(name, "backward"),
         cells=list(dict.fromkeys(use.cell.id for use in uses_in(calls, flow.step.device.type))),

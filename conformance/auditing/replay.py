@@ -6,25 +6,27 @@ with the gradient that it had in fp32. So every operation of the model is in exa
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from conformance.auditing.baseline import Baseline
-from conformance.auditing.casting import like
+from conformance.auditing.casting import HALVES, like
 from conformance.auditing.chance import is_random
-from conformance.auditing.nested import Path, rebuild, tensors_in
+from conformance.auditing.nested import Path, rebuild, swap, tensors_in
 from conformance.auditing.run import Run
 from conformance.auditing.watch import Arguments, Key, Patch, Watch
 from conformance.borrowing import borrowed
 from conformance.oracle.rounding import fitted
 from conformance.oracle.totals import MASKED, is_fill, largest
+from conformance.results.model import Workaround
 from conformance.torch_compat import unseen_by_dispatch_modes
 
 Place = tuple[Key, Path]
 Name = tuple[str, object]  # ("output" or "gradient", a place or a parameter's name)
+Results = dict[Name, Tensor]
 
 
 class DivergedError(Exception):
@@ -50,6 +52,12 @@ class Manner:
     # By name, what stands in for some parameters and buffers instead of the operand made from the recipe's.
     weights: Mapping[str, Callable[[], Tensor]] = field(default_factory=dict)
     choices: Callable[[], AbstractContextManager[object]] = nullcontext  # how near ties are decided
+    # Stands around each call of a torch function.
+    around: Callable[[Any, Arguments, Callable[[], Any]], Any] = lambda function, arguments, call: call()
+    with_children: bool = False  # they really run, for a loop that hands its state through them
+
+    def patched(self, name: str, remedy: Workaround) -> "Manner":
+        return replace(self, patches=[*self.patches, Patch(frozenset([name]), None, remedy)])
 
 
 class Replay(Watch):
@@ -57,12 +65,12 @@ class Replay(Watch):
         super().__init__(evidence.values.step, manner.patches, evidence.values.seed)
         self._baseline, self._flow, self._scale = evidence.values, evidence.in_recipe, evidence.loss_scale
         self._key, self._manner, self._stored_names = key, manner, evidence.stored_names
-        self._children = iter(self._baseline.calls[key].children)
+        self._children = iter(() if manner.with_children else self._baseline.calls[key].children)
         self._leaves: dict[object, Tensor] = {}
         self._results: dict[Place, Tensor] = {}
         self.given_too_much = False  # an operand did not fit its dtype
 
-    def run(self) -> dict[Name, Tensor]:
+    def run(self) -> Results:
         """The step must be borrowed, with the recipe's weights."""
         key, module = self._key, self.step.module_named(self._key.name)
         call, convert = self._manner.like.calls.get(key), self._manner.operand
@@ -76,7 +84,7 @@ class Replay(Watch):
             return like(tensor, lambda value: given() if given else convert(value))
 
         def weight(tensor: Tensor) -> Tensor:
-            is_used = id(tensor) in own or self._stored_names.get(id(tensor)) in touched
+            is_used = self._manner.with_children or id(tensor) in own or self._stored_names.get(id(tensor)) in touched
             return self._leaves.setdefault(names[id(tensor)], stand_in(tensor, convert)) if is_used else tensor
 
         def state(tensor: Tensor) -> Tensor:
@@ -96,17 +104,22 @@ class Replay(Watch):
             return {("output", place): self._masked(place) for place in self._results} | gradients
 
     def call_module(self, module: nn.Module, arguments: Arguments) -> Any:
+        if self._manner.with_children:
+            return self.proceed(module, self.next_key(module), arguments)
         child = next(self._children, None)
         if child is None or child.name != self.step.names[module] or child not in self._flow.calls:
             raise DivergedError("it calls other modules than in fp32")
         self._collect(child, "in", arguments)
         with unseen_by_dispatch_modes():
             result = self._hand(child, "out")
+        # That remedy takes in the children, which then return fp32.
+        if any(each.name == "fp32" for each in self.remedies_around(self._key.name)):
+            result = swap(result, lambda _, tensor: tensor.float() if tensor.dtype in HALVES else tensor)
         self.reseed(child, "after")
         return result
 
     def call_function(self, function: Callable[..., Any], arguments: Arguments, call: Callable[[], Any]) -> Any:
-        result = call()
+        result = self._manner.around(function, arguments, call)
         if is_random(function) and result.is_floating_point() and not result.requires_grad:
             result.copy_(self._manner.operand(result))
         return result
@@ -149,7 +162,7 @@ class Replay(Watch):
             if path in due:
                 self._results[key, (side, *path)] = tensor.clone()
 
-    def _gradients(self) -> dict[Name, Tensor]:
+    def _gradients(self) -> Results:
         upstream = self._baseline.upstream
         roots = {place: each for place, each in self._results.items() if each.requires_grad and place in upstream}
         leaves = {name: each for name, each in self._leaves.items() if each.requires_grad and each.is_floating_point()}

@@ -30,6 +30,7 @@ class Call:
     state_dtypes: dict[Path, torch.dtype] = field(default_factory=dict)  # of the tensors that are not tapped
     stored: dict[str, None] = field(default_factory=dict)  # the parameters and buffers that its own code touched
     gradient_dtypes: dict[Path, torch.dtype] = field(default_factory=dict)
+    function_calls: int = 0  # in its own code, with a floating-point result
     finished: bool = False
 
 
@@ -130,6 +131,7 @@ class Run(Watch):
             raise
         if result is None or floats_in(result):
             current.functions.setdefault((function, spot.dtypes), {})
+            current.function_calls += 1
             self.computed(current, spot, arguments, result)
         self._mark(Spot(spot.name))
         return result

@@ -48,6 +48,11 @@ class Search:
         kept = self._closed(self._pruned(chosen))
         return self._result(kept, found=kept in self._still_mixed)
 
+    def keeping(self, tensors: Iterable[str]) -> KeepInFp32 | None:
+        """For accused tensors in a model that meets its budget, where there is nothing to search for."""
+        kept = self._closed(tensors)
+        return self._result(kept, found=True) if self._suffices(kept) else None
+
     def _by_harm(self, own: Mapping[str, Sequence[OwnError]]) -> list[str]:
         harm = dict.fromkeys(own, 0.0)
         for side in ("forward_harm", "backward_harm"):

@@ -45,7 +45,9 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.step, self.seed = step, seed
         self.stack: list[Key] = []
-        self._remedies = {(name, each.function): each.remedy.code for each in patches for name in each.modules}
+        self._remedies = {
+            (name, each.function): each.remedy.code for each in patches if each.function for name in each.modules
+        }
         self._patches = patches
         self._counts: Counter[str] = Counter()
         self._in_remedy: set[nn.Module] = set()
@@ -81,15 +83,22 @@ class Watch(TorchFunctionMode):
         self.stack.append(key)
         self.reseed(key, "before")
         with torch_compat.function_modes(enabled=True):
-            if code := self._remedies.get((key.name, None)):
+            if around := self.remedies_around(key.name):
+                kernel: Callable[..., Any] = module
+                for remedy in around:
+                    kernel = functools.partial(compile_remedy(remedy.code), kernel)
                 self._in_remedy.add(module)
-                result = compile_remedy(code)(module, *args, **kwargs)
+                result = kernel(*args, **kwargs)
                 self._in_remedy.discard(module)
             else:
                 result = torch_compat.call_unintercepted(module, *args, **kwargs)
         del self.stack[depth:]
         self.reseed(key, "after")
         return result
+
+    def remedies_around(self, name: str) -> list[Workaround]:
+        """Those around the whole module, innermost first."""
+        return [each.remedy for each in self._patches if not each.function and name in each.modules]
 
     def reseed(self, key: Key, when: str) -> None:
         reseed(self.step.devices, self.seed, *key, when)

@@ -3,12 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from conformance.results.audit import LOSS, AuditRecord, Raise, label
+from conformance.results.audit import CALLS_IN_FP32, LOSS, AuditRecord, ModuleAudit, Raise, label
 from conformance.results.model import Workaround
-from conformance.results.record import count
+from conformance.results.record import count, times
 
 # These only call what they are given, so they can go around a module's forward. The others need the module itself.
-_AROUND_FORWARD = ("cast_result", "cache_off", "backend_off", "math_backend")
+_AROUND_FORWARD = ("cast_result", "cache_off", "backend_off", "math_backend", CALLS_IN_FP32)
+
+
+def cured_ratio(module: ModuleAudit) -> str:
+    return f"{times(module.cured_times_floor or 0)} the floor"
 
 
 class Cures:
@@ -29,12 +33,15 @@ class Cures:
     def of_modules(self, audit: AuditRecord) -> Iterator[tuple[str, str]]:
         cured = defaultdict(list)
         for module in audit.modules:
-            if module.workaround:
-                cured[module.workaround.name].append((module.name, module.workaround))
+            if module.accused and module.workaround:
+                cured[module.workaround.code].append((module, module.workaround))
         for (first, workaround), *others in cured.values():
-            name, code = self._shown(workaround, [first, *(other for other, _ in others)])
-            who = f"{label(first)} and {count(len(others), 'other module')} are" if others else f"{label(first)} is"
-            yield f"Replayed {workaround.description}, {who} sound. Use {name}{':' if code else '.'}", code
+            name, code = self._shown(workaround, [first.name, *(other.name for other, _ in others)])
+            who, verb = label(first.name), "are" if others else "is"
+            who += f" and {count(len(others), 'other module')}" if others else ""
+            at = f", at {cured_ratio(first)}" if first.cured_times_floor is not None and not others else ""
+            use = "Make that change in the source, or use" if workaround.name == CALLS_IN_FP32 else "Use"
+            yield f"Replayed {workaround.description}, {who} {verb} sound{at}. {use} {name}{':' if code else '.'}", code
 
     def _shown(self, workaround: Workaround, modules: Sequence[str]) -> tuple[str, str]:
         is_new = workaround.code not in self._names

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from tabulate import tabulate
 
-from conformance.report.audit_cures import Cures
+from conformance.report.audit_cures import Cures, cured_ratio
 from conformance.report.escape import plain
 from conformance.results.audit import (
     LIMIT,
     LOSS,
+    STATE_LIMIT,
     AuditRecord,
     FirstNotFinite,
     ModuleAudit,
@@ -39,6 +40,8 @@ def as_text(audit: AuditRecord) -> Iterator[tuple[str, str]]:
     yield from ((sentence, "bold red" if bad else "") for sentence, bad in findings(audit))
     for words, code in cures.of_modules(audit):
         yield from ((words, "yellow"), (_code(code), ""))
+    if cured := cured_in_words(audit):
+        yield cured, ""
     shown = [each for each in audit.modules if each.verdict != "not_judged"]
     shown = shown[: max(_ROWS, min(3 * _ROWS, sum(each.accused for each in shown)))]
     if shown:
@@ -95,7 +98,13 @@ def findings(audit: AuditRecord) -> Iterator[tuple[str, bool]]:
         reached = f"reaches {each.peak.value:,.6g} in {each.phase}, which is {share(each.peak.share)} of what"
         yield f"Little room is left: {label(each.module)} {reached} {each.peak.dtype} holds.", True
     for module in [each for each in audit.modules if each.accused][:3]:
-        yield f"{label(module.name)} ({module.type}), replayed alone: {_fault_in_words(module)}.", True
+        yield f"{label(module.name)} ({module.type}), replayed alone: {_fault_in_words(module)}.{_blame(module)}", True
+    for module in [each for each in audit.modules if each.culprits and not each.accused][:1]:
+        near = f"is within the limit, but {module.tensor} is {ratio(module)} the rounding floor"
+        cured = (
+            f" Replayed {module.workaround.description}, it is at {cured_ratio(module)}." if module.workaround else ""
+        )
+        yield f"{label(module.name)} ({module.type}) {near}.{_blame(module)}{cured}", False
 
 
 def _fault_in_words(module: ModuleAudit) -> str:
@@ -103,8 +112,29 @@ def _fault_in_words(module: ModuleAudit) -> str:
         return f"{module.rounded or module.tensor} is too large for the dtype"
     if module.times_floor is None:
         return f"{module.tensor} is not finite, though its true value fits"
+    if state := module.half_state:
+        return (
+            f"{module.tensor} is {times(module.times_floor)} the rounding floor. A loop keeps its state in"
+            f" {state.dtype} over {state.steps:,} steps, which alone costs {times(state.times_floor)}, and the limit"
+            f" for that is {STATE_LIMIT:g}×"
+        )
     cause = f"with {module.rounded} rounded to half precision, " if module.rounded else ""
     return f"{cause}{module.tensor} is {times(module.times_floor)} the rounding floor, and the limit is {LIMIT:g}×"
+
+
+def _blame(module: ModuleAudit) -> str:
+    calls = [
+        each.function + (f" in {each.caller} ({each.location})" if each.caller else "") for each in module.culprits
+    ]
+    return f" The error comes from {' and '.join(calls)}." if calls else ""
+
+
+def cured_in_words(audit: AuditRecord) -> str:
+    if audit.cured_error is None:
+        return ""
+    if audit.cured_error.worse == math.inf:
+        return "With the accused modules so cured, the whole step raises or is not finite."
+    return f"With the accused modules so cured, the whole step has {errors_in_words(audit.cured_error)}."
 
 
 def raise_in_words(each: Raise) -> str:

@@ -8,7 +8,9 @@ from conformance.results.record import Record
 
 LOSS = "(loss)"
 LIMIT = 8.0  # times the floor: twice the matrix's, since nobody has marked where this module may round
+STATE_LIMIT = 2.0  # for the rounding of a loop's state alone, which no sound code needs
 Verdict = Literal["overflows", "inaccurate", "sound", "not_judged"]
+CALLS_IN_FP32 = "calls_in_fp32"  # the name of the workaround that runs a module's culprits in fp32
 ACCUSING = ("overflows", "inaccurate")
 
 
@@ -40,6 +42,22 @@ class LittleRoom(Record):
     peak: Peak
 
 
+class Culprit(Record):
+    """A call in a module's own code that makes its error."""
+
+    function: str
+    caller: str | None  # the Python function that calls it
+    location: str | None
+
+
+class HalfState(Record):
+    """A value that a loop hands from step to step, and rounds at each."""
+
+    dtype: str
+    steps: int
+    times_floor: float  # the error of that rounding alone
+
+
 class ModuleAudit(Record):
     """An error is null where it is not finite, or was not measured."""
 
@@ -61,6 +79,9 @@ class ModuleAudit(Record):
     workaround: Workaround | None = None  # with which it is sound
     forward_peak: Peak | None = None
     backward_peak: Peak | None = None
+    culprits: list[Culprit] = []
+    cured_times_floor: float | None = None  # replayed with `workaround`
+    half_state: HalfState | None = None
 
     @property
     def accused(self) -> bool:
@@ -156,3 +177,4 @@ class AuditRecord(Record):
     cells: list[KnownCell]
     modules: list[ModuleAudit]
     little_room: list[LittleRoom] = []
+    cured_error: TotalError | None = None  # of the whole step, with the workarounds of all accused modules
