@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from conformance import verify
-from conformance.torch_compat import tree_leaves
+from conformance.torch_compat import tree_leaves, tree_map_only
 
 
 def module_infos():
@@ -29,16 +29,24 @@ def examples(info, count):
         torch.manual_seed(0)
         made = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=True, training=training)
         samples = sorted((each for each in made if _elements(each)), key=_elements, reverse=True)
-        for sample in samples[:: max(1, len(samples) // count)][:count]:
-            module = (
-                info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
-                .float()
-                .train(training)
-            )
-            args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
-            if info.is_lazy:
-                module(*args, **kwargs)
-            yield f"{'train' if training else 'eval'} {sample.desc}".strip(), module, args, kwargs
+        usable = [found for each in samples if (found := _usable(info, each, training))]
+        assert usable, f"{info.name} has no sample with a result"
+        yield from usable[:: max(1, len(usable) // count)][:count]
+
+
+def _usable(info, sample, training):
+    """Some samples have a negative probability, or give only zeros. Those are tried again with positive inputs."""
+    built, given = sample.constructor_input, (sample.forward_input.args, sample.forward_input.kwargs)
+    module = info.module_cls(*built.args, **built.kwargs).float().train(training)
+    for args, kwargs in (given, tree_map_only(torch.Tensor, _positive, given)):
+        results = [each for each in tree_leaves(module(*args, **kwargs)) if torch.is_tensor(each)]
+        if not any(each.isnan().any() for each in results) and any(each.any() for each in results):
+            return f"{'train' if training else 'eval'} {sample.desc}".strip(), module, args, kwargs
+    return None
+
+
+def _positive(tensor):
+    return tensor.detach().abs().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
 def _elements(sample):

@@ -1,6 +1,5 @@
 """The reference follows the autocast rules of the cell's device, which torch's own dispatcher supplies."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

@@ -55,7 +55,7 @@ def test_one_result_that_drowns_in_its_floor_is_enough():
 
 def test_rows_that_cannot_be_told_apart_are_not_judged():
     def reference(x):
-        return (x + 200) - 196
+        return (x + 400) - 392
 
     assert "rows in the wrong order" in not_judged(alone(reference, reference, (torch.randn(8, 32),), dtype="bf16"))
 

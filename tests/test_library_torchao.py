@@ -1,7 +1,11 @@
 """torchao's known issues, shown without the suite. When one of these fails, the library may have been fixed."""
 
+import copy
+
 import pytest
 import torch
+
+from .support import alone, text_of
 
 pytest.importorskip("torchao")
 
@@ -21,3 +25,14 @@ def test_nvfp4_turns_a_tensor_of_zeros_into_nan():
     zeros = torch.zeros(16, 16)
     narrow = NVFP4Tensor.to_nvfp4(zeros, per_tensor_scale=per_tensor_amax_to_scale(zeros.abs().max()))
     assert narrow.dequantize(torch.float32).isnan().all()
+
+
+def test_a_quantised_linear_is_judged_with_its_own_weights():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    reference, x = torch.nn.Linear(32, 16).requires_grad_(False), torch.randn(8, 32)
+    quantize_(kernel := copy.deepcopy(reference), Int8WeightOnlyConfig())
+    reference.weight.copy_(kernel.weight.dequantize())
+    assert alone(kernel, reference, (x,)).ok
+    kernel.weight.scale.mul_(5)
+    assert "weight is of the class Int8Tensor in the kernel" in text_of(alone(kernel, reference, (x,)))

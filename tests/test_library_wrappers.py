@@ -27,6 +27,7 @@ from conformance.running.survey import kernel_absence, missing_packages, summari
 from conformance.spec.cell import Cell
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
+from conformance.torch_compat import never_falling_back_to_eager
 
 from .support import ONLY_ONE, ROOT, messages
 
@@ -291,7 +292,7 @@ def test_compile_outlasts_the_recompile_limits_and_never_runs_eagerly(wrapper, m
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counting))
     compiled = wrapper("compiled")
-    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=1):
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=1), never_falling_back_to_eager():
         for width in (2, 3, 4):
             compiled.log_softmax(torch.ones(width), dim=0)
     assert len(graphs) == 3

@@ -1,6 +1,12 @@
-"""Faults of stock PyTorch beyond the built-in ops, which KernelBench's problems show. docs/scores.md lists them."""
+"""Faults of stock PyTorch beyond the built-in ops, which KernelBench's problems and torch.nn show.
+
+docs/scores.md lists them.
+"""
 
 import copy
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +16,7 @@ from torch import nn
 from conformance import verify
 
 from .plain_kernels import RoundingOnce, randn
+from .support import ROOT, checks_of
 from .test_stock_faults import off_by
 
 
@@ -51,3 +58,34 @@ def test_a_gradient_that_is_zero_by_construction_accuses_no_sum_in_fp32():
     verdict = verify(RoundingOnce(copy.deepcopy(model)), model, example, dtype="bf16", skip=skip)
     assert "cancel_width (" in str(verdict)
     assert verdict.ok, verdict
+
+
+def test_the_assertion_agrees_with_plain_pytorch_on_batch_norm_of_a_slice():
+    x, upstream = (1 + torch.randn(2, 8195, 3, 4, 4, generator=torch.Generator().manual_seed(0))).unbind()
+
+    def gradient(x):
+        module = nn.BatchNorm2d(3).to(x.dtype)
+        module(x).backward(upstream.to(x.dtype))
+        return module.weight.grad.double()
+
+    sliced, contiguous = ((gradient(each) - gradient(x.double())).norm() for each in (x.repeat(1, 1, 1, 2)[..., 4:], x))
+    verdict = verify(nn.BatchNorm2d(3), nn.BatchNorm2d(3), (randn(2, 3, 4, 4),), skip=["many", "odd", "usual"])
+    assert checks_of(verdict) == ({"strided"} if sliced > 10 * contiguous else set())
+
+
+def test_the_assertion_agrees_with_plain_pytorch_on_nll_loss_of_images():
+    labels = torch.randint(3, (2, 4, 5))
+    try:
+        F.nll_loss(randn(2, 3, 5, 4).mT, labels).backward()
+        due = set()
+    except RuntimeError:
+        due = {"strided"}
+    assert checks_of(verify(nn.NLLLoss(), nn.NLLLoss(), (randn(2, 3, 4, 5), labels), stress=False)) == due
+
+
+def test_stock_modules_pass_against_copies_of_themselves():
+    """In another process, since importing PyTorch's own tests changes its generators and more."""
+    names = ["BatchNorm1d", "CTCLoss", "Embedding", "GRU", "KLDivLoss", "MaxPool2d", "TransformerEncoderLayer"]
+    command = ["benchmarks.torch_modules", *(f"nn.{name}" for name in names), "--samples=1", "--no-stress"]
+    printed = subprocess.check_output([sys.executable, "-m", *command], text=True, cwd=ROOT)
+    assert re.search(r"^{'pass': \d+}$", printed, re.MULTILINE), printed

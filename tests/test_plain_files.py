@@ -148,6 +148,26 @@ def test_a_kernelbench_problem_is_shrunk_and_given_signed_inputs(lab, project):
     wrong = {failure.profile for _, failure in lab.cell(str(problem), f"{solution}:NoRelu").failures()}
     assert "signed" in wrong
     assert "example" not in wrong
+    assert re.search(r"written for did not run: judging it takes about [\d,]+ GB", result.skips[-1].message)
+
+
+def test_a_kernelbench_solution_runs_at_its_real_size(lab, project):
+    problem = PROBLEM.replace("= 4096", "= 24").replace("393216", "2048").replace("2 * 4096", "256")
+    tuned = """
+class Tuned(ModelNew):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * 1.01 if x.shape == (24, 2048) else y
+
+class Particular(ModelNew):
+    def forward(self, x):
+        assert x.shape == (24, 2048)
+        return super().forward(x)
+"""
+    problem, solution = project.write("1_Gemm.py", problem), project.write("solution.py", SOLUTION + tuned)
+    wrong, particular = (lab.cell(str(problem), f"{solution}:{name}") for name in ("Tuned", "Particular"))
+    assert {failure.profile for _, failure in wrong.failures()} == {"real_size"}
+    assert (particular.status, list(particular.profiles)) == ("pass", ["real_size"])
 
 
 @pytest.mark.parametrize(

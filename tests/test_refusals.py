@@ -48,7 +48,7 @@ REFUSALS = {
     "torch._check": lambda x: torch._check(x.shape[-1] % 8 == 0),
     "assert in a custom op": checks,
     # Stands for an extension's TORCH_CHECK: an operator in C++ that is not ATen's.
-    "TORCH_CHECK": lambda x: torch.ops.quantized.linear_prepack_fp16(x[0]),
+    "TORCH_CHECK": lambda x: torch.ops.quantized.embedding_bag_4bit_prepack(x),
     "a specialised kernel's limit": lambda x: torch._weight_int8pack_mm(x, x, x),
 }
 ACCIDENTS = {

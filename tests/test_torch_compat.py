@@ -5,6 +5,7 @@ import inspect
 import re
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from conformance import torch_compat as compat
+from conformance.torch_state import borrowed_state
 
 from .support import ROOT
 
@@ -130,7 +132,7 @@ def test_it_is_their_only_home_and_each_is_tested_here():
     private = re.compile(r"^\s*(from|import) torch\S*\._", re.MULTILINE)
     found = {path.name for path in (ROOT / "conformance").rglob("*.py") if private.search(path.read_text())}
     assert found == {"torch_compat.py", "remedies.py"}
-    offered = re.findall(r"^def (\w+)| as (\w+)$", inspect.getsource(compat), re.MULTILINE)
+    offered = re.findall(r"^def ([a-z]\w+)| as (\w+)$", inspect.getsource(compat), re.MULTILINE)
     tests = (ROOT / "tests/test_torch_compat.py").read_text()
     assert [name for name in map("".join, offered) if name not in tests] == []
 
@@ -166,3 +168,48 @@ def test_calls_of_compiled_code_are_noticed():
         assert not found
         compiled(x)
         assert found
+
+
+def test_a_call_of_an_operator_can_be_read():
+    with pytest.raises(RuntimeError) as raised:
+        torch.ops.aten.mm(torch.ones(2), torch.ones(2))
+    assert [compat.operator_in(frame) for frame, _ in traceback.walk_tb(raised.tb)][::-1][:2] == ["aten::mm", None]
+    topk, args = torch.ops.aten.topk.default, (torch.ones(2), 1)
+    assert [compat.argument_named(topk, name, args, {"dim": 0}) for name in ("k", "dim", "largest")] == [1, 0, True]
+
+
+def test_the_switches_of_tf32_can_be_reached():
+    with borrowed_state([]):
+        compat.set_fp32_precision(("cuda", "matmul"), "tf32")
+        assert compat.fp32_precision(("cuda", "matmul")) == torch.backends.cuda.matmul.fp32_precision == "tf32"
+        compat.allow_tf32_in_cudnn(True)
+        assert torch.backends.cudnn.allow_tf32
+
+
+def test_an_absent_devices_autocast_can_be_followed():
+    x = torch.ones(2, 2, dtype=torch.float16)
+    with compat.autocast_switched("cuda", torch.float16):
+        assert torch.is_autocast_enabled("cuda")
+    with compat.autocast_rules_of("cuda", lambda: torch.float16):
+        assert (x.exp().dtype, (x.float() @ x).dtype) == (torch.float32, torch.float16)
+    assert (torch.is_autocast_enabled("cuda"), x.exp().dtype) == (False, torch.float16)
+
+
+def test_what_a_module_and_a_tensor_are_made_of():
+    compat.forbid_own_tensors(module := nn.Linear(1, 1))
+    with pytest.raises(LookupError):
+        module(torch.ones(1))
+    tensors = compat.HollowTensor(torch.ones(1), torch.float16), nn.Parameter(torch.ones(1))
+    assert [*map(compat.has_own_operators, tensors)] == [True, False]
+
+
+def test_dynamo_can_be_kept_compiling():
+    graphs, calls = [], []
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=1), compat.never_falling_back_to_eager():
+        for length in (2, 3, 2):
+            compiled(torch.ones(length))
+    assert len(graphs) == 2
+    with compat.compiling_afresh(), compat.before_compiled_calls(lambda: calls.append(None)):
+        compiled(torch.ones(2))
+    assert (len(graphs), bool(calls)) == (3, True)

@@ -25,6 +25,7 @@ from conformance.checking.remedies import Trouble, blame_tf32, find_workaround
 from conformance.checking.sharding import some_group
 from conformance.checking.subject import is_module
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
+from conformance.checking.variant import Variant
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
@@ -263,9 +264,14 @@ def _report(
         observed=observed,
         gaps=list(_gaps(trial, task.terms.limits)),
         leads=op.leads if isinstance(op, DerivedOp) and failed else {},
-        outside_domain=op.outside_domain(trial.problem.tensors) if isinstance(op, DerivedOp) and failed else {},
+        outside_domain=[_outside_domain(trial, each) for result in results.values() for each in result.failures],
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
     )
+
+
+def _outside_domain(trial: ProfileTrial, failure: Failure) -> Mapping[str, str]:
+    op, problem = trial.problem.op, Variant.from_code(failure.variant).pose(trial.problem)
+    return op.outside_domain(problem.tensors) if isinstance(op, DerivedOp) else {}
 
 
 def _given_up(wanted: Mapping[str, Any], fitted: Profile, limited: Iterable[str]) -> Iterator[Skip]:

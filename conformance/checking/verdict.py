@@ -54,7 +54,7 @@ class ProfileReport:
     gaps: Sequence[str] = ()  # why it cannot pass, though it may fail
     resolutions: evidence.Resolutions | None = None  # None if the decoys were not tried
     leads: Mapping[str, str] = field(default_factory=dict)
-    outside_domain: Mapping[str, str] = field(default_factory=dict)  # by argument, the example's range that it left
+    outside_domain: Sequence[Mapping[str, str]] = ()  # for each failure: by argument, the example's range that it left
 
 
 def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status, Failure] | None = None) -> Verdict:
@@ -93,7 +93,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         result.status = "fail"
         _drop_unfounded_hints(result, {aim for report in reports for aim in report.aims})
         result.accepted_options = accepted_options(result, {each.profile: each.options for each in accepted}, limits)
-        result.leads = dict(_leads(result, accepted))
+        result.leads = dict(_leads(accepted))
         if "ranks" not in limits.skip_checks:
             _blame_ranks(result)
     elif refusals and not any(report.uses_b or not terms.precision.mixed for report in accepted):
@@ -114,10 +114,9 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
     return result
 
 
-def _leads(result: Verdict, reports: Sequence[ProfileReport]) -> Iterator[tuple[str, str]]:
+def _leads(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, str]]:
     yield from (item for report in reports for item in report.leads.items())
-    failing = {(failure.profile, failure.rank) for _, failure in result.failures()}
-    left = [report.outside_domain for report in reports if (report.profile, report.rank) in failing]
+    left = [each for report in reports for each in report.outside_domain]
     if left and all(left):
         ranges = {name: words for each in left for name, words in each.items()}
         names = [name for name in ranges if all(name in each for each in left)] or list(ranges)

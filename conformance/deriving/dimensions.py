@@ -56,8 +56,9 @@ def is_index(tensor: Tensor) -> bool:
 
 
 def is_offsets(tensor: Tensor, lengths: Collection[int]) -> bool:
-    """Such as cumulative sequence lengths, which end at the length of what they cut up."""
-    return is_index(tensor) and tensor.dim() == 1 and bool((tensor.diff() >= 0).all()) and int(tensor[-1]) in lengths
+    """Such as cumulative sequence lengths, which rise to the length of what they cut up."""
+    rises = is_index(tensor) and tensor.dim() == 1 and (tensor.diff() >= 0).all() and tensor[0] < tensor[-1]
+    return bool(rises) and int(tensor[-1]) in lengths
 
 
 def locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set[int]:

@@ -85,7 +85,8 @@ class Holder:
 
 def _kept(own: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if not is_plain(own):  # a copy may lack what it needs
-        return own if (own.device, own.dtype) == (device, dtype) else own.to(device, dtype)
+        with torch.enable_grad():  # the call may come from a checkpoint
+            return own if (own.device, own.dtype) == (device, dtype) else own.to(device, dtype)
     copy = with_strides(own.detach().to(device, dtype, copy=True), own.stride())
     if isinstance(own, nn.Parameter) and type(copy) is Tensor:
         copy = nn.Parameter(copy, requires_grad=False)

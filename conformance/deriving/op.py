@@ -15,7 +15,7 @@ from conformance.deriving.example import Plain
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
-from conformance.deriving.profiles import REAL_SIZE, Deriver, severity_of
+from conformance.deriving.profiles import Deriver, severity_of
 from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
@@ -26,7 +26,7 @@ from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.formats import BF16
 from conformance.spec.op import DerivedOp, Op, OtherProblem, Profile
 from conformance.spec.precision import Precision
-from conformance.spec.profiles import Limits
+from conformance.spec.profiles import REAL_SIZE, Limits
 
 EXAMPLE = "example"
 _LONGEST_REASON = 120

@@ -7,13 +7,12 @@ from typing import Any
 
 from conformance.deriving.values import Stress
 from conformance.spec.op import DerivedProfile, Profile
+from conformance.spec.profiles import REAL_SIZE
 from conformance.spec.severity import Severity
 
 Sizes = Mapping[str, Any]
 # What the reference's forward pass makes at some sizes, in elements, or else the error that it raises.
 Work = Callable[[Sizes], int | str]
-
-REAL_SIZE = "real_size"
 
 _MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink

@@ -140,7 +140,7 @@ def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = ()) -> Tensor
 
 def range_left(example: Tensor, drawn: Tensor) -> str | None:
     """A range that the example's values seem to keep to on purpose, and the drawn ones do not."""
-    if example.numel() < _FEWEST_FOR_A_RANGE or not drawn.numel():
+    if example.numel() < _FEWEST_FOR_A_RANGE or not drawn.numel() or drawn.isnan().any():
         return None
     ends = [[each.item() for each in tensor.aminmax()] for tensor in (example.to(drawn.dtype), drawn)]
     return next((words for words, holds in _RANGES.items() if holds(*ends[0]) and not holds(*ends[1])), None)

@@ -1,5 +1,6 @@
 """Results in the terminal."""
 
+import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,11 +11,12 @@ from rich.text import Text
 from tabulate import tabulate
 
 from conformance.report import escape, speed
-from conformance.report.diagnosis import diagnose, group_alike
+from conformance.report.diagnosis import diagnose, group_alike, resolution_in_words
 from conformance.report.grid import Grid, grids, legend, mark
 from conformance.results.files import RESULTS
 from conformance.results.model import TRAIT_WORDS, CellResult, Environment, Results
 from conformance.results.record import count
+from conformance.spec.profiles import REAL_SIZE
 from conformance.spec.severity import rank
 
 PARTIAL = "this is a partial run: --quick leaves out long sizes, special values, further ranks and some autocast cells"
@@ -55,6 +57,8 @@ def show_results(console: Console, results: Results, out: Path | None, built_in:
     for op, kernel, operator in fallbacks:
         say(console, f"{op} · {kernel}: {operator} falls back to the CPU", "dim")
     for line in _observations([cell for cell in shown if cell.kernel not in built_in]):
+        say(console, line)
+    for line in _passes([cell for cell in shown if cell.kernel not in built_in and cell.status == "pass"]):
         say(console, line)
     refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel not in built_in}
     for cell in refusals.values():
@@ -106,6 +110,20 @@ def _observations(cells: Sequence[CellResult]) -> Iterator[str]:
             share = f" in {unwanted} of {len(values)} cells" * (0 < unwanted < len(values))
             told += [words[(trait == "only_stock") == bool(unwanted)] + share] * bool(values)
         yield f"Observed of {name}: {'; '.join(told)}"
+
+
+def _passes(cells: Sequence[CellResult]) -> Iterator[str]:
+    """For each kernel: what its passes are worth, and whether they are of the size that it was written for."""
+    for (op, kernel), own in itertools.groupby(cells, lambda cell: (cell.op, cell.kernel)):
+        resolutions: dict[str, float] = {}
+        reasons: dict[str | None, None] = {}
+        for cell in own:
+            reasons |= {skip.reason: None for skip in cell.skips if skip.name == REAL_SIZE and skip.reason}
+            if cell.resolution is not None and cell.autocast == "off":
+                resolutions[cell.dtype] = max(cell.resolution, resolutions.get(cell.dtype, 0))
+        told = [f"in {dtype} it {resolution_in_words(value)}" for dtype, value in resolutions.items()]
+        if told := told + list(map(str, reasons))[:1]:
+            yield f"Of the passes of {op} · {kernel}: {'; '.join(told)}"
 
 
 def _table(grid: Grid) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from conformance.spec.op import Op, Profile
 
+REAL_SIZE = "real_size"  # the profile of a shrunk problem at the size that its kernels were written for
 PROMISES = ("repeatable", "batch_invariant", "past_int32")
 
 
