@@ -14,7 +14,8 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from conformance.checking.engine import Task, check_kernel
+from conformance.checking.engine import check_kernel
+from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.deriving.profiles import REAL_SIZE
 from conformance.devices import device_named

@@ -18,10 +18,10 @@ from conformance.deriving.example import Plain
 from conformance.deriving.kernelbench import is_problem, shrunk_problem
 from conformance.deriving.op import Derivation, with_long_sizes
 from conformance.errors import UsageError, suggestion
-from conformance.oracle.floor import CannotJudgeError
+from conformance.oracle.runs import CannotJudgeError
 from conformance.spec.cell import Source
-from conformance.spec.op import DerivedOp, Op
-from conformance.torch_state import borrowed_state, seed_generators
+from conformance.spec.op import Op
+from conformance.torch_state import borrowed_state, pin, seed_generators
 
 _PLUMBING = (
     *(f"{folder}{os.sep}" for folder in (Path(__file__).parent, cases.FOLDER)),
@@ -47,14 +47,17 @@ def load_op(source: Source) -> Op:
 
 @functools.cache
 def load_op_for(source: Source, kernel: Source | None, device: str) -> Op:
-    """A plain reference's operands depend on what it shares with the kernel, and its dtypes on the device."""
-    if not isinstance(op := load_op(source), DerivedOp):
-        return op
-    target = load_kernel(kernel, op)
-    with borrowed_state([]):
+    op = load_op(source)
+
+    def load() -> Any:
+        target = load_kernel(kernel, op)
+        pin()
         seed_generators(0)
+        return target
+
+    with borrowed_state([]):
         try:
-            return op.for_kernel(target, device)
+            return op.for_kernel(load, device)
         except (ValueError, CannotJudgeError) as error:
             raise UsageError(f"{source.place}: {source.module}: {error}") from None
 

@@ -132,6 +132,17 @@ def allow_tf32_in_cudnn(allowed: bool) -> None:
     torch._C._set_cudnn_allow_tf32(allowed)
 
 
+@contextlib.contextmanager
+def cudnn_switched_off() -> Iterator[None]:
+    """`cudnn.flags` would also rewrite its switches of TF32."""
+    before = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)
+
+
 class _DeviceStandIn(HollowTensor):
     @staticmethod
     def __new__(cls, like: Tensor, dtype: torch.dtype, device: str) -> Any:

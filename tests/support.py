@@ -18,8 +18,9 @@ import psutil
 from conformance import verify
 from conformance.cases import layer_norm
 from conformance.checking import checks
-from conformance.checking.engine import Task, check_profiles
+from conformance.checking.engine import check_profiles
 from conformance.checking.link import LocalLink
+from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
 from conformance.matrix.expand import parse_filters

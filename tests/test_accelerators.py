@@ -17,8 +17,9 @@ from conformance import audit
 from conformance.cases import layer_norm
 from conformance.checking.checks import engines, placement
 from conformance.checking.checks.ranks import under_ddp
-from conformance.checking.engine import Task, check_kernel
+from conformance.checking.engine import check_kernel
 from conformance.checking.observation import DeviceLostError
+from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
 from conformance.devices.accelerator import Accelerator

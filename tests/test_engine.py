@@ -13,7 +13,8 @@ from conformance.cases._losses import reduce
 
 from conformance import torch_state
 from conformance.cases import mse_loss
-from conformance.checking.engine import Task, check_kernel
+from conformance.checking.engine import check_kernel
+from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
 from conformance.spec.precision import Precision

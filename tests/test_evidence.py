@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from conformance import verify
-from conformance.oracle import floor
+from conformance.oracle import runs
 
 from .plain_kernels import randn, rounding_once, swiglu
 from .support import alone, checks_of, not_judged, text_of
@@ -118,7 +118,7 @@ def test_a_fault_of_the_oracle_drops_no_profile(monkeypatch):
     def broken(*_):
         raise ZeroDivisionError
 
-    monkeypatch.setattr(floor, "_require_fit", broken)
+    monkeypatch.setattr(runs, "_require_fit", broken)
     with pytest.raises(ZeroDivisionError):
         verify(torch.sin, torch.sin, (randn(8, 8),), skip=FEW_SHAPES)
 

@@ -31,7 +31,7 @@ def test_a_large_reference_goes_to_disk_only_for_another_process(tmp_path, monke
     monkeypatch.setattr("time.process_time", lambda: 0)
     cache = Cache(tmp_path)
     cache.others_follow = others_follow
-    cache.expected(problem_of(op_named("swiglu"), Precision()))
+    cache.expected(problem_of(op_named("swiglu"), Precision())).require_floor()
     assert (max(file.stat().st_size for file in tmp_path.iterdir()) > 100_000) == others_follow
 
 

@@ -15,7 +15,8 @@ from torch.testing import assert_close
 
 from conformance import DtypeRule, Profile, cases
 from conformance.cases import layer_norm, rnnt_loss, rope, varlen_attention
-from conformance.checking.engine import Task, check_kernel
+from conformance.checking.engine import check_kernel
+from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
 from conformance.loading import load_op

@@ -14,7 +14,8 @@ from conformance.cases import _masks, rnnt_loss
 from conformance.checking.subject import Subject
 from conformance.loading import load_kernel
 from conformance.oracle.compare import compare
-from conformance.oracle.floor import Due, compute_due
+from conformance.oracle.due import Due
+from conformance.oracle.expected import Expected
 from conformance.oracle.marks import Exact
 from conformance.oracle.reference import evaluate
 from conformance.oracle.totals import one_rounding
@@ -112,13 +113,13 @@ def test_an_unknown_dtype_gets_no_floor():
 
 @pytest.mark.parametrize("half", [FP16, BF16], ids=lambda each: each.name)
 def test_rounding_the_truth_once_is_about_the_floor(half):
-    for due in compute_due(problem_of(OPS["layer_norm"], Profile("typical"), half)).values():
+    for due in Expected(problem_of(OPS["layer_norm"], Profile("typical"), half)).dues.values():
         assert 0.3 < compare(half.round(due.truth), due, math.inf).whole < 1.3
 
 
 @pytest.mark.parametrize("half", [FP16, BF16], ids=lambda each: each.name)
 def test_the_audits_floor_is_the_sum_of_the_oracles(half):
-    due = compute_due(problem_of(OPS["dropout"], Profile("typical"), half))["output", "output"]
+    due = Expected(problem_of(OPS["dropout"], Profile("typical"), half)).dues["output", "output"]
     summed = one_rounding(due.truth, due.truth.square().sum().item(), half)
     assert math.sqrt(summed) == pytest.approx(due.variance.sum().sqrt().item(), rel=0.1)
 

@@ -183,7 +183,9 @@ def test_the_switches_of_tf32_can_be_reached():
         compat.set_fp32_precision(("cuda", "matmul"), "tf32")
         assert compat.fp32_precision(("cuda", "matmul")) == torch.backends.cuda.matmul.fp32_precision == "tf32"
         compat.allow_tf32_in_cudnn(True)
-        assert torch.backends.cudnn.allow_tf32
+        with compat.cudnn_switched_off():
+            assert not torch.backends.cudnn.enabled
+        assert (torch.backends.cudnn.enabled, torch.backends.cudnn.allow_tf32) == (True, True)
 
 
 def test_an_absent_devices_autocast_can_be_followed():

@@ -1,8 +1,10 @@
 """What `verify` returns."""
 
+import functools
 import textwrap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from conformance.report import escape
 from conformance.report.diagnosis import diagnose, resolution_in_words
@@ -33,7 +35,12 @@ class Setting:
     """One dtype and autocast mode."""
 
     cell: CellResult
-    by_floor: Mapping[str, Verdict] = field(default_factory=dict)  # the one that decides comes first
+    # The one that decides comes first. The other costs a further run, so a pass leaves it until it is printed.
+    by_floor: Callable[[], dict[str, Verdict]] = dict
+
+    def settled(self) -> "Setting":
+        """It then holds nothing of the user's."""
+        return Setting(self.cell, functools.partial(dict, self.by_floor()))
 
     def __str__(self) -> str:
         cell = self.cell
@@ -58,9 +65,9 @@ class Setting:
 
     def _floors(self) -> list[str]:
         """The share of its budget that the worst tensor uses, on the profiles that both floors were worked out for."""
-        told = []
-        for profile in min((each.profiles for each in self.by_floor.values()), key=len):
-            shares = {floor: budget_used(verdict, profile) for floor, verdict in self.by_floor.items()}
+        told, by_floor = [], self.by_floor()
+        for profile in min((each.profiles for each in by_floor.values()), key=len, default=()):
+            shares = {floor: budget_used(verdict, profile) for floor, verdict in by_floor.items()}
             if all(share < float("inf") for share in shares.values()):
                 (floor, share), (other, others) = shares.items()
                 used, otherwise = (
@@ -108,7 +115,11 @@ class Judgement:
     def __bool__(self) -> bool:
         return self.ok
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_settings": [each.settled() for each in self._settings]}
+
     def __str__(self) -> str:
+        self._settings = [each.settled() for each in self._settings]
         worst_first = sorted(self._settings, key=lambda each: (each.cell.status == "pass", rank(each.cell.severity)))
         return escape.plain("\n".join(map(str, worst_first))).replace("\N{NO-BREAK SPACE}", " ")
 

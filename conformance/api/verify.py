@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any, get_args
@@ -12,7 +12,8 @@ import torch
 
 from conformance.api.judgement import Judgement, Setting, budget_used
 from conformance.checking import checks
-from conformance.checking.engine import Task, check_kernel
+from conformance.checking.engine import check_kernel
+from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.deriving.example import Plain
 from conformance.deriving.op import Derivation
@@ -22,19 +23,20 @@ from conformance.devices import device_named
 from conformance.devices.base import Device
 from conformance.errors import one_of, unknown
 from conformance.oracle.cache import Cache
-from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import derive_seed
+from conformance.oracle.runs import CannotJudgeError
 from conformance.results.model import CellResult, Verdict
 from conformance.spec import axes
 from conformance.spec.cell import Cell, Seat
 from conformance.spec.formats import FORMATS, dtype_name
-from conformance.spec.op import DerivedOp, Floor
+from conformance.spec.op import Floor, Op
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import PROMISES, Limits
 from conformance.torch_compat import compiling_afresh, load_lazy_parts
 from conformance.torch_state import SURROUNDINGS, TF32, borrowed_state, pin, present_devices, save, seed_generators
 
 Names = Collection[int | str] | int | str
+Session = Callable[[], contextlib.AbstractContextManager[object]]
 load_lazy_parts()
 
 
@@ -123,12 +125,20 @@ def verify(
         _listed(in_place),
         as_given=dtype is None,
     )
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(borrowed_state(present))
-        undo.enter_context(compiling_afresh())
+    cores, derivations = torch.get_num_threads(), list[Derivation]()
+
+    @contextlib.contextmanager
+    def session() -> Iterator[None]:
+        with borrowed_state(present), compiling_afresh():
+            try:
+                yield
+            finally:
+                for each in derivations:
+                    each.calls.close()
+
+    with session():
         seed_generators(derive_seed(seed), present)
-        derivation = Derivation(plain, kernel)
-        undo.callback(derivation.calls.close)
+        derivations.append(derivation := Derivation(plain, kernel))
         operands, where = derivation.operands, derivation.operands.device
         if dtypes and not operands.weights and (pair := next((each for each in dtypes if "+" in each), None)):
             raise ValueError(f"dtype {pair}: no argument is a weight; make one an nn.Parameter, or use {pair[:4]}")
@@ -138,28 +148,35 @@ def verify(
             op = derivation.op(where.type)
         except CannotJudgeError as error:
             return Judgement([Setting(CellResult.of(cells[0], Verdict(status="error", reason=str(error))))])
-        terms = Terms(precision, replace(_limits(op, skipped), promises=promised), seed=seed)
-        task = Task(op, terms, stock=reference, surround=surround)
+        terms = Terms(precision, replace(_limits(op, skipped), promises=promised), seed=seed, reports_figures=False)
+        task = Task(op, terms, stock=reference, surround=surround, cores=cores)
         device = device_named(where.type, Seat(local_rank=where.index or 0))
-        return Judgement([_judge(kernel, task, cell, device) for cell in cells])
+        return Judgement([_judge(kernel, task, cell, device, session) for cell in cells])
 
 
-def _judge(kernel: Any, task: Task, cell: Cell, device: Device) -> Setting:
-    op, terms = task.op, replace(task.terms, precision=replace(cell.precision, products=task.terms.precision.products))
-    verdict = check_kernel(kernel, replace(task, terms=terms, oracle=Cache().expected), device)
-    if not verdict.ran:
+def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session) -> Setting:
+    task = replace(
+        task, terms=replace(task.terms, precision=replace(cell.precision, products=task.terms.precision.products))
+    )
+    verdict = check_kernel(kernel, replace(task, oracle=Cache().expected), device)
+    measured = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
+    worst = sorted(measured, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
+    shown = {*worst, *(name for name in list(verdict.profiles)[:1] if name in measured)}
+    if not (verdict.ran and shown):
         return Setting(CellResult.of(cell, verdict))
-    finite = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
-    worst = sorted(finite, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
-    left_out = [each.name for each in op.profiles if each.name not in (next(iter(verdict.profiles)), *worst)]
-    limits = replace(terms.limits, skip_profiles=left_out, skip_checks=set(checks.BUILT_IN) - {"forward", "backward"})
-    other = replace(op, floor="fused" if op.floor == "stepwise" else "stepwise")
-    again = replace(task, op=other, terms=replace(terms, limits=limits), stock=None)
-    second = check_kernel(kernel, again, device, advise=False)
-    return Setting(CellResult.of(cell, verdict), {op.floor: verdict, other.floor: second})
+
+    def by_floor() -> dict[str, Verdict]:
+        other = replace(task.op, floor="fused" if task.op.floor == "stepwise" else "stepwise", few_rows={})  # type: ignore[call-arg]
+        terms = replace(task.terms, only_profiles=(*shown,), only_checks=("forward", "backward"), reports_figures=True)
+        with session():
+            second = check_kernel(kernel, replace(task, op=other, terms=terms, stock=None), device, advise=False)
+        return {task.op.floor: verdict, other.floor: second}
+
+    setting = Setting(CellResult.of(cell, verdict), by_floor)
+    return setting.settled() if verdict.failing else setting
 
 
-def _limits(op: DerivedOp, skip: Collection[str]) -> Limits:
+def _limits(op: Op, skip: Collection[str]) -> Limits:
     names, check_names = [each.name for each in op.profiles[1:]], [name for name in checks.BUILT_IN if name != "runs"]
     for name in skip:
         # Which profiles can be derived depends on the example, so a name need only be of a known kind.

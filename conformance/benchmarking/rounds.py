@@ -26,7 +26,7 @@ from conformance.results.failure import Untimed
 from conformance.results.model import Footprint
 from conformance.running.handlers import Rank, on_this_machine
 from conformance.spec.cell import Source
-from conformance.spec.op import DerivedOp, Op, Profile
+from conformance.spec.op import Op, Profile
 from conformance.spec.precision import Precision
 from conformance.torch_state import allow_tf32, pin
 
@@ -100,7 +100,7 @@ class Rounds:
         if self._controls_op != job.op:
             self._controls, self._warm_controls, self._controls_op = {}, {}, job.op
         if (key := repr(profile.settings)) not in self._controls:
-            if isinstance(op, DerivedOp):
+            if op.plain is not None:
                 kernel = op.control()
             elif op.stock:
                 kernel = load_kernel(None, op)

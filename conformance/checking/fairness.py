@@ -14,33 +14,43 @@ from conformance.checking.variant import Variant
 from conformance.deriving.example import BadExampleError
 from conformance.oracle.compare import has_about_the_same_elements
 from conformance.oracle.expected import Expected, Oracle
-from conformance.oracle.floor import CannotJudgeError, NotFiniteError, widened_truth
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import is_from_the_reference
+from conformance.oracle.runs import CannotJudgeError, NotFiniteError, widened_truth
 from conformance.results.failure import Raised
-from conformance.spec.op import DerivedOp, DerivedProfile, Op, Profile
+from conformance.spec import policy
+from conformance.spec.op import Op, Profile
 from conformance.spec.profiles import Limits, wanted_settings
 
-_SAME_DRAW = 0.9  # a correlation
 _HUGE = 2**23  # the product of a profile's sizes
 _MOST_GROWTH = 4
 _MOST_REDRAWS = 3
 
 
 def fair_problem(
-    profile: Profile, draw: Callable[[Profile], Problem], oracle: Oracle, link: Link
+    profile: Profile, draw: Callable[[Profile], Problem], oracle: Oracle, link: Link, *, needs_floor: bool
 ) -> tuple[Problem, Expected | None]:
     """A derived profile gets milder until it is fair on every rank. If its truth is not finite, it is drawn again."""
-    if not isinstance(profile, DerivedProfile):
-        problem = draw(profile)
-        return problem, None if problem.op.recover else oracle(problem)
+
+    def expected(problem: Problem) -> Expected | None:
+        if problem.op.recover:
+            return None
+        due = oracle(problem)
+        if needs_floor:
+            due.require_floor()
+        elif profile.milder:  # a pass of the screen must not stand in for the milder input that is due
+            due.require_first_draw()
+        return due
+
+    if not profile.is_derived:
+        return (problem := draw(profile)), expected(problem)
     attempts = [({}, 0), *((each, 0) for each in profile.milder)]
     for settings, redraw in attempts:
         milder, obstacle, is_unlucky = copy.copy(profile), None, False
         milder.settings, milder.redraw = {**profile.settings, **settings}, redraw
         try:
             problem = _drawn(draw, milder)
-            due = None if problem.op.recover else oracle(problem)
+            due = expected(problem)
         except CannotJudgeError as error:
             obstacle, is_unlucky = str(error), isinstance(error, NotFiniteError) and _has_new_values(problem)
         except Exception as error:
@@ -60,6 +70,8 @@ def _drawn(draw: Callable[[Profile], Problem], profile: Profile) -> Problem:
         return draw(profile)
     except (CannotJudgeError, BadExampleError) as error:
         raise CannotJudgeError(str(error)) from error
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # an op file was not written for every size
         raise CannotJudgeError(f"drawing its inputs raised {type(error).__name__}: {error}") from error
 
@@ -80,7 +92,7 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
     """The error with which every rank turned down sizes or options that it need not take, if they did."""
     profile, op = trial.profile, trial.problem.op
     is_optional = profile.may_be_refused and not {**op.sizes, **op.options}.items() <= profile.settings.items()
-    if not (is_optional or (isinstance(op, DerivedOp) and op.is_shrunk)):
+    if not (is_optional or op.is_shrunk):
         return None
     refusal = trial.refusal_in(trial.first, trial.problem, Variant())
     if not refusal and (stopped := trial.first.stopped) and stopped.in_forward:
@@ -93,16 +105,15 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
 
 def require_settled_shapes(trial: ProfileTrial) -> None:
     """A value within rounding of a threshold may add or drop an element, and so move all that follow it."""
-    if trial.due is None or not trial.due.summary.unsettled:
+    if trial.due is None:
         return
-    explained = []
-    for name in trial.due.summary.unsettled if trial.first.outputs else ():
-        due, got = trial.due.dues["output", name], trial.first.outputs[name]
-        is_wrong = bool(trial.first.misshapen) or trial.first_errors["output", name].budget_used > 1
-        explained += [has_about_the_same_elements(got, due)] * is_wrong
+    wrong = [name for (kind, name), error in trial.first_errors.items() if kind == "output" and error.budget_used > 1]
+    wrong = list(trial.first.outputs) if trial.first.misshapen else wrong
+    unsettled = [name for name in wrong if name in trial.due.unsettled()]
+    explained = [has_about_the_same_elements(trial.first.outputs[n], trial.due.dues["output", n]) for n in unsettled]
     if any(trial.gather(bool(explained) and all(explained))):
         raise CannotJudgeError(
-            f"which elements {', '.join(trial.due.summary.unsettled)} has depends on values that lie within rounding of"
+            f"which elements {', '.join(unsettled) or 'a result'} has depends on values that lie within rounding of"
             " a threshold, so it cannot be compared; return the mask, or give values that are further from it"
         )
 
@@ -110,7 +121,7 @@ def require_settled_shapes(trial: ProfileTrial) -> None:
 def require_same_draw(trial: ProfileTrial) -> None:
     """If its values are wrong, another seed must change the kernel's results as it does the reference's."""
     problem, op = trial.problem, trial.problem.op
-    if not (isinstance(op, DerivedOp) and op.random and trial.first.complete):
+    if not (op.random and trial.first.complete):
         return
     wrong = [key for key, error in trial.first_errors.items() if key[0] == "output" and error.budget_used > 1]
     if not any(trial.gather(bool(wrong))):
@@ -121,7 +132,7 @@ def require_same_draw(trial: ProfileTrial) -> None:
     differs = False
     for key in wrong if seen.complete else ():
         due, got = _change(one[key], two[key]), _change(trial.first.outputs[key[1]], seen.outputs[key[1]])
-        differs |= bool(due.any() and due.dot(got) <= _SAME_DRAW * due.norm() * got.norm())
+        differs |= bool(due.any() and due.dot(got) <= policy.SAME_DRAW * due.norm() * got.norm())
     if any(trial.gather(differs)):
         raise CannotJudgeError(
             "the reference is random, and the same seed does not give the kernel the same draw, so it cannot be"

@@ -17,10 +17,11 @@ from conformance.checking.sharding import Sharding
 from conformance.checking.subject import NotADropInError, Subject
 from conformance.checking.variant import Tensors, Variant
 from conformance.devices.base import Device
+from conformance.oracle.place import HOST
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, Outline
 from conformance.results.failure import Failure
-from conformance.spec.op import DerivedOp, Op
+from conformance.spec.op import Op
 from conformance.torch_state import pin
 
 Outlines = Mapping[str, Outline]
@@ -125,18 +126,19 @@ class Caller:
         seen, where, stage = Observation(problem.tensors), self.device.activate(), stage or Stage()
         sharding, whole, due_shapes = self.sharding(problem), problem, {n: each.shape for n, each in outlines.items()}
         problem, outlines = sharding.problem(whole), sharding.outlines(outlines)
+        home = problem.place.device
         place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
-        charged = functools.partial(self._charged, seen, problem.op, place, variant.describe())
+        charged = functools.partial(self._charged, seen, problem, place, variant.describe())
         with charged("forward"):
             subject, leaves = stage.set(self, problem, variant)
             inputs = stage.inputs
             forward = variant.prepare(subject, inputs, leaves)
-            if isinstance(problem.op, DerivedOp):  # it is to draw what the reference drew
+            if not problem.op.recover:  # it is to draw what the reference drew
                 self.device.seed(problem.seed + problem.chance)
             with problem.allowance.precision.autocasting(self.device.kind):
                 outputs = forward(inputs)
             self.device.synchronize()
-            seen.outputs = _copy_outputs(outputs, outlines)
+            seen.outputs = _copy_outputs(outputs, outlines, home)
             seen.misshapen = list(_misshapen(outputs, outlines, where, place))
             handed = {name: (subject.held | inputs)[name] for name in problem.operands if name not in problem.writable}
             _note_overwritten(seen, "forward", handed, problem.tensors)
@@ -145,7 +147,7 @@ class Caller:
         if variant.interrupts("forward"):
             meanwhile()
             subject.resume(inputs)
-            seen.outputs = _copy_outputs(outputs, outlines)
+            seen.outputs = _copy_outputs(outputs, outlines, home)
         seen.outputs = sharding.joined(seen.outputs)
         roots = {
             name: outputs[name] for name, due in outlines.items() if due.has_gradient and outputs[name].requires_grad
@@ -160,12 +162,12 @@ class Caller:
             if roots:
                 variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
-            seen.gradients = gradients_of(leaves)
+            seen.gradients = gradients_of(leaves, home)
             _note_overwritten(seen, "backward", handed | upstream, problem.tensors | due)
         seen.complete = self._all_ranks_go_on(seen)
         if seen.complete and variant.interrupts("backward"):
             meanwhile()
-            seen.gradients = gradients_of(leaves)
+            seen.gradients = gradients_of(leaves, home)
         if seen.complete:
             seen.gradients = sharding.joined(seen.gradients, whole.tensors)
         return seen
@@ -174,7 +176,9 @@ class Caller:
         return Sharding(problem.op.shards, self.device.rank, self.link)
 
     @contextlib.contextmanager
-    def _charged(self, seen: Observation, op: Op, place: Mapping[str, Any], how: str, phase: str) -> Iterator[None]:
+    def _charged(
+        self, seen: Observation, problem: Problem, place: Mapping[str, Any], how: str, phase: str
+    ) -> Iterator[None]:
         """Whatever happens inside is the kernel's doing: an exception, a crash or a hang."""
         self.link.enter(f"{phase} {how}".strip(), **place)
         try:
@@ -183,7 +187,10 @@ class Caller:
         except NotADropInError as error:
             seen.stopped = Breakdown(Failure(kind="not_a_drop_in", remark=str(error), **place))
         except Exception as error:
-            if _is_the_ops_own_typo(error, op):
+            # The oracle may have taken the room that the kernel lacks.
+            is_crowded = isinstance(error, torch.OutOfMemoryError) and not problem.place.is_host
+            if is_crowded or _is_the_ops_own_typo(error, problem.op):
+                pin()
                 raise
             seen.stopped = Breakdown.of(error, phase=phase, how=how, **place)
             if lasting := self.device.lasting_error():
@@ -197,22 +204,22 @@ class Caller:
         return all(self.link.gather(trouble is None, trouble))
 
 
-def snapshot(tensor: Tensor) -> Tensor:
+def snapshot(tensor: Tensor, home: torch.device = HOST) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_sparse and tensor.is_floating_point():  # its repeated entries are not to be summed in half precision
-        tensor = tensor.cpu().double().to_dense().to(tensor.dtype)
-    return tensor.to_dense().to("cpu", copy=True)
+        tensor = tensor.to(home).double().to_dense().to(tensor.dtype)
+    return tensor.to_dense().to(home, copy=True)
 
 
-def gradients_of(leaves: Tensors) -> dict[str, Tensor]:
-    return {name: snapshot(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+def gradients_of(leaves: Tensors, home: torch.device) -> dict[str, Tensor]:
+    return {name: snapshot(leaf.grad, home) for name, leaf in leaves.items() if leaf.grad is not None}
 
 
 def equal(one: Tensor, other: Tensor) -> bool:
     """As torch.equal, which looks at one element at a time. Tensors that hold NaN may count as either."""
     if one.numel() > _FEW and (one.shape, one.dtype) == (other.shape, other.dtype):
-        ones, others = (each.flatten().contiguous().view(torch.uint8).numpy() for each in (one, other))
-        if numpy.array_equal(ones, others):
+        ones, others = (each.flatten().contiguous().view(torch.uint8) for each in (one, other))
+        if numpy.array_equal(ones.numpy(), others.numpy()) if one.is_cpu else torch.equal(ones, others):
             return True
     return torch.equal(one, other)
 
@@ -225,9 +232,9 @@ def _is_the_ops_own_typo(error: Exception, op: Op) -> bool:
 
 def _note_overwritten(seen: Observation, phase: str, now: Tensors, before: Tensors) -> None:
     for name, tensor in now.items():
-        held = tensor.detach().cpu()
+        held = tensor.detach().to(before[name].device)
         # A device may itself round what is put on it.
-        if not equal(held, before[name]) and not _alike(held, before[name].to(tensor.device).cpu()):
+        if not equal(held, before[name]) and not _alike(held, before[name].to(tensor.device).to(held.device)):
             seen.overwritten.setdefault(name, phase)
 
 
@@ -235,11 +242,11 @@ def _alike(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
-def _copy_outputs(outputs: Mapping[str, Any], outlines: Outlines) -> dict[str, Tensor]:
+def _copy_outputs(outputs: Mapping[str, Any], outlines: Outlines, home: torch.device) -> dict[str, Tensor]:
     for name in outlines:
         if not isinstance(outputs.get(name), Tensor):
             raise NotADropInError(f"it returned {type(outputs.get(name)).__name__} for {name}, not a tensor")
-    return {name: snapshot(outputs[name]) for name in outlines}
+    return {name: snapshot(outputs[name], home) for name in outlines}
 
 
 def _misshapen(

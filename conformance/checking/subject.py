@@ -11,7 +11,7 @@ from conformance.checking.remedies import compile_remedy
 from conformance.errors import suggestion
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import comparable
-from conformance.spec.op import DerivedOp, Op
+from conformance.spec.op import named
 
 
 class NotADropInError(Exception):
@@ -26,7 +26,7 @@ class Subject(nn.Module):
         self.held: dict[str, Tensor] = {}  # parameters and buffers, by operand name
         self.module: nn.Module | None = None
         self._kernel: Callable[[], Any] = lambda: kernel  # as an attribute, a module would become a part of this one
-        if problem.op.build_module and is_module(kernel, problem.op):
+        if problem.op.build_module and problem.op.is_module(kernel):
             self._build(problem.op.build_module(kernel, problem.profile), device)
             return
         for name in problem.named("parameter", "buffer"):
@@ -35,26 +35,21 @@ class Subject(nn.Module):
         self.owned = nn.ParameterList(self.held[name] for name in problem.named("parameter"))
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
-        returned = self._call(self._kernel(), inputs)
-        outputs = returned if isinstance(returned, Mapping) else {"output": returned}
-        buffers = {} if isinstance(self.problem.op, DerivedOp) else self._buffers_now()
-        return {name: comparable(each) for name, each in {**outputs, **buffers}.items()}
+        return {name: comparable(each) for name, each in self._call(inputs).items()}
 
-    def _call(self, kernel: Any, inputs: Mapping[str, Tensor]) -> Any:
-        op, profile = self.problem.op, self.problem.profile
+    def _call(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        op, profile, buffers = self.problem.op, self.problem.profile, self.problem.named("buffer")
         if self.module is None:
-            assert op.call_function is not None
             parameters = dict(zip(self.problem.named("parameter"), self.owned, strict=True))  # FSDP swaps them
-            if isinstance(op, DerivedOp):
-                return op.call_kernel(kernel, self.reach, profile, {**inputs, **self.held, **parameters})
-            return op.call_function(self.reach(kernel), profile, **inputs, **self.held | parameters)
+            return op.call(self._kernel(), self.reach, profile, {**inputs, **self.held, **parameters}, buffers)
         module = self.reach(self.module)
-        return op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
+        returned = op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
+        now = dict(self.module.named_buffers())  # it may have rebound a buffer rather than updated it
+        return {**named(returned), **{name: _find(name, "buffer", now).clone() for name in buffers}}
 
     def resume(self, inputs: Mapping[str, Tensor]) -> None:
         """After another call of the kernel, which may be one instance of a module for both."""
-        if isinstance(self.problem.op, DerivedOp):
-            self.problem.op.lend(self._kernel(), {**inputs, **self.held})
+        self.problem.op.lend(self._kernel(), {**inputs, **self.held})
 
     @torch.no_grad()
     def update(self, problem: Problem) -> None:
@@ -81,19 +76,6 @@ class Subject(nn.Module):
             if tensor.shape != operand.value.shape:
                 raise NotADropInError(f"its {name} has shape {list(tensor.shape)}, due {list(operand.value.shape)}")
             self.held[name] = tensor.copy_(operand.value).requires_grad_(name in self.problem.differentiable)
-
-    def _buffers_now(self) -> dict[str, Tensor]:
-        """Looked up afresh, since a module may rebind a buffer rather than update it."""
-        buffers = self.held if self.module is None else dict(self.module.named_buffers())
-        return {name: _find(name, "buffer", buffers).clone() for name in self.problem.named("buffer")}
-
-
-def is_module(kernel: object, op: Op) -> bool:
-    if isinstance(op, DerivedOp):
-        return isinstance(kernel, nn.Module | type)
-    while isinstance(kernel, functools.partial):
-        kernel = kernel.func
-    return op.build_module is not None and (op.call_function is None or isinstance(kernel, type))
 
 
 def _find(name: str, role: str, tensors: Mapping[str, Tensor]) -> Tensor:

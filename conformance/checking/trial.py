@@ -11,6 +11,7 @@ from torch import Tensor
 from conformance.checking.observation import Caller, Observation, Outlines, equal
 from conformance.checking.refusals import Traced, is_declined_by_a_compiler
 from conformance.checking.variant import Replaced, Variant
+from conformance.checking.verdict import Terms
 from conformance.oracle.compare import Error
 from conformance.oracle.expected import Expected, Magnitude, Oracle, Summary
 from conformance.oracle.marks import Exact
@@ -18,15 +19,14 @@ from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate
 from conformance.results.failure import Failure, FailureKind, Raised, Skip
 from conformance.results.model import Measurement, NotFinite, ObservedDtypes, Trait
+from conformance.spec import policy
 from conformance.spec.formats import FP16, dtype_name
 from conformance.spec.op import Profile
-from conformance.spec.profiles import Limits
 
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
 _NEARLY_SUBNORMAL = 2.0**-10  # in fp16
-# The usual draws say little about a tensor of so few elements. One that fails narrowly is judged again, with more.
-_FEW, _DOUBTFUL, _MANY_DRAWS = 64, 3, 16
+_NARROWLY = 3  # times the budget; more draws would not mend a worse failure
 
 
 class RunFailedError(Exception):
@@ -37,9 +37,12 @@ class RunFailedError(Exception):
 
 
 class ProfileTrial:
-    def __init__(self, caller: Caller, problem: Problem, due: Expected | None, oracle: Oracle, limits: Limits) -> None:
-        """`due` is None for an op whose reference needs what the kernel drew."""
-        self.caller, self.problem, self.oracle, self.due, self.limits = caller, problem, oracle, due, limits
+    def __init__(
+        self, caller: Caller, problem: Problem, due: Expected | None, oracle: Oracle, terms: Terms, *, is_reported: bool
+    ) -> None:
+        """`due` is None for an op whose reference needs what the kernel drew. Reported figures need the floor."""
+        self.caller, self.problem, self.oracle, self.due, self.limits = caller, problem, oracle, due, terms.limits
+        self._screens, self._is_reported = terms.screens, is_reported
         self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at
         self.overwrites: dict[str, tuple[str, Variant]] = {}  # each tensor that a run wrote to, and in which phase
         self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
@@ -106,37 +109,40 @@ class ProfileTrial:
 
     @cached_property
     def first_errors(self) -> dict[Key, Error]:
-        return self.errors(self.first, self.problem)
+        return self.errors(self.first, self.problem, screens=not self._is_reported)
 
-    def errors(self, seen: Observation, problem: Problem) -> dict[Key, Error]:
+    @cached_property
+    def first_errors_by_floor(self) -> dict[Key, Error]:
+        """For weighing a suspect run against the first one."""
+        is_screened = any(each.is_screened for each in self.first_errors.values())
+        return self.errors(self.first, self.problem, screens=False) if is_screened else self.first_errors
+
+    def errors(self, seen: Observation, problem: Problem, *, screens: bool = True) -> dict[Key, Error]:
         """The error of each tensor that `seen` got as far as computing, unless it repeats the first run's."""
         if seen.misshapen or not seen.outputs:
             return {}
         repeated = set() if seen is self.first else self._repeated(seen, problem)
         if repeated and repeated >= self.first_errors.keys():
             return {}
-        errors = self._compared(seen, repeated, *self._due_for(problem, seen), problem)
+        errors = self._compared(seen, repeated, problem, screens=screens and self._screens)
         finer: dict[str, Any] = {}
         if any(error.bound.part == "element" for error in errors.values()):
             finer["closely"] = True
-        if any(error.size <= _FEW and 1 < error.budget_used < _DOUBTFUL for error in errors.values()):
-            finer["draws"] = _MANY_DRAWS
-        if finer:
-            errors = self._compared(seen, repeated, *self._due_for(replace(problem, **finer), seen), problem)
-        return errors
+        if any(error.size <= policy.FEW_ELEMENTS and 1 < error.budget_used < _NARROWLY for error in errors.values()):
+            finer["draws"] = policy.DRAWS**2
+        return self._compared(seen, repeated, replace(problem, **finer), screens=False) if finer else errors
 
-    def _compared(
-        self, seen: Observation, repeated: set[Key], due: Expected, scale: float, problem: Problem
-    ) -> dict[Key, Error]:
-        allowance, results = problem.allowance, {}
-        self.notes += due.summary.setbacks
+    def _compared(self, seen: Observation, repeated: set[Key], problem: Problem, *, screens: bool) -> dict[Key, Error]:
+        allowance, results, (due, scale) = problem.allowance, {}, self._due_for(problem, seen)
         for name in due.summary.outlines:
             results["output", name] = seen.outputs[name], allowance.largest_output(seen.outputs[name].dtype)
         for name in due.summary.gradients if seen.complete else ():
             operand = problem.tensors[name]
             got = seen.gradients[name] if name in seen.gradients else torch.zeros_like(operand)  # as autograd has it
             results["gradient", name] = got, allowance.largest_gradient(operand.dtype)
-        return due.errors({key: result for key, result in results.items() if key not in repeated}, scale)
+        errors = due.errors({key: each for key, each in results.items() if key not in repeated}, scale, screens=screens)
+        self.notes += [setback for each in errors.values() for setback in each.setbacks]
+        return errors
 
     def _repeated(self, seen: Observation, problem: Problem) -> set[Key]:
         """The tensors that have the first run's values and floor, and so its error. Most runs have no others."""

@@ -8,6 +8,7 @@ from conformance.checking import evidence
 from conformance.checking.options import accepted_options
 from conformance.results.failure import Failure, Raised, Skip
 from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Trait, Verdict
+from conformance.spec import policy
 from conformance.spec.formats import FP32
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
@@ -32,6 +33,8 @@ class Terms:
     reruns_once: bool = False  # the checks that run the kernel again use the first profile alone
     # It is known not to talk to other ranks, so the last rank alone can do the work that needs no others.
     works_alone: bool = False
+    reports_figures: bool = True  # of every profile, and not only of the first and of those that fail
+    screens: bool = True  # off only to show that the screen changes no verdict
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ def _blame_ranks(result: Verdict) -> None:
         on_rank_0_too = any(each.rank == 0 for each in result.checks[name].failures)
         if name not in ("runs", "dtype", "forward", "backward") or on_rank_0_too:
             continue
-        if failure.profile == plainest and result.budget_used(name, failure) > 2:
+        if failure.profile == plainest and result.budget_used(name, failure) > policy.CLEARLY_WORSE:
             likely = "the kernel uses rank 0's device, state or data"
             result.add_failure("ranks", Failure(kind="off_rank_0", remark=name, rank=failure.rank, likely=likely))
             return

@@ -22,11 +22,7 @@ def find_dimensions(
     tensors: Mapping[str, Tensor], fixed: Collection[str], accepts: Callable[[Dimension], bool]
 ) -> dict[str, Dimension]:
     """`accepts` says whether the reference runs when that dimension alone has another length."""
-    by_length: dict[int, list[Axis]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        for dim, length in enumerate(tensor.shape):
-            by_length[length].append((name, dim))
-    locked = locked_lengths(tensors, fixed)
+    by_length, locked = _axes_by_length(tensors), locked_lengths(tensors, fixed)
     found, refused = list[Dimension](), list[Dimension]()
     for length, axes in by_length.items():
         if length > 1 and length not in locked:
@@ -39,6 +35,31 @@ def find_dimensions(
         unused = not any(each.axes.keys() & joined.axes.keys() for each in found)
         if long.length % short.length == 0 and unused and accepts(joined):
             found.append(joined)
+    return _named(found, tensors, fixed)
+
+
+def leading_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> dict[str, Dimension]:
+    """Those that might be cut short: the axes of one length, unless it is only ever the width of a matrix."""
+    found, locked = [], locked_lengths(tensors, fixed)
+    for length, axes in _axes_by_length(tensors).items():
+        leading = [(name, dim) for name, dim in axes if dim < tensors[name].dim() - 1]
+        if length not in locked and (leading or all(tensors[name].dim() == 1 for name, _ in axes)):
+            # A square input is cut by its rows, if the reference takes that.
+            is_square = len({name for name, _ in axes}) < len(axes)
+            found.append(Dimension(length, dict.fromkeys(leading[:1] if is_square else axes, 1)))
+    return _named(found, tensors, fixed)
+
+
+def _axes_by_length(tensors: Mapping[str, Tensor]) -> dict[int, list[Axis]]:
+    by_length: dict[int, list[Axis]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        for dim, length in enumerate(tensor.shape):
+            by_length[length].append((name, dim))
+    return by_length
+
+
+def _named(found: list[Dimension], tensors: Mapping[str, Tensor], fixed: Collection[str]) -> dict[str, Dimension]:
+    """Each with the tensors that seem to index it."""
     for name, tensor in tensors.items():
         if is_index(tensor) and name not in fixed:
             roomy = [

@@ -15,8 +15,8 @@ import torch
 from conformance import memory
 from conformance.borrowing import borrowed
 from conformance.deriving.example import BadExampleError, Plain
-from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.reference import plain_operators
+from conformance.oracle.runs import CannotJudgeError
 from conformance.oracle.widening import Widening
 from conformance.torch_compat import TorchDispatchMode, tree_leaves
 from conformance.torch_state import seed_generators

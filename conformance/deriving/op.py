@@ -10,26 +10,30 @@ import torch
 
 from conformance.deriving import caveats
 from conformance.deriving.calls import Calls
-from conformance.deriving.dimensions import Dimension, find_dimensions, locked_lengths
+from conformance.deriving.derived_op import DerivedOp
+from conformance.deriving.dimensions import Dimension, find_dimensions, leading_dimensions, locked_lengths
 from conformance.deriving.example import Plain
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
-from conformance.deriving.profiles import Deriver, severity_of
-from conformance.oracle.floor import CannotJudgeError, widened_truth
+from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
+from conformance.oracle.place import NeedsHostError, Place, holds_fp64
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Evaluation, evaluate_widened
+from conformance.oracle.runs import CannotJudgeError, widened_truth
 from conformance.oracle.widening import Widening
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.formats import BF16
-from conformance.spec.op import DerivedOp, Op, OtherProblem, Profile
+from conformance.spec.op import Op, OtherProblem, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import REAL_SIZE, Limits
 
 EXAMPLE = "example"
 _LONGEST_REASON = 120
+_LARGE = 2**20  # elements in an example's arguments
+_FEW_ROWS, _TILE = 16, 128
 
 
 class Derivation:
@@ -38,23 +42,17 @@ class Derivation:
         end_loan()
         self._plain, self._kernel, self.operands = plain, kernel, Operands(plain, kernel)
         self.calls = Calls(plain.reference, kernel, self.operands)
+        self._place = Place(self.operands.device) if holds_fp64(self.operands.device) else Place()
 
     def op(self, device: str = "cpu") -> DerivedOp:
         """For cells on that device. Raises CannotJudgeError if the reference does not run on the example."""
         plain, operands = self._plain, self.operands
-        op = self._observed(device)
+        op = self._observed(device, self._cut_short())
         if not plain.stress:
             return op
-        if not op.sizes:
-            accepts = functools.partial(self._accepts, op)
-            operands.dimensions = find_dimensions(operands.resizable, operands.fixed, accepts)
-            op = replace(op, sizes={name: each.length for name, each in operands.dimensions.items()})
-            found = {it: self._capacity(op, it, longest) for it, longest in operands.may_be_lengths().items()}
-            operands.lengths = {it: capacity for it, capacity in found.items() if capacity}
-            if locked := ", ".join(map(str, sorted(locked_lengths(operands.resizable, operands.fixed) - {1}))):
-                advice = "a function for the arguments would let them change"
-                op = replace(op, notes=[*op.notes, f"a table or offsets hold the lengths of {locked}; {advice}"])
-        deriver = Deriver(op.sizes, functools.partial(_work, op))
+        if not operands.declared_sizes:
+            op = self._with_dimensions(op)
+        deriver = Deriver(op.sizes, functools.partial(_work, op, place=self._place), op.few_rows)
         if plain.only_long_sums:
             derived = deriver.long_sums(operands.index_sizes())
         else:
@@ -72,41 +70,91 @@ class Derivation:
         severities = {each.name: severity_of(each.name) for each in op.profiles[1:]}
         return replace(op, severities=severities, dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
 
+    def _cut_short(self) -> dict[str, int]:
+        """For a large example: the sizes of a small part of it that the reference takes, if there is one."""
+        operands, short, work = self.operands, dict[str, int](), 0
+        if sum(each.numel() for each in operands.resizable.values()) <= _LARGE:
+            return short
+        found = {} if operands.declared_sizes else leading_dimensions(operands.resizable, operands.fixed)
+        lengths = operands.declared_leading_sizes() or {name: each.length for name, each in found.items()}
+        for name, length in sorted(lengths.items(), key=lambda item: -item[1]):
+            operands.dimensions = {each: found[each] for each in (*short, name) if found}
+            for shorter in (each for each in (_FEW_ROWS, _TILE) if 2 * each <= length):
+                if isinstance(tried := self._work_somewhere(self._on_the_example(), {**short, name: shorter}), int):
+                    short[name], work = shorter, tried
+                    break
+        # A kernel may count on whole tiles without saying so.
+        for name in (name for name in lengths if name in short and lengths[name] >= 2 * _TILE):
+            if (more := work * _TILE // short[name]) <= MOST_WORK:
+                short[name], work = _TILE, more
+        operands.dimensions = {name: each for name, each in found.items() if name in short}
+        return short
+
+    def _work_somewhere(self, op: Op, sizes: Mapping[str, int]) -> int | str:
+        found = _work(op, sizes, self._place)
+        if isinstance(found, str) and not self._place.is_host and isinstance(found := _work(op, sizes, Place()), int):
+            self._place = Place()
+        return found
+
+    def _with_dimensions(self, op: DerivedOp) -> DerivedOp:
+        """Those of an example that declares none. A large one is tried with its rows cut short."""
+        operands, cut = self.operands, self.operands.dimensions
+        short = {cut[name].length: length for name, length in op.few_rows.items()}
+
+        def accepts(dimension: Dimension) -> bool:
+            operands.dimensions, start = {**cut, "tried": dimension}, short.get(dimension.length, dimension.length)
+            tried = replace(op, sizes={**op.few_rows, "tried": start})
+            lengths = (start + 8, 2 * start)  # a longer one keeps every index valid
+            return any(isinstance(_work(tried, {"tried": length}, self._place), int) for length in lengths)
+
+        operands.dimensions = found = find_dimensions(operands.resizable, operands.fixed, accepts)
+        few_rows = {name: short[each.length] for name, each in found.items() if each.length in short}
+        op = replace(
+            op, sizes={name: each.length for name, each in found.items()}, few_rows=few_rows, may_regroup=bool(found)
+        )
+        capacities = {it: self._capacity(op, it, longest) for it, longest in operands.may_be_lengths().items()}
+        operands.lengths = {it: capacity for it, capacity in capacities.items() if capacity}
+        if locked := ", ".join(map(str, sorted(locked_lengths(operands.resizable, operands.fixed) - {1}))):
+            advice = "a function for the arguments would let them change"
+            op = replace(op, notes=[*op.notes, f"a table or offsets hold the lengths of {locked}; {advice}"])
+        return op
+
     def _on_the_example(self) -> DerivedOp:
         plain, operands, calls = self._plain, self.operands, self.calls
         return DerivedOp(
             inputs=operands.draw,
             reference=calls.reference,
             call_function=lambda kernel, p, /, **tensors: calls.kernel(kernel, lambda each: each, p, tensors),
-            call_kernel=calls.kernel,
-            lend=calls.lend,
+            calls=calls,
+            given=operands,
             plain=plain.reference,
-            control=calls.control,
-            for_kernel=lambda kernel, device: Derivation(plain, kernel).op(device),
-            other_values=operands.other_values,
-            outside_domain=operands.outside_domain,
-            free=operands.unstructured,
-            batched=operands.batched(),
+            derive=lambda kernel, device: Derivation(plain, kernel).op(device),
+            may_regroup=bool(operands.declared_sizes),
             profiles=[Profile(EXAMPLE)],
-            sizes=operands.declared_sizes,
+            sizes=operands.declared_sizes or {name: each.length for name, each in operands.dimensions.items()},
             data={"stress": None},
             floor=plain.floor,
             own_dtypes={
                 name: t.dtype for name, t in operands.given.items() if plain.as_given or name in operands.keep_dtype
             },
             in_place=[name for name in operands.given if name in (*operands.in_place, *calls.effects.written)],
-            structured=operands.fixed,
             captured=operands.captured,
         )
 
-    def _observed(self, device: str) -> DerivedOp:
+    def _observed(self, device: str, few_rows: Mapping[str, int]) -> DerivedOp:
         """With what a forward pass of the reference shows: its results, its randomness, and what autocast does."""
         operands, calls = self.operands, self.calls
 
         def run(op: DerivedOp, precision: Precision) -> tuple[Truth, Evaluation]:
             in_fp32 = replace(op, own_dtypes={name: op.own_dtypes[name] for name in operands.float8})
-            problem = _problem(in_fp32, {}, precision)
-            mode, _, found = widened_truth(replace(problem, allowance=replace(problem.allowance, device=device)))
+            try:
+                problem = _problem(in_fp32, few_rows, precision, self._place)
+                mode, _, found = widened_truth(replace(problem, allowance=replace(problem.allowance, device=device)))
+            except (NeedsHostError, torch.OutOfMemoryError):
+                if self._place.is_host:
+                    raise
+                self._place = Place()
+                return run(op, precision)
             return mode, found
 
         plain, found = run(replace(self._on_the_example(), reference=calls.observe), Precision())
@@ -127,6 +175,7 @@ class Derivation:
             op,
             dtypes=DtypeRule(autocast={device: "lower" if lowers else "input"}, loss=is_loss),
             random=bool(plain.draws),
+            few_rows=few_rows,
             in_place=[*op.in_place, *uncompared],
             notes=[*self._plain.notes, *caveats.notes(operands, effects, uncompared)],
             gaps=dict(caveats.gaps(operands, effects)),
@@ -149,14 +198,12 @@ class Derivation:
             if not (state.operands[name].is_floating_point() and state.reference.paths[name] in saved)
         ]
 
-    def _accepts(self, op: DerivedOp, dimension: Dimension) -> bool:
-        self.operands.dimensions = {"tried": dimension}
-        lengths = (dimension.length + 8, 2 * dimension.length)  # a longer one keeps every index valid
-        return any(isinstance(_work(replace(op, sizes={"tried": length}), {}), int) for length in lengths)
-
     def _capacity(self, op: DerivedOp, length: str | int, longest: int) -> Capacity | None:
+        # Fewer rows leave a length's room as it is, unless it lies along them.
+        spare = {name: rows for name, rows in op.few_rows.items() if rows >= longest or op.sizes[name] < longest}
+
         def run(value: int | None, sizes: Mapping[str, int], mode: Widening) -> None:
-            problem = _problem(op, sizes, Precision())
+            problem = _problem(op, {**spare, **sizes}, Precision(), self._place)
             if value and isinstance(length, str):
                 problem = problem.with_values({length: torch.full_like(problem.tensors[length], value)})
             self.operands.lengths = {length: Capacity(value, {})} if value and isinstance(length, int) else {}
@@ -172,7 +219,7 @@ def with_long_sizes(op: Op) -> Op:
     first, names = op.profiles[0].settings, {each.name for each in op.profiles}
     deriver = Deriver(
         {name: first.get(name, length) for name, length in op.sizes.items()},
-        lambda sizes: _work(op, {**first, **sizes}),
+        lambda sizes: _work(op, {**first, **sizes}, Place()),
     )
     others = {name: value for name, value in first.items() if name not in op.sizes}
     derived = [each for each in deriver.by_length({}, {}, shortest=1024) if each.name not in names]
@@ -181,15 +228,16 @@ def with_long_sizes(op: Op) -> Op:
     return replace(op, profiles=[*op.profiles, *derived])
 
 
-def _problem(op: Op, sizes: Mapping[str, Any], precision: Precision) -> Problem:
+def _problem(op: Op, sizes: Mapping[str, Any], precision: Precision, place: Place) -> Problem:
     profile = Limits().fit(op, Profile(EXAMPLE, **sizes))
-    return replace(Problem.draw(op, profile, precision, "cpu", seed=0), backward=False)
+    return replace(Problem.draw(op, profile, precision, "cpu", seed=0, place=place), backward=False)
 
 
-def _work(op: Op, sizes: Mapping[str, int]) -> int | str:
+def _work(op: Op, sizes: Mapping[str, int], place: Place) -> int | str:
     try:
-        problem, mode = _problem(op, sizes, Precision()), Widening(torch.float32)
+        problem, mode = _problem(op, sizes, Precision(), place), Widening(torch.float32)
         evaluate_widened(problem, mode, Precision())
-    except Exception as error:
+    except Exception as raised:
+        error = raised.__cause__ if isinstance(raised, NeedsHostError) else raised
         return f"{type(error).__name__}: {textwrap.shorten(str(error), _LONGEST_REASON, placeholder=' ...')}"
-    return mode.work + sum(each.numel() for each in problem.tensors.values())
+    return mode.work + problem.elements

@@ -18,6 +18,7 @@ from conformance.deriving.modules import is_plain, module_of, needs_state_of
 from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
 from conformance.deriving.trees import leaves
 from conformance.deriving.values import Stress
+from conformance.oracle import chance
 from conformance.spec.op import Operand, Profile
 from conformance.torch_state import seed_generators
 
@@ -129,7 +130,7 @@ class Operands:
             *(n for n, t in floats.items() if _is_weight(t, first) and n not in {*written, *self.float8}),
         }
         self._kinds = {
-            name: "levels" if name in self.float8 else values.kind_of(each.detach().cpu())
+            name: "levels" if name in self.float8 else values.kind_of(each.detach())
             for name, each in example.tensors.items()
         }
         spared = self.fixed | self.weights | self._outputs
@@ -138,14 +139,25 @@ class Operands:
         self._indices = [name for name, each in example.tensors.items() if is_index(each) and name not in self.fixed]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
         self.masks = [
-            n
-            for n, t in example.tensors.items()
-            if n not in self.fixed | self.float8 and values.is_mask(t.detach().cpu())
+            n for n, t in example.tensors.items() if n not in self.fixed | self.float8 and values.is_mask(t.detach())
         ]
 
     @property
     def resizable(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.example.tensors.items() if name not in self.example.in_modules}
+
+    def declared_leading_sizes(self) -> dict[str, int]:
+        """Those that are not just the width of its matrices."""
+        leading = {
+            length
+            for each in self.resizable.values()
+            for length in each.shape[: max(1, each.dim() - 1)]
+            if each.dim() > 1
+        }
+        widths = {each.shape[-1] for each in self.resizable.values() if each.dim() > 1}
+        return {
+            name: length for name, length in self.declared_sizes.items() if length in leading or length not in widths
+        }
 
     def may_be_lengths(self) -> dict[str | int, int]:
         """Each integer operand and whole number that may be a length, with its largest value."""
@@ -206,13 +218,18 @@ class Operands:
             seed_generators(torch.initial_seed(), [self.device])
             example = self._example_at({name: p.settings[name] for name in self.declared_sizes})
             self._made[tuple(p.settings[name] for name in self.declared_sizes)] = example.without_values()
-        drawn = {}
+        drawn, where = {}, torch.device(p.drawn_on)
         for name, given in {**example.tensors, **self._held}.items():
-            tensor = given.detach().cpu().float() if name in self.float8 else given.detach().cpu()
+            tensor = given.detach()
+            if name in self.float8:
+                tensor = tensor.to(where).float()
             if name in self._outputs or (name in self.in_place and not tensor.isfinite().all()):
-                tensor = torch.rand(tensor.shape).to(tensor.dtype)  # it may never have been written to
+                tensor = chance.drawn(torch.rand, tensor.shape, where).to(
+                    tensor.dtype
+                )  # it may never have been written to
             if name in example.tensors:
-                tensor = self._resized(name, tensor, p.settings)
+                tensor = self._resized(name, tensor, p.settings, is_part=not p.stress)
+            tensor = tensor.to(where)
             if p.stress and name not in self.fixed:
                 tensor = self._stressed(name, tensor, p.stress)
             drawn[name] = Operand(tensor, _role(given, name in self._held), "B" if name in self.weights else "A")
@@ -256,7 +273,8 @@ class Operands:
             ) from error
         return Example.of(made, self._plain.kwargs, self._callables)
 
-    def _resized(self, name: str, tensor: Tensor, sizes: Mapping[str, int]) -> Tensor:
+    def _resized(self, name: str, tensor: Tensor, sizes: Mapping[str, int], *, is_part: bool) -> Tensor:
+        """A part of the example keeps its values."""
         shape = list(tensor.shape)
         for size, dimension in self.dimensions.items():
             for (owner, dim), factor in dimension.axes.items():
@@ -266,7 +284,7 @@ class Operands:
             kind = self._kinds[name]
             tensor = (
                 values.tiled(tensor, shape)
-                if name in self.fixed
+                if name in self.fixed or (is_part and all(map(int.__le__, shape, tensor.shape)))
                 else values.normalised(values.resampled(tensor, shape, kind), kind)
             )
         if name in self.lengths:

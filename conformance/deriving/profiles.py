@@ -14,7 +14,7 @@ Sizes = Mapping[str, Any]
 # What the reference's forward pass makes at some sizes, in elements, or else the error that it raises.
 Work = Callable[[Sizes], int | str]
 
-_MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
+MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
 _LIGHT_WORK = 600_000
 _PROBES = (24, 48, 96)
@@ -80,8 +80,10 @@ def _long(size: str, sizes: Sizes, plain: Sizes, lifted: Sizes) -> DerivedProfil
 
 
 class Deriver:
-    def __init__(self, sizes: Sizes, work: Work) -> None:
-        self._sizes, self._work = sizes, cache(lambda lengths: work(dict(lengths)))
+    def __init__(self, sizes: Sizes, work: Work, few_rows: Sizes | None = None) -> None:
+        """The profiles of a large example start from its `few_rows`."""
+        self._own, self._sizes = sizes, {**sizes, **(few_rows or {})}
+        self._work = cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
         self._last_error = ""
 
@@ -163,7 +165,7 @@ class Deriver:
     def by_length(self, plain: Sizes, lifted: Sizes, shortest: int = 1) -> Iterator[DerivedProfile]:
         """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""
         for size in self._sizes:
-            taken = [self._sizes[size]]
+            taken = [self._own[size]]
             for kind, (length, finds) in (each for each in _LENGTHS.items() if each[1][0] >= shortest):
                 name, sizes = f"{kind}_{size}", self._with_length(size, length)
                 if sizes is None:
@@ -210,7 +212,7 @@ class Deriver:
                 break
             if sizes[name] > most and (smaller := self._estimate(sizes | {name: most}, long)) is not None:
                 sizes[name], work = most, smaller
-        return sizes if work is not None and work <= _MOST_WORK else None
+        return sizes if work is not None and work <= MOST_WORK else None
 
     def _estimate(self, sizes: Sizes, long: str | None) -> float | None:
         """A long dimension is not tried, since attention would square it. A parabola through three short ones tells."""

@@ -91,7 +91,7 @@ def has_same_values(one: Tensor, other: Tensor) -> bool:
     if one.shape != other.shape or not (is_plain(one) and is_plain(other)):
         return False
     narrower = min(one.dtype, other.dtype, key=lambda each: each.itemsize)
-    one, other = (each.detach().to("cpu", narrower) for each in (one, other))
+    one, other = (each.detach().to(other.device if one.is_cpu else one.device, narrower) for each in (one, other))
     return torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
 
 
@@ -164,7 +164,7 @@ def _is_made_from(own: Tensor, original: Tensor) -> bool:
     if own.requires_grad or own.numel() < _FEWEST_TO_CORRELATE:
         return False
     layouts = (original, original.transpose(0, -1))
-    rows = torch.stack([each.detach().flatten().cpu().double() for each in (own, *layouts)])
+    rows = torch.stack([each.detach().flatten().to(own.device).float() for each in (own, *layouts)])
     return bool((torch.corrcoef(rows)[0, 1:].abs() > _RELATED).any())
 
 

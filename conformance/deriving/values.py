@@ -7,6 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from conformance.oracle import chance
+
 _MOST_LEVELS = 3  # a tensor with no more distinct values is a mask or a label
 _MOST_SAMPLES = 2**14
 _LONG = 1024
@@ -43,13 +45,14 @@ class Stress:
 def kind_of(tensor: Tensor) -> Kind:
     if not tensor.is_floating_point() or not tensor.numel():
         return "levels"
-    values, slack = tensor.detach().double(), 4 * max(torch.finfo(tensor.dtype).eps, 1e-5)
+    slack = 4 * max(torch.finfo(tensor.dtype).eps, 1e-5)
     if tensor.dim() and tensor.shape[-1] > 1:
-        if values.min() >= 0 and (values.sum(-1) - 1).abs().max() < slack:
+        parts = tensor[(0,) * (tensor.dim() - 1)], tensor  # the first row settles most
+        if all(each.min() >= 0 and (each.float().sum(-1) - 1).abs().max() < slack for each in parts):
             return "probabilities"
-        if values.logsumexp(-1).abs().max() < slack:
+        if all(each.float().logsumexp(-1).abs().max() < slack for each in parts):
             return "log_probabilities"
-    few = tensor.numel() > _MOST_LEVELS and len(_sample(values).unique()) <= _MOST_LEVELS
+    few = tensor.numel() > _MOST_LEVELS and len(_sample(tensor).float().unique()) <= _MOST_LEVELS
     return "levels" if few and not tensor.requires_grad else "free"
 
 
@@ -57,32 +60,32 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
     """Values that are spread as the example's are, in its memory order."""
     sample = _sample(tensor)
     if kind == "levels" or not (sample.abs() < _MASK).all():
-        drawn = sample[torch.randint(len(sample), tuple(shape))]
+        drawn = sample[torch.randint(len(sample), tuple(shape)).to(sample.device)]
     else:
         # Between the example's own values, which would make many ties.
-        ordered, place = sample.float().sort().values, torch.rand(tuple(shape)) * (len(sample) - 1)
+        ordered, place = sample.float().sort().values, _uniform(tensor, shape) * (len(sample) - 1)
         below = place.long()
         drawn = torch.lerp(ordered[below], ordered[(below + 1).clamp_(max=len(sample) - 1)], place - below)
     order = tensor.dim_order() if tensor.dim() > 1 and min(tensor.shape) > 1 else range(tensor.dim())
-    return torch.empty_permuted(tuple(shape), tuple(order), dtype=drawn.dtype).copy_(drawn)
+    return torch.empty_permuted(tuple(shape), tuple(order), dtype=drawn.dtype, device=drawn.device).copy_(drawn)
 
 
 def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """The same values, cut short or repeated."""
     for dim, length in enumerate(shape):
         if length != tensor.shape[dim]:
-            tensor = tensor.index_select(dim, torch.arange(length) % tensor.shape[dim])
+            tensor = tensor.index_select(dim, torch.arange(length, device=tensor.device) % tensor.shape[dim])
     return tensor
 
 
 def spread_indices(indices: Tensor, old: int, new: int) -> Tensor:
     """Indices into `old` places, spread over `new`. Negative ones mean "none", and stay."""
-    moved = ((indices + torch.rand(indices.shape, dtype=torch.float64)) * (new / old)).long().clamp(max=new - 1)
+    moved = ((indices.long() * new + torch.randint(new, indices.shape).to(indices.device)) // old).clamp(max=new - 1)
     return torch.where(indices < 0, indices, moved.clamp(max=torch.iinfo(indices.dtype).max).to(indices.dtype))
 
 
 def repeated(indices: Tensor) -> Tensor:
-    return indices.masked_fill(torch.rand(indices.shape) < 0.9, indices.max())
+    return indices.masked_fill(_uniform(indices, indices.shape) < 0.9, indices.max())
 
 
 def with_impossible_classes(probabilities: Tensor) -> Tensor:
@@ -95,7 +98,9 @@ def varied(parameter: Tensor) -> Tensor:
     if parameter.numel() < 2 or parameter.min() != parameter.max():
         return parameter
     level = parameter.float().flatten()[0]
-    return level * (0.5 + torch.rand(parameter.shape)) if level else 0.5 * torch.randn(parameter.shape)
+    if level:
+        return level * (0.5 + _uniform(parameter, parameter.shape))
+    return 0.5 * chance.drawn(torch.randn, parameter.shape, parameter.device)
 
 
 def stressed(tensor: Tensor, stress: Stress) -> Tensor:
@@ -114,7 +119,9 @@ def stressed(tensor: Tensor, stress: Stress) -> Tensor:
         changed = (values - mean) * (stress.size / deviation) + stress.mean
     changed = torch.where(plain, changed, values)
     if stress.zero_rows and changed.dim():
-        rows = torch.arange(changed.numel() // changed.shape[-1] if changed.dim() > 1 else len(changed))
+        rows = torch.arange(
+            changed.numel() // changed.shape[-1] if changed.dim() > 1 else len(changed), device=changed.device
+        )
         zeroed = (rows < min(stress.zero_rows, len(rows) // 2 or 1)).view(*changed.shape[:-1], -1)
         changed = changed.masked_fill(zeroed, 0)
     return changed
@@ -132,7 +139,7 @@ def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = ()) -> Tensor
     """All but the third quarter of its last dimension, if that is long, and the classes that are labels."""
     if not tensor.dim() or (length := tensor.shape[-1]) < _LONG:
         return tensor
-    hidden = torch.arange(length) * 4 // length != 2
+    hidden = torch.arange(length, device=tensor.device) * 4 // length != 2
     for each in labels:
         hidden[each[(each >= 0) & (each < length)].long()] = False
     return tensor.masked_fill(hidden, fill)
@@ -163,8 +170,12 @@ def normalised(tensor: Tensor, kind: Kind) -> Tensor:
     return tensor.log_softmax(-1) if kind == "log_probabilities" else tensor
 
 
+def _uniform(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return chance.drawn(torch.rand, shape, like.device)
+
+
 def _sample(tensor: Tensor) -> Tensor:
     flat = tensor.flatten()
     if len(flat) <= _MOST_SAMPLES:
         return flat
-    return flat[torch.randint(len(flat), (_MOST_SAMPLES,), generator=torch.Generator().manual_seed(0))]
+    return flat[torch.randint(len(flat), (_MOST_SAMPLES,), generator=torch.Generator().manual_seed(0)).to(flat.device)]

@@ -7,22 +7,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from conformance.spec import policy
 from conformance.spec.formats import NumberFormat
 
 Bias = Literal["shift", "swell"]  # the mean error, and the mean error away from zero
 _MOST_ELEMENTS = 2**17
-_FEWEST_ELEMENTS = 256
-_FEWEST_ROWS = 16  # the rounding of a row's statistic is shared by that row
-_LEAST = 0.4  # of the unit roundoff; truncating gives 0.72
-_TIMES_THE_DRAWS = 4
-_SIGMAS = 6
 
 
 def sample(tensor: Tensor) -> Tensor | None:
     """Its first rows, in fp64, if they are enough to tell a bias from chance."""
     width = tensor.shape[-1] if tensor.dim() > 1 else 1
     rows = min(tensor.numel(), _MOST_ELEMENTS) // max(width, 1)
-    if rows < _FEWEST_ROWS or rows * width < _FEWEST_ELEMENTS or not tensor.is_floating_point():
+    if rows < policy.BIAS_FEWEST_ROWS or rows * width < policy.BIAS_FEWEST_ROWS**2 or not tensor.is_floating_point():
         return None
     return tensor.reshape(-1, width)[:rows].double()
 
@@ -38,10 +34,10 @@ def sound_bias(truth: Tensor, drawn: Iterable[Tensor], coarsest: NumberFormat, *
     roundoff = coarsest.eps / 2 * truth.nan_to_num(0, 0, 0).abs().mean().item()
     stored = coarsest.round(truth)  # equal values err alike
     seen = max(abs(errors.mean().item()) for each in (stored, *drawn) for errors in biases(each, truth).values())
-    return max(_LEAST * roundoff, _TIMES_THE_DRAWS * seen) + has_constant * roundoff
+    return max(policy.BIAS_LIMIT * roundoff, policy.BIAS_OVER_DRAWS * seen) + has_constant * roundoff
 
 
 def by_chance(errors: Tensor) -> float:
     """How far from zero their mean may be, even if each row or each column errs together."""
     means = [errors.mean(dim) for dim in (0, 1) if errors.shape[1 - dim] > 1]
-    return _SIGMAS * max(torch.std(each).item() / math.sqrt(len(each)) for each in means)
+    return policy.BIAS_SIGMAS * max(torch.std(each).item() / math.sqrt(len(each)) for each in means)

@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from conformance.oracle.compare import Error
-from conformance.oracle.expected import Dues, Expected, Results, Summary, Value
-from conformance.oracle.floor import compute_due
+from conformance.oracle.expected import Expected, Results, Value
+from conformance.oracle.floor import Dues
 from conformance.oracle.marks import may_be_rounded
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.reference import Key
-from conformance.spec.op import DerivedOp
 
 _IN_MEMORY = 2**28  # bytes
 _PER_ELEMENT = 24  # of a problem's operands, bytes that are set aside for it
@@ -42,7 +41,9 @@ class Cache:
         self.others_follow = True  # kernels in other processes, which will meet the same problems
 
     def expected(self, problem: Problem, op_name: str = "") -> Expected:
-        self._forget_beyond(self._memory - _PER_ELEMENT * sum(each.numel() for each in problem.tensors.values()))
+        self._forget_beyond(room := self._memory - _PER_ELEMENT * problem.elements)
+        if not problem.place.is_host or (room < 0 and self._folder is None):  # a digest would be for nothing
+            return Expected(problem)
         return _Cached(problem, _fingerprint(problem, op_name), self)
 
     def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: _SMALL) -> Value:
@@ -61,6 +62,9 @@ class Cache:
             self._held += taken
         self._forget_beyond(self._memory)
         return value
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._recent or (self._folder is not None and (self._folder / key).exists())
 
     def _forget_beyond(self, room: int) -> None:
         while self._held > max(room, 0):
@@ -94,20 +98,21 @@ class _Cached(Expected):
     @cached_property
     def dues(self) -> Dues:
         def as_arrays() -> Dues:  # which are far quicker to pickle
-            return _converted(compute_due(self.problem), Tensor, Tensor.numpy)
+            return _converted(super(_Cached, self).dues, Tensor, Tensor.numpy)
 
         return _converted(self._cache.get(self._fingerprint, as_arrays, _size), numpy.ndarray, torch.from_numpy)
 
-    def errors(self, results: Results, scale: float) -> dict[Key, Error]:
+    @property
+    def has_floor(self) -> bool:
+        return super().has_floor or self._fingerprint in self._cache
+
+    def errors(self, results: Results, scale: float, *, screens: bool) -> dict[Key, Error]:
         limits = {key: largest for key, (_, largest) in results.items()}
-        key = _digest((self._fingerprint, scale, limits), (got for got, _ in results.values()))
-        return self._cache.get(key, lambda: Expected.errors(self, results, scale))
+        key = _digest((self._fingerprint, scale, limits, screens), (got for got, _ in results.values()))
+        return self._cache.get(key, lambda: Expected.errors(self, results, scale, screens=screens))
 
     def fact(self, question: object, find_out: Callable[[], Value]) -> Value:
         return self._cache.get(_digest((self._fingerprint, question), ()), find_out)
-
-    def _summarise(self) -> Summary:
-        return self.fact("summary", super()._summarise)
 
 
 def _converted(dues: Dues, kind: type, convert: Callable[[Any], Any]) -> Dues:
@@ -122,11 +127,11 @@ def _size(dues: Dues) -> int:
 
 
 def _fingerprint(problem: Problem, op_name: str) -> str:
-    """A hash of everything that `compute_due` reads."""
+    """A hash of everything that the truth and the floor depend on."""
     upstream = (problem.loss_scale, problem.repeated_upstream, problem.backward, problem.chance, problem.closely)
     rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
     op_name += problem.allowance.precision.products or ""
-    if isinstance(problem.op, DerivedOp) or problem.op.floor == "stepwise":  # the reference then sees the autocast
+    if problem.op.shows_dtypes:  # and the autocast
         op_name += repr((problem.op.floor, problem.allowance.precision, problem.allowance.device))
     facts: tuple[object, ...] = (
         op_name,

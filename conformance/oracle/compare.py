@@ -4,20 +4,14 @@ import math
 from dataclasses import dataclass, field, replace
 
 import numpy
-import torch
 from torch import Tensor
 
 from conformance.oracle.bias import biases, by_chance, sample
-from conformance.oracle.floor import Due, chunks
-from conformance.oracle.rounding import LEAST_JITTER, jitter_variance
-from conformance.oracle.ties import Ties
-from conformance.spec.budget import ELEMENT_LIMIT, PART_LIMIT, WHOLE_LIMIT, Bound, budget_used
-
-_LEAST_PART = 32
-_MOST_STRAYS = 0.01  # of a tensor's elements
-_MORE_THAN_DRAWN = 3  # times the change of a result's size that the draws have seen
-_ONE_IN = 10_000  # so many elements may have a floor of its own that is too tight by chance
-_HEAVY_TAIL = 3  # by which the worst of so many may then be further off, where sound formulas cancel differently
+from conformance.oracle.due import Due, LastRounding
+from conformance.oracle.misses import Misses, Outliers
+from conformance.oracle.place import pieces
+from conformance.spec import policy
+from conformance.spec.budget import Bound, budget_used
 
 
 @dataclass(frozen=True)
@@ -40,206 +34,136 @@ class Error:
     not_finite: tuple[int, float] | None = None  # how many elements wrongly are not, and `whole` over the rest
     # If only some elements fail: how many, and the worst one's multiple of its floor. For a bias, its relative size.
     finer: tuple[int, float] | None = None
+    is_screened: bool = False  # it is measured against the last rounding alone, so its multiples are upper bounds
+    setbacks: tuple[str, ...] = ()  # of its floor
 
     @property
     def budget_used(self) -> float:
         return budget_used(self.whole, self.part)
 
-    @property
-    def whole_budget_used(self) -> float:
-        """Without the tests of single elements and of bias."""
-        return budget_used(self.whole, 0 if self.finer else self.part)
-
 
 def compare(got: Tensor, due: Due, largest: float, scale: float = 1) -> Error:
     """Judge `got` / `scale`. It may be inf only where it would reach `largest`."""
-    if not got.numel():
-        return Error(0.0, 0.0, 0.0, 0.0)
-    error = replace(_measure(got, due, largest / scale, scale), size=got.numel())
-    if error.budget_used > 1 and any((part.abs() * scale >= largest).any() for (part,) in chunks(due.truth)):
+    error = _measure(Misses(got, due, largest / scale, scale)) if got.numel() else Error(0.0, 0.0, 0.0, 0.0)
+    error = replace(error, size=got.numel(), is_screened=isinstance(due.variance, LastRounding), setbacks=due.setbacks)
+    if error.budget_used > 1 and any((part.abs() * scale >= largest).any() for (part,) in pieces(due.truth)):
         return replace(error, bound=replace(error.bound, overflows_at=largest))
     return error
 
 
+def budget_used_by_rows(got: Tensor, due: Due) -> float:
+    """Of a finite result, without the tests of single elements and of bias, and without finding the worst."""
+    misses = Misses(got, due, math.inf, 1)
+    if not misses.mean_variance > 0:
+        return 0.0
+    worst_row = (misses.row_squares / misses.row_variances).amax()
+    return budget_used(math.sqrt(misses.mean_square / misses.mean_variance), math.sqrt(worst_row))
+
+
 def has_about_the_same_elements(got: Tensor, due: Due) -> bool:
     """For a result whose size near ties can change: in number and in their total magnitude."""
-    spare, (own, true) = (
-        _MORE_THAN_DRAWN * due.unsettled,
-        (each.double().nan_to_num(0, 0, 0).abs() for each in (got, due.truth)),
-    )
+    spare = policy.SIZE_OVER_DRAWS * due.unsettled
+    own, true = (each.to(due.truth).nan_to_num(0, 0, 0).abs() for each in (got, due.truth))
     largest = max(each.max().item() if each.numel() else 0 for each in (own, true))
-    rounding = WHOLE_LIMIT * due.variance.double().sqrt().sum()
-    return abs(own.numel() - true.numel()) <= spare and bool(
-        (own.sum() - true.sum()).abs() <= spare * largest + rounding
-    )
+    rounding = policy.WHOLE_LIMIT * due.variance_in(slice(None)).sqrt().sum()
+    is_as_large = (own.sum() - true.sum()).abs() <= spare * largest + rounding
+    return abs(own.numel() - true.numel()) <= spare and bool(is_as_large)
 
 
-def _measure(got: Tensor, due: Due, largest: float, scale: float) -> Error:
-    truth, variance = due.truth, due.variance.double()
-    if due.integers is not None and not got.is_floating_point():
-        error = (got.long() - due.integers).double().contiguous()
-    else:
-        error = got.to(torch.float64, memory_format=torch.contiguous_format, copy=True).div_(scale).sub_(truth)
-    if not error.sum().isfinite():
-        overflows = truth.abs() + PART_LIMIT * variance.sqrt() >= largest
-        excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
-        if (wrong := ~error.isfinite() & ~excused).any():
-            bound = Bound(scale * WHOLE_LIMIT * variance[~overflows].mean().sqrt().item())
-            rest = error.masked_fill(wrong | excused, 0).square().sum() / variance[~(wrong | excused)].sum()
-            not_finite = (int(wrong.sum()), rest.nan_to_num(0).sqrt().item())
-            first = _worst(got, truth, wrong.int(), scale)
-            return Error(math.inf, math.inf, math.inf, math.inf, first, bound=bound, not_finite=not_finite)
-        error, variance = error.masked_fill_(excused, 0), variance.masked_fill(excused, 0)
-    relative, max_abs = _plain_errors(error, due)
-    squared, mean_variance = error.square_(), variance.mean().item()
-    if not mean_variance > 0:  # every element is excused
+def _measure(misses: Misses) -> Error:
+    whole = math.sqrt(misses.mean_square / misses.mean_variance) if misses.mean_variance > 0 else 0.0
+    if misses.not_finite:
+        return _not_finite(misses, whole)
+    if not misses.mean_variance > 0:  # every element is excused
         return Error(0.0, 0.0, 0.0, 0.0)
-    if due.ties and due.integers is not None and not got.is_floating_point():
-        _forgive_ties_(squared, got.long(), due.integers, due.ties, due.kinks)
-    elif due.kinks is not None:
-        _forgive_kinks_(squared, variance, due.kinks, got.dtype)
-    whole = math.sqrt(squared.mean().item() / mean_variance)
-    size = _row_size(got)
-    row_variances = _row_means(variance, size).clamp(min=mean_variance)
-    worst, row = (_row_means(squared, size) / row_variances).max(0)
-    part = math.sqrt(worst.item())
-    fails = budget_used(whole, part) > 1
-    element = (
-        _worst(
-            got, truth if due.integers is None else due.integers, squared.div_(variance.clamp(min=mean_variance)), scale
-        )
-        if fails
-        else None
+    scale, floor, by_row = misses.scale, math.sqrt(misses.mean_variance), misses.row_squares / misses.row_variances
+    part, bound = math.sqrt(by_row.amax()), Bound(scale * policy.WHOLE_LIMIT * floor)
+    found = Error(whole, part, misses.relative, scale * misses.max_abs, None, scale * whole * floor, bound)
+    if found.budget_used <= 1:
+        return _wrong_element(found, misses) or _wrong_bias(found, misses) or found
+    if whole <= policy.WHOLE_LIMIT:
+        row, size = int(by_row.argmax()), misses.row_size
+        start = min(row * size, misses.got.numel() - size)
+        bound = Bound(scale * policy.PART_LIMIT * math.sqrt(misses.row_variances[row]), (start, start + size))
+    return replace(found, worst=_element(misses, _worst_place(misses)), bound=bound)
+
+
+def _worst_place(misses: Misses) -> int:
+    found: list[tuple[float, int]] = []
+    for piece in misses.pieces():
+        ratio, at = misses.squared(piece).div_(piece.variance.clamp(min=misses.mean_variance)).max(0)
+        found.append((ratio.item(), piece.span.start + int(at)))
+    return max(found, key=lambda each: each[0])[1]
+
+
+def _not_finite(misses: Misses, rest: float) -> Error:
+    due, places, total, count = misses.due, [], 0.0, 0
+    for piece in misses.pieces():
+        if piece.not_finite is not None and piece.not_finite.any():
+            places.append(piece.span.start + int(piece.not_finite.int().argmax()))
+        variance = due.variance_in(piece.span)
+        overflows = due.truth.view(-1)[piece.span].abs() + policy.PART_LIMIT * variance.sqrt() >= misses.largest
+        total, count = total + variance.masked_fill(overflows, 0).sum().item(), count + int((~overflows).sum())
+    bound = Bound(misses.scale * policy.WHOLE_LIMIT * math.sqrt(total / max(count, 1)))
+    first = _element(misses, places[0])
+    return Error(math.inf, math.inf, math.inf, math.inf, first, bound=bound, not_finite=(misses.not_finite, rest))
+
+
+def _wrong_element(found: Error, misses: Misses) -> Error | None:
+    """Several elements that are far off for themselves, or else one that is for its row too."""
+    if (outliers := misses.outliers()) is None:
+        return None
+    got, due = misses.got, misses.due
+    for_the_row = outliers.floors.maximum(misses.row_variances[outliers.places // misses.row_size])
+    # Where formulas cancel differently, only the elements that are lost altogether count for themselves.
+    own = (
+        outliers.floors.where(got.reshape(-1)[outliers.places] == 0, for_the_row) if due.may_cancel else outliers.floors
     )
-    bound = Bound(scale * WHOLE_LIMIT * math.sqrt(mean_variance))
-    if fails and whole <= WHOLE_LIMIT:
-        start = min(int(row) * size, got.numel() - size)
-        bound = Bound(scale * PART_LIMIT * row_variances[row].sqrt().item(), (start, start + size))
-    found = Error(whole, part, relative, scale * max_abs, element, scale * whole * math.sqrt(mean_variance), bound)
-    if fails or not got.is_floating_point():
-        return found
-    rows = _Rows(size, row_variances)
-    return _wrong_elements(found, got, due, scale, squared, rows) or _wrong_bias(found, got, due, scale) or found
+    excused = got.numel() // policy.ELEMENTS_PER_EXCUSE
+    tail = policy.HEAVY_TAIL if due.may_cancel and excused else 1
+    excused += 0 if due.kinks is None else int(due.kinks.count_nonzero())
+    return _over_the_limit(found, misses, replace(outliers, floors=own), excused) or _over_the_limit(
+        found, misses, replace(outliers, floors=tail**2 * for_the_row), 0
+    )
 
 
-@dataclass(frozen=True)
-class _Rows:
-    size: int
-    variances: Tensor
-
-
-def _wrong_elements(found: Error, got: Tensor, due: Due, scale: float, squared: Tensor, rows: _Rows) -> Error | None:
-    """One element that is far off for its row, or several that are for themselves."""
-    limit = ELEMENT_LIMIT * max(1, found.whole)
-    places = torch.cat([part > limit**2 * own for part, own in chunks(squared, due.variance)]).nonzero().flatten()
-    if not len(places):
+def _over_the_limit(found: Error, misses: Misses, outliers: Outliers, excused: int) -> Error | None:
+    ratios = (outliers.squared / outliers.floors).sqrt_()
+    if (count := int((ratios > policy.ELEMENT_LIMIT).sum())) <= excused:
         return None
-    row, misses = places // rows.size, squared.view(-1)[places]
-    floors = [
-        each.reshape(-1)[places].double() for each in (due.variance, due.kinks, due.disturbed) if each is not None
-    ]
-    # Another formula in fp32 may be off by a roundoff of the large elements.
-    large = _row_means(due.truth.nan_to_num(0, 0, 0).square_(), rows.size)[row]
-    own = torch.stack(floors).amax(0) + jitter_variance(LEAST_JITTER) * large
-    if due.may_cancel:  # then only those that are lost altogether count for themselves
-        own = own.where(got.reshape(-1)[places] == 0, own.maximum(rows.variances[row]))
-    spared = got.numel() // _ONE_IN + (0 if due.kinks is None else int(due.kinks.count_nonzero()))
-    tail = _HEAVY_TAIL**2 if due.may_cancel and spared else 1
-    tests = [(own, spared)] + [(tail * own.maximum(rows.variances[row]), 0)] * (due.kinks is None)
-    for floor, spare in tests:
-        if (count := int(((ratios := (misses / floor).sqrt_()) > limit).sum())) > spare:
-            worst = int(ratios.argmax())
-            at, times = int(places[worst]), ratios[worst].item()
-            return replace(
-                found,
-                part=PART_LIMIT * times / limit,
-                worst=_element(got, due.truth, at, scale),
-                bound=Bound(scale * limit * floor[worst].sqrt().item(), (at, at + 1), "element"),
-                finer=(count, times),
-            )
-    return None
+    worst = int(ratios.argmax())
+    at, times = int(outliers.places[worst]), ratios[worst].item()
+    return replace(
+        found,
+        part=policy.PART_LIMIT * times / policy.ELEMENT_LIMIT,
+        worst=_element(misses, at),
+        bound=Bound(misses.scale * policy.ELEMENT_LIMIT * math.sqrt(outliers.floors[worst]), (at, at + 1), "element"),
+        finer=(count, times),
+    )
 
 
-def _wrong_bias(found: Error, got: Tensor, due: Due, scale: float) -> Error | None:
-    if due.bias is None or due.kinks is not None:
+def _wrong_bias(found: Error, misses: Misses) -> Error | None:
+    due = misses.due
+    if due.bias is None or (rows := sample(misses.got)) is None or (truth := sample(due.truth)) is None:
         return None
-    rows, truth = sample(got), sample(due.truth)
-    assert rows is not None
-    assert truth is not None
-    for kind, errors in biases(rows / scale, truth).items():
+    rows = rows / misses.scale
+    if due.kinks is not None and (kinks := sample(due.kinks)) is not None:
+        rows = rows.where(kinks == 0, truth)
+    for kind, errors in biases(rows, truth).items():
         if (bias := abs(errors.mean().item())) > due.bias and bias > (limit := max(due.bias, by_chance(errors))):
+            magnitude = truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item()
             return replace(
                 found,
-                part=PART_LIMIT * bias / limit,
-                worst=_element(got, due.truth, int((errors * errors.mean()).argmax()), scale),
-                bound=Bound(scale * limit, (0, errors.numel()), kind),
-                finer=(
-                    errors.numel(),
-                    errors.mean().item() / truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item(),
-                ),
+                part=policy.PART_LIMIT * bias / limit,
+                worst=_element(misses, int((errors * errors.mean()).argmax())),
+                bound=Bound(misses.scale * limit, (0, errors.numel()), kind),
+                finer=(errors.numel(), errors.mean().item() / magnitude),
             )
     return None
 
 
-def _forgive_kinks_(squared: Tensor, variance: Tensor, kinks: Tensor, dtype: torch.dtype) -> None:
-    """Shrink each squared error by what a kink adds to its floor. The other elements keep their tight one."""
-    own = variance.clamp(min=variance.mean())
-    # Where most elements feel some kink, a few draws say little about which.
-    spread = kinks.mean() * (int(kinks.count_nonzero()) / kinks.numel()) ** 2 if dtype.is_floating_point else 0
-    squared.mul_(own / (own + kinks + spread))
-    strays = squared.view(-1).topk(_stray_count(kinks, dtype))
-    squared.view(-1)[strays.indices[strays.values <= PART_LIMIT**2 * kinks.max()]] = 0
-
-
-def _forgive_ties_(squared: Tensor, got: Tensor, truth: Tensor, ties: Ties, kinks: Tensor | None) -> None:
-    kinks = torch.zeros_like(squared) if kinks is None else kinks
-    possible, right, may_stray = ties.judge(got, truth, kinks > 0)
-    flat = squared.view(-1).masked_fill_(right, 0)
-    if may_stray:
-        flat[(possible & (flat > 0)).nonzero().flatten()[: _stray_count(kinks, got.dtype)]] = 0
-
-
-def _stray_count(kinks: Tensor, dtype: torch.dtype) -> int:
-    """Of three near-equal values, the draws may never have picked the one that the kernel did."""
-    return math.ceil(
-        min(int(kinks.count_nonzero()) / (4 if dtype.is_floating_point else 50), kinks.numel() * _MOST_STRAYS)
-    )
-
-
-def _plain_errors(error: Tensor, due: Due) -> tuple[float, float]:
-    """The relative and the largest absolute error, against the reference in fp32 if there is one."""
-    norm = distance = largest = 0.0
-    plain = due.truth if due.fp32 is None else due.fp32
-    for miss, true, reference in chunks(error, due.truth, plain):
-        reference = reference.double()
-        if due.fp32 is not None:
-            miss = miss + (true - reference)
-        if not reference.sum().isfinite():
-            miss, reference = miss.nan_to_num(0, 0, 0), reference.nan_to_num(0, 0, 0)
-        norm, distance = norm + reference.dot(reference).item(), distance + miss.dot(miss).item()
-        largest = max(largest, *(abs(each.item()) for each in miss.aminmax()))
-    return math.sqrt(distance / norm) if norm else math.inf if distance else 0.0, largest
-
-
-def _row_size(values: Tensor) -> int:
-    """The last dimension, with short rows merged. A vector's elements count as rows."""
-    width = values.shape[-1] if values.dim() > 1 else 1
-    return min(width * math.ceil(_LEAST_PART / width), values.numel())
-
-
-def _row_means(values: Tensor, size: int) -> Tensor:
-    """A last row that would be short reaches back into the one before."""
-    flat = values.flatten()
-    rest = flat.numel() % size
-    means = flat[: flat.numel() - rest].view(-1, size) @ flat.new_full((size,), 1 / size)
-    return torch.cat([means, flat[-size:].mean(0, keepdim=True)]) if rest else means
-
-
-def _worst(got: Tensor, truth: Tensor, badness: Tensor, scale: float) -> Element:
-    return _element(got, truth, int(badness.argmax()), scale)
-
-
-def _element(got: Tensor, truth: Tensor, place: int, scale: float) -> Element:
-    index = [int(each) for each in numpy.unravel_index(place, got.shape)]
-    true = truth[tuple(index)].item()
-    return Element(got[tuple(index)].item(), true * scale if truth.is_floating_point() else true, index)
+def _element(misses: Misses, place: int) -> Element:
+    got, due = misses.got, misses.due
+    index = tuple(int(each) for each in numpy.unravel_index(place, got.shape))
+    true = due.truth[index].item() * misses.scale if due.integers is None else due.integers[index].item()
+    return Element(got[index].item(), true, [*index])

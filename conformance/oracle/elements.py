@@ -1,7 +1,6 @@
 """The floor of a single element. docs/oracle.md says why it needs more than that of a row."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,28 +10,21 @@ from torch import Tensor
 from conformance.oracle.marks import Exact, may_be_rounded
 from conformance.oracle.operators import MATRIX_PRODUCTS, Traits
 from conformance.oracle.problem import Problem, derive_seed
-from conformance.oracle.reference import Evaluation, evaluate, evaluate_widened
+from conformance.oracle.reference import evaluate_widened
 from conformance.oracle.rounding import shake
 from conformance.oracle.totals import rounding_as_jitter
-from conformance.oracle.widening import Widening, narrow
+from conformance.oracle.widening import Widening
 from conformance.spec.formats import PRODUCTS
 from conformance.spec.precision import Precision
 
-DISTURBED_RUNS = 8
-
-
-class _NotAProductError(Exception):
-    pass
-
 
 class _OnlyProducts(Widening):
-    has_product = False
+    has_product = has_more = False
 
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
         addends: Sequence[Any] = {"add": args[1:2], "addmm": args[:1]}.get(traits.name, ())
         of_vectors = all(not isinstance(each, Tensor) or each.squeeze().dim() < 2 for each in addends)
-        if not (traits.exact or (of_vectors and traits.name in {*MATRIX_PRODUCTS, "add"})):
-            raise _NotAProductError
+        self.has_more |= not (traits.exact or (of_vectors and traits.name in {*MATRIX_PRODUCTS, "add"}))
         self.has_product |= traits.name in MATRIX_PRODUCTS
         return operator(*args, **kwargs)
 
@@ -58,22 +50,6 @@ class Disturbance(Exact):
 
 def _is_bare_product(problem: Problem, shown: Precision | None) -> bool:
     """A product of matrices, plus a bias. No sound kernel rounds on the way to that."""
-    with contextlib.suppress(_NotAProductError):
-        mode = _OnlyProducts(torch.float32, problem.allowance.device)
-        evaluate_widened(replace(problem, backward=False), mode, shown)
-        return mode.has_product
-    return False
-
-
-def disturbed_runs(problem: Problem, shown: Precision | None, *, has_marks: bool) -> list[Callable[[], Evaluation]]:
-    disturbance = Disturbance(problem, shown)
-
-    def disturb(name: str, tensor: Tensor) -> None:
-        narrow(tensor).copy_(disturbance.jitter(narrow(tensor)))
-
-    def run() -> Evaluation:
-        if has_marks:
-            return evaluate(problem, torch.float32, disturbance)
-        return evaluate_widened(problem, Widening(torch.float32, problem.allowance.device), shown, disturb)
-
-    return [run] * DISTURBED_RUNS
+    mode = _OnlyProducts(torch.float32, problem.allowance.device)
+    evaluate_widened(replace(problem, backward=False), mode, shown)
+    return mode.has_product and not mode.has_more

@@ -1,20 +1,23 @@
 """What is due for one problem. Its tensors are worked out only when something needs them."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from conformance.oracle.compare import Error, compare
 from conformance.oracle.decoys import resolution
-from conformance.oracle.floor import Due, compute_due
+from conformance.oracle.floor import Dues, floor_of, screen_of
+from conformance.oracle.place import pieces
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, Outline
+from conformance.oracle.runs import Runs, runs_of
 
 Value = TypeVar("Value")
-Dues = dict[Key, Due]
 Results = Mapping[Key, tuple[Tensor, float]]  # a kernel's, each with the value beyond which it may be inf
 
 
@@ -27,8 +30,11 @@ class Magnitude:
 
     @classmethod
     def of(cls, values: Tensor) -> "Magnitude":
-        sizes = values.nan_to_num(0, 0, 0).abs_()
-        return cls(sizes.max().item(), sizes.mean().item()) if values.numel() else cls(0, 0)
+        if not values.numel():
+            return cls(0, 0)
+        sizes = (part.nan_to_num(0, 0, 0).abs_() for (part,) in pieces(values))
+        found = torch.stack([torch.stack([each.amax(), each.sum()]) for each in sizes])
+        return cls(found[:, 0].amax().item(), found[:, 1].sum().item() / values.numel())
 
 
 @dataclass(frozen=True)
@@ -37,26 +43,49 @@ class Summary:
     gradients: dict[str, Magnitude]
     largest_step: float = 0.0  # of the values in fp16 on the way to a gradient
     void: tuple[Key, ...] = ()  # the results that have no finite element
-    unsettled: tuple[str, ...] = ()  # the outputs whose size a near tie can change
-    setbacks: tuple[str, ...] = ()
+    decides: bool = False  # the reference has kinks, or chooses among values
 
 
 class Expected:
     def __init__(self, problem: Problem) -> None:
-        """It raises CannotJudgeError if the reference fails."""
+        """It raises CannotJudgeError if the reference fails. So may anything that needs the floor."""
         self.problem = problem
-        self.summary = self._summarise()
+        self.summary = self.fact("summary", self._summarise)
+
+    @cached_property
+    def screen(self) -> Dues:
+        return screen_of(self._runs)
 
     @cached_property
     def dues(self) -> Dues:
-        return compute_due(self.problem)
+        dues = floor_of(self._runs, self.screen)
+        del self._runs  # it holds what each decision rests on
+        return dues
 
-    def errors(self, results: Results, scale: float) -> dict[Key, Error]:
-        """The gradients are `scale` times those of the problem."""
-        return {
-            key: compare(got, self.dues[key], largest, scale if key[0] == "gradient" else 1)
-            for key, (got, largest) in results.items()
-        }
+    @property
+    def has_floor(self) -> bool:
+        return "dues" in vars(self)
+
+    def errors(self, results: Results, scale: float, *, screens: bool) -> dict[Key, Error]:
+        """The gradients are `scale` times those of the problem. With `screens`, only a suspect gets the floor."""
+        if screens and not self.has_floor:
+            errors = self._compared(results, scale, self.screen)
+            if all(each.budget_used <= 1 for each in errors.values()):
+                return errors
+        return self._compared(results, scale, self.dues)
+
+    def require_first_draw(self) -> None:
+        """Raises CannotJudgeError if the problem is unfair in a way that the truth does not show."""
+        self.fact("first draw", lambda: self.has_floor or self._runs.has_marks or bool(self._runs.first_draw))
+
+    def require_floor(self) -> None:
+        self.fact("floor", lambda: bool(self.dues))
+
+    def unsettled(self) -> list[str]:
+        """The outputs whose size a near tie can change."""
+        if not self.summary.decides:
+            return []
+        return self.fact("unsettled", lambda: [name for (_, name), due in self.dues.items() if due.unsettled])
 
     def resolutions(self) -> dict[Key, float | None]:
         working = self.problem.allowance.working[0]
@@ -66,15 +95,27 @@ class Expected:
         """Something else about the reference on this problem. `question` has a repr that tells it from others."""
         return find_out()
 
+    @cached_property
+    def _runs(self) -> Runs:
+        return runs_of(self.problem)
+
+    def _compared(self, results: Results, scale: float, dues: Dues) -> dict[Key, Error]:
+        with self.problem.place.on_all_cores(self.problem.elements):
+            return {
+                key: compare(got, dues[key], largest, scale if key[0] == "gradient" else 1)
+                for key, (got, largest) in results.items()
+            }
+
     def _summarise(self) -> Summary:
-        return Summary(
-            {name: due.outline for (_, name), due in self.dues.items() if due.outline},
-            {name: Magnitude.of(due.truth) for (kind, name), due in self.dues.items() if kind == "gradient"},
-            max((due.largest_step for due in self.dues.values()), default=0.0),
-            tuple(key for key, due in self.dues.items() if due.truth.numel() and not due.truth.isfinite().any()),
-            tuple(name for (_, name), due in self.dues.items() if due.unsettled),
-            tuple(dict.fromkeys(each for due in self.dues.values() for each in due.setbacks)),
-        )
+        seen, truths = self._runs.seen, {key: due.truth for key, due in self.screen.items()}
+        with self.problem.place.on_all_cores(self.problem.elements):
+            return Summary(
+                self._runs.truth.outlines,
+                {name: Magnitude.of(truth) for (kind, name), truth in truths.items() if kind == "gradient"},
+                seen.largest_step,
+                tuple(key for key, t in truths.items() if not (math.isfinite(t.sum()) or t.isfinite().any())),
+                bool(seen.deciders),
+            )
 
 
 Oracle = Callable[[Problem], Expected]

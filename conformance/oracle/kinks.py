@@ -6,12 +6,14 @@ measure how far those values move. Further draws push them that far to either si
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from conformance.oracle.chance import drawn
 from conformance.oracle.operators import (
     COMPARISONS,
     EQUALITIES,
@@ -25,8 +27,7 @@ from conformance.oracle.operators import (
 from conformance.oracle.rounding import UNIT_ROUNDOFF
 from conformance.oracle.ties import Selections
 from conformance.oracle.widening import Wide, Widening
-
-_REACH = 6  # how many times its usual movement a value may be from a kink, and still land on the other side
+from conformance.spec import policy
 
 
 @dataclass
@@ -35,12 +36,17 @@ class Decider:
 
     operator: object
     truth: Tensor
-    moved: Tensor = field(init=False)  # the sum of its squared movements in the draws
-    upset: Tensor = field(init=False)  # where the other side of an earlier decision changes it
     draws: int = 0
 
-    def __post_init__(self) -> None:
-        self.moved, self.upset = torch.zeros_like(self.truth), torch.zeros_like(self.truth, dtype=torch.bool)
+    @cached_property
+    def moved(self) -> Tensor:
+        """The sum of its squared movements in the draws."""
+        return torch.zeros_like(self.truth)
+
+    @cached_property
+    def upset(self) -> Tensor:
+        """Where the other side of an earlier decision changes it."""
+        return torch.zeros_like(self.truth, dtype=torch.bool)
 
     def drawn_as(self, value: Tensor) -> Tensor:
         """Count a draw, and return the truth for it to go on with."""
@@ -51,7 +57,9 @@ class Decider:
     def reach(self, *, even_if_exact: bool) -> Tensor:
         """Four draws say little of one element, so the whole tensor's mean counts too."""
         spread = ((self.moved + self.moved.mean()) / max(self.draws, 1)).sqrt()
-        return _REACH * spread + even_if_exact * (UNIT_ROUNDOFF * self.truth.abs().nan_to_num(0, 0, 0) + 1e-30)
+        return policy.KINK_REACH * spread + even_if_exact * (
+            UNIT_ROUNDOFF * self.truth.abs().nan_to_num(0, 0, 0) + 1e-30
+        )
 
 
 class Deciding(Widening):
@@ -144,7 +152,7 @@ class OtherSide(Deciding):
         return (lots == lots.amax(dims, keepdim=True)) & (near | equal)
 
     def _noise(self, like: Tensor) -> Tensor:
-        return torch.rand(like.shape, generator=self._chance).mul_(2).sub_(1).mul_(self._direction)
+        return drawn(torch.rand, like.shape, like.device, self._chance).mul_(2).sub_(1).mul_(self._direction)
 
 
 def new_deciders(operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> list[Decider]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from conformance.oracle.problem import Problem
-from conformance.oracle.rounding import LEAST_JITTER, shake
+from conformance.oracle.rounding import shake
+from conformance.spec import policy
 from conformance.spec.formats import FP32
 
 
@@ -44,7 +45,7 @@ class Draw(Exact):
         self.working = problem.allowance.working
         self.generator = generator
         # A scale moves the rounding grid, so that each draw rounds differently.
-        self.scale = 2 ** (torch.rand((), generator=generator) - 0.5)
+        self.scale = 2 ** (torch.rand((), generator=generator, device="cpu") - 0.5)
 
     def __call__(self, value: Tensor) -> Tensor:
         if self.working == (FP32,):
@@ -55,7 +56,7 @@ class Draw(Exact):
         return value.div_(self.scale)
 
     def fp32(self, value: Tensor) -> Tensor:
-        return shake(value, LEAST_JITTER, self.generator)
+        return shake(value, policy.FP32_JITTER, self.generator)
 
     def operand(self, name: str, value: Tensor) -> Tensor:
         value = self.jitter(value)
@@ -75,4 +76,4 @@ def may_be_rounded(problem: Problem, name: str) -> bool:
 def jitter_width(problem: Problem) -> float:
     """fp32 sums in another order differ by about this many roundoffs."""
     longest = max((problem.profile.settings[size] for size in problem.op.sizes), default=1)
-    return max(LEAST_JITTER, math.sqrt(longest))
+    return max(policy.FP32_JITTER, math.sqrt(longest))

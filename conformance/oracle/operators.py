@@ -1,7 +1,7 @@
 """What the unmarked floors need to know of each ATen operator."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,6 @@ THROUGH_ONE = _names("asinh atanh celu elu expm1 log1p log_sigmoid_forward sinh 
 TIMES_THROUGH_ONE = _names("gelu gelu_backward mish mish_backward")
 # Sound kernels keep only a log-sum-exp, in fp32, and work these out again from it.
 SOFTMAXES = _names("_log_softmax _safe_softmax _softmax")
-LARGEST_EXPONENT = 2.0**16  # beyond this, little is left of them
 
 # The positions of the arguments that they require to lie from 0 to 1. Real rounding never carries a value past 1.
 PROBABILITIES = {
@@ -56,6 +55,15 @@ PROBABILITIES = {
     "binary_cross_entropy_backward": (1, 2),
     "multilabel_margin_loss_backward": (4,),
 }
+
+# On an accelerator, a wrong index or probability leaves the device unusable. These take a dimension and then indices.
+_INDEXING = _names(
+    "gather index_add index_copy index_fill index_reduce index_select scatter scatter_add scatter_reduce"
+)
+_UNGUARDED = _names("""
+    _assert_async _ctc_loss _embedding_bag _embedding_bag_forward_only binary_cross_entropy masked_scatter
+    max_unpool2d max_unpool3d multi_margin_loss multilabel_margin_loss_forward multinomial put segment_reduce take
+""")
 
 # A small change in their inputs can change their results by a step.
 COMPARISONS = _names("ge gt le lt sgn sign")
@@ -121,3 +129,32 @@ def traits_of(operator: Any) -> Traits:
         updates_state=not is_backward and "batch_norm" in name,
         random=torch.Tag.nondeterministic_seeded in tags,
     )
+
+
+def require_safe_on_a_device(name: str, args: Sequence[Any]) -> None:
+    """Raises where the operator might assert, as the CPU would."""
+    if name in _UNGUARDED:
+        raise NotImplementedError(f"{name} checks its arguments only on the CPU")
+    if name == "repeat_interleave" and args[0].numel() and args[0].min() < 0:
+        raise ValueError("a count of repeats is negative")
+    for indices, least, length in _indices(name, args):
+        if indices.numel() and not ((indices >= least) & (indices < length)).all():
+            raise IndexError(f"an index of {name} is out of bounds for a dimension of size {length}")
+
+
+def _indices(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Each tensor of them, with the least that it may hold, and the length that it indexes."""
+    if name in _INDEXING:
+        length = args[0].shape[args[1]] if args[0].dim() else 1
+        yield args[2], -length * (name == "index_fill"), length
+    elif name == "embedding":
+        yield args[1], 0, len(args[0])
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield args[1].masked_fill(args[1] == args[4], 0), 0, args[0].shape[args[0].dim() > 1]
+    elif name.lstrip("_") in ("index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put"):
+        dim = 0
+        for each in args[1]:
+            is_mask = each is not None and each.dtype in (torch.bool, torch.uint8)
+            if each is not None and not is_mask:
+                yield each, -args[0].shape[dim], args[0].shape[dim]
+            dim += each.dim() if is_mask else 1

@@ -1,21 +1,24 @@
 """The seeded inputs of one profile on one rank."""
 
+import copy
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from conformance.oracle.allowance import Allowance
+from conformance.oracle.chance import HUGE, drawn
+from conformance.oracle.place import Place
 from conformance.oracle.rounding import fitted
-from conformance.spec.op import DerivedOp, Op, Operand, Profile
+from conformance.spec import policy
+from conformance.spec.op import Op, Operand, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
 DIFFERENTIABLE = ("input", "parameter")
-DRAWS = 4
 _INDEX_DTYPES = {torch.int32, torch.int64}  # PyTorch takes either
 RANK_STRIDE = 10_000  # between the seeds of two ranks
 OTHER_CALL = 2**25  # and between those of a problem and of `another`
@@ -35,6 +38,8 @@ class Upstream:
     repeated: bool
     loss_scale: float
     swings: bool
+    is_huge: bool  # the problem is
+    device: str
 
 
 @dataclass(frozen=True)
@@ -49,10 +54,23 @@ class Problem:
     chance: int = 1  # added to `seed` for the random numbers that the op itself draws
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
     closely: bool = False  # its floor is to be fit for single elements, which costs more
-    draws: int = DRAWS  # the imagined sound kernels behind its floor
+    draws: int = field(default_factory=lambda: policy.DRAWS)  # the imagined sound kernels behind its floor
+    place: Place = field(default_factory=Place)  # where its tensors are
+    _upstreams: dict[object, Tensor] = field(default_factory=dict)  # shared with the problems that are made from it
 
     @classmethod
-    def draw(cls, op: Op, profile: Profile, precision: Precision, device: str, seed: int, rank: int = 0) -> "Problem":
+    def draw(
+        cls,
+        op: Op,
+        profile: Profile,
+        precision: Precision,
+        device: str,
+        seed: int,
+        rank: int = 0,
+        place: Place | None = None,
+    ) -> "Problem":
+        place, profile = place or Place(), copy.copy(profile)
+        profile.drawn_on = str(place.device)
         first_seed = derive_seed(seed, profile.name, *range(profile.redraw))
         own_seed = first_seed + RANK_STRIDE * rank
         operands = draw_operands(op, profile, own_seed)
@@ -60,18 +78,23 @@ class Problem:
             shared = draw_operands(op, profile, first_seed)
             operands |= {name: each for name, each in shared.items() if each.role in ("parameter", "buffer")}
         allowance = Allowance(precision, op.dtypes, device)
-        return cls(op, profile, allowance, _rounded(op, operands, allowance), own_seed)
+        return cls(op, profile, allowance, _rounded(op, operands, allowance, place), own_seed, place=place)
 
     def another(self) -> "Problem":
         """Other values of the same kind, such as the next layer or the next step would have."""
         op, seed = self.op, self.seed + OTHER_CALL
-        if isinstance(op, DerivedOp):
-            return replace(self.with_values(op.other_values(self.tensors)), seed=seed)
-        return replace(self, operands=_rounded(op, draw_operands(op, self.profile, seed), self.allowance), seed=seed)
+        if (values := op.other_values(self.tensors)) is not None:
+            return replace(self.with_values(values), seed=seed)
+        operands = _rounded(op, draw_operands(op, self.profile, seed), self.allowance, self.place)
+        return replace(self, operands=operands, seed=seed)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {name: operand.value for name, operand in self.operands.items()}
+
+    @cached_property
+    def elements(self) -> int:
+        return sum(each.numel() for each in self.tensors.values())
 
     def named(self, *roles: str) -> list[str]:
         return [name for name, operand in self.operands.items() if operand.role in roles]
@@ -83,7 +106,7 @@ class Problem:
     @property
     def writable(self) -> Collection[str]:
         """The operands that a kernel may update."""
-        return self.op.in_place if isinstance(self.op, DerivedOp) else self.named("buffer")
+        return self.op.writable(self.operands)
 
     def output_dtypes(self, output: str, reference: torch.dtype) -> set[torch.dtype]:
         """The legal ones, given the one that the reference gives. A buffer keeps its own."""
@@ -91,7 +114,7 @@ class Problem:
             return {self.tensors[output].dtype}
         if not reference.is_floating_point:
             return _INDEX_DTYPES if reference in _INDEX_DTYPES else {reference}
-        if isinstance(self.op, DerivedOp):
+        if self.op.dtypes_follow_reference:
             return self.allowance.dtypes_beside(reference)
         return self.allowance.output_dtypes(self.tensors)
 
@@ -107,17 +130,26 @@ class Problem:
     def upstream_recipe(self) -> Upstream:
         dtypes = tuple(each.dtype for each in self.allowance.working)
         mean, scale, swings = self.profile.upstream_mean, self.profile.upstream_scale, self.profile.upstream_swings
-        return Upstream(mean, scale, dtypes, self.repeated_upstream, self.loss_scale, swings)
+        is_huge = any(each.numel() >= HUGE for each in self.tensors.values())
+        return Upstream(
+            mean, scale, dtypes, self.repeated_upstream, self.loss_scale, swings, is_huge, str(self.place.device)
+        )
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
-        return _recent_upstream(self.seed + upstream_offset(output), tuple(shape), self.upstream_recipe)
+        if (key := (self.seed + upstream_offset(output), tuple(shape), self.upstream_recipe)) not in self._upstreams:
+            self._upstreams[key] = draw_upstream(*key).to(self.place.device)
+        return self._upstreams[key]
 
 
 def draw_upstream(seed: int, shape: Sequence[int], recipe: Upstream) -> Tensor:
     chance = torch.Generator().manual_seed(seed)
-    # A scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored.
-    gradient = torch.randn(shape, generator=chance) + recipe.mean if shape else torch.rand((), generator=chance) + 1.5
+    if not shape:  # a scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored
+        gradient = torch.rand((), generator=chance) + 1.5
+    elif recipe.is_huge:
+        gradient = drawn(torch.randn, shape, torch.device(recipe.device), chance).add_(recipe.mean)
+    else:
+        gradient = torch.randn(shape, generator=chance) + recipe.mean
     if recipe.swings and max(shape, default=0) > 1024:  # the second and the last quarter change sign
         for quarter in gradient.tensor_split(4, shape.index(max(shape)))[1::2]:
             quarter.neg_()
@@ -126,11 +158,8 @@ def draw_upstream(seed: int, shape: Sequence[int], recipe: Upstream) -> Tensor:
     if recipe.scale != 1:
         gradient = gradient * recipe.scale
     if len(recipe.dtypes) > 1:
-        gradient = gradient.to(recipe.dtypes[0])
-    return gradient.to(recipe.dtypes[-1]).float() * recipe.loss_scale
-
-
-_recent_upstream = lru_cache(maxsize=6)(draw_upstream)
+        gradient = gradient.to(recipe.dtypes[0]).float()
+    return gradient.copy_(gradient.to(recipe.dtypes[-1])).mul_(recipe.loss_scale)
 
 
 def upstream_offset(output: str) -> int:
@@ -145,12 +174,14 @@ def draw_operands(op: Op, profile: Profile, seed: int) -> dict[str, Operand]:
     }
 
 
-def _rounded(op: Op, operands: dict[str, Operand], allowance: Allowance) -> dict[str, Operand]:
+def _rounded(op: Op, operands: dict[str, Operand], allowance: Allowance, place: Place) -> dict[str, Operand]:
     dtypes = {"A": allowance.precision.inputs.dtype, "B": allowance.precision.weights.dtype}
-    own = op.own_dtypes if isinstance(op, DerivedOp) else {}
+    own = op.own_dtypes
     for name, each in operands.items():
         largest = None if name in own else allowance.largest_operand
-        operands[name] = replace(each, value=fitted(each.value, own.get(name, dtypes[side(each)]), largest))
+        operands[name] = replace(
+            each, value=fitted(each.value.to(place.device), own.get(name, dtypes[side(each)]), largest)
+        )
     return operands
 
 

@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from conformance.oracle.marks import Draw, Exact
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
 from conformance.oracle.widening import Widening, narrow
-from conformance.spec.op import DerivedOp, Op, Profile
+from conformance.spec.op import Op, Profile, named
 from conformance.spec.precision import Precision
-from conformance.torch_compat import autocast_rules_of, autocast_switched
+from conformance.torch_compat import autocast_rules_of, autocast_switched, cudnn_switched_off
 from conformance.torch_state import eagerly, present_devices, seed_generators
 
 Key = tuple[str, str]  # ("output" or "gradient", name)
@@ -53,10 +53,7 @@ def takes_store(op: Op, operands: Mapping[str, object]) -> bool:
 
 def call_reference(op: Op, profile: Profile, store: Exact, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     returned = op.reference(profile, *[store] * takes_store(op, tensors), **tensors)
-    return {
-        name: comparable(each)
-        for name, each in (returned if isinstance(returned, Mapping) else {"output": returned}).items()
-    }
+    return {name: comparable(each) for name, each in named(returned).items()}
 
 
 def comparable(result: Any) -> Any:
@@ -75,9 +72,10 @@ def is_from_the_reference(error: Exception) -> bool:
 def evaluate(problem: Problem, dtype: torch.dtype, store: Exact) -> Evaluation:
     """With every tensor in `dtype`."""
     leaves = {name: _fresh(problem.tensors[name], dtype).requires_grad_() for name in problem.differentiable}
-    outputs = _forward(problem, dtype, store, leaves)
-    upstream = {name: store.jitter(problem.upstream(name, output.shape)) for name, output in outputs.items()}
-    return _backward(problem, leaves, outputs, lambda name: upstream[name].to(outputs[name].dtype))
+    with problem.place.or_the_host():
+        outputs = _forward(problem, dtype, store, leaves)
+        upstream = {name: store.jitter(problem.upstream(name, output.shape)) for name, output in outputs.items()}
+        return _backward(problem, leaves, outputs, lambda name: upstream[name].to(outputs[name].dtype))
 
 
 def evaluate_in_batch(problem: Problem, count: int, generator: torch.Generator) -> list[dict[Key, Tensor]]:
@@ -104,7 +102,7 @@ def evaluate_widened(
     `before` gets each of them, and each upstream gradient as `NAME.grad`.
     """
     dtype, precision = (shown.inputs.dtype, shown) if shown else (None, problem.allowance.precision)
-    operands = {}
+    operands, mode.home = {}, problem.place.device
     for name, tensor in problem.tensors.items():
         operands[name] = mode.widen(
             tensor, dtype if tensor.is_floating_point() else None, live=name in problem.differentiable
@@ -112,10 +110,10 @@ def evaluate_widened(
         if before:
             before(name, operands[name])
     leaves = {name: operands[name].requires_grad_() for name in problem.differentiable}
-    if isinstance(problem.op, DerivedOp):  # it is to draw what the kernel draws
+    if not problem.op.recover:  # it is to draw what the kernel draws
         is_present = mode.device != "cpu" and any(each.type == mode.device for each in present_devices())
         seed_generators(problem.seed + problem.chance, [torch.device(mode.device)] * is_present)
-    with plain_operators(), mode:
+    with problem.place.or_the_host(), plain_operators(), mode:
         operands |= {name: leaves[name].clone() for name in problem.writable if name in leaves}
         with _autocasting(precision, problem.allowance.device):
             outputs = call_reference(problem.op, problem.profile, Exact(), operands)
@@ -139,14 +137,22 @@ def evaluate_widened(
 def _autocasting(precision: Precision, device: str) -> Iterator[None]:
     """By the device's rules, though the tensors are on the CPU. The reference may switch it under either name."""
 
+    # The device's own autocast turns itself off for a call that has integers there, so its switch is followed instead.
+    is_on, switch = dict.fromkeys(("cpu", device), precision.autocast is not None), torch.set_autocast_enabled
+
+    def switched(*args: Any) -> None:
+        is_on[args[0] if len(args) > 1 else "cuda"] = args[-1]
+        switch(*args)
+
     def states() -> list[torch.dtype | None]:
-        return [torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in ("cpu", device)]
+        return [torch.get_autocast_dtype(each) if is_on[each] else None for each in ("cpu", device)]
 
     with contextlib.ExitStack() as undo:
         undo.enter_context(precision.autocasting("cpu"))
         if device != "cpu":
             own = precision.autocast.dtype if precision.autocast else None
             undo.enter_context(autocast_switched(device, own))
+            undo.enter_context(mock.patch.object(torch, "set_autocast_enabled", switched))
             undo.enter_context(autocast_rules_of(device, lambda: next((each for each in states() if each != own), own)))
         yield
 
@@ -158,6 +164,7 @@ def plain_operators() -> Iterator[None]:
     with (
         mock.patch.object(torch, "ctc_loss", _ctc_loss),
         plain_convolutions,
+        cudnn_switched_off(),
         sdpa_kernel(SDPBackend.MATH),
         eagerly(),
         warnings.catch_warnings(),
@@ -179,7 +186,8 @@ def outlines_of(problem: Problem) -> dict[str, Outline]:
 def _forward(problem: Problem, dtype: torch.dtype, store: Exact, leaves: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     tensors = {name: leaves[name] if name in leaves else _fresh(each, dtype) for name, each in problem.tensors.items()}
     tensors |= {name: store.operand(name, tensors[name]) for name in problem.named(*DIFFERENTIABLE)}
-    return call_reference(problem.op, problem.profile, store, tensors)
+    with contextlib.nullcontext() if problem.place.is_host else problem.place.device:
+        return call_reference(problem.op, problem.profile, store, tensors)
 
 
 def _backward(
@@ -189,12 +197,12 @@ def _backward(
     results = {("output", name): output.detach() for name, output in outputs.items()}
     if roots and leaves:
         given = [upstream(name) for name in roots]
-        captured = problem.op.captured if isinstance(problem.op, DerivedOp) else {}
-        named = [(name, each) for name, leaf in leaves.items() for each in (leaf, *captured.get(name, ()))]
+        captured = problem.op.captured
+        wanted = [(name, each) for name, leaf in leaves.items() for each in (leaf, *captured.get(name, ()))]
         found = torch.autograd.grad(
-            [outputs[name] for name in roots], [each for _, each in named], given, materialize_grads=True
+            [outputs[name] for name in roots], [each for _, each in wanted], given, materialize_grads=True
         )
-        for (name, _), gradient in zip(named, found, strict=True):
+        for (name, _), gradient in zip(wanted, found, strict=True):
             results["gradient", name] = (
                 results["gradient", name] + gradient if ("gradient", name) in results else gradient
             )

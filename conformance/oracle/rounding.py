@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
+from conformance.oracle.chance import drawn
+
 UNIT_ROUNDOFF = 2.0**-24  # of fp32
-LEAST_JITTER = 16  # roundoffs, by which fp32 sums in another order differ
 
 
 def shake(value: Tensor, roundoffs: float, generator: torch.Generator) -> Tensor:
     """Each element moves on its own, by up to so many of fp32's roundoffs."""
     width = roundoffs * UNIT_ROUNDOFF
-    return value * torch.rand(value.shape, generator=generator).mul_(2 * width).add_(1 - width).to(value.device)
+    return value * drawn(torch.rand, value.shape, value.device, generator).mul_(2 * width).add_(1 - width)
 
 
 def jitter_variance(roundoffs: float) -> float:

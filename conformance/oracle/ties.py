@@ -123,15 +123,17 @@ class Selections:
         else:
             dims = (dim % values.dim(),)
         rows = [1 if dim in dims else length for dim, length in enumerate(values.shape)]
-        row = torch.arange(math.prod(rows)).view(rows)
+        row = torch.arange(math.prod(rows), device=values.device).view(rows)
         row = row.expand_as(indices) if indices.dim() == values.dim() else row
         window = None
         if "pool" in traits.name or traits.name.startswith("cum"):
-            ramp = torch.arange(values.numel(), dtype=torch.float64).view(values.shape)
+            ramp = torch.arange(values.numel(), dtype=torch.float64, device=values.device).view(values.shape)
             ends = torch.stack([operator(each, *args[1:], **kwargs)[1].flatten() for each in (ramp, -ramp)])
             window = ends.amin(0), ends.amax(0)
         first = sum(len(each.index) for each in self._made)
-        self._numbers_of(indices).copy_(torch.arange(first, first + indices.numel()).view(indices.shape))
+        self._numbers_of(indices).copy_(
+            torch.arange(first, first + indices.numel(), device=values.device).view(indices.shape)
+        )
         is_distinct = traits.name in ("sort", "topk")
         self._made.append(
             Selection(values.shape, dims, row.flatten(), indices.flatten().clone(), window, is_distinct, decider)
@@ -156,7 +158,7 @@ class Selections:
         """`drawn` has the result as it came out when the near ties went otherwise."""
         if not self._made or result.is_floating_point() or result.dtype == torch.bool or not result.numel():
             return None
-        numbers, picks, first = self._numbers_of(result).flatten(), [], 0
+        numbers, picks, first = self._numbers_of(result).flatten().to(self._made[0].index.device), [], 0
         for selection in self._made:
             at = ((numbers >= first) & (numbers < first + len(selection.index))).nonzero().flatten()
             if len(at):
@@ -182,10 +184,10 @@ class Selections:
     def _numbers_of(self, tensor: Tensor) -> Tensor:
         if storage_id(tensor) not in self._numbers:
             length = tensor.untyped_storage().nbytes() // tensor.itemsize
-            self._numbers[storage_id(tensor)] = tensor, torch.full((length,), -1)
+            self._numbers[storage_id(tensor)] = tensor, torch.full((length,), -1, device=tensor.device)
         holder, numbers = self._numbers[storage_id(tensor)]
         if holder.itemsize != tensor.itemsize:  # a view of its bits
-            return torch.full(tensor.shape, -1)
+            return torch.full(tensor.shape, -1, device=tensor.device)
         return numbers.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from conformance.oracle.rounding import LEAST_JITTER, UNIT_ROUNDOFF, jitter_variance
+from conformance.oracle.rounding import UNIT_ROUNDOFF, jitter_variance
+from conformance.spec import policy
 from conformance.spec.formats import FP16, NumberFormat
 
 MASKED = -6e4  # a mask's fill is at most this, however a dtype spells it
@@ -51,17 +52,17 @@ def relative(pairs: Iterable[tuple[float, float]]) -> float:
 
 
 def one_rounding(due: Tensor, norm: float, working: NumberFormat) -> float:
-    """The sum of the terms that `compute_due` gives each element of `due` before its draws, from their `norm`."""
+    """The sum of the terms that the screen gives each element of `due`, from their `norm`."""
     may_be_subnormal = int(due.detach().to_dense().count_nonzero()) if working == FP16 else due.numel()
     spacings = (
         norm * (_MEAN_SPACING * working.eps) ** 2 + may_be_subnormal * (working.smallest_normal * working.eps) ** 2
     )
-    return spacings / 12 + norm * jitter_variance(LEAST_JITTER)
+    return spacings / 12 + norm * jitter_variance(policy.FP32_JITTER)
 
 
 def rounding_as_jitter(working: NumberFormat) -> float:
     """The roundoffs at which `shake` costs what rounding does. Real rounding would leave equal elements equal."""
-    return max(LEAST_JITTER, _MEAN_SPACING * working.eps / 2 / UNIT_ROUNDOFF)
+    return max(policy.FP32_JITTER, _MEAN_SPACING * working.eps / 2 / UNIT_ROUNDOFF)
 
 
 def largest(tensor: Tensor) -> float:

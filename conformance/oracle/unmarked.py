@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from conformance.oracle.chance import drawn
 from conformance.oracle.kinks import Decider, TruthsSide
-from conformance.oracle.operators import LARGEST_EXPONENT, SOFTMAXES, THROUGH_ONE, TIMES_THROUGH_ONE, Traits
-from conformance.oracle.rounding import LEAST_JITTER, UNIT_ROUNDOFF, round_on_grid_
+from conformance.oracle.operators import SOFTMAXES, THROUGH_ONE, TIMES_THROUGH_ONE, Traits
+from conformance.oracle.rounding import UNIT_ROUNDOFF, round_on_grid_
 from conformance.oracle.widening import Wide
+from conformance.spec import policy
 from conformance.spec.formats import BF16, FLOAT8, FP16, FP32, NumberFormat
 from conformance.spec.op import Floor
 
@@ -54,8 +56,10 @@ class Rounding(TruthsSide):
                 return self._round_(held if written else held.clone(), self._halves)
             return held
         # Another order of summation, or another formula, moves an fp32 result as far as this does.
-        roundoffs = LEAST_JITTER if traits.pointwise else max(LEAST_JITTER, math.sqrt(max(held.shape, default=1)))
-        if not written and (origin.given or roundoffs > LEAST_JITTER):
+        roundoffs = (
+            policy.FP32_JITTER if traits.pointwise else max(policy.FP32_JITTER, math.sqrt(max(held.shape, default=1)))
+        )
+        if not written and (origin.given or roundoffs > policy.FP32_JITTER):
             return self._shake_(held.clone(), roundoffs)
         return held
 
@@ -65,13 +69,10 @@ class Rounding(TruthsSide):
             return
         if held.is_complex():
             if not (traits.exact or held.is_conj()):
-                self._shake_(torch.view_as_real(held), LEAST_JITTER)
+                self._shake_(torch.view_as_real(held), policy.FP32_JITTER)
             return
         if traits.name in THROUGH_ONE or traits.name in TIMES_THROUGH_ONE:
-            noise = (
-                torch.rand(held.shape, generator=self._chance).sub_(0.5).mul_(8 * UNIT_ROUNDOFF) if held.numel() else 0
-            )
-            held.add_(noise * (operands[0].held if traits.name in TIMES_THROUGH_ONE else 1))
+            held.add_(self._noise(held) * (operands[0].held if traits.name in TIMES_THROUGH_ONE else 1))
         if traits.name in SOFTMAXES and held.numel():
             self._recompute_(traits, held)
         if float8 := _FLOAT8.get(result.dtype):  # no kernel may keep more than the reference casts to
@@ -87,12 +88,15 @@ class Rounding(TruthsSide):
                 self._round_(held, [half])
                 result.origin.rounded = self._halves == [half]
         elif not traits.exact:
-            self._shake_(held, LEAST_JITTER)
+            self._shake_(held, policy.FP32_JITTER)
 
     def _recompute_(self, traits: Traits, held: Tensor) -> None:
-        noise = torch.rand(self.exponents.shape, generator=self._chance).sub_(0.5).mul_(8 * UNIT_ROUNDOFF)
-        noise *= self.exponents.clamp(max=LARGEST_EXPONENT)
+        noise = self._noise(self.exponents) * self.exponents.clamp(max=policy.LARGEST_SCORE)
         held.add_(noise if traits.name == "_log_softmax" else noise * held)
+
+    def _noise(self, like: Tensor) -> Tensor:
+        width = policy.FP32_FUNCTION_ERROR * UNIT_ROUNDOFF
+        return drawn(torch.rand, like.shape, like.device, self._chance).sub_(0.5).mul_(width)
 
     def _round_(self, held: Tensor, halves: Sequence[NumberFormat]) -> Tensor:
         digits = min(each.digits for each in halves)

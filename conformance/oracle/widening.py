@@ -2,7 +2,8 @@
 
 Each floating-point tensor shows the dtype that it would have in the cell, so that `x.dtype`, casts, type promotion,
 autocast and autograd all behave as they would there. Its values are held in the wide dtype, and are never rounded to
-the one that it shows.
+the one that it shows. It also shows the CPU as its device, wherever they are held, so that PyTorch takes the same path
+everywhere. Integers are ordinary tensors.
 """
 
 import contextlib
@@ -14,13 +15,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from conformance.oracle.operators import PROBABILITIES, SOFTMAXES, Traits, traits_of
+from conformance.oracle.operators import PROBABILITIES, SOFTMAXES, Traits, require_safe_on_a_device, traits_of
+from conformance.oracle.place import HOST
 from conformance.torch_compat import (
     HollowTensor,
     TorchDispatchMode,
     active_modes,
     return_and_correct_aliasing,
     set_active_modes,
+    tree_leaves,
 )
 
 _COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
@@ -58,6 +61,7 @@ class Widening(TorchDispatchMode):
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.dtype, self.device = dtype, device  # random numbers are drawn on that device
+        self.home = HOST  # where the values are held
         self.in_backward = False
         self.work = self.halves = 0  # the elements that it has made, and the tensors that show a half dtype
         self.draws: list[Tensor] = []
@@ -66,8 +70,8 @@ class Widening(TorchDispatchMode):
 
     def widen(self, tensor: Tensor, shown: torch.dtype | None = None, *, live: bool = False) -> Tensor:
         if not _is_inexact(tensor.dtype):
-            return tensor.clone()
-        held = tensor.detach().to_dense().to("cpu", self._wide(tensor.dtype), copy=True)
+            return tensor.to(self.home, copy=True)
+        held = tensor.detach().to_dense().to(self.home, self._wide(tensor.dtype), copy=True)
         return Wide(held, shown or tensor.dtype, Origin(given=True, live=live))
 
     @contextlib.contextmanager
@@ -100,17 +104,21 @@ class Widening(TorchDispatchMode):
                 if torch.result_type(*args).is_floating_point:
                     return getattr(torch, rounding)(torch.div(*args))
         asked_for: list[torch.dtype] = []
+        meet, makes_floats = (False, False) if self.home == HOST else _placement(traits, *given)
 
         def adopt(value: Any) -> Any:
             if isinstance(value, Tensor):
                 if not _is_inexact(value.dtype):
-                    return value.cpu()
+                    return value.to(self.home) if meet or value.device not in (HOST, self.home) else value
                 operands.append(value if isinstance(value, Wide) else self.widen(value, live=value.requires_grad))  # type: ignore[arg-type]
                 return operands[-1]
             if isinstance(value, torch.dtype) and _is_inexact(value):
                 asked_for.append(value)
                 return self._wide(value)
-            return torch.device("cpu") if isinstance(value, torch.device) else value
+            if isinstance(value, torch.device):
+                # PyTorch may read integers that it has asked the host for through a pointer.
+                return HOST if value == HOST and not makes_floats else self.home
+            return value
 
         args, kwargs = _map(adopt, given)
         written = [kwargs.get(name) if name in kwargs else args[at] for at, name in traits.written]
@@ -129,11 +137,15 @@ class Widening(TorchDispatchMode):
             self.on_integers(operator, traits, args, kwargs, result)
         if not written:
             return self._wrap(traits, result, operands, shown)
+        on_the_host = {}
         for (at, name), target in zip(traits.written, written, strict=True):
-            self._note_written(traits, given[1][name] if name in given[1] else given[0][at], target, operands)
+            original = given[1][name] if name in given[1] else given[0][at]
+            self._note_written(traits, original, target, operands)
+            if type(target) is Tensor and target is not original:
+                on_the_host[id(target)] = original.copy_(target)
         if traits.changes_shape:
             return return_and_correct_aliasing(operator, args, kwargs, written[0])
-        originals = {id(t.held if isinstance(t, Wide) else t): t for t in written}
+        originals = {id(t.held) if isinstance(t, Wide) else id(t): t for t in written} | on_the_host
         return _map(
             lambda each: (
                 originals.get(id(each)) if id(each) in originals else self._wrap(traits, each, operands, shown)
@@ -151,6 +163,8 @@ class Widening(TorchDispatchMode):
         shown: torch.dtype,
     ) -> Any:
         self.work += _COST_OF_A_CALL
+        if self.home != HOST and not self.in_backward:
+            require_safe_on_a_device(traits.name, args)
         if traits.random:
             return self._random(operator, traits, args, kwargs, shown)
         if traits.name == "_efficientzerotensor":  # it has no memory that could be rounded
@@ -187,7 +201,9 @@ class Widening(TorchDispatchMode):
             )
 
         real_args, real_kwargs = _map(real, (args, kwargs))
-        drawn = _map(lambda each: each.cpu() if isinstance(each, Tensor) else each, operator(*real_args, **real_kwargs))
+        drawn = _map(
+            lambda each: each.to(self.home) if isinstance(each, Tensor) else each, operator(*real_args, **real_kwargs)
+        )
         self.draws.append(drawn if isinstance(drawn, Tensor) else drawn[-1])
         if traits.written:
             return args[0].copy_(drawn)
@@ -206,6 +222,7 @@ class Widening(TorchDispatchMode):
             self.work += 0 if traits.is_view else held.numel()
             if not _is_inexact(held.dtype):
                 return held
+            held = held.to(self.home)
             dtype = (
                 shown
                 if held.is_complex() == shown.is_complex
@@ -256,6 +273,14 @@ def _map(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def _placement(traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether the operator's tensors must meet where the floats are held, and whether it is to make floats."""
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else None)
+    meet = traits.name != "copy" and any(_is_inexact(each.dtype) or not each.is_cpu for each in tensors)
+    return meet, dtype is not None and _is_inexact(dtype)
+
+
 def _shown_dtype(traits: Traits, operands: Sequence[Wide]) -> torch.dtype:
     if not operands:
         return torch.float32
@@ -286,6 +311,6 @@ def _overwrites_itself(operator: Any, traits: Traits, args: list[Any], kwargs: d
     values, accumulates = args[at], kwargs.get("reduce") or (traits.name == "index_put" and list(args[3:4]) == [True])
     if accumulates or not isinstance(values, Tensor) or values.numel() < 2 or "out" in kwargs:
         return False
-    numbers = torch.arange(1, values.numel() + 1).view(values.shape)
-    written = operator(torch.zeros(args[0].shape, dtype=torch.int64), *args[1:at], numbers)
+    numbers = torch.arange(1, values.numel() + 1, device=args[0].device).view(values.shape)
+    written = operator(torch.zeros_like(args[0], dtype=torch.int64), *args[1:at], numbers)
     return len(written[written > 0].unique()) < (args[2] if traits.name == "scatter" else values).numel()

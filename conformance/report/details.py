@@ -10,7 +10,7 @@ from typing import Any
 
 from conformance.report.table import Entry
 from conformance.results.model import CellResult, Measurement, OpNotes
-from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT
+from conformance.spec.policy import PART_LIMIT, WHOLE_LIMIT
 
 _PLOTTED = {"forward": "", "backward": ".grad"}
 

@@ -12,7 +12,7 @@ from conformance.report.table import Table
 from conformance.report.topics import Topics
 from conformance.results.files import write_atomically
 from conformance.results.record import count, times
-from conformance.spec.budget import PART_LIMIT, WHOLE_LIMIT
+from conformance.spec.policy import PART_LIMIT, WHOLE_LIMIT
 from conformance.templating import templates_of
 
 _KERNELS_PER_BLOCK = 32  # the browser lays out only the blocks that are in view

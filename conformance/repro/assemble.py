@@ -12,17 +12,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from conformance import cases
-from conformance.checking.engine import Task
+from conformance.checking.task import Task
 from conformance.checking.variant import Variant
 from conformance.loading import import_source
 from conformance.repro import script
 from conformance.repro.case import Case
-from conformance.repro.excerpt import Excerpt, NotLiftableError, OpExcerpt, top_level
+from conformance.repro.excerpt import Excerpt, OpExcerpt, top_level
 from conformance.repro.files import SIGNATURE
 from conformance.repro.simplify import Simplifier, literal
 from conformance.results.model import CellResult
 from conformance.spec.cell import Source
-from conformance.spec.op import DerivedOp
 
 _FRAME = Path(script.__file__)
 
@@ -31,16 +30,12 @@ def repro_script(
     cell: CellResult, kernel: Any, task: Task, op: Source, target: Source | None, env: dict[str, str], timeout: float
 ) -> str:
     """Raises NotLiftableError for an op file that cannot be copied from."""
-    if isinstance(task.op, DerivedOp):
-        raise NotLiftableError("its inputs are derived by the suite")
     check, failure = cell.failure_to_show()
     problem, variant = task.problem_behind(failure, cell.device), Variant.from_code(failure.variant)
-    case, settings = (
-        Case(cell, kernel, problem, variant, timeout),
-        {**problem.profile.settings, "rerun": problem.profile.rerun},
-    )
-
+    settings = {**problem.profile.settings, "rerun": problem.profile.rerun}
     own = OpExcerpt(task.op, Path(str(import_source(op).__file__)), settings)
+    case = Case(cell, kernel, problem, variant, timeout)
+
     needed = ["inputs", *(["build_module", "call_module"] if case.is_module else ["call_function"])]
     needed += ["reference", "recover"] if case.bound and not case.reduced else []
     names = {f"op_{field}": own.field(field) for field in needed if getattr(task.op, field)}

@@ -11,7 +11,7 @@ from conformance.checking.checks.nan_and_inf import PoisonedOperand
 from conformance.checking.checks.ranks import Reduced
 from conformance.checking.checks.strided import StridedInputs
 from conformance.checking.checks.traits import Again
-from conformance.checking.subject import Subject, is_module
+from conformance.checking.subject import Subject
 from conformance.checking.variant import STEPS, Variant
 from conformance.oracle.problem import OTHER_CALL, RANK_STRIDE, Problem, upstream_offset
 from conformance.oracle.reference import outlines_of
@@ -51,7 +51,7 @@ class Case:
         self.repeats_inputs = isinstance(variant, StridedInputs) and posed.operands is not problem.operands
 
         # How the kernel is called
-        self.is_module, self.has_call_module = is_module(kernel, op), op.call_module is not None
+        self.is_module, self.has_call_module = op.is_module(kernel), op.call_module is not None
         self.held_as, self.module_dtype = _held_as(kernel, problem), precision.weights.dtype
         self.autocast = precision.autocast.dtype if precision.autocast else None
         self.steps = [step for step in STEPS if getattr(type(variant), step) is not getattr(Variant, step)]

@@ -82,13 +82,13 @@ class OpExcerpt(Excerpt):
     """Of an op file, without its `store` marks, and with only the branches that a profile's `settings` take."""
 
     def __init__(self, op: Op, file: Path, settings: Mapping[str, Any]) -> None:
+        definition = top_level(file).get("OP")
+        if not isinstance(definition, ast.Assign | ast.AnnAssign) or not isinstance(definition.value, ast.Call):
+            raise NotLiftableError("OP is not assigned an Op(...)")
         operands = draw_operands(op, Limits().fit(op, op.profiles[0]), seed=0)
         store = list(inspect.signature(op.reference).parameters)[1:2] if takes_store(op, operands) else []
         super().__init__(Simplifier({"p": SimpleNamespace(**settings)}, dropped=tuple(store)))
         self.file = file
-        definition = top_level(file).get("OP")
-        if not isinstance(definition, ast.Assign | ast.AnnAssign) or not isinstance(definition.value, ast.Call):
-            raise NotLiftableError("OP is not assigned an Op(...)")
         self._fields = {keyword.arg: keyword.value for keyword in definition.value.keywords}
 
     def field(self, field: str, key: str | None = None) -> str:

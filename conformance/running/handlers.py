@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 import torch
 
 from conformance import memory
-from conformance.checking.engine import Task, check_profiles, trouble_of
+from conformance.checking.engine import check_profiles, trouble_of
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.raised import raised
 from conformance.checking.remedies import Trouble
 from conformance.checking.sharding import on_loopback
+from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport
 from conformance.devices import device_named
 from conformance.devices.base import Device
@@ -30,7 +31,6 @@ from conformance.results.failure import Failure
 from conformance.results.model import CellResult
 from conformance.running.jobs import CellJob
 from conformance.running.watcher import Watcher
-from conformance.spec.op import DerivedOp
 from conformance.spec.profiles import profile_at
 from conformance.torch_state import allow_tf32, pin
 
@@ -105,7 +105,7 @@ def task_of(job: CellJob) -> Task:
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)
-    task = Task(op, terms, stock=op.plain if isinstance(op, DerivedOp) else stock, world_size=job.group.processes)
+    task = Task(op, terms, stock=stock if op.plain is None else op.plain, world_size=job.group.processes)
     return replace(task, surround=allow_tf32) if terms.precision.products == "tf32" else task
 
 

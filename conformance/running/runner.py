@@ -5,9 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from conformance.checking.onset import find_onsets
-from conformance.checking.options import fewest_options
-from conformance.checking.remedies import blame_tf32, cure_single_faults, find_workaround
+from conformance.checking.advice import advise_on
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
@@ -83,14 +81,10 @@ class Runner:
                 result.repro = repro_path(result.id)
         # Each attempt on a kernel that hangs would cost the whole timeout again.
         if result.status != "timeout" and settings.isolate:
-            result.accepted_options = fewest_options(
-                result.accepted_options, job.terms.limits, lambda limits: attempt(replace(job.terms, limits=limits))
-            )
-            blame_tf32(result, job.terms, attempt)
-            result.workaround = find_workaround(trouble, result, job.terms, partial(self._try_remedy, job, result))
-            cure_single_faults(trouble, result, job.terms, attempt)
-            if job.cell.world_size == 1 or job.cell.op in self.plan.sharded_ops:  # further ranks would find the same
-                find_onsets(result, job.terms, attempt)
+            onsets = (
+                job.cell.world_size == 1 or job.cell.op in self.plan.sharded_ops
+            )  # further ranks would find the same
+            advise_on(result, trouble, job.terms, attempt, partial(self._try_remedy, job, result), onsets=onsets)
 
     def _try_remedy(self, job: CellJob, failed: CellResult, terms: Terms) -> Verdict:
         """Several ranks try it where each check first failed. For the other profiles, one rank stands in."""

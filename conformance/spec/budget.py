@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-WHOLE_LIMIT = 4.0
-PART_LIMIT = 8.0
-ELEMENT_LIMIT = 12.0
+from conformance.spec import policy
+
 WHOLLY_WRONG = 100  # times the budget, beyond which one error says no more than another
 DEFAULT_BUDGET = 0.05  # an audit's: the relative error of a whole model
 
 
 def budget_used(whole: float, part: float) -> float:
-    return max(whole / WHOLE_LIMIT, part / PART_LIMIT)
+    return max(whole / policy.WHOLE_LIMIT, part / policy.PART_LIMIT)
 
 
 @dataclass(frozen=True)

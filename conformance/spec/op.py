@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from conformance.errors import unknown
@@ -36,6 +38,9 @@ class Profile:
     """
 
     redraw = 0  # how often its values have been thrown away
+    drawn_on = "cpu"  # the device that its tensors are wanted on
+    is_derived = False
+    milder: Sequence[Mapping[str, Any]] = ()
 
     def __init__(
         self,
@@ -81,8 +86,25 @@ class Operand:
     dtype: Literal["A", "B"] | None = None
 
 
+class Findings:
+    """What the suite may have found out about an op by watching its reference. These defaults claim nothing."""
+
+    plain: Any = None  # the function or module that its kernels stand in for, if one was given
+    dtypes_follow_reference: bool = False  # each result may have the reference's, in the place of a rule for all
+    own_dtypes: Mapping[str, dtype] = MappingProxyType({})  # of the operands that keep theirs in every cell
+    captured: Mapping[str, Sequence[Tensor]] = MappingProxyType({})  # what the reference uses for an operand
+    random: bool = False  # its kernels are to draw what the reference draws
+    is_shrunk: bool = False  # its kernels were written for other sizes than any that it has
+    few_rows: Mapping[str, int] = MappingProxyType({})  # smaller sizes at which the reference takes a large example
+    gaps: Mapping[str, str] = MappingProxyType({})  # by check: what it cannot compare, so that nothing passes
+    leads: Mapping[str, str] = MappingProxyType({})  # by topic: what may explain wrong values
+    dropped: Mapping[str, str] = MappingProxyType({})  # the profiles that cannot be had, and why
+    notes: Sequence[str] = ()
+    to_allow_writes: str = "add inputs_untouched to skip_checks"
+
+
 @dataclass(frozen=True, kw_only=True)
-class Op:
+class Op(Findings):
     """A case module's `OP`. The op takes the module's name. docs/own-op.md describes each field."""
 
     inputs: Callable[[Profile], Mapping[str, Tensor | Operand]]
@@ -147,6 +169,74 @@ class Op:
     def is_optimizer(self) -> bool:
         return str(self.stock).startswith("torch.optim")
 
+    @property
+    def shows_dtypes(self) -> bool:
+        """Whether its reference sees the cell's dtypes and autocast."""
+        return self.dtypes_follow_reference or self.floor == "stepwise"
+
+    @property
+    def needs_host(self) -> bool:
+        """Its own code is promised the kernel's results on the CPU."""
+        return bool(self.recover or self.checks or self.shards)
+
+    def for_kernel(self, load: Callable[[], Any], device: str) -> Op:
+        """The op through which that kernel is called on that device."""
+        return self
+
+    def is_module(self, kernel: Any) -> bool:
+        while isinstance(kernel, functools.partial):
+            kernel = kernel.func
+        return self.build_module is not None and (self.call_function is None or isinstance(kernel, type))
+
+    def call(
+        self,
+        kernel: Any,
+        reach: Callable[[Any], Any],
+        p: Profile,
+        tensors: Mapping[str, Tensor],
+        buffers: Sequence[str],
+    ) -> Mapping[str, Any]:
+        """The results of a kernel that it does not build. `reach` turns that into what is to be called."""
+        assert self.call_function is not None
+        return {**named(self.call_function(reach(kernel), p, **tensors)), **{n: tensors[n].clone() for n in buffers}}
+
+    def lend(self, kernel: Any, tensors: Mapping[str, Tensor]) -> None:
+        """The kernel goes on with the call that had these operands, after another one."""
+
+    def writable(self, operands: Mapping[str, Operand]) -> Collection[str]:
+        return [name for name, each in operands.items() if each.role == "buffer"]
+
+    def free(self, operands: Mapping[str, Operand]) -> Collection[str]:
+        """The operands that may hold any number."""
+        return [name for name, each in operands.items() if each.role in ("input", "parameter")]
+
+    def expandable(self, operands: Mapping[str, Operand]) -> Sequence[str]:
+        """The inputs whose rows may all be the same."""
+        return [name for name, each in operands.items() if each.role == "input"]
+
+    def loose_weights(self, operands: Mapping[str, Operand]) -> Sequence[str]:
+        """Those that a caller may lay out in any way. A module lays out its own."""
+        return [name for name, each in operands.items() if each.role == "parameter" and self.call_function]
+
+    def batch(self, p: Profile, operands: Mapping[str, Operand], *, is_asked_for: bool) -> tuple[int, list[str]]:
+        """The number of rows, if they may be regrouped, and the operands that may have them."""
+        if not self.sizes or self.recover or not (self.size_ranges or is_asked_for):  # it may pass its sizes on
+            return 0, []
+        rows = p.settings[next(iter(next(iter(self.bench_sizes.values()), self.sizes)))]
+        return rows, [name for name, each in operands.items() if each.role in ("input", "constant")]
+
+    def other_values(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
+        """For another call. None if another seed gives such."""
+        return None
+
+    def outside_domain(self, tensors: Mapping[str, Tensor]) -> Mapping[str, str]:
+        """By argument, the range of its example that it has left."""
+        return {}
+
+    def control(self) -> Any:
+        """A copy of `plain`, as a kernel of its own."""
+        return None
+
     def differs_by_rank(self, profile: Profile) -> bool:
         """On the heavy profiles all ranks get the same data, so that they can share one reference."""
         return self.is_light(profile) and not self.shards
@@ -186,6 +276,10 @@ class Op:
         return self._reaches(profile, _LONG) and product >= _MANY
 
 
+def named(returned: Any) -> Mapping[str, Any]:
+    return returned if isinstance(returned, Mapping) else {"output": returned}
+
+
 def _is_mild(setting: str, value: Any, usual: Any) -> bool:
     if not (isinstance(value, int | float) and isinstance(usual, int | float)):
         return False
@@ -198,6 +292,8 @@ class DerivedProfile(Profile):
     If its results do not fit the cell's dtypes, each of the `milder` settings is tried in its place.
     """
 
+    is_derived = True
+
     def __init__(self, name: str, *, milder: Sequence[Mapping[str, Any]] = (), **fields: Any) -> None:
         super().__init__(name, may_be_refused=True, **fields)
         self.milder = milder
@@ -209,29 +305,3 @@ class OtherProblem(DerivedProfile):
     def __init__(self, name: str, op: Callable[[], Op]) -> None:
         super().__init__(name, finds="a path that only the size that it was written for takes")
         self.op = op
-
-
-@dataclass(frozen=True, kw_only=True)
-class DerivedOp(Op):
-    """An op that the suite made from a plain reference and an example. Its results have the reference's dtypes."""
-
-    # Takes the kernel, a function that turns it into what is to be called, the profile, and the operands.
-    call_kernel: Callable[[Any, Callable[[Any], Any], Profile, Mapping[str, Tensor]], Mapping[str, Any]]
-    lend: Callable[[Any, Mapping[str, Tensor]], object]  # has a kernel's module hold these operands again
-    plain: Any  # the reference as it was given
-    control: Callable[[], Any]  # gives a copy of it, as a kernel of its own
-    for_kernel: Callable[[Any, str], DerivedOp]  # derives it again, to call that kernel on that device
-    outside_domain: Callable[[Mapping[str, Tensor]], Mapping[str, str]]  # by argument, the example's range that it left
-    other_values: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]  # for some operands, in another call
-    free: Collection[str] = ()  # the operands that may hold any number
-    batched: Collection[str] = ()  # those whose first dimension may be a batch
-    own_dtypes: Mapping[str, dtype] = field(default_factory=dict)  # of the operands that keep theirs in every cell
-    in_place: Collection[str] = ()  # the operands that a kernel may write to
-    structured: Collection[str] = ()  # the operands whose values must not be changed
-    captured: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # what the reference uses for an operand
-    random: bool = False
-    is_shrunk: bool = False  # its kernels were written for other sizes than any that it has
-    gaps: Mapping[str, str] = field(default_factory=dict)  # by check: what it cannot compare, so that nothing passes
-    leads: Mapping[str, str] = field(default_factory=dict)  # by topic: what may explain wrong values
-    dropped: Mapping[str, str] = field(default_factory=dict)  # the profiles that cannot be had, and why
-    notes: Sequence[str] = ()

@@ -5,7 +5,6 @@ from pathlib import Path
 import yaml
 
 from conformance.matrix.load import op_source
-from conformance.spec.op import DerivedOp
 from conformance.starter.requirement import git_requirement, own_wheel
 from conformance.templating import templates_of
 
@@ -20,7 +19,7 @@ def starter_files(op_entry: str) -> dict[str, bytes]:
     from conformance.starter.wrapper import Wrapper
 
     loaded, wheels = load_op(source), {}
-    wrapper = PlainWrapper(op, source, loaded) if isinstance(loaded, DerivedOp) else Wrapper(op, source)
+    wrapper = PlainWrapper(op, source, loaded) if loaded.plain is not None else Wrapper(op, source)
     if (requirement := git_requirement()) is None:
         name, wheel = own_wheel()
         requirement, wheels[f".github/{name}"] = f"./.github/{name}", wheel

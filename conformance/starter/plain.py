@@ -12,7 +12,7 @@ from conformance.deriving.kernelbench import is_problem
 from conformance.loading import import_source
 from conformance.oracle.problem import draw_operands
 from conformance.spec.cell import Source
-from conformance.spec.op import DerivedOp
+from conformance.spec.op import Op
 from conformance.spec.profiles import Limits
 from conformance.templating import templates_of
 
@@ -20,7 +20,7 @@ from conformance.templating import templates_of
 class PlainWrapper:
     sums_over_calls = False
 
-    def __init__(self, op_name: str, source: Source, op: DerivedOp) -> None:
+    def __init__(self, op_name: str, source: Source, op: Op) -> None:
         self._op, self._module, self._reference = op, import_source(source), op.control()
         self._is_module = isinstance(self._reference, nn.Module)
         self.name = "ModelNew" if self._is_module else re.sub(r"\W|^(?=\d)", "_", op_name) + "_kernel"
@@ -34,7 +34,7 @@ class PlainWrapper:
         )
         trouble = Trouble(device=None, is_module=self._is_module, is_loss=op.dtypes.loss, has_buffers=bool(buffers))
         # A cast would copy what is to be updated in place, and change what is drawn.
-        casts = takes_floats and not op.random and set(op.in_place) <= set(buffers)
+        casts = takes_floats and not op.random and set(op.writable(operands)) <= set(buffers)
         imports, _, safely = in_fp32(trouble).code.partition("\n\n\n") if casts else ("import torch", "", "")
         given = signature_of(self._reference).values()
         is_simple = given and all(

@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.checking.engine import Task, check_profiles
+from conformance.checking.engine import check_profiles
 from conformance.checking.raised import raised
+from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport, Terms
+from conformance.deriving.derived_op import DerivedOp
 from conformance.deriving.example import BadExampleError, Plain
 from conformance.deriving.op import Derivation
 from conformance.devices import device_named
 from conformance.isolation.worker import Worker
-from conformance.oracle.floor import CannotJudgeError
+from conformance.oracle.runs import CannotJudgeError
 from conformance.results.model import Verdict
 from conformance.spec.dtype_rule import Policy
 from conformance.spec.formats import NumberFormat
-from conformance.spec.op import DerivedOp, DerivedProfile
+from conformance.spec.op import DerivedProfile
 from conformance.torch_compat import op_infos, tree_leaves, tree_map_only
 from conformance.torch_state import pin, seed_generators
 

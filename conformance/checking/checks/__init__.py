@@ -21,6 +21,7 @@ from conformance.checking.checks import (
 )
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.trial import ProfileTrial, Records
+from conformance.spec.formats import FP16
 from conformance.spec.op import Op
 from conformance.spec.protocols import Trial
 
@@ -32,6 +33,12 @@ class Check:
     needs: Literal["nothing", "a complete run", "a rerun profile"] = "a rerun profile"
     of_gradients: bool = False
     on_every_rank: bool = False  # even for a kernel that works alone
+
+    def size_matters(self, trial: ProfileTrial) -> bool:
+        """Whether it must run on the whole of a large example."""
+        if self.judge is loss_scale.judge:  # long sums overflow under a scale
+            return FP16 in trial.problem.allowance.working
+        return self.needs == "nothing" or self.judge in (basic.backward, basic.inputs_untouched, traits.repeatable)
 
     def applies(self, trial: ProfileTrial) -> bool:
         # That a kernel has no backward pass is said once.

@@ -24,9 +24,7 @@ class SecondBackward(Variant):
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
         torch.autograd.backward(roots, [gradient.clone() for gradient in upstream], retain_graph=True)
-        self.first = {
-            name: leaf.grad.to_dense().cpu().clone() for name, leaf in leaves.items() if leaf.grad is not None
-        }
+        self.first = {name: leaf.grad.to_dense().clone() for name, leaf in leaves.items() if leaf.grad is not None}
         for leaf in leaves.values():
             leaf.grad = None
         torch.autograd.backward(roots, upstream)
@@ -83,7 +81,8 @@ def second_backward(trial: ProfileTrial) -> Records:
         if error.seen.stopped is None or (error.seen.stopped.is_clean and error.seen.outputs):
             return []  # a clean refusal
         raise
-    first = trial.caller.sharding(trial.problem).joined(getattr(twice, "first", {}), trial.problem.tensors)
+    first = {name: each.to(trial.problem.place.device) for name, each in getattr(twice, "first", {}).items()}
+    first = trial.caller.sharding(trial.problem).joined(first, trial.problem.tensors)
     records = new_faults(trial, seen, twice, "backward overwrites what forward saved")
     return records or new_faults(trial, replace(seen, gradients=first), twice)
 

@@ -7,7 +7,6 @@ from conformance.oracle.compare import Error
 from conformance.oracle.reference import Key
 from conformance.results.failure import Failure
 from conformance.spec.formats import dtype_name
-from conformance.spec.op import DerivedOp
 
 _SMALL_RESULTS = "small results flushed or cut off, a formula that cancels in half precision, or an element left out"
 _BIAS = "truncation in the place of rounding, or a constant that is slightly off"
@@ -22,17 +21,15 @@ def dtype(trial: ProfileTrial) -> Records | None:
 
 
 def forward(trial: ProfileTrial) -> Records | None:
-    return [*trial.first.misshapen] or _values(trial, "output") or None
+    return [*trial.first.misshapen] or _values(trial, "output")
 
 
 def backward(trial: ProfileTrial) -> Records | None:
-    return _values(trial, "gradient") or None
+    return _values(trial, "gradient")
 
 
 def inputs_untouched(trial: ProfileTrial) -> Records:
-    is_derived = isinstance(trial.problem.op, DerivedOp)
-    remedy = "name that argument in in_place" if is_derived else "add inputs_untouched to skip_checks"
-    likely = f"it works in place; if that is meant, {remedy}"
+    likely = f"it works in place; if that is meant, {trial.problem.op.to_allow_writes}"
     return [
         trial.failure("overwritten", variant, tensor=name, phase=phase, likely=likely)
         for name, (phase, variant) in trial.overwrites.items()
@@ -47,7 +44,7 @@ def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Re
             due = " or ".join(sorted(map(dtype_name, allowed)))
             records.append(trial.failure("wrong_dtype", variant, tensor=name, got=dtype_name(output.dtype), due=due))
     results = {n: t.dtype for n, t in seen.outputs.items() if t.is_floating_point() and n not in trial.problem.writable}
-    may_differ = isinstance(trial.problem.op, DerivedOp) or trial.problem.allowance.may_upcast
+    may_differ = trial.problem.op.dtypes_follow_reference or trial.problem.allowance.may_upcast
     if not records and len(set(results.values())) > 1 and not may_differ:
         listing = ", ".join(f"{name} is {dtype_name(each)}" for name, each in results.items())
         records.append(trial.failure("dtypes_disagree", variant, got=listing))
@@ -62,14 +59,15 @@ def wrong_tensor(
     return trial.wrong_values(key, error, variant, likely=likely)
 
 
-def _values(trial: ProfileTrial, wanted: str) -> Records:
+def _values(trial: ProfileTrial, wanted: str) -> Records | None:
     records: Records = []
-    for key, error in trial.first_errors.items():
-        if key[0] == wanted:
+    errors = {key: error for key, error in trial.first_errors.items() if key[0] == wanted}
+    for key, error in errors.items():
+        if not error.is_screened:
             records.append(trial.measurement(key[1], error))
-            if error.budget_used > 1:
-                records.append(wrong_tensor(trial, trial.first, key, error, Variant(), _likely(trial, key, error)))
-    return records
+        if error.budget_used > 1:
+            records.append(wrong_tensor(trial, trial.first, key, error, Variant(), _likely(trial, key, error)))
+    return records if errors else None
 
 
 def _likely(trial: ProfileTrial, key: Key, error: Error) -> str | None:

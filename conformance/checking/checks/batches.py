@@ -12,17 +12,17 @@ from conformance.checking.checks.rerun import new_faults
 from conformance.checking.checks.traits import note_differences
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
-from conformance.oracle.floor import CannotJudgeError, widened_truth
 from conformance.oracle.marks import Exact
 from conformance.oracle.reference import call_reference
+from conformance.oracle.runs import CannotJudgeError, widened_truth
 from conformance.results.failure import Failure
-from conformance.spec.op import DerivedOp, Profile
+from conformance.spec import policy
+from conformance.spec.op import Profile
 
 _CROWD = 600  # rows
 _MOST_IN_A_CROWD = 2**16  # elements
 _INT32 = 2**31
 _NO_ACCELERATORS = ("cpu", "xla")
-_OTHER_ORDER = 2  # the margin for another order of summation
 
 
 @dataclass
@@ -108,7 +108,7 @@ def other_batches(trial: ProfileTrial) -> Records | None:
             continue
         note_differences(trial, "batch_invariant", seen, variant)
         likely = "a row reads from the rows around it, or a path for small or large batches is wrong"
-        for record in new_faults(trial, replace(seen, complete=False), variant, likely, margin=_OTHER_ORDER):
+        for record in new_faults(trial, replace(seen, complete=False), variant, likely, margin=policy.OTHER_ORDER):
             if isinstance(record, Failure) and isinstance(variant, Crowded):
                 record.severity, record.starts_at = "at_scale", {"rows": variant.rows * variant.copies}
             records.append(record)
@@ -132,22 +132,13 @@ def past_int32(trial: ProfileTrial) -> Records | None:
             raise
         trial.skip("the device has no room for it")
         return None
-    return new_faults(trial, seen, variant, "an offset overflows a 32-bit integer", margin=_OTHER_ORDER)
+    return new_faults(trial, seen, variant, "an offset overflows a 32-bit integer", margin=policy.OTHER_ORDER)
 
 
 def _batch_of(trial: ProfileTrial) -> Regrouped | None:
     """A guess from the shapes, which the reference has to bear out."""
-    problem, op, fed = trial.problem, trial.problem.op, trial.problem.named("input", "constant")
-    asked = bool(trial.limits.promises)
-    if isinstance(op, DerivedOp):
-        if op.random or not op.batched or not (op.sizes or asked):
-            return None
-        fed = list(op.batched)
-        rows = len(problem.tensors[fed[0]])
-    elif op.sizes and not op.recover and (op.size_ranges or asked):  # another op file may pass its sizes on
-        rows = problem.profile.settings[next(iter(next(iter(op.bench_sizes.values()), op.sizes)))]
-    else:
-        return None
+    problem = trial.problem
+    rows, fed = problem.op.batch(problem.profile, problem.operands, is_asked_for=bool(trial.limits.promises))
     if rows < 2 or any(rows in lengths for lengths in trial.limits.sizes.values()):
         return None
     inputs = {name: shape.index(rows) for name in fed if rows in (shape := problem.tensors[name].shape)}
@@ -176,7 +167,7 @@ def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
             found = widened_truth(replace(trial.problem, op=replace(op, reference=regrouped), backward=False))[2].values
         except CannotJudgeError:  # it does not take such batches
             return False
-        pairs = [(found["output", name].double(), due.dues["output", name].truth) for name in variant.outputs]
+        pairs = [(found["output", name].double(), due.screen["output", name].truth) for name in variant.outputs]
         return all(got.shape == true.shape and got.allclose(true, 1e-9, 1e-12, equal_nan=True) for got, true in pairs)
 
     return due.fact(variant, find_out)

@@ -7,10 +7,9 @@ from conformance.checking.checks.traits import call_again
 from conformance.checking.observation import Observation, Stage
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
-from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
-
-_OTHER_VALUES = 4  # the margin for them; a stale value is off by far more
+from conformance.oracle.runs import CannotJudgeError
+from conformance.spec import policy
 
 
 @dataclass
@@ -44,8 +43,8 @@ def judge(trial: ProfileTrial) -> Records:
     problem, other, outlines, obstacle = trial.problem, trial.problem.another(), trial.outlines, None
     try:
         if trial.due is not None:
-            outlines = (summary := trial.oracle(other).summary).outlines
-            obstacle = "on other values, near ties leave its results' shapes open" if summary.unsettled else None
+            outlines = (expected := trial.oracle(other)).summary.outlines
+            obstacle = "on other values, near ties leave its results' shapes open" if expected.unsettled() else None
     except CannotJudgeError as error:
         obstacle = f"on other values, {error}"
     if obstacle := next(filter(None, trial.gather(obstacle)), None):
@@ -65,8 +64,14 @@ def judge(trial: ProfileTrial) -> Records:
         seen = trial.run_variant(Updated(), stage=stage)
         records += new_faults(trial, seen, Updated(), "it keeps a copy of a tensor, and misses that the tensor changes")
     likely = "it keeps something from an earlier call"
-    faults = (new_faults(trial, seen, Another(), likely, other, margin=_OTHER_VALUES) for seen in _distinct(others))
-    return records + next(filter(None, faults), [])
+    faults = (
+        new_faults(trial, seen, Another(), likely, other, margin=policy.OTHER_VALUES) for seen in _distinct(others)
+    )
+    try:
+        return records + next(filter(None, faults), [])
+    except CannotJudgeError as error:
+        trial.leave_out(Another(), error)
+        return records
 
 
 def _distinct(runs: list[Observation]) -> list[Observation]:

@@ -9,7 +9,6 @@ from conformance.checking.variant import Variant
 from conformance.oracle.expected import Magnitude
 from conformance.oracle.problem import Problem
 from conformance.spec.formats import FP16
-from conformance.spec.op import DerivedOp
 
 _FIRST_SCALE = 65536.0  # GradScaler's
 # What fp16 may be asked to hold. The room above is for a sound kernel's intermediate values.
@@ -33,7 +32,7 @@ class Scaled(Variant):
 def judge(trial: ProfileTrial) -> Records | None:
     op, in_fp16 = trial.problem.op, FP16 in trial.problem.allowance.working
     # In fp16 any profile may have gradients that are subnormal without a scale, or sums that overflow with one.
-    shows_nothing_new = trial.profile.may_be_refused and not (trial.underflows or isinstance(op, DerivedOp))
+    shows_nothing_new = trial.profile.may_be_refused and not (trial.underflows or trial.profile.is_derived)
     if not trial.profile.rerun and (not in_fp16 or op.recover or shows_nothing_new):
         return None
     scale = _scale_that_fits_fp16(trial) if in_fp16 else _FIRST_SCALE

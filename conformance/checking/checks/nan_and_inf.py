@@ -10,19 +10,18 @@ from torch import Tensor
 
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Tensors, Variant
-from conformance.oracle.floor import CannotJudgeError, widened_truth
-from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key
+from conformance.oracle.runs import CannotJudgeError, widened_truth
 from conformance.oracle.widening import narrow
+from conformance.spec import policy
 from conformance.spec.budget import WHOLLY_WRONG
-from conformance.spec.op import DerivedOp
 
 _MOST_OPERANDS = 4
 _MOST_PARAMETERS = 2
 _MOST_OUTPUTS = 3
 # Where the element is, as a share of the tensor. The first may be one that nothing depends on, or lie at a kink.
 _PLACES = (0.43, 0.08, None)
-_ENOUGH = 2  # places at which it is swallowed
 
 
 @dataclass
@@ -67,7 +66,7 @@ def judge(trial: ProfileTrial) -> Records:
 def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
     """For one tensor and one value, the places to try in turn."""
     problem, op = trial.problem, trial.problem.op
-    names = op.free if isinstance(op, DerivedOp) else problem.named(*DIFFERENTIABLE)
+    names = op.free(problem.operands)
     fed = [name for name in names if name in problem.named("input", "constant")][:_MOST_OPERANDS]
     held = [name for name in names if name in problem.named("parameter")][:_MOST_PARAMETERS]
     roots = [name for name, each in trial.outlines.items() if each.has_gradient and name not in trial.first.detached]
@@ -95,7 +94,7 @@ def _flipped(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[[P
     """Where both are infinite, most have the other sign. A few may, where rounding changes a factor's sign."""
     kind = "gradient" if isinstance(attempts[0], PoisonedUpstream) else "output"
     suspects = [name for (each, name), error in trial.first_errors.items() if each == kind and error.budget_used <= 1]
-    for variant in attempts[:_ENOUGH]:
+    for variant in attempts[: policy.POISONED_PLACES]:
         got = {name: _infinities(each) for name, each in run(variant).items() if name in suspects}
         due = {}
         if any(each.any() for each in got.values()):
@@ -135,7 +134,11 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
             return []
     shown_by: dict[str, list[Poisoned]] = {name: [] for name in suspects}
     for left, variant in zip(range(len(attempts), 0, -1), attempts, strict=True):
-        undecided = [(kind, name) for name, found in shown_by.items() if _ENOUGH - left <= len(found) < _ENOUGH]
+        undecided = [
+            (kind, name)
+            for name, found in shown_by.items()
+            if policy.POISONED_PLACES - left <= len(found) < policy.POISONED_PLACES
+        ]
         if not undecided:
             continue
         find_out = functools.partial(_reached, trial, variant, undecided)
@@ -147,7 +150,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
     return [
         trial.failure("swallowed", variants[0], tensor=name, phase=phase, likely=likely)
         for name, variants in shown_by.items()
-        if len(variants) >= _ENOUGH
+        if len(variants) >= policy.POISONED_PLACES
     ]
 
 

@@ -11,7 +11,7 @@ from conformance.checking.observation import snapshot
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Tensors, Variant
 from conformance.oracle.compare import compare
-from conformance.oracle.floor import Due
+from conformance.oracle.due import Due
 from conformance.spec.formats import FORMATS, NumberFormat, format_of
 
 

@@ -9,6 +9,7 @@ from conformance.checking.variant import Variant
 from conformance.oracle.compare import Error
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key
+from conformance.spec import policy
 
 
 def rerun(trial: ProfileTrial, variant: Variant, likely: str) -> Records:
@@ -32,11 +33,12 @@ def new_faults(
     changed_dtype = any(output.dtype != trial.first.outputs[name].dtype for name, output in seen.outputs.items())
     records = wrong_dtypes(trial, seen, variant) if changed_dtype else []
     for key, error in trial.errors(seen, problem or trial.problem).items():
-        first = trial.first_errors[key]
         asked_for = variant.expects_output(key[1]) if key[0] == "output" else variant.expects_gradient(key[1])
+        if not asked_for or error.budget_used <= margin:
+            continue
+        first, factor = trial.first_errors_by_floor[key], policy.CLEARLY_WORSE
         # Repeated values can cancel to a result, and so to a floor, of almost nothing.
-        only_cancels = error.bound.limit < first.bound.limit / 2 and error.rms < first.bound.limit
-        clearly_worse = error.budget_used > margin * max(1, 2 * (baseline or {}).get(key, first).budget_used)
-        if asked_for and clearly_worse and not only_cancels:
+        only_cancels = error.bound.limit < first.bound.limit / factor and error.rms < first.bound.limit
+        if error.budget_used > margin * factor * (baseline or {}).get(key, first).budget_used and not only_cancels:
             records += [wrong_tensor(trial, seen, key, error, variant, likely), trial.measurement(key[1], error)]
     return records

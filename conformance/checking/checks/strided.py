@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
-from conformance.oracle.floor import CannotJudgeError
 from conformance.oracle.problem import Problem
-from conformance.spec.op import DerivedOp
+from conformance.oracle.runs import CannotJudgeError
 from conformance.spec.profiles import wanted_settings
 
 _LONG = range(4096, 20_000)  # a size of such a length gets one layout, for the paths that only long inputs take
@@ -107,15 +106,11 @@ class StridedUpstream(Strided):
 
 def judge(trial: ProfileTrial) -> Records | None:
     problem, fed, op = trial.problem, trial.problem.named("input", "constant"), trial.problem.op
-    repeatable = problem.named("input")
     if not (trial.profile.rerun or _is_first_with_a_long_size(trial)):
         return None
-    if isinstance(op, DerivedOp):
-        if op.random:
-            trial.skip("strides change which element gets which random number")
-            return None
-        floats = (name for name in fed if problem.tensors[name].is_floating_point())
-        repeatable = [name for name in floats if name not in op.in_place and name not in op.structured]
+    if op.random:
+        trial.skip("strides change which element gets which random number")
+        return None
     deepest_input = max((problem.tensors[name].dim() for name in fed), default=0)
     deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
@@ -126,7 +121,11 @@ def judge(trial: ProfileTrial) -> Records | None:
         if deepest_output >= fewest_dims:
             variants.append(StridedUpstream(layout))
     if trial.profile.rerun:
-        variants += [StridedInputs(expanded, [name]) for name in repeatable[:1] if name not in trial.overwrites]
+        variants += [
+            StridedInputs(expanded, [name])
+            for name in op.expandable(problem.operands)[:1]
+            if name not in trial.overwrites
+        ]
         variants += [StridedUpstream(expanded)] * bool(deepest_output)
         variants += _strided_weights(problem)
     return [record for variant in variants for record in _attempt(trial, variant)]
@@ -134,9 +133,9 @@ def judge(trial: ProfileTrial) -> Records | None:
 
 def _strided_weights(problem: Problem) -> list[Variant]:
     """As models have them: matrices that are stored the other way round, and filters with their channels last."""
-    if isinstance(problem.op, DerivedOp) or problem.op.call_function is None:  # a module lays out its own
-        return []
-    dims = {name: problem.tensors[name].dim() for name in problem.named("parameter") if problem.backward}
+    dims = {
+        name: problem.tensors[name].dim() for name in problem.op.loose_weights(problem.operands) if problem.backward
+    }
     layouts = {transposed: [n for n in dims if dims[n] in (2, 3)], channels_last: [n for n in dims if dims[n] > 3]}
     return [StridedWeights(layout, names) for layout, names in layouts.items() if names]
 
@@ -172,7 +171,7 @@ def _attempt(trial: ProfileTrial, variant: Variant) -> Records:
             contiguous = trial.run_variant(Variant(), problem)
             if seen.repeats(contiguous):
                 return []
-            baseline = trial.errors(contiguous, problem)
+            baseline = trial.errors(contiguous, problem, screens=False)
         return new_faults(trial, seen, variant, "strides ignored", problem, baseline)
     except CannotJudgeError as error:  # such as the inverse of a matrix whose rows repeat
         trial.leave_out(variant, error)

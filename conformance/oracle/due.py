@@ -1,0 +1,54 @@
+"""What one result is compared with."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from conformance.oracle.reference import Outline
+from conformance.oracle.rounding import jitter_variance
+from conformance.oracle.ties import Ties
+from conformance.spec import policy
+from conformance.spec.formats import NumberFormat
+
+
+@dataclass(frozen=True)
+class LastRounding:
+    """The variance of storing a result, and of fp32's own arithmetic. No floor is below it."""
+
+    formats: Collection[NumberFormat]  # none for integers
+    roundings: int
+    roundoffs: float
+
+    def of(self, truth: Tensor) -> Tensor:
+        variance = torch.full_like(truth, policy.FLUSHED**2, dtype=torch.float64)
+        if not self.formats:
+            return variance
+        finite = truth.nan_to_num(0, 0, 0)
+        spacing = functools.reduce(torch.maximum, (each.spacing(finite) for each in self.formats))
+        variance.addcmul_(spacing, spacing, value=self.roundings / 12)
+        return variance.addcmul_(finite, finite, value=jitter_variance(self.roundoffs))
+
+
+@dataclass(frozen=True)
+class Due:
+    truth: Tensor  # the reference in fp64, contiguous
+    variance: Tensor | LastRounding  # the floor, squared, per element; or the screen, which takes no memory
+    fp32: Tensor | None = None  # the reference in fp32, in an fp32 cell, if it has marks and is not huge
+    kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
+    outline: Outline | None = None  # of an output
+    # The gradient of an op that mixes elements. Sound formulas for it differ in which terms cancel exactly.
+    may_cancel: bool = False
+    bias: float | None = None  # that a sound kernel may have, where that is judged
+    disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `closely`
+    integers: Tensor | None = None  # the truth of a result that has such, since fp64 holds them only up to 2^53
+    ties: Ties | None = None
+    unsettled: int = 0  # by how many elements near ties have changed its size
+    setbacks: tuple[str, ...] = ()  # the runs that its floor had to do without
+
+    def variance_in(self, span: slice) -> Tensor:
+        if isinstance(self.variance, Tensor):
+            return self.variance.reshape(-1)[span].double()
+        return self.variance.of(self.truth.view(-1)[span])
