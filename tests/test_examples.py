@@ -63,4 +63,10 @@ def test_the_library_names_no_op():
     library = [path for path in (ROOT / "conformance").rglob("*.*") if path.suffix in (".py", ".jinja", ".yaml")]
     found = {path.relative_to(ROOT / "conformance").as_posix() for path in library if named.search(path.read_text())}
     # The default of `init`, and the names of torch's own functions.
-    assert found == {"cases/__init__.py", "auditing/chance.py", "oracle/operators.py"}
+    assert found == {
+        "cases/__init__.py",
+        "auditing/chance.py",
+        "auditing/sites.py",
+        "oracle/operators.py",
+        "oracle/reference.py",
+    }

@@ -49,6 +49,8 @@ TIMES_THROUGH_ONE = _names("gelu gelu_backward mish mish_backward")
 # Sound kernels keep only a log-sum-exp, in fp32, and work these out again from it.
 SOFTMAXES = _names("_log_softmax _safe_softmax _softmax")
 
+PAIRWISE = _names("multilabel_margin_loss_forward")  # its time grows with the square of a row's length
+
 # The positions of the arguments that they require to lie from 0 to 1. Real rounding never carries a value past 1.
 PROBABILITIES = {
     "binary_cross_entropy": (0, 1),

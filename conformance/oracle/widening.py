@@ -8,6 +8,7 @@ everywhere. Integers are ordinary tensors.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from conformance.oracle.operators import PROBABILITIES, SOFTMAXES, Traits, require_safe_on_a_device, traits_of
+from conformance.oracle.operators import PAIRWISE, PROBABILITIES, SOFTMAXES, Traits, require_safe_on_a_device, traits_of
 from conformance.oracle.place import HOST
 from conformance.torch_compat import (
     HollowTensor,
@@ -162,7 +163,9 @@ class Widening(TorchDispatchMode):
         operands: list[Wide],
         shown: torch.dtype,
     ) -> Any:
-        self.work += _COST_OF_A_CALL
+        self.work += _COST_OF_A_CALL + (
+            args[0].numel() * math.prod(args[0].shape[-1:]) if traits.name in PAIRWISE else 0
+        )
         if self.home != HOST and not self.in_backward:
             require_safe_on_a_device(traits.name, args)
         if traits.random:

@@ -59,7 +59,9 @@ def judge(trial: ProfileTrial) -> Records:
         run = functools.partial(_results, trial, {})
         with contextlib.suppress(RunFailedError):  # an error does not let it pass unseen
             records += _swallowed(trial, attempts, run) if attempts[0].value != "-inf" else []
-            records += _flipped(trial, attempts, run) if attempts[0].value != "nan" else []
+            # A rank spoils its own shard of an upstream gradient, so the truth's infinities are other ones.
+            is_elsewhere = trial.problem.op.shards and isinstance(attempts[0], PoisonedUpstream)
+            records += _flipped(trial, attempts, run) if attempts[0].value != "nan" and not is_elsewhere else []
     return records
 
 
