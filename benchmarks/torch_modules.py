@@ -5,6 +5,7 @@ The modules and their inputs are those of PyTorch's own tests.
 
 import argparse
 import copy
+import functools
 import time
 import warnings
 from collections import Counter
@@ -49,6 +50,10 @@ def _positive(tensor):
     return tensor.detach().abs().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
 
 
+def _moved(device, tensor):
+    return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+
+
 def _elements(sample):
     given = sample.forward_input and (sample.forward_input.args, sample.forward_input.kwargs)
     counts = [each.numel() for each in tree_leaves(given) if torch.is_tensor(each)]
@@ -59,12 +64,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--samples", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-stress", action="store_true")
     arguments, counts = parser.parse_args(), Counter()
     warnings.simplefilter("ignore")
     for name, info in module_infos().items():
         if any(fnmatchcase(name, each) for each in arguments.patterns):
             for label, module, args, kwargs in examples(info, arguments.samples):
+                module.to(arguments.device)
+                args, kwargs = tree_map_only(torch.Tensor, functools.partial(_moved, arguments.device), (args, kwargs))
                 started = time.perf_counter()
                 verdict = verify(copy.deepcopy(module), module, args, kwargs, stress=not arguments.no_stress)
                 counts[outcome := "pass" if verdict.ok else "fail" if verdict.failures else "not judged"] += 1

@@ -8,11 +8,12 @@ import functools
 import weakref
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 _ON_METADATA = ["as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"]
 _TAKE_HOST_INDICES = ("aten::index", "aten::index_put_", "aten::_index_put_impl_", "aten::_ctc_loss")
 # PyTorch has a version of these for any device, which is made for other kinds of back end.
@@ -63,6 +64,13 @@ def _storage_for(host):
     State.held += host.nbytes()
     weakref.finalize(storage, _release, host.nbytes())
     return storage
+
+
+def _cloned(storage, on_the_host=torch.UntypedStorage.clone):
+    return _storage_for(storage.host.clone()) if storage.device == DEVICE else on_the_host(storage)
+
+
+torch.UntypedStorage.clone = _cloned  # for deepcopy, since it has no allocator
 
 
 def _point(tensor, storage, like):
@@ -143,3 +151,14 @@ for _name in _ON_METADATA:
     _aten.impl(_name, functools.partial(getattr(aten, _name).default.redispatch, _CPU_KERNELS), "PrivateUse1")
 for _name in ("copy_", *_CONVOLUTIONS):
     _aten.impl(_name, functools.partial(_run, getattr(aten, _name).default), "PrivateUse1")
+
+
+def _lowered(operator, *args, **kwargs):
+    dtype = torch.get_autocast_dtype(DEVICE.type)
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        cast = tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() and not t.is_cpu else t, args)
+        return operator(*cast, **kwargs)
+
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+_aten.impl("scaled_dot_product_attention", functools.partial(_lowered, _ATTENTION), "AutocastPrivateUse1")

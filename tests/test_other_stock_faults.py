@@ -89,3 +89,14 @@ def test_stock_modules_pass_against_copies_of_themselves():
     command = ["benchmarks.torch_modules", *(f"nn.{name}" for name in names), "--samples=1", "--no-stress"]
     printed = subprocess.check_output([sys.executable, "-m", *command], text=True, cwd=ROOT)
     assert re.search(r"^{'pass': \d+}$", printed, re.MULTILINE), printed
+
+
+def test_the_assertion_agrees_with_plain_pytorch_on_a_transposed_convolutions_bias():
+    torch.manual_seed(0)
+    module, x = nn.ConvTranspose3d(2, 5, 3), randn(2, 2, 4, 4, 4099)
+    (y := module(x)).backward(upstream := torch.randn_like(y))
+    sums = module.bias.grad, upstream.sum((0, 2, 3, 4))
+    own, plain = ((each - upstream.double().sum((0, 2, 3, 4))).norm() for each in sums)
+    wrong = {each.tensor for each in verify(copy.deepcopy(module), module, (x,), stress=False).failures}
+    assert wrong <= ({"bias"} if own > 10 * plain else set())
+    assert wrong or own < 40 * plain

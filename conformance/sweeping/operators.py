@@ -57,7 +57,16 @@ class Sample:
 
     def result(self, dtype: torch.dtype, autocast: NumberFormat | None = None) -> torch.dtype | Exception | None:
         """The dtype of its first tensor, if it returns one."""
+        found = self._results(dtype, autocast)
+        return found if isinstance(found, Exception) else next((each.dtype for each in found), None)
 
+    @property
+    def tells_nothing(self) -> bool:
+        """As a product does that has a zero in every row."""
+        found = self._results(torch.float32)
+        return not isinstance(found, Exception) and not any(each.to_dense().nan_to_num(0, 0, 0).any() for each in found)
+
+    def _results(self, dtype: torch.dtype, autocast: NumberFormat | None = None) -> list[Tensor] | Exception:
         def cast(tensor: Tensor) -> Tensor:
             return tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
@@ -65,7 +74,7 @@ class Sample:
         Worker.current.enter("forward")
         try:
             with torch.autocast("cpu", autocast.dtype if autocast else None, enabled=autocast is not None):
-                return next((each.dtype for each in _tensors(self.function(*args, **kwargs))), None)
+                return _tensors(self.function(*args, **kwargs))
         except Exception as error:
             return error
         finally:
@@ -119,6 +128,7 @@ def _samples(name: str) -> list[Sample]:
         raise CannotJudgeError(f"in fp32 it raised {raised(in_fp32)}")
     if in_fp32 is None:
         raise CannotJudgeError("it returns no tensor")
+    usable = [each for each in usable if not each.tells_nothing] or usable
     larger = usable[: max(_MOST_SAMPLES, len(usable) // 2)]
     return larger[:: max(1, len(larger) // _MOST_SAMPLES)][:_MOST_SAMPLES]
 
