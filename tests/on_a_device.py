@@ -4,6 +4,7 @@ test_on_a_device.py runs these in a process of their own.
 """
 
 import copy
+import gc
 import re
 
 import pytest
@@ -153,3 +154,20 @@ def test_a_device_without_fp64_leaves_the_work_to_the_cpu(monkeypatch):
     monkeypatch.setattr(State, "has_fp64", False)
     args = moved(randn(2, 16, 64).unbind())
     assert [verify(each, swiglu, args, skip=QUICK).ok for each in (swiglu, torch.mul)] == [True, False]
+
+
+@on_the_stand_in
+def test_no_call_leaves_its_tensors_to_the_garbage_collector():
+    def kernel(*args):
+        held.append(State.held)
+        return swiglu(*args)
+
+    held, args = [], moved(randn(2, 64, 256).unbind())
+    gc.collect()
+    gc.disable()
+    try:
+        before = State.held
+        assert verify(kernel, swiglu, args, stress=False).ok
+        assert (held[-1] < 1.5 * held[0], State.held) == (True, before)
+    finally:
+        gc.enable()

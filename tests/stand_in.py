@@ -8,12 +8,15 @@ import functools
 import weakref
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from conformance.oracle.widening import _map  # torch's own leaves cycles behind, which would hold the memory
 
 aten = torch.ops.aten
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_SET = aten.set_.source_Storage_storage_offset
 _ON_METADATA = ["as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"]
 _TAKE_HOST_INDICES = ("aten::index", "aten::index_put_", "aten::_index_put_impl_", "aten::_ctc_loss")
 # PyTorch has a version of these for any device, which is made for other kinds of back end.
@@ -57,7 +60,8 @@ def _release(count):
 
 
 def _storage_for(host):
-    if State.held + host.nbytes() > State.capacity:
+    in_backward = torch._C._current_graph_task_id() >= 0  # an error there aborts the process, in the device guard
+    if State.held + host.nbytes() > State.capacity and not in_backward:
         raise torch.OutOfMemoryError("the stand-in is full")
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
     storage.host = host
@@ -75,7 +79,7 @@ torch.UntypedStorage.clone = _cloned  # for deepcopy, since it has no allocator
 
 def _point(tensor, storage, like):
     layout = like.storage_offset(), like.shape, like.stride()
-    return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNELS, tensor, storage, *layout)
+    return _SET.redispatch(_CPU_KERNELS, tensor, storage, *layout)
 
 
 def _host(tensor):
@@ -115,7 +119,7 @@ def _run(operator, *args, **kwargs):
         )
         return made if is_same else _point(made, _storage_for(value.untyped_storage()), value)
 
-    args, kwargs = tree_map(to_host, (args, kwargs))
+    args, kwargs = _map(to_host, (args, kwargs))
     if "out" in kwargs:  # a number that stood for a tensor has come as a number again
         wanted = (str(each.type) == "Tensor" for each in operator._schema.arguments)
         args = [
@@ -128,7 +132,7 @@ def _run(operator, *args, **kwargs):
         torch.set_rng_state(State.generator.get_state())
     try:
         with torch.autocast("cpu", enabled=False):
-            return tree_map(to_device, operator(*args, **kwargs))
+            return _map(to_device, operator(*args, **kwargs))
     except (IndexError, RuntimeError) as error:
         State.is_broken = any(
             words in str(error) for words in ("out of bounds", "index out of range", "between 0 and 1")
@@ -149,6 +153,7 @@ _everything.fallback(_run, "PrivateUse1")
 _everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 for _name in _ON_METADATA:
     _aten.impl(_name, functools.partial(getattr(aten, _name).default.redispatch, _CPU_KERNELS), "PrivateUse1")
+_aten.impl(_SET, functools.partial(_SET.redispatch, _CPU_KERNELS), "PrivateUse1")
 for _name in ("copy_", *_CONVOLUTIONS):
     _aten.impl(_name, functools.partial(_run, getattr(aten, _name).default), "PrivateUse1")
 

@@ -63,7 +63,7 @@ class Gradients:
 
     def close(self) -> None:
         self._undo.close()
-        self._watched.clear()
+        self._watched, self.operands = set(), {}
 
     def _pass_on(self, name: str, leaf: Tensor) -> None:
         gradient, leaf.grad, operand = leaf.grad, None, self.operands[name]

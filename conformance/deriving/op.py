@@ -199,8 +199,11 @@ class Derivation:
         ]
 
     def _capacity(self, op: DerivedOp, length: str | int, longest: int) -> Capacity | None:
-        # Fewer rows leave a length's room as it is, unless it lies along them.
-        spare = {name: rows for name, rows in op.few_rows.items() if rows >= longest or op.sizes[name] < longest}
+        def is_spare(each: Dimension) -> bool:
+            """It counts the lengths, or is looked up through another tensor, so it is not what they measure."""
+            return any(name == length for name, _ in each.axes) or bool(set(each.indexed_by) - {length})
+
+        spare = {name: rows for name, rows in op.few_rows.items() if is_spare(self.operands.dimensions[name])}
 
         def run(value: int | None, sizes: Mapping[str, int], mode: Widening) -> None:
             problem = _problem(op, {**spare, **sizes}, Precision(), self._place)
@@ -209,7 +212,7 @@ class Derivation:
             self.operands.lengths = {length: Capacity(value, {})} if value and isinstance(length, int) else {}
             evaluate_widened(problem, mode, Precision())
 
-        return find_capacity(longest, op.sizes, run)
+        return find_capacity(longest, {name: each for name, each in op.sizes.items() if name not in spare}, run)
 
 
 def with_long_sizes(op: Op) -> Op:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import logging
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -38,25 +39,24 @@ def modules_in(value: Any, _within: tuple[int, ...] = ()) -> list[nn.Module]:
 
 def rebuilt(value: Any, change: Callable[[Tensor], Tensor], numbers: Mapping[int, int]) -> Any:
     """A copy of the same classes, which a callee may alter. `numbers` maps the whole numbers that are to change."""
-    copies: dict[int, Any] = {}
+    return _copied(change, {}, numbers, value)
 
-    def copied(value: Any, numbers: Mapping[int, int]) -> Any:
-        if isinstance(value, Tensor):
-            return change(value)
-        if type(value) is int:
-            return numbers.get(value, value)
-        if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, copies.get(id(value.__self__), value.__self__))
-        if isinstance(value, types.MappingProxyType):
-            return types.MappingProxyType(copied(dict(value), numbers))
-        if id(value) in copies or _parts(value) is None or _is_a_label(value):
-            return copies.get(id(value), value)
-        is_record = isinstance(value, (Mapping, *_SEQUENCES)) or dataclasses.is_dataclass(value)
-        if isinstance(value, nn.Module) or not (is_record or tensors_in(value, "")):
-            numbers = {}  # its sizes are its own
-        return _copy_of(value, lambda part: copied(part, numbers), copies)
 
-    return copied(value, numbers)
+def _copied(change: Callable[[Tensor], Tensor], copies: dict[int, Any], numbers: Mapping[int, int], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is int:
+        return numbers.get(value, value)
+    if isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, copies.get(id(value.__self__), value.__self__))
+    if isinstance(value, types.MappingProxyType):
+        return types.MappingProxyType(_copied(change, copies, numbers, dict(value)))
+    if id(value) in copies or _parts(value) is None or _is_a_label(value):
+        return copies.get(id(value), value)
+    is_record = isinstance(value, (Mapping, *_SEQUENCES)) or dataclasses.is_dataclass(value)
+    if isinstance(value, nn.Module) or not (is_record or tensors_in(value, "")):
+        numbers = {}  # its sizes are its own
+    return _copy_of(value, functools.partial(_copied, change, copies, numbers), copies)
 
 
 def _parts(value: Any) -> dict[str, Any] | None:

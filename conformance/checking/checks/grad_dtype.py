@@ -27,9 +27,9 @@ class CastWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        if func is CAST and result.dtype != args[0].dtype and torch.autograd.function.__file__ not in files:
-            self.casts.append((result, args[0].dtype))
+        if func is CAST and result.dtype != args[0].dtype:
+            files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+            self.casts += [(result, args[0].dtype)] * (torch.autograd.function.__file__ not in files)
         return result
 
 
@@ -45,17 +45,18 @@ class WatchedBackward(Variant):
             watcher.casts.clear()
 
         self.cast_from: list[tuple[str | None, torch.dtype]] = []
-        pending, visited = [root.grad_fn for root in roots], set()
+        pending, hooks = [root.grad_fn for root in roots], {}
         while pending:
-            if (node := pending.pop()) is not None and node not in visited:
-                visited.add(node)
+            if (node := pending.pop()) is not None and node not in hooks:
                 pending += [to for to, _ in node.next_functions]
-                node.register_hook(
+                hooks[node] = node.register_hook(
                     functools.partial(record, () if node.name() in _EXPLICIT_CASTS else node.next_functions)
                 )
         with CastWatcher() as watcher:  # type: ignore[no-untyped-call]
             watcher.casts = []
             torch.autograd.backward(roots, upstream)
+        for hook in hooks.values():  # or the graph would keep itself alive
+            hook.remove()
 
 
 def judge(trial: ProfileTrial) -> Records | None:
