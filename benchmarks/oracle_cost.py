@@ -60,7 +60,7 @@ def measure(test, op, rows, device):
 
     seconds(2)
     before = peak()
-    return min(seconds(rows) for _ in range(3 if rows == ROWS else 1)), peak() - before
+    return min(seconds(rows) for _ in range(3)), peak() - before
 
 
 def bytes_to_host(stress):

@@ -35,19 +35,26 @@ def find_dimensions(
         unused = not any(each.axes.keys() & joined.axes.keys() for each in found)
         if long.length % short.length == 0 and unused and accepts(joined):
             found.append(joined)
-    return _named(found, tensors, fixed)
+    _note_indices(found, tensors, fixed)
+    found.sort(key=lambda dimension: _first_axis(dimension, tensors)[0])
+    return {_name(dimension, tensors): dimension for dimension in found}
 
 
-def leading_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> dict[str, Dimension]:
-    """Those that might be cut short: the axes of one length, unless it is only ever the width of a matrix."""
-    found, locked = [], locked_lengths(tensors, fixed)
+def leading_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> list[tuple[str, Dimension]]:
+    """Those that might be cut short: the axes of one length, unless it is only ever the width of a matrix.
+
+    Two with one name are alternatives.
+    """
+    found, locked = list[Dimension](), locked_lengths(tensors, fixed)
     for length, axes in _axes_by_length(tensors).items():
         leading = [(name, dim) for name, dim in axes if dim < tensors[name].dim() - 1]
         if length not in locked and (leading or all(tensors[name].dim() == 1 for name, _ in axes)):
-            # A square input is cut by its rows, if the reference takes that.
-            is_square = len({name for name, _ in axes}) < len(axes)
-            found.append(Dimension(length, dict.fromkeys(leading[:1] if is_square else axes, 1)))
-    return _named(found, tensors, fixed)
+            # A tensor that has the length twice is cut by its rows alone.
+            firsts = [each for each in axes if each[1] == 0] or leading[:1]
+            choices = [axes] if len({name for name, _ in axes}) == len(axes) else [firsts, firsts[:1]]
+            found += [Dimension(length, dict.fromkeys(each, 1)) for each in choices]
+    _note_indices(found, tensors, fixed)
+    return [(_name(each, tensors), each) for each in found]
 
 
 def _axes_by_length(tensors: Mapping[str, Tensor]) -> dict[int, list[Axis]]:
@@ -58,8 +65,7 @@ def _axes_by_length(tensors: Mapping[str, Tensor]) -> dict[int, list[Axis]]:
     return by_length
 
 
-def _named(found: list[Dimension], tensors: Mapping[str, Tensor], fixed: Collection[str]) -> dict[str, Dimension]:
-    """Each with the tensors that seem to index it."""
+def _note_indices(found: list[Dimension], tensors: Mapping[str, Tensor], fixed: Collection[str]) -> None:
     for name, tensor in tensors.items():
         if is_index(tensor) and name not in fixed:
             roomy = [
@@ -67,9 +73,6 @@ def _named(found: list[Dimension], tensors: Mapping[str, Tensor], fixed: Collect
             ]
             for dimension in sorted(roomy, key=lambda each: each.length)[:1]:
                 dimension.indexed_by.append(name)
-    order = [(name, dim) for name, tensor in tensors.items() for dim in range(tensor.dim())]
-    found.sort(key=lambda dimension: min(map(order.index, dimension.axes)))
-    return {_name(dimension, order, tensors): dimension for dimension in found}
 
 
 def is_index(tensor: Tensor) -> bool:
@@ -105,8 +108,15 @@ def _split(length: int, axes: list[Axis], accepts: Callable[[Dimension], bool]) 
     return parts
 
 
-def _name(dimension: Dimension, order: list[Axis], tensors: Mapping[str, Tensor]) -> str:
-    owner, dim = min(dimension.axes, key=order.index)
-    if owner != order[0][0]:
+def _first_axis(dimension: Dimension, tensors: Mapping[str, Tensor]) -> tuple[int, Axis, bool]:
+    """Its number among all axes, itself, and whether it belongs to the first tensor that has any."""
+    order = [(name, dim) for name, tensor in tensors.items() for dim in range(tensor.dim())]
+    number = min(map(order.index, dimension.axes))
+    return number, order[number], order[number][0] == order[0][0]
+
+
+def _name(dimension: Dimension, tensors: Mapping[str, Tensor]) -> str:
+    _, (owner, dim), is_of_the_first = _first_axis(dimension, tensors)
+    if not is_of_the_first:
         return f"{''.join(filter(str.isalnum, owner))}_dim{dim}"
     return "width" if dim == tensors[owner].dim() - 1 else f"dim{dim}" if dim else "rows"

@@ -75,19 +75,19 @@ class Derivation:
         operands, short, work = self.operands, dict[str, int](), 0
         if sum(each.numel() for each in operands.resizable.values()) <= _LARGE:
             return short
-        found = {} if operands.declared_sizes else leading_dimensions(operands.resizable, operands.fixed)
-        lengths = operands.declared_leading_sizes() or {name: each.length for name, each in found.items()}
-        for name, length in sorted(lengths.items(), key=lambda item: -item[1]):
-            operands.dimensions = {each: found[each] for each in (*short, name) if found}
-            for shorter in (each for each in (_FEW_ROWS, _TILE) if 2 * each <= length):
+        declared = [(name, Dimension(length, {})) for name, length in operands.declared_leading_sizes().items()]
+        candidates = declared if operands.declared_sizes else leading_dimensions(operands.resizable, operands.fixed)
+        cut: dict[str, Dimension] = {}
+        for name, dimension in sorted(candidates, key=lambda each: -each[1].length):
+            operands.dimensions = {**cut, name: dimension}
+            for shorter in (each for each in (_FEW_ROWS, _TILE) if 2 * each <= dimension.length and name not in cut):
                 if isinstance(tried := self._work_somewhere(self._on_the_example(), {**short, name: shorter}), int):
-                    short[name], work = shorter, tried
-                    break
+                    cut[name], short[name], work = dimension, shorter, tried
         # A kernel may count on whole tiles without saying so.
-        for name in (name for name in lengths if name in short and lengths[name] >= 2 * _TILE):
-            if (more := work * _TILE // short[name]) <= MOST_WORK:
+        for name, dimension in cut.items():
+            if dimension.length >= 2 * _TILE and (more := work * _TILE // short[name]) <= MOST_WORK:
                 short[name], work = _TILE, more
-        operands.dimensions = {name: each for name, each in found.items() if name in short}
+        operands.dimensions = {} if operands.declared_sizes else cut
         return short
 
     def _work_somewhere(self, op: Op, sizes: Mapping[str, int]) -> int | str:
@@ -99,16 +99,20 @@ class Derivation:
     def _with_dimensions(self, op: DerivedOp) -> DerivedOp:
         """Those of an example that declares none. A large one is tried with its rows cut short."""
         operands, cut = self.operands, self.operands.dimensions
-        short = {cut[name].length: length for name, length in op.few_rows.items()}
+
+        def cut_to(dimension: Dimension) -> int | None:
+            return next(
+                (op.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
+            )
 
         def accepts(dimension: Dimension) -> bool:
-            operands.dimensions, start = {**cut, "tried": dimension}, short.get(dimension.length, dimension.length)
+            operands.dimensions, start = {**cut, "tried": dimension}, cut_to(dimension) or dimension.length
             tried = replace(op, sizes={**op.few_rows, "tried": start})
-            lengths = (start + 8, 2 * start)  # a longer one keeps every index valid
+            lengths = sorted({start + 8, 2 * start} - {dimension.length})  # a longer one keeps every index valid
             return any(isinstance(_work(tried, {"tried": length}, self._place), int) for length in lengths)
 
         operands.dimensions = found = find_dimensions(operands.resizable, operands.fixed, accepts)
-        few_rows = {name: short[each.length] for name, each in found.items() if each.length in short}
+        few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}
         op = replace(
             op, sizes={name: each.length for name, each in found.items()}, few_rows=few_rows, may_regroup=bool(found)
         )

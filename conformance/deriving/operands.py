@@ -291,7 +291,10 @@ class Operands:
             return self.lengths[name].scaled(tensor, sizes)
         for size, dimension in self.dimensions.items():
             if name in dimension.indexed_by and sizes[size] != dimension.length:
-                tensor = values.spread_indices(tensor, dimension.length, sizes[size])
+                if is_part and sizes[size] < dimension.length:
+                    tensor = values.folded(tensor, sizes[size])
+                else:
+                    tensor = values.spread_indices(tensor, dimension.length, sizes[size])
         return tensor
 
     def _stressed(self, name: str, tensor: Tensor, stress: Stress) -> Tensor:

@@ -9,6 +9,7 @@ from conformance.deriving.values import Stress
 from conformance.spec.op import DerivedProfile, Profile
 from conformance.spec.profiles import REAL_SIZE
 from conformance.spec.severity import Severity
+from conformance.spec.size_rule import LENGTHS
 
 Sizes = Mapping[str, Any]
 # What the reference's forward pass makes at some sizes, in elements, or else the error that it raises.
@@ -20,15 +21,6 @@ _LIGHT_WORK = 600_000
 _PROBES = (24, 48, 96)
 _REPEATS = (8195, 2051, 259)  # fewer, where their sum does not fit fp16
 _PLAIN = Stress()
-# For each dimension in turn. The last three are past a block of 1024, past one of 8192, and past 16 bits.
-_LENGTHS = {
-    "one": (1, "a dimension of size one squeezed away, or read past its end"),
-    "narrow": (7, "a dimension shorter than a block, or a count that is off by one"),
-    "usual": (768, "a count of blocks or warps that is no power of two"),
-    "odd": (1031, "a ragged last block, or only the first block handled"),
-    "long": (8195, "sums over this dimension kept in half precision"),
-    "many": (66001, "a 16-bit count or index, or sums in half precision"),
-}
 
 
 def _sized(*sizes: float) -> list[Stress]:
@@ -62,7 +54,7 @@ _VALUES = {
         "negative values mishandled, or a parameter ignored",
     ),
 }
-KINDS = (*_LENGTHS, *_VALUES, "upstream_mean", "impossible", "repeated", "cancel", "masked")
+KINDS = (*LENGTHS, *_VALUES, "upstream_mean", "impossible", "repeated", "cancel", "masked")
 
 
 def kind_of(profile: str) -> str:
@@ -76,7 +68,7 @@ def severity_of(profile: str) -> Severity:
 
 
 def _long(size: str, sizes: Sizes, plain: Sizes, lifted: Sizes) -> DerivedProfile:
-    return DerivedProfile(f"long_{size}", finds=_LENGTHS["long"][1], milder=[plain], upstream_mean=1, **lifted, **sizes)
+    return DerivedProfile(f"long_{size}", finds=LENGTHS["long"][1], milder=[plain], upstream_mean=1, **lifted, **sizes)
 
 
 class Deriver:
@@ -126,7 +118,7 @@ class Deriver:
             )
         yield from self.by_length({"stress": _PLAIN}, {"stress": Stress(lift=1)})
         for size in self._sizes:
-            if sizes := self._with_length(size, _LENGTHS["long"][0], _LIGHT_WORK):
+            if sizes := self._with_length(size, LENGTHS["long"][0], _LIGHT_WORK):
                 yield DerivedProfile(
                     f"cancel_{size}",
                     finds="large partial sums that cancel, added up in half precision",
@@ -136,19 +128,19 @@ class Deriver:
                     **sizes,
                 )
             else:
-                self.dropped[f"cancel_{size}"] = self._why_not(size, _LENGTHS["long"][0])
-            if size in mask_sizes and (sizes := self._with_length(size, _LENGTHS["many"][0]) or sizes):
+                self.dropped[f"cancel_{size}"] = self._why_not(size, LENGTHS["long"][0])
+            if size in mask_sizes and (sizes := self._with_length(size, LENGTHS["many"][0]) or sizes):
                 finds = "a block that is wholly masked or ignored"
                 yield DerivedProfile(f"masked_{size}", finds=finds, stress=Stress(masked=True), **sizes)
             elif size in mask_sizes:
-                self.dropped[f"masked_{size}"] = self._why_not(size, _LENGTHS["many"][0])
+                self.dropped[f"masked_{size}"] = self._why_not(size, LENGTHS["many"][0])
         if index_sizes is not None:
             yield self._repeated(index_sizes, base)
 
     def long_sums(self, index_sizes: Sequence[str] | None) -> Iterator[Profile]:
         """Those alone, with the other sizes as small as they can be."""
         for size in self._sizes:
-            if sizes := self._with_length(size, _LENGTHS["long"][0], usual=0):
+            if sizes := self._with_length(size, LENGTHS["long"][0], usual=0):
                 yield _long(size, sizes, {"stress": _PLAIN}, {"stress": Stress(lift=1)})
         if index_sizes is not None:
             yield self._repeated(index_sizes, self._sizes, usual=0)
@@ -166,7 +158,7 @@ class Deriver:
         """`plain` and `lifted` are the further settings, for ordinary values and for those that have a mean."""
         for size in self._sizes:
             taken = [self._own[size]]
-            for kind, (length, finds) in (each for each in _LENGTHS.items() if each[1][0] >= shortest):
+            for kind, (length, finds) in (each for each in LENGTHS.items() if each[1][0] >= shortest):
                 name, sizes = f"{kind}_{size}", self._with_length(size, length)
                 if sizes is None:
                     self.dropped[name] = self._why_not(size, length)

@@ -84,6 +84,11 @@ def spread_indices(indices: Tensor, old: int, new: int) -> Tensor:
     return torch.where(indices < 0, indices, moved.clamp(max=torch.iinfo(indices.dtype).max).to(indices.dtype))
 
 
+def folded(indices: Tensor, length: int) -> Tensor:
+    """Into a dimension that was cut short. They may be lengths after all, so none becomes 0."""
+    return torch.where(indices > 0, (indices - 1) % max(length - 1, 1) + (length > 1), indices)
+
+
 def repeated(indices: Tensor) -> Tensor:
     return indices.masked_fill(_uniform(indices, indices.shape) < 0.9, indices.max())
 
