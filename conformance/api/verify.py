@@ -23,7 +23,8 @@ from conformance.devices import device_named
 from conformance.devices.base import Device
 from conformance.errors import one_of, unknown
 from conformance.oracle.cache import Cache
-from conformance.oracle.problem import derive_seed
+from conformance.oracle.expected import Expected
+from conformance.oracle.problem import Problem, derive_seed
 from conformance.oracle.runs import CannotJudgeError
 from conformance.results.model import CellResult, Verdict
 from conformance.spec import axes
@@ -158,7 +159,13 @@ def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session
     task = replace(
         task, terms=replace(task.terms, precision=replace(cell.precision, products=task.terms.precision.products))
     )
-    verdict = check_kernel(kernel, replace(task, oracle=Cache().expected), device)
+    cache = Cache()
+
+    def oracle(problem: Problem) -> Expected:
+        """Only the checks that call the kernel again pose a problem twice."""
+        return cache.expected(problem) if problem.profile.rerun else Expected(problem)
+
+    verdict = check_kernel(kernel, replace(task, oracle=oracle), device)
     measured = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
     worst = sorted(measured, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
     shown = {*worst, *(name for name in list(verdict.profiles)[:1] if name in measured)}

@@ -63,10 +63,13 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
         drawn = sample[torch.randint(len(sample), tuple(shape)).to(sample.device)]
     else:
         # Between the example's own values, which would make many ties.
-        ordered, place = sample.float().sort().values, _uniform(tensor, shape) * (len(sample) - 1)
-        below = place.long()
-        drawn = torch.lerp(ordered[below], ordered[(below + 1).clamp_(max=len(sample) - 1)], place - below)
+        ordered = sample.float().sort().values
+        place = _uniform(tensor, shape).view(-1).mul_(len(sample) - 1)
+        below, steps = place.int(), ordered.diff(append=ordered[-1:])
+        drawn = ordered.index_select(0, below).addcmul_(steps.index_select(0, below), place.frac_()).view(tuple(shape))
     order = tensor.dim_order() if tensor.dim() > 1 and min(tensor.shape) > 1 else range(tensor.dim())
+    if list(order) == sorted(order):
+        return drawn
     return torch.empty_permuted(tuple(shape), tuple(order), dtype=drawn.dtype, device=drawn.device).copy_(drawn)
 
 

@@ -1,6 +1,7 @@
 """What one result is compared with."""
 
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -23,12 +24,12 @@ class LastRounding:
     roundoffs: float
 
     def of(self, truth: Tensor) -> Tensor:
-        variance = torch.full_like(truth, policy.FLUSHED**2, dtype=torch.float64)
+        least = truth.new_full((), policy.FLUSHED**2)
         if not self.formats:
-            return variance
-        finite = truth.nan_to_num(0, 0, 0)
+            return least.repeat(len(truth))
+        finite = truth if math.isfinite(truth.sum()) else truth.nan_to_num(0, 0, 0)
         spacing = functools.reduce(torch.maximum, (each.spacing(finite) for each in self.formats))
-        variance.addcmul_(spacing, spacing, value=self.roundings / 12)
+        variance = torch.addcmul(least, spacing, spacing, value=self.roundings / 12, out=spacing)
         return variance.addcmul_(finite, finite, value=jitter_variance(self.roundoffs))
 
 
