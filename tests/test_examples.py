@@ -58,6 +58,20 @@ def test_the_docs_have_todays_ops_and_checks():
 
 
 @pytest.mark.quick
+def test_the_docs_have_todays_policy():
+    """After a change, run `python scripts/policy_table.py`."""
+    script = runpy.run_path(ROOT / "scripts/policy_table.py")
+    pages = {each.name: each.read_text(encoding="utf-8") for each in script["PAGES"]}
+    assert [name for name, text in pages.items() if script["rewritten"](text) != text] == []
+
+
+@pytest.mark.quick
+def test_nothing_asks_where_an_op_came_from():
+    library = (path for path in (ROOT / "conformance").rglob("*.py") if "DerivedOp" in path.read_text())
+    assert {path.parent.name for path in library} == {"deriving", "sweeping"}  # which make such ops
+
+
+@pytest.mark.quick
 def test_the_library_names_no_op():
     named = re.compile(rf"""["']({"|".join(cases.op_names())})["']""")
     library = [path for path in (ROOT / "conformance").rglob("*.*") if path.suffix in (".py", ".jinja", ".yaml")]
