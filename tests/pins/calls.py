@@ -16,7 +16,7 @@ def _doubled(error, also):
 
 def other_order_when_strided():
     """A long sum in fp32 that has two lanes if its input is contiguous, and otherwise one."""
-    x = randn(2, 2**15, seed=12).abs()
+    x = randn(2, 2**15, seed=493).abs()
     return judge(lambda x: running_sum(x, lanes=2 if x.is_contiguous() else 1), _sum, x, also="strided")
 
 
@@ -41,7 +41,7 @@ def wrong_in_small_batches():
 
 def luckier_on_the_first_values():
     """One long running sum in fp32, whose roundings happen to cancel better on the example."""
-    return judge(running_sum, _sum, randn(2**16, seed=9).abs(), also="between_calls")
+    return judge(running_sum, _sum, randn(2**16, seed=14).abs(), also="between_calls")
 
 
 def stale_trace():

@@ -118,10 +118,10 @@ def saturating_gelu():
 
 def _scaled_square(flushes_below):
     def kernel(x):
-        square = x.float().square()
-        return (square.masked_fill(square < flushes_below, 0) * 4096).to(x.dtype)
+        square = x.square()
+        return square.masked_fill(square < flushes_below, 0) * 4096
 
-    return judge(kernel, lambda x: x.square() * 4096, torch.logspace(-21, -17, 1024).bfloat16())
+    return judge(kernel, lambda x: x.square() * 4096, torch.logspace(-21, -17, 1024))
 
 
 def flushed_subnormals():
