@@ -18,7 +18,9 @@ def figure(name: str) -> str:
 
 def rewritten(page: str) -> str:
     reasons = {name: hint.__metadata__[0] for name, hint in get_type_hints(policy, include_extras=True).items()}
-    table = markdown_table([[name, figure(name), f"{why}."] for name, why in reasons.items()], ["Name", "Value", "Meaning"])
+    table = markdown_table(
+        [[name, figure(name), f"{why}."] for name, why in reasons.items()], ["Name", "Value", "Meaning"]
+    )
     page = _FIGURE.sub(lambda link: f"[{figure(link[2])}]{link[1]}", page)
     return _TABLE.sub(lambda old: f"{old[1]}{table}\n", page)
 
