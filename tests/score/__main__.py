@@ -31,6 +31,7 @@ def parse_arguments():
     )
     parser.add_argument("--op", action="append", help="only this op; may be repeated")
     parser.add_argument("--without-marks", action="store_true", help="ignore the references' store marks")
+    parser.add_argument("--device", default="cpu", help="on a GPU only the cells of one rank run (default: cpu)")
     return parser.parse_args()
 
 
@@ -39,6 +40,10 @@ def run_zoo(arguments):
     zoo = [each for each in specimens() if each.op in (arguments.op or [each.op])]
     if arguments.without_marks:  # the other faults do not depend on the floor
         zoo = [each for each in zoo if each.check in (None, "forward", "backward")]
+    place = {"device": arguments.device}
+    if arguments.device != "cpu":
+        place["world_size"] = 1
+        zoo = [each for each in zoo if each.world_size == 1 and not op_named(each.op).shards]
     runs = [(each, seed) for each in zoo for seed in range(arguments.fault_seeds if each.check else arguments.seeds)]
     batches = defaultdict(list)
     for specimen, seed in runs:
@@ -47,9 +52,8 @@ def run_zoo(arguments):
     def run_batch(batch):
         def where(each, seed):
             first = STEP * seed % min(arguments.stride, cell_counts[each.op])
-            return (
-                each.cell if each.check else {"share": slice(first, None, arguments.stride), "products": each.products}
-            )
+            share = {"share": slice(first, None, arguments.stride), "products": each.products}
+            return (each.cell if each.check else share) | place
 
         return [
             (each, seed, lab.cells(ops[each.op], each.target, seed=seed, **where(each, seed))) for each, seed in batch
@@ -60,7 +64,7 @@ def run_zoo(arguments):
         lab = Lab(launcher)
         ops = {each.op: op_file(each.op, launcher.scratch) if arguments.without_marks else each.op for each in zoo}
         cell_counts = {
-            op: len(lab.plan(load_matrix(ROOT / "matrix.yaml"), op=op, kernel="torch", device="cpu").cells)
+            op: len(lab.plan(load_matrix(ROOT / "matrix.yaml"), op=op, kernel="torch", **place).cells)
             for op in ops
         }
         for batch in track(threads.map(run_batch, [batches[key] for key in sorted(batches)]), "Scoring", len(batches)):
