@@ -73,7 +73,7 @@ def report_on(
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
         gaps=list(_gaps(trial, task.terms.limits)),
-        leads=op.leads if failed else {},
+        leads=dict(op.leads) if failed else {},
         outside_domain=[_outside_domain(trial, each) for result in results.values() for each in result.failures],
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
     )
