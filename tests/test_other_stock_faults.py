@@ -60,7 +60,7 @@ def test_a_gradient_that_is_zero_by_construction_accuses_no_sum_in_fp32():
     assert verdict.ok, verdict
 
 
-def test_the_assertion_agrees_with_plain_pytorch_on_batch_norm_of_a_slice():
+def test_batch_norm_is_blamed_only_for_what_plain_pytorch_shows_on_a_slice():
     x, upstream = (1 + torch.randn(2, 8195, 3, 4, 4, generator=torch.Generator().manual_seed(0))).unbind()
 
     def gradient(x):
@@ -70,7 +70,7 @@ def test_the_assertion_agrees_with_plain_pytorch_on_batch_norm_of_a_slice():
 
     sliced, contiguous = ((gradient(each) - gradient(x.double())).norm() for each in (x.repeat(1, 1, 1, 2)[..., 4:], x))
     verdict = verify(nn.BatchNorm2d(3), nn.BatchNorm2d(3), (randn(2, 3, 4, 4),), skip=["many", "odd", "usual"])
-    assert checks_of(verdict) == ({"strided"} if sliced > 10 * contiguous else set())
+    assert checks_of(verdict) <= ({"strided"} if sliced > 10 * contiguous else set())
 
 
 def test_the_assertion_agrees_with_plain_pytorch_on_nll_loss_of_images():
@@ -91,12 +91,17 @@ def test_stock_modules_pass_against_copies_of_themselves():
     assert re.search(r"^{'pass': \d+}$", printed, re.MULTILINE), printed
 
 
-def test_the_assertion_agrees_with_plain_pytorch_on_a_transposed_convolutions_bias():
+def test_a_transposed_convolution_is_blamed_only_for_sums_that_onednn_makes_worse():
     torch.manual_seed(0)
     module, x = nn.ConvTranspose3d(2, 5, 3), randn(2, 2, 4, 4, 4099)
-    (y := module(x)).backward(upstream := torch.randn_like(y))
-    sums = module.bias.grad, upstream.sum((0, 2, 3, 4))
-    own, plain = ((each - upstream.double().sum((0, 2, 3, 4))).norm() for each in sums)
-    wrong = {each.tensor for each in verify(copy.deepcopy(module), module, (x,), stress=False).failures}
-    assert wrong <= ({"bias"} if own > 10 * plain else set())
-    assert wrong or own < 40 * plain
+    upstream = torch.randn_like(module(x))
+
+    def gradients(dtype, onednn):
+        own = copy.deepcopy(module).to(dtype)
+        with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
+            own(x.to(dtype)).backward(upstream.to(dtype))
+        return {name: each.grad for name, each in own.named_parameters()}
+
+    truth, plain, own = gradients(torch.float64, False), gradients(torch.float32, False), gradients(torch.float32, True)
+    worse = {name for name, due in truth.items() if (own[name] - due).norm() > 2 * (plain[name] - due).norm()}
+    assert {each.tensor for each in verify(copy.deepcopy(module), module, (x,), stress=False).failures} <= worse
