@@ -71,7 +71,7 @@ def _plain_in(module: ModuleType) -> Plain:
         )
     settings = {
         name: getattr(module, name)
-        for name in ("kwargs", "floor", "fixed", "in_place", "bench_sizes")
+        for name in ("kwargs", "floor", "fixed", "in_place", "choices", "bench_sizes")
         if hasattr(module, name)
     }
     return Plain(module.reference, module.example, **settings)

@@ -400,3 +400,17 @@ def without_recomputation() -> Iterator[None]:
         for name in [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant")]:
             stack.enter_context(mock.patch.object(checkpoint, name, no_hooks))
         yield
+
+
+@contextlib.contextmanager
+def filling_empty_tensors() -> Iterator[None]:
+    """With NaN, in C++ too. It comes with the deterministic mode, whose public switch would import the compiler."""
+    was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_algorithms(True, warn_only=was[1] or not was[0])
+    torch._C._set_deterministic_fill_uninitialized_memory(True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was[0], warn_only=was[1])
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)

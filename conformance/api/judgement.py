@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance.report import escape
 from conformance.report.diagnosis import diagnose, resolution_in_words
-from conformance.results.model import CellResult, Verdict
+from conformance.results.model import CellResult, Searched, Verdict
 from conformance.spec.severity import Severity, rank, worst
 
 _FAR_OVER = 10_000  # times the budget
@@ -54,6 +54,8 @@ class Setting:
             *[("observed", ", ".join(cell.observations))] * bool(cell.observed),
             ("checks", ", ".join(cell.checks)),
             ("profiles", ", ".join(self._profiles())),
+            *[("search", _in_words(cell.searched))] * bool(cell.searched),
+            *(("untried", str(each)) for each in cell.untried if not cell.failing),
             *(("left out", text) for text in self._left_out()),
             *(("note", note) for note in cell.notes),
         ]
@@ -91,6 +93,10 @@ class Setting:
         return [f"{', '.join(names)}: {why}" for why, names in alike.items()]
 
 
+def _in_words(searched: Searched | None) -> str:
+    return f"{searched.inputs:,} more inputs, in which {searched.pairs:,} pairs of levels met" if searched else ""
+
+
 def budget_used(verdict: Verdict, profile: str) -> float:
     """Infinite if nothing was measured."""
     measured = [
@@ -110,6 +116,7 @@ class Judgement:
             for cell in (each.cell for each in settings)
             for check, failure in cell.failures()
         ]
+        self.untried = list({str(it): it for each in settings for it in each.cell.untried}.values())
         self.severity = worst(each.severity for each in self.failures)
 
     def __bool__(self) -> bool:

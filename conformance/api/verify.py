@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, get_args
@@ -33,6 +33,7 @@ from conformance.spec.formats import FORMATS, dtype_name
 from conformance.spec.op import Floor, Op
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import PROMISES, Limits
+from conformance.spec.space import SEARCH
 from conformance.torch_compat import compiling_afresh, load_lazy_parts
 from conformance.torch_state import SURROUNDINGS, TF32, borrowed_state, pin, present_devices, save, seed_generators
 
@@ -57,6 +58,8 @@ def assert_conforms(
     skip: Collection[str] = (),
     seed: int = 0,
     promises: Collection[str] = (),
+    effort: float = 1.0,
+    choices: Mapping[str, Sequence[Any]] | None = None,
 ) -> None:
     """Raise AssertionError, with a diagnosis, unless `kernel` computes what `reference` does, forward and backward.
 
@@ -72,12 +75,14 @@ def assert_conforms(
     in_place: those of the arguments that the kernel updates on purpose.
     skip: the names of checks and derived profiles to leave out.
     promises: further checks: "repeatable", "batch_invariant" or "past_int32".
+    effort: scales the search, and below 1 also the longest sizes. Try 0.01 under Triton's interpreter.
+    choices: the values to try for an option or a dimension, such as {"block_size": [64, 4096]}. One holds it still.
 
     Tensors, modules, generators and torch's settings are left as they were. docs/kernels.md says more.
     """
     __tracebackhide__ = True
     settings: dict[str, Any] = {"floor": floor, "products": products, "stress": stress, "fixed": fixed, "skip": skip}
-    settings |= {"in_place": in_place, "seed": seed, "promises": promises}
+    settings |= {"in_place": in_place, "seed": seed, "promises": promises, "effort": effort, "choices": choices}
     judgement = verify(kernel, reference, args, kwargs, dtype=dtype, autocast=autocast, **settings)
     if not judgement.ok:
         raise AssertionError(str(judgement))
@@ -99,6 +104,8 @@ def verify(
     skip: Collection[str] = (),
     seed: int = 0,
     promises: Collection[str] = (),
+    effort: float = 1.0,
+    choices: Mapping[str, Sequence[Any]] | None = None,
 ) -> Judgement:
     """As `assert_conforms`, but return the verdict: `ok`, `failures`, and a readable `str`."""
     _require_callable("kernel", kernel)
@@ -107,6 +114,8 @@ def verify(
         raise TypeError(f"kwargs must be a dict; got a {type(kwargs).__name__}")
     if not isinstance(seed, int):
         raise TypeError(f"seed must be a whole number; got {seed!r}")
+    if not isinstance(choices, Mapping | None):
+        raise TypeError(f"choices must be a dict; got a {type(choices).__name__}")
     precision = Precision(products=None if products is None else axes.products(products))
     dtypes, modes, skipped = (
         _each("dtype", dtype, axes.dtype),
@@ -124,6 +133,7 @@ def verify(
         stress,
         _listed(fixed),
         _listed(in_place),
+        choices or {},
         as_given=dtype is None,
     )
     cores, derivations = torch.get_num_threads(), list[Derivation]()
@@ -149,7 +159,8 @@ def verify(
             op = derivation.op(where.type)
         except CannotJudgeError as error:
             return Judgement([Setting(CellResult.of(cells[0], Verdict(status="error", reason=str(error))))])
-        terms = Terms(precision, replace(_limits(op, skipped), promises=promised), seed=seed, reports_figures=False)
+        limits = replace(_limits(op, skipped), promises=promised)
+        terms = Terms(precision, limits, seed=seed, effort=axes.effort(effort), reports_figures=False)
         task = Task(op, terms, stock=reference, surround=surround, cores=cores)
         device = device_named(where.type, Seat(local_rank=where.index or 0))
         return Judgement([_judge(kernel, task, cell, device, session) for cell in cells])
@@ -174,7 +185,12 @@ def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session
 
     def by_floor() -> dict[str, Verdict]:
         other = replace(task.op, floor="fused" if task.op.floor == "stepwise" else "stepwise", few_rows={})  # type: ignore[call-arg]
-        terms = replace(task.terms, only_profiles=(*shown,), only_checks=("forward", "backward"), reports_figures=True)
+        terms = replace(
+            task.terms.after(verdict),
+            only_profiles=(*shown,),
+            only_checks=("forward", "backward"),
+            reports_figures=True,
+        )
         with session():
             second = check_kernel(kernel, replace(task, op=other, terms=terms, stock=None), device, advise=False)
         return {task.op.floor: verdict, other.floor: second}
@@ -184,7 +200,10 @@ def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session
 
 
 def _limits(op: Op, skip: Collection[str]) -> Limits:
-    names, check_names = [each.name for each in op.profiles[1:]], [name for name in checks.BUILT_IN if name != "runs"]
+    names, check_names = (
+        [*(each.name for each in op.profiles[1:]), SEARCH],
+        [name for name in checks.BUILT_IN if name != "runs"],
+    )
     for name in skip:
         # Which profiles can be derived depends on the example, so a name need only be of a known kind.
         if name not in (*check_names, *names, *op.dropped, *KINDS) and (

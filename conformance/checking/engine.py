@@ -5,7 +5,7 @@ import copy
 import functools
 import gc
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,21 +16,25 @@ from conformance.checking import checks, evidence
 from conformance.checking.advice import advise_on
 from conformance.checking.fairness import (
     fair_problem,
+    is_too_long,
     outgrows,
     refused_shape,
     require_same_draw,
     require_settled_shapes,
+    require_unasked_gradients,
 )
 from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.remedies import Trouble
 from conformance.checking.reporting import report_on
+from conformance.checking.search.searching import profiles_named, search_after
 from conformance.checking.sharding import some_group
 from conformance.checking.task import Task
 from conformance.checking.trial import ProfileTrial, RunFailedError
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
+from conformance.oracle.expected import Expected
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
 from conformance.oracle.runs import CannotJudgeError
 from conformance.results.failure import Failure, Skip
@@ -80,13 +84,15 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     op, terms = task.op, task.terms
     together = Caller(kernel, device, link, terms.remedy, task.surround)
     pin()
-    profiles = sorted(terms.limits.profiles_of(op), key=lambda profile: profile.name != terms.first_profile)
+    examiner = _Examiner(task, together)
+    profiles = [*terms.limits.profiles_of(op), *profiles_named(terms.found, task, device.kind, examiner.place)]
+    profiles.sort(key=lambda profile: profile.name != terms.first_profile)
     if terms.only_profiles:
         profiles = [profile for profile in profiles if profile.name in terms.only_profiles]
     if Allowance(terms.precision, op.dtypes, device.kind).working == (FP32,):
         # Partial sums that cancel cost any order of summation in fp32 more than the floor allows.
         profiles = [profile for profile in profiles if not profile.upstream_swings] or profiles
-    examiner = _Examiner(task, together)
+    reports = []
     with some_group(device) if op.shards else contextlib.nullcontext(), never_falling_back_to_eager():
         for profile in profiles:
             caller, ends = together if op.is_light(terms.limits.fit(op, profile)) else _alone(together, terms), False
@@ -94,12 +100,17 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
                 takes_the_memory = isinstance(profile, OtherProblem) and link.world_size == 1
                 with memory.alone() if takes_the_memory else contextlib.nullcontext():
                     report = examiner.examine(profile, caller, is_first=profile is profiles[0])
+                reports.append(report)
                 yield report
                 ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
             # Where the last rank ran the first profile alone, only it knows whether that ran.
             ends, examiner.first_ran = map(any, zip(*link.gather((ends, examiner.first_ran)), strict=True))
             if ends:
                 return
+        if terms.searches and not terms.only_profiles:
+            examiner.idle = {name for each in reports for name in each.checks_failed} - checks.OF_THE_PLAIN_CALL.keys()
+            examine = functools.partial(examiner.examine, caller=together, is_first=False)
+            yield from search_after(reports, task, device.kind, link.world_size, examiner.place, examine)
 
 
 class _Examiner:
@@ -108,10 +119,15 @@ class _Examiner:
     def __init__(self, task: Task, together: Caller) -> None:
         self._task, self._device, self._link = task, together.device, together.link
         self.first_ran = False
+        self.idle: Collection[str] = ()  # the checks that are not to run
         self._resolutions: list[evidence.Resolutions] = []
         # Several ranks share their references and their results through the host.
         where, stays = self._device.activate(), task.op.needs_host or self._link.world_size > 1
         self._own_place = None if stays or where.type == "cpu" or not holds_fp64(where) else Place(where)
+
+    @property
+    def place(self) -> Place:
+        return self._own_place or Place()
 
     def examine(self, profile: Profile, caller: Caller, *, is_first: bool) -> ProfileReport:
         notes = []
@@ -132,6 +148,8 @@ class _Examiner:
         report = functools.partial(ProfileReport, profile.name, self._device.rank)
         if outgrows(self._task.op, profile, self._task.terms.limits):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
+        if is_too_long(self._task.op, profile, self._task.terms.effort):
+            return report(skips=[Skip(kind="profile", name=profile.name, reason="the effort is too low for it")])
         try:
             return self._judge(profile, caller, place, is_first=is_first)
         except CannotJudgeError as error:
@@ -145,7 +163,9 @@ class _Examiner:
         if isinstance(profile, OtherProblem) and self._link.world_size > 1:
             raise CannotJudgeError("it runs only at world size 1")
         is_large = bool(op.few_rows) and profile.name == op.profiles[0].name
-        is_reported = terms.reports_figures or (is_first and not is_large and not terms.remedy)
+        is_reported = (terms.reports_figures and not (profile.is_searched and terms.searches)) or (
+            is_first and not is_large and not terms.remedy
+        )
         trial = self._trial(profile, caller, place, is_reported=is_reported)
         if (self.first_ran or op.is_shrunk) and (refusal := refused_shape(trial)):
             skip = Skip(kind="profile", name=profile.name, refusal=refusal)
@@ -153,13 +173,21 @@ class _Examiner:
         if is_first:
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
         few_rows = self._few_rows(trial) if is_large and trial.first.complete else None
-        results = _run_checks(trial, few_rows, terms)
+        results = _run_checks(trial, few_rows, terms, self.idle)
+        if trial.refusal:
+            skip = Skip(kind="profile", name=profile.name, refusal=trial.refusal)
+            return ProfileReport(profile.name, self._device.rank, skips=[skip], raised=True)
         if _any_failed(results) and trial.due:
             trial.due.require_floor()  # it may show that the input was unfair
         found = report_on(trial, few_rows, task, results, profile, is_first=is_first)
         # Other profiles can make up for an example on which a decoy passes.
         known = evidence.combined(self._resolutions)
-        if terms.remedy or not trial.first.complete or (known and math.inf not in known.values()):
+        if (
+            terms.remedy
+            or profile.is_searched
+            or not trial.first.complete
+            or (known and math.inf not in known.values())
+        ):
             return found
         is_screened = any(each.is_screened for each in trial.first_errors.values())
         self._resolutions.append(_resolutions(few_rows if few_rows and is_screened else trial))
@@ -168,10 +196,12 @@ class _Examiner:
     def _trial(self, profile: Profile, caller: Caller, place: Place, *, is_reported: bool) -> ProfileTrial:
         task, device = self._task, self._device
         draw = functools.partial(task.problem, device=device.kind, rank=device.rank, place=place)
+        oracle = Expected if profile.is_searched else task.oracle  # no other cell is likely to pose it
         problem, due = fair_problem(
-            profile, draw, task.oracle, caller.link, needs_floor=is_reported or not task.terms.screens
+            profile, draw, oracle, caller.link, needs_floor=is_reported or not task.terms.screens
         )
-        trial = ProfileTrial(caller, problem, due, task.oracle, task.terms, is_reported=is_reported)
+        trial = ProfileTrial(caller, problem, due, oracle, task.terms, is_reported=is_reported)
+        require_unasked_gradients(trial)
         require_same_draw(trial)
         require_settled_shapes(trial)
         return trial
@@ -210,15 +240,18 @@ def _alone(caller: Caller, terms: Terms) -> Caller | None:
     return replace(caller, link=Aside(caller.link)) if caller.device.rank == caller.link.world_size - 1 else None
 
 
-def _run_checks(trial: ProfileTrial, few_rows: ProfileTrial | None, terms: Terms) -> dict[str, CheckResult]:
+def _run_checks(
+    trial: ProfileTrial, few_rows: ProfileTrial | None, terms: Terms, failed: Collection[str]
+) -> dict[str, CheckResult]:
     together, results = trial.caller, dict[str, CheckResult]()
-    idle = set(checks.ENGINES) - set(terms.engines if together.link.world_size > 1 else ())
+    idle = {*failed, *checks.ENGINES} - set(terms.engines if together.link.world_size > 1 else ())
     idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
     if terms.only_checks:
         idle |= checks.for_op(trial.problem.op).keys() - {"runs", *terms.only_checks}
     if trial.problem.op.shards:  # its ranks share out the tensors, and not the batch
         idle |= {"ranks", "other_batches", "batch_invariant", "past_int32", *checks.ENGINES}
-    for name, check in checks.for_op(trial.problem.op).items():
+    table = checks.for_searched(trial.profile) if trial.profile.is_searched else checks.for_op(trial.problem.op)
+    for name, check in table.items():
         caller = together if check.on_every_rank else _alone(together, terms)
         if name in terms.limits.skip_checks or name in idle or caller is None:
             continue

@@ -19,8 +19,9 @@ from conformance.oracle.reference import is_from_the_reference
 from conformance.oracle.runs import CannotJudgeError, NotFiniteError, widened_truth
 from conformance.results.failure import Raised
 from conformance.spec import policy
-from conformance.spec.op import Op, Profile
+from conformance.spec.op import Op, OtherProblem, Profile
 from conformance.spec.profiles import Limits, wanted_settings
+from conformance.spec.space import LONGEST
 
 _HUGE = 2**23  # the product of a profile's sizes
 _MOST_GROWTH = 4
@@ -44,7 +45,7 @@ def fair_problem(
 
     if not profile.is_derived:
         return (problem := draw(profile)), expected(problem)
-    attempts = [({}, 0), *((each, 0) for each in profile.milder)]
+    attempts = [({}, profile.redraw), *((each, 0) for each in profile.milder)]
     for settings, redraw in attempts:
         milder, obstacle, is_unlucky = copy.copy(profile), None, False
         milder.settings, milder.redraw = {**profile.settings, **settings}, redraw
@@ -60,7 +61,7 @@ def fair_problem(
         obstacles, unlucky = zip(*link.gather((obstacle, is_unlucky)), strict=True)
         if not (obstacle := next(filter(None, obstacles), None)):
             return problem, due
-        if any(unlucky) and (settings, redraw) == attempts[-1] and redraw < _MOST_REDRAWS:
+        if any(unlucky) and (settings, redraw) == attempts[-1] and redraw < _MOST_REDRAWS and not profile.is_searched:
             attempts.append((settings, redraw + 1))
     raise CannotJudgeError(obstacle)
 
@@ -88,12 +89,24 @@ def outgrows(op: Op, profile: Profile, limits: Limits) -> bool:
     return profile.may_be_refused and now > max(_HUGE, _MOST_GROWTH * before)
 
 
+def is_too_long(op: Op, profile: Profile, effort: float) -> bool:
+    """A low effort leaves out the named profiles that stretch a size furthest."""
+    if effort >= 1 or profile.is_searched or profile.name == op.profiles[0].name:
+        return False
+    first = wanted_settings(op, op.profiles[0])
+    lengths = ((profile.settings.get(size, 0), first[size]) for size in op.sizes)
+    return isinstance(profile, OtherProblem) or any(own > max(usual, LONGEST * effort) for own, usual in lengths)
+
+
 def refused_shape(trial: ProfileTrial) -> Raised | None:
     """The error with which every rank turned down sizes or options that it need not take, if they did."""
     profile, op = trial.profile, trial.problem.op
     is_optional = profile.may_be_refused and not {**op.sizes, **op.options}.items() <= profile.settings.items()
-    if not (is_optional or op.is_shrunk):
+    if not (is_optional or op.is_shrunk or profile.is_searched):
         return None
+    raised = trial.first.stopped and trial.first.stopped.failure.raised
+    if raised and raised.type == KeyError.__name__ and any(name.endswith(".option") for name in profile.settings):
+        return raised  # it has a table of the values that it takes
     refusal = trial.refusal_in(trial.first, trial.problem, Variant())
     if not refusal and (stopped := trial.first.stopped) and stopped.in_forward:
         stopped.failure.likely = (
@@ -101,6 +114,17 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
             " name the profile in skip (in a matrix, in skip_profiles)"
         )
     return refusal
+
+
+def require_unasked_gradients(trial: ProfileTrial) -> None:
+    """A kernel owes no gradient that its example did not ask for. One that it does give must be right."""
+    seen, unasked = trial.first, trial.profile.unasked
+    if any(not trial.true_gradients.get(name) or not trial.true_gradients[name].largest for name in unasked):
+        raise CannotJudgeError("the reference has no gradient for it")
+    if unasked and (
+        seen.stopped or seen.detached or not all(n in seen.gradients and seen.gradients[n].any() for n in unasked)
+    ):
+        raise CannotJudgeError("the example asks for no gradient of it, and the kernel gives none")
 
 
 def require_settled_shapes(trial: ProfileTrial) -> None:

@@ -153,6 +153,7 @@ class Caller:
             name: outputs[name] for name, due in outlines.items() if due.has_gradient and outputs[name].requires_grad
         }
         seen.detached = [name for name, due in outlines.items() if due.has_gradient and name not in roots]
+        roots.pop(problem.profile.settings.get("unused_output", ""), None)
         due = {
             f"{name}.grad": sharding.shard(name, whole.upstream(name, due_shapes[name])).to(root.dtype)
             for name, root in roots.items()

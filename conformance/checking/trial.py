@@ -49,6 +49,7 @@ class ProfileTrial:
         self.skips: list[Skip] = []
         self.notes: list[str] = []
         self.raised_later = False
+        self.refusal: Raised | None = None  # of a searched input's further call
         self.check = ""  # the one under way
         summary = due.summary if due else _summary_in_fp32(problem)
         self.outlines, self.true_gradients = summary.outlines, summary.gradients
@@ -126,6 +127,8 @@ class ProfileTrial:
             return {}
         errors = self._compared(seen, repeated, problem, screens=screens and self._screens)
         finer: dict[str, Any] = {}
+        if all(error.budget_used <= problem.profile.margin for error in errors.values()):
+            return errors
         if any(error.bound.part == "element" for error in errors.values()):
             finer["closely"] = True
         if any(error.size <= policy.FEW_ELEMENTS and 1 < error.budget_used < _NARROWLY for error in errors.values()):

@@ -1,17 +1,18 @@
 """From the ranks' reports to a verdict. Imports no torch, so that a supervisor of ranks can use it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conformance.checking import evidence
 from conformance.checking.options import accepted_options
-from conformance.results.failure import Failure, Raised, Skip
-from conformance.results.model import CheckResult, Measurement, ProfileResult, Status, Trait, Verdict
+from conformance.results.failure import Failure, Raised, Skip, Untried
+from conformance.results.model import CheckResult, Measurement, ProfileResult, Searched, Status, Trait, Verdict
 from conformance.spec import policy
 from conformance.spec.formats import FP32
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
+from conformance.spec.space import When
 
 _CLEARLY = 5  # times worse
 _NOT_TRIED = "no profile that ran suits it; a check of batches needs independent rows"
@@ -34,7 +35,15 @@ class Terms:
     # It is known not to talk to other ranks, so the last rank alone can do the work that needs no others.
     works_alone: bool = False
     reports_figures: bool = True  # of every profile, and not only of the first and of those that fail
+    effort: float = 1.0
+    searches: bool = True
+    found: tuple[str, ...] = ()  # the inputs that an earlier search has found, which run as further profiles
     screens: bool = True  # off only to show that the screen changes no verdict
+
+    def after(self, verdict: Verdict) -> "Terms":
+        """For judging the kernel again on what that has found, with no new search."""
+        found = (each.input for _, each in verdict.failures() if each.input and each.input == each.profile)
+        return replace(self, searches=False, found=tuple(dict.fromkeys(found)))
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,13 @@ class ProfileReport:
     resolutions: evidence.Resolutions | None = None  # None if the decoys were not tried
     leads: Mapping[str, str] = field(default_factory=dict)
     outside_domain: Sequence[Mapping[str, str]] = ()  # for each failure: by argument, the example's range that it left
+    when: When | None = None  # what its failures need
+    searched: Searched | None = None
+    untried: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def checks_failed(self) -> set[str]:
+        return {name for name, each in self.checks.items() if each.failures}
 
 
 def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status, Failure] | None = None) -> Verdict:
@@ -80,9 +96,14 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
     notes = dict.fromkeys(note for report in reports for note in report.notes)
     result = Verdict(
         status="pass",
-        checks=_merge_checks(accepted),
+        checks=_merge_checks([*accepted, *(each for each in reports if each.searched)]),
         profiles=dict(_profiles(reports)),
         skips=list({repr(skip): skip for skip in skips}.values()),
+        searched=next((each.searched for each in reports if each.searched), None),
+        untried=[
+            Untried(name=n, reason=it)
+            for n, it in {n: it for each in reports for n, it in each.untried.items()}.items()
+        ],
         notes=[*notes, *(f"{operator} falls back to the CPU" for operator in fallbacks)],
         fallbacks=fallbacks,
         forward_only=bool(ran) and not any(report.has_gradients for report in ran),
@@ -94,6 +115,7 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         result.end(*ending)
     elif any(result.failures()):
         result.status = "fail"
+        _note_what_is_needed(result, {each.profile: each.when for each in reports if each.when})
         _drop_unfounded_hints(result, {aim for report in reports for aim in report.aims})
         result.accepted_options = accepted_options(result, {each.profile: each.options for each in accepted}, limits)
         result.leads = dict(_leads(accepted))
@@ -165,6 +187,13 @@ def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:
             total.measurements += check.measurements
             total.status = "fail" if total.failures else "pass"
     return merged
+
+
+def _note_what_is_needed(result: Verdict, by_profile: Mapping[str, When]) -> None:
+    for check, failure in result.failures():
+        when = by_profile.get(str(failure.profile))
+        if when and (failure.profile == when.input or check in ("runs", "dtype", "forward", "backward")):
+            failure.input, failure.when, failure.severity = when.input, list(when.words), when.severity
 
 
 def _drop_unfounded_hints(result: Verdict, aims: Collection[str]) -> None:

@@ -127,8 +127,7 @@ class Calls:
 
     def _prepared(self, holder: Holder, p: Profile, tensors: Tensors) -> dict[str, Any]:
         self._hold(holder, tensors)
-        example, whole_numbers = self._operands.arguments_at(p)
-        return example.arguments_with(tensors, whole_numbers)
+        return self._operands.arguments_at(p, tensors)
 
     def _call(
         self, function: Any, holder: Holder, p: Profile, tensors: Tensors, without: Collection[str]

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from conformance.deriving.calls import Calls
 from conformance.deriving.operands import Operands
+from conformance.deriving.values import is_structured
 from conformance.spec.op import Op, Operand, Profile
+from conformance.spec.space import Space
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,7 @@ class DerivedOp(Op):
     given: Operands
     derive: Callable[[Any, str], Op]  # again, for a kernel and a device
     in_place: Collection[str]
+    find_space: Callable[[], Space]
     may_regroup: bool = False  # other sizes than the example's are asked for
 
     plain: Any = field()
@@ -77,6 +80,20 @@ class DerivedOp(Op):
 
     def outside_domain(self, tensors: Mapping[str, Tensor]) -> Mapping[str, str]:
         return self.given.outside_domain(tensors)
+
+    def space(self) -> Space:
+        return self.find_space()
+
+    def may_hold_garbage(self, operands: Mapping[str, Operand]) -> Sequence[str]:
+        floats = (name for name, each in self.given.resizable.items() if each.is_floating_point())
+        return [
+            name
+            for name in floats
+            if name not in self.given.fixed and not is_structured(self.given.given[name].detach())
+        ]
+
+    def written(self, operands: Mapping[str, Operand]) -> Collection[str]:
+        return {*self.calls.effects.written, *self.given.outputs}
 
     def control(self) -> Any:
         return self.calls.control()

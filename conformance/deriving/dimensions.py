@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import combinations
 
 from torch import Tensor
+
+from conformance.deriving.integers import is_offsets
 
 Axis = tuple[str, int]
 _MOST_TO_SPLIT = 8  # axes of one length
@@ -15,7 +17,6 @@ _MOST_TO_SPLIT = 8  # axes of one length
 class Dimension:
     length: int
     axes: dict[Axis, int]  # each is so many times as long
-    indexed_by: list[str] = field(default_factory=list)  # the tensors that hold indices into it
 
 
 def find_dimensions(
@@ -35,7 +36,6 @@ def find_dimensions(
         unused = not any(each.axes.keys() & joined.axes.keys() for each in found)
         if long.length % short.length == 0 and unused and accepts(joined):
             found.append(joined)
-    _note_indices(found, tensors, fixed)
     found.sort(key=lambda dimension: _first_axis(dimension, tensors)[0])
     return {_name(dimension, tensors): dimension for dimension in found}
 
@@ -53,43 +53,25 @@ def leading_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str]) ->
             firsts = [each for each in axes if each[1] == 0] or leading[:1]
             choices = [axes] if len({name for name, _ in axes}) == len(axes) else [firsts, firsts[:1]]
             found += [Dimension(length, dict.fromkeys(each, 1)) for each in choices]
-    _note_indices(found, tensors, fixed)
     return [(_name(each, tensors), each) for each in found]
 
 
 def _axes_by_length(tensors: Mapping[str, Tensor]) -> dict[int, list[Axis]]:
     by_length: dict[int, list[Axis]] = defaultdict(list)
+    lengths = {length for tensor in tensors.values() for length in tensor.shape}
     for name, tensor in tensors.items():
+        leading_zero = is_offsets(tensor, lengths) and not tensor[0]  # so they are one more than their segments
         for dim, length in enumerate(tensor.shape):
-            by_length[length].append((name, dim))
+            by_length[length - leading_zero].append((name, dim))
     return by_length
-
-
-def _note_indices(found: list[Dimension], tensors: Mapping[str, Tensor], fixed: Collection[str]) -> None:
-    for name, tensor in tensors.items():
-        if is_index(tensor) and name not in fixed:
-            roomy = [
-                each for each in found if each.length > tensor.max() and all(name != owner for owner, _ in each.axes)
-            ]
-            for dimension in sorted(roomy, key=lambda each: each.length)[:1]:
-                dimension.indexed_by.append(name)
-
-
-def is_index(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize >= 4 and tensor.numel() > 1
-
-
-def is_offsets(tensor: Tensor, lengths: Collection[int]) -> bool:
-    """Such as cumulative sequence lengths, which rise to the length of what they cut up."""
-    rises = is_index(tensor) and tensor.dim() == 1 and (tensor.diff() >= 0).all() and tensor[0] < tensor[-1]
-    return bool(rises) and int(tensor[-1]) in lengths
 
 
 def locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set[int]:
     """A table's rows can be repeated, but its columns often mirror each other."""
+    held = [tensors[name] for name in fixed if name in tensors]
     lengths = {length for tensor in tensors.values() for length in tensor.shape}
-    locked = {tensors[name].shape[-1] for name in fixed if name in tensors and tensors[name].dim() > 1}
-    for offsets in (tensor for tensor in tensors.values() if is_offsets(tensor, lengths)):
+    locked = {each.shape[-1] for each in held if each.dim() > 1}
+    for offsets in (each for each in held if is_offsets(each, lengths)):
         locked |= {len(offsets), len(offsets) - 1, int(offsets[-1])}
     return locked
 

@@ -31,6 +31,7 @@ class Plain:
     stress: bool = True
     fixed: Collection[int | str] = ()
     in_place: Collection[int | str] = ()
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     as_given: bool = False  # every tensor keeps its dtype
     build_with: Sequence[Any] = ()  # the arguments of a kernel that is a class
     notes: Sequence[str] = ()

@@ -1,7 +1,6 @@
 """A plain reference and an example, as an op."""
 
 import functools
-import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,27 +10,27 @@ import torch
 from conformance.deriving import caveats
 from conformance.deriving.calls import Calls
 from conformance.deriving.derived_op import DerivedOp
-from conformance.deriving.dimensions import Dimension, find_dimensions, leading_dimensions, locked_lengths
+from conformance.deriving.dimensions import Dimension, find_dimensions, leading_dimensions
+from conformance.deriving.drawing import draw
 from conformance.deriving.example import Plain
-from conformance.deriving.lengths import Capacity, find_capacity
+from conformance.deriving.factors import check_choices, chosen_sizes, space_around
 from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
+from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
+from conformance.deriving.work import EXAMPLE, first_problem, work_at
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
-from conformance.oracle.problem import Problem
-from conformance.oracle.reference import Evaluation, evaluate_widened
+from conformance.oracle.reference import Evaluation
 from conformance.oracle.runs import CannotJudgeError, widened_truth
-from conformance.oracle.widening import Widening
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.formats import BF16
 from conformance.spec.op import Op, OtherProblem, Profile
 from conformance.spec.precision import Precision
-from conformance.spec.profiles import REAL_SIZE, Limits
+from conformance.spec.profiles import REAL_SIZE
+from conformance.spec.space import Space
 
-EXAMPLE = "example"
-_LONGEST_REASON = 120
 _LARGE = 2**20  # elements in an example's arguments
 _FEW_ROWS, _TILE = 16, 128
 
@@ -50,17 +49,26 @@ class Derivation:
         op = self._observed(device, self._cut_short())
         if not plain.stress:
             return op
+        self._learn_what_may_change(op)
         if not operands.declared_sizes:
             op = self._with_dimensions(op)
-        deriver = Deriver(op.sizes, functools.partial(_work, op, place=self._place), op.few_rows)
+        self._learn_lengths(op)
+        check_choices(plain.choices, op.sizes, operands)
+        chosen = chosen_sizes(plain.choices, op.sizes, operands)
+        free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
+        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), few_rows)
         if plain.only_long_sums:
             derived = deriver.long_sums(operands.index_sizes())
         else:
+            probe = Probe(op, operands, self._place)
+            op = replace(
+                op, find_space=functools.cache(functools.partial(space_around, op, operands, probe, plain.choices))
+            )
             derived = deriver.profiles(
                 has_values=bool(operands.free),
                 has_probabilities=bool(operands.probabilities),
                 has_gradient=any(each.requires_grad for each in operands.given.values()),
-                index_sizes=operands.index_sizes(),
+                index_sizes=(sizes := operands.index_sizes()) and [each for each in sizes if each in free],
                 mask_sizes=operands.mask_sizes(),
             )
         op = replace(op, profiles=[*op.profiles, *derived])
@@ -76,7 +84,11 @@ class Derivation:
         if sum(each.numel() for each in operands.resizable.values()) <= _LARGE:
             return short
         declared = [(name, Dimension(length, {})) for name, length in operands.declared_leading_sizes().items()]
-        candidates = declared if operands.declared_sizes else leading_dimensions(operands.resizable, operands.fixed)
+        candidates = (
+            declared
+            if operands.declared_sizes
+            else leading_dimensions(operands.resizable, {*operands.fixed, *operands.offsets})
+        )
         cut: dict[str, Dimension] = {}
         for name, dimension in sorted(candidates, key=lambda each: -each[1].length):
             operands.dimensions = {**cut, name: dimension}
@@ -91,8 +103,8 @@ class Derivation:
         return short
 
     def _work_somewhere(self, op: Op, sizes: Mapping[str, int]) -> int | str:
-        found = _work(op, sizes, self._place)
-        if isinstance(found, str) and not self._place.is_host and isinstance(found := _work(op, sizes, Place()), int):
+        found = work_at(op, sizes, self._place)
+        if isinstance(found, str) and not self._place.is_host and isinstance(found := work_at(op, sizes, Place()), int):
             self._place = Place()
         return found
 
@@ -109,24 +121,53 @@ class Derivation:
             operands.dimensions, start = {**cut, "tried": dimension}, cut_to(dimension) or dimension.length
             tried = replace(op, sizes={**op.few_rows, "tried": start})
             lengths = sorted({start + 8, 2 * start} - {dimension.length})  # a longer one keeps every index valid
-            return any(isinstance(_work(tried, {"tried": length}, self._place), int) for length in lengths)
+            return any(isinstance(work_at(tried, {"tried": length}, self._place), int) for length in lengths)
 
         operands.dimensions = found = find_dimensions(operands.resizable, operands.fixed, accepts)
         few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}
         op = replace(
             op, sizes={name: each.length for name, each in found.items()}, few_rows=few_rows, may_regroup=bool(found)
         )
-        capacities = {it: self._capacity(op, it, longest) for it, longest in operands.may_be_lengths().items()}
-        operands.lengths = {it: capacity for it, capacity in capacities.items() if capacity}
-        if locked := ", ".join(map(str, sorted(locked_lengths(operands.resizable, operands.fixed) - {1}))):
-            advice = "a function for the arguments would let them change"
-            op = replace(op, notes=[*op.notes, f"a table or offsets hold the lengths of {locked}; {advice}"])
+        for name, dimension in found.items():
+            owners = list(dict.fromkeys(owner for owner, _ in dimension.axes))
+            first = {axis: factor for axis, factor in dimension.axes.items() if axis[0] == owners[0]}
+            if (
+                owners[1:]
+                and operands.given[owners[1]].is_floating_point()
+                and accepts(Dimension(dimension.length, first))
+            ):
+                operands.may_part[name] = owners[:2]
+        operands.dimensions = found
         return op
+
+    def _learn_what_may_change(self, op: DerivedOp) -> None:
+        operands, probe = self.operands, Probe(op, self.operands, self._place)
+        if operands.indices or operands.offsets:
+            operands.restated = probe.ignored_integers()
+        if operands.restated or any(isinstance(each, list | tuple) for each in operands.options.values()):
+            operands.hold_offsets()
+        operands.indices = {name: probe.indices(name, turns_angles=self._turns_angles) for name in operands.indices}
+
+    def _learn_lengths(self, op: DerivedOp) -> None:
+        operands, probe = self.operands, Probe(op, self.operands, self._place)
+        wanted = {
+            it: most
+            for it, most in operands.may_be_lengths().items()
+            if isinstance(it, str) or not operands.declared_sizes
+        }
+        capacities = {it: probe.capacity(it, longest) for it, longest in wanted.items()}
+        operands.lengths = {it: capacity for it, capacity in capacities.items() if capacity}
+        operands.find_bounds()
 
     def _on_the_example(self) -> DerivedOp:
         plain, operands, calls = self._plain, self.operands, self.calls
         return DerivedOp(
-            inputs=operands.draw,
+            inputs=functools.partial(draw, operands),
+            find_space=lambda: Space(
+                untried={"stress": "only the example's own sizes, values and options ran; leave stress on"}
+                if not plain.only_long_sums
+                else {}
+            ),
             reference=calls.reference,
             call_function=lambda kernel, p, /, **tensors: calls.kernel(kernel, lambda each: each, p, tensors),
             calls=calls,
@@ -152,7 +193,7 @@ class Derivation:
         def run(op: DerivedOp, precision: Precision) -> tuple[Truth, Evaluation]:
             in_fp32 = replace(op, own_dtypes={name: op.own_dtypes[name] for name in operands.float8})
             try:
-                problem = _problem(in_fp32, few_rows, precision, self._place)
+                problem = first_problem(in_fp32, few_rows, precision, self._place)
                 mode, _, found = widened_truth(replace(problem, allowance=replace(problem.allowance, device=device)))
             except (NeedsHostError, torch.OutOfMemoryError):
                 if self._place.is_host:
@@ -168,6 +209,7 @@ class Derivation:
         if not calls.results:
             returned = f"{', '.join(effects.unreadable)}, and no tensor" if effects.unreadable else "no tensor"
             raise CannotJudgeError(f"the reference returns {returned}, and writes to none of its arguments")
+        self._turns_angles = bool(plain.operators & {"sin", "polar"})
         operands.learn(effects.written, effects.captured)
         operands.fills_scores = (
             bool(plain.operators & {*SOFTMAXES, "logsumexp"}) and not plain.operators & MATRIX_PRODUCTS
@@ -202,22 +244,6 @@ class Derivation:
             if not (state.operands[name].is_floating_point() and state.reference.paths[name] in saved)
         ]
 
-    def _capacity(self, op: DerivedOp, length: str | int, longest: int) -> Capacity | None:
-        def is_spare(each: Dimension) -> bool:
-            """It counts the lengths, or is looked up through another tensor, so it is not what they measure."""
-            return any(name == length for name, _ in each.axes) or bool(set(each.indexed_by) - {length})
-
-        spare = {name: rows for name, rows in op.few_rows.items() if is_spare(self.operands.dimensions[name])}
-
-        def run(value: int | None, sizes: Mapping[str, int], mode: Widening) -> None:
-            problem = _problem(op, {**spare, **sizes}, Precision(), self._place)
-            if value and isinstance(length, str):
-                problem = problem.with_values({length: torch.full_like(problem.tensors[length], value)})
-            self.operands.lengths = {length: Capacity(value, {})} if value and isinstance(length, int) else {}
-            evaluate_widened(problem, mode, Precision())
-
-        return find_capacity(longest, {name: each for name, each in op.sizes.items() if name not in spare}, run)
-
 
 def with_long_sizes(op: Op) -> Op:
     """An op file that gives no `size_ranges` has its sizes taken as far as the memory budget allows."""
@@ -226,25 +252,10 @@ def with_long_sizes(op: Op) -> Op:
     first, names = op.profiles[0].settings, {each.name for each in op.profiles}
     deriver = Deriver(
         {name: first.get(name, length) for name, length in op.sizes.items()},
-        lambda sizes: _work(op, {**first, **sizes}, Place()),
+        lambda sizes: work_at(op, {**first, **sizes}, Place()),
     )
     others = {name: value for name, value in first.items() if name not in op.sizes}
     derived = [each for each in deriver.by_length({}, {}, shortest=1024) if each.name not in names]
     for each in derived:
         each.settings, each.milder = {**others, **each.settings}, ()
     return replace(op, profiles=[*op.profiles, *derived])
-
-
-def _problem(op: Op, sizes: Mapping[str, Any], precision: Precision, place: Place) -> Problem:
-    profile = Limits().fit(op, Profile(EXAMPLE, **sizes))
-    return replace(Problem.draw(op, profile, precision, "cpu", seed=0, place=place), backward=False)
-
-
-def _work(op: Op, sizes: Mapping[str, int], place: Place) -> int | str:
-    try:
-        problem, mode = _problem(op, sizes, Precision(), place), Widening(torch.float32)
-        evaluate_widened(problem, mode, Precision())
-    except Exception as raised:
-        error = raised.__cause__ if isinstance(raised, NeedsHostError) else raised
-        return f"{type(error).__name__}: {textwrap.shorten(str(error), _LONGEST_REASON, placeholder=' ...')}"
-    return mode.work + problem.elements

@@ -1,25 +1,24 @@
 """An example's tensors as an op's operands, for any sizes and values."""
 
 import contextlib
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from conformance.deriving import values
 from conformance.deriving.captured import names_in_closure
-from conformance.deriving.dimensions import Dimension, is_index, is_offsets
-from conformance.deriving.example import BadExampleError, Example, Plain, size_defaults
+from conformance.deriving.dimensions import Axis, Dimension, locked_lengths
+from conformance.deriving.example import BadExampleError, Example, Plain, signature_of, size_defaults
+from conformance.deriving.integers import Indices, Offsets, is_index, is_offsets
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
+from conformance.deriving.options import shared_defaults
 from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
-from conformance.deriving.trees import leaves
-from conformance.deriving.values import Stress
-from conformance.oracle import chance
-from conformance.spec.op import Operand, Profile
+from conformance.deriving.trees import leaves, tensors_in
+from conformance.spec.op import Profile
 from conformance.torch_state import seed_generators
 
 _WHOLE = (torch.int32, torch.int64)
@@ -42,11 +41,17 @@ class Operands:
         self.lengths: dict[str | int, Capacity] = {}  # by operand, or by the value of a whole number
         self.example = example = self._example_at(self.declared_sizes)
         self._made: dict[tuple[int, ...], Example] = {}  # by declared sizes, for the arguments that are no tensors
-        self._outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
-        self.declared_in_place = self._outputs | example.operands_under("in_place", plain.in_place, self._callables)
+        self.outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
+        self.declared_in_place = self.outputs | example.operands_under("in_place", plain.in_place, self._callables)
         self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
         self.fills_scores = False  # whether the first free operand may be masked with -inf
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
+        self.restated: Sequence[str] = ()  # the integers that the reference ignores
+        self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
+        self.may_part: dict[str, Sequence[str]] = {}  # by dimension: the tensors that need not agree on it
+        given = {name: it for name, it in example.arguments.items() if not (tensors_in(it, "") or callable(it))}
+        self.options = given | shared_defaults(self._callables, example.positional, example.arguments)
+        self.keywords = [name for name in signature_of(plain.reference) if name not in example.arguments]
         self.state = self._state()
         self._classify(())
 
@@ -106,8 +111,7 @@ class Operands:
 
     def _classify(self, written_by_reference: Collection[str]) -> None:
         example, plain = self.example, self._plain
-        self._held = self.state.operands
-        self.given = {**example.tensors, **self._held}
+        self.given = {**example.tensors, **self.state.operands}
         floats = _floats_among(self.given)
         self.float8 = {name for name, each in floats.items() if is_float8(each)}
         first = next(each for name, each in sorted(floats.items(), key=lambda item: item[0] in example.in_modules))
@@ -120,23 +124,34 @@ class Operands:
 
         written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
-        lengths = {length for each in example.tensors.values() for length in each.shape}
+        self.shapes = {name: each.shape for name, each in self.given.items()}
         self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed
-        self.fixed |= {name for name, each in example.tensors.items() if is_offsets(each, lengths)}
         self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
         self.weights = {
-            *self._held,
+            *self.state.operands,
             *example.in_modules,
             *(n for n, t in floats.items() if _is_weight(t, first) and n not in {*written, *self.float8}),
         }
-        self._kinds = {
+        self.kinds = {
             name: "levels" if name in self.float8 else values.kind_of(each.detach())
             for name, each in example.tensors.items()
         }
-        spared = self.fixed | self.weights | self._outputs
-        self.free = [n for n, kind in self._kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
-        self.probabilities = [n for n, kind in self._kinds.items() if kind == "probabilities" and n not in spared]
-        self._indices = [name for name, each in example.tensors.items() if is_index(each) and name not in self.fixed]
+        spared = self.fixed | self.weights | self.outputs
+        self.free = [n for n, kind in self.kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
+        self.probabilities = [n for n, kind in self.kinds.items() if kind == "probabilities" and n not in spared]
+        lengths = {length for each in example.tensors.values() for length in each.shape}
+        whole = {
+            name: each
+            for name, each in example.tensors.items()
+            if self.is_whole(name) and name not in self.fixed | self.outputs
+        }
+        self.offsets = {n: Offsets.of(n, t, self.shapes) for n, t in whole.items() if is_offsets(t, lengths)}
+        self.indices = {
+            name: Indices.guessed(name, each, self.shapes, are_written_to=bool(written))
+            for name, each in whole.items()
+            if name not in self.offsets
+        }
+        self._indices = [name for name in self.indices if is_index(whole[name])]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
         self.masks = [
             n for n, t in example.tensors.items() if n not in self.fixed | self.float8 and values.is_mask(t.detach())
@@ -145,6 +160,14 @@ class Operands:
     @property
     def resizable(self) -> dict[str, Tensor]:
         return {name: each for name, each in self.example.tensors.items() if name not in self.example.in_modules}
+
+    @property
+    def scores(self) -> str | None:
+        """The operand that may be masked with -inf."""
+        return self.free[0] if self.fills_scores and self.free and self.free[0] not in self.masks else None
+
+    def hold_offsets(self) -> None:
+        self.fixed, self.offsets = self.fixed | self.offsets.keys(), {}
 
     def declared_leading_sizes(self) -> dict[str, int]:
         """Those that are not just the width of its matrices."""
@@ -162,9 +185,7 @@ class Operands:
     def may_be_lengths(self) -> dict[str | int, int]:
         """Each integer operand and whole number that may be a length, with its largest value."""
         tensors = {n: t for n, t in self.resizable.items() if t.dtype in _WHOLE and t.numel()}
-        found: dict[str | int, int] = {
-            name: int(each.max()) for name, each in tensors.items() if name not in self.fixed
-        }
+        found: dict[str | int, int] = {name: int(each.max()) for name, each in tensors.items() if name in self.indices}
         taken = {length for each in self.resizable.values() for length in each.shape}
         return found | {
             each: each for each in self._whole_numbers() if each >= _LEAST_SIZE_AS_ARGUMENT and each not in taken
@@ -182,7 +203,7 @@ class Operands:
         """For another call. The rows change places, which keeps what structure they have."""
         moved = [*self.free, *self._indices * self._plain.stress]
         other = {name: tensors[name].flip(0) for name in moved if tensors[name].dim()}
-        scaled = [name for name in self.unstructured if self._kinds.get(name) != "log_probabilities"]
+        scaled = [name for name in self.unstructured if self.kinds.get(name) != "log_probabilities"]
         return other | {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
 
     def batched(self) -> list[str]:
@@ -199,61 +220,131 @@ class Operands:
         names = [*self.masks, *self.free[: self.fills_scores]]
         last = {(name, self.given[name].dim() - 1) for name in names}
         found = [size for size, each in self.dimensions.items() if last & each.axes.keys()]
-        for size, length in self.declared_sizes.items() if names else ():
-            with contextlib.suppress(BadExampleError):
-                longer = self._example_at(self.declared_sizes | {size: 2 * length}).tensors
-                found += [size] * any(longer[name].shape[-1:] != self.given[name].shape[-1:] for name in names)
+        for size, longer in self._doubled.items() if names else ():
+            found += [size] * any(longer.tensors[name].shape[-1:] != self.given[name].shape[-1:] for name in names)
         return found
 
     def _may_vary(self, weight: str) -> bool:
         given = self.given[weight]
-        is_argument = self._plain.stress and self._kinds.get(weight) == "free"
+        is_argument = self._plain.stress and self.kinds.get(weight) == "free"
         is_learned = given.requires_grad or isinstance(given, nn.Parameter)
         return given.is_floating_point() and weight not in self.fixed and (is_learned or is_argument)
 
-    def draw(self, p: Profile) -> dict[str, Operand]:
-        """Without stress, and at its own sizes, this is the example as it was given."""
-        example = self.example
-        if self.declared_sizes:
-            seed_generators(torch.initial_seed(), [self.device])
-            example = self._example_at({name: p.settings[name] for name in self.declared_sizes})
-            self._made[tuple(p.settings[name] for name in self.declared_sizes)] = example.without_values()
-        drawn, where = {}, torch.device(p.drawn_on)
-        for name, given in {**example.tensors, **self._held}.items():
-            tensor = given.detach()
-            if name in self.float8:
-                tensor = tensor.to(where).float()
-            if name in self._outputs or (name in self.in_place and not tensor.isfinite().all()):
-                tensor = chance.drawn(torch.rand, tensor.shape, where).to(
-                    tensor.dtype
-                )  # it may never have been written to
-            if name in example.tensors:
-                tensor = self._resized(name, tensor, p.settings, is_part=not p.stress)
-            tensor = tensor.to(where)
-            if p.stress and name not in self.fixed:
-                tensor = self._stressed(name, tensor, p.stress)
-            drawn[name] = Operand(tensor, _role(given, name in self._held), "B" if name in self.weights else "A")
-        if p.stress and p.stress.masked and self.fills_scores and self.free and self.free[0] not in self.masks:
-            labels = [
-                drawn[name].value for name in drawn if name in example.tensors and drawn[name].value.dtype in _WHOLE
-            ]
-            scores = drawn[name := self.free[0]]
-            drawn[name] = replace(
-                scores, value=values.normalised(values.masked(scores.value, -math.inf, labels), self._kinds[name])
-            )
-        return drawn
+    def example_for(self, p: Profile) -> Example:
+        if not self.declared_sizes:
+            return self.example
+        seed_generators(torch.initial_seed(), [self.device])
+        example = self._example_at({name: p.settings[name] for name in self.declared_sizes})
+        self._made[tuple(p.settings[name] for name in self.declared_sizes)] = example.without_values()
+        return example
 
-    def arguments_at(self, p: Profile) -> tuple[Example, dict[int, int]]:
-        """With the whole numbers among them that follow the dimension whose length they were."""
+    def shapes_at(self, tensors: Mapping[str, Tensor], sizes: Mapping[str, int]) -> dict[str, torch.Size]:
+        shapes = {name: list(each.shape) for name, each in tensors.items()}
+        for size, dimension in self.dimensions.items():
+            for (name, dim), factor in dimension.axes.items():
+                shapes[name][dim] = tensors[name].shape[dim] + (sizes[size] - dimension.length) * factor
+        return {name: torch.Size(each) for name, each in shapes.items()}
+
+    def arguments_at(self, p: Profile, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """With the profile's options, and with the whole numbers that follow a length."""
+        example = self._made.get(tuple(p.settings[name] for name in self.declared_sizes), self.example)
+        arguments = example.arguments_with(tensors, self._following(p.settings))
+        for name, (sources, is_exact) in self.bounds.items():
+            spans = self.spans_in(tensors)
+            longest = max(int(spans[each].max()) for each in sources)
+            arguments[name] = longest if is_exact else max(example.arguments[name], longest)
+        for name, value in (
+            (key.removesuffix(".option"), it) for key, it in p.settings.items() if key.endswith(".option")
+        ):
+            capacity = self.lengths.get(own) if type(own := self.options.get(name)) is int else None
+            arguments[name] = min(value, capacity.at(p.settings)) if capacity else value
+        return arguments
+
+    def _following(self, sizes: Mapping[str, int]) -> dict[int, int]:
         numbers: dict[int, int] = {}
         for name, dimension in reversed(self.dimensions.items()):
             for factor in set(dimension.axes.values()):
                 if dimension.length * factor >= _LEAST_SIZE_AS_ARGUMENT:
-                    numbers.setdefault(dimension.length * factor, p.settings[name] * factor)
+                    numbers.setdefault(dimension.length * factor, sizes[name] * factor)
         for number, capacity in self.lengths.items():
             if isinstance(number, int):
-                numbers.setdefault(number, min(number, capacity.at(p.settings)))
-        return self._made.get(tuple(p.settings[name] for name in self.declared_sizes), self.example), numbers
+                numbers.setdefault(number, min(number, capacity.at(sizes)))
+        return numbers
+
+    def follows_a_size(self, name: str, value: int) -> bool:
+        if not self.declared_sizes:
+            return value >= _LEAST_SIZE_AS_ARGUMENT and any(value == each.length for each in self.dimensions.values())
+        return any(each.arguments.get(name, value) != value for each in self._doubled.values())
+
+    def spans_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The lengths that each tensor of lengths or of offsets stands for."""
+        spans = {name: each.segments(tensors[name]) for name, each in self.offsets.items()}
+        return spans | {name: tensors[name] for name in self.lengths if isinstance(name, str)}
+
+    def find_bounds(self) -> None:
+        """The options, such as max_seqlen, that no length may pass."""
+        longest = {name: int(each.max()) for name, each in self.spans_in(self.given).items()}
+        for name, value in (
+            (name, it) for name, it in self.options.items() if type(it) is int and name in self.example.arguments
+        ):
+            exact, below = (
+                [n for n, most in longest.items() if holds(most, value)] for holds in (int.__eq__, int.__le__)
+            )
+            is_a_length = any(value in shape for shape in self.shapes.values())
+            if (below and "max" in name.lower()) or (exact and "len" in name.lower() and not is_a_length):
+                self.bounds[name] = exact or below, bool(exact)
+
+    def sentinels(self) -> dict[str, int]:
+        """The options that say which index is to be ignored."""
+        whole = {name: value for name, value in self.options.items() if type(value) is int}
+        return {name: value for name, value in whole.items() if self.indices and ("ignore" in name or "pad" in name)}
+
+    def least_count(self, value: Any) -> int:
+        """A number just above some indices may count what they choose from."""
+        tops = [int(self.given[name].max()) for name, each in self.indices.items() if not each.is_bounded]
+        return value if type(value) is int and any(top < value <= 2 * top + 2 for top in tops) else 0
+
+    def mask_values(self, name: str) -> tuple[float, float] | None:
+        """Where it is set and where it is not, if it is a mask."""
+        tensor = self.given[name].detach()
+        if tensor.dtype == torch.bool:
+            return True, False
+        if self.kinds.get(name) != "levels" or name in self.float8 or tensor.is_complex() or not tensor.numel():
+            return None
+        least, most = (each.item() for each in tensor.aminmax())
+        if name in self.masks and tensor.is_floating_point() and most > least:
+            return most, least
+        return (1, 0) if most == 1 and ((tensor == 0) | (tensor == 1)).all() and "mask" in name.lower() else None
+
+    def is_whole(self, name: str) -> bool:
+        return self.given[name].dtype in _WHOLE and self.given[name].numel() > 0
+
+    def locked_lengths(self) -> set[int]:
+        return locked_lengths(self.resizable, self.fixed)
+
+    def still_axes(self, sizes: Mapping[str, int]) -> dict[int, list[Axis]]:
+        """By their length, those that follow no size."""
+        doubled = [{name: t.shape for name, t in each.tensors.items()} for each in self._doubled.values()]
+        moving = {axis for each in self.dimensions.values() for axis in each.axes}
+        found: dict[int, list[Axis]] = {}
+        for name, tensor in self.resizable.items():
+            for dim, length in enumerate(tensor.shape):
+                if (name, dim) not in moving and all(
+                    each.get(name, tensor.shape)[dim:][:1] == (length,) for each in doubled
+                ):
+                    found.setdefault(length, []).append((name, dim))
+        return found
+
+    @cached_property
+    def _doubled(self) -> dict[str, Example]:
+        """The example with each declared size doubled in turn. Its tensors have shapes alone."""
+        found = {}
+        for size, length in self.declared_sizes.items():
+            with contextlib.suppress(BadExampleError):
+                example = self._example_at(self.declared_sizes | {size: 2 * length})
+                shapes = {name: torch.empty(t.shape, device="meta") for name, t in example.tensors.items()}
+                found[size] = Example(example.arguments_with(shapes, {}), example.positional)
+        return found
 
     def device_of(self, tensors: Mapping[str, Tensor]) -> torch.device:
         return next(each.device for name, each in tensors.items() if name not in self.on_host)
@@ -272,47 +363,6 @@ class Operands:
                 f"the function that makes the arguments raised {type(error).__name__}: {error}"
             ) from error
         return Example.of(made, self._plain.kwargs, self._callables)
-
-    def _resized(self, name: str, tensor: Tensor, sizes: Mapping[str, int], *, is_part: bool) -> Tensor:
-        """A part of the example keeps its values."""
-        shape = list(tensor.shape)
-        for size, dimension in self.dimensions.items():
-            for (owner, dim), factor in dimension.axes.items():
-                if owner == name:
-                    shape[dim] = sizes[size] * factor
-        if shape != list(tensor.shape):
-            kind = self._kinds[name]
-            tensor = (
-                values.tiled(tensor, shape)
-                if name in self.fixed or (is_part and all(map(int.__le__, shape, tensor.shape)))
-                else values.normalised(values.resampled(tensor, shape, kind), kind)
-            )
-        if name in self.lengths:
-            return self.lengths[name].scaled(tensor, sizes)
-        for size, dimension in self.dimensions.items():
-            if name in dimension.indexed_by and sizes[size] != dimension.length:
-                if is_part and sizes[size] < dimension.length:
-                    tensor = values.folded(tensor, sizes[size])
-                else:
-                    tensor = values.spread_indices(tensor, dimension.length, sizes[size])
-        return tensor
-
-    def _stressed(self, name: str, tensor: Tensor, stress: Stress) -> Tensor:
-        if stress.masked and name in self.masks:
-            return values.normalised(values.masked(tensor, self.given[name].min().item()), self._kinds[name])
-        if stress.impossible and name in self.probabilities:
-            return values.with_impossible_classes(tensor)
-        if stress.swings and name in self.unstructured:
-            swung = values.swung(tensor, changes_sign=name in self.free[:1])
-            return values.normalised(swung, self._kinds.get(name, "free"))
-        if name in (self.free[:1] if stress.first_only else self.free):
-            if stress.opposed and stress.mean and name != self.free[0]:
-                stress = replace(stress, mean=-stress.mean)
-            return values.normalised(values.stressed(tensor, stress), self._kinds[name])
-        if name in self._indices and stress.repeated:
-            return values.repeated(tensor)
-        is_learned = name in self.weights and (self.given[name].requires_grad or name not in self._held)
-        return values.varied(tensor) if is_learned and tensor.is_floating_point() else tensor
 
 
 def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -339,9 +389,3 @@ def _is_weight(tensor: Tensor, first: Tensor) -> bool:
         tensor.dim() != 1 or first.dim() == 1 or len(tensor) != first.shape[-1]
     )
     return tensor is not first and not is_batched
-
-
-def _role(tensor: Tensor, is_state: bool) -> Literal["input", "parameter", "buffer", "constant"]:
-    if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-        return "parameter"
-    return "buffer" if is_state else "input" if tensor.requires_grad else "constant"

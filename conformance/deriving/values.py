@@ -64,7 +64,7 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
     else:
         # Between the example's own values, which would make many ties.
         ordered = sample.float().sort().values
-        place = _uniform(tensor, shape).view(-1).mul_(len(sample) - 1)
+        place = uniform(tensor, shape).view(-1).mul_(len(sample) - 1)
         below, steps = place.int(), ordered.diff(append=ordered[-1:])
         drawn = ordered.index_select(0, below).addcmul_(steps.index_select(0, below), place.frac_()).view(tuple(shape))
     order = tensor.dim_order() if tensor.dim() > 1 and min(tensor.shape) > 1 else range(tensor.dim())
@@ -81,33 +81,18 @@ def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
-def spread_indices(indices: Tensor, old: int, new: int) -> Tensor:
-    """Indices into `old` places, spread over `new`. Negative ones mean "none", and stay."""
-    moved = ((indices.long() * new + torch.randint(new, indices.shape).to(indices.device)) // old).clamp(max=new - 1)
-    return torch.where(indices < 0, indices, moved.clamp(max=torch.iinfo(indices.dtype).max).to(indices.dtype))
-
-
-def folded(indices: Tensor, length: int) -> Tensor:
-    """Into a dimension that was cut short. They may be lengths after all, so none becomes 0."""
-    return torch.where(indices > 0, (indices - 1) % max(length - 1, 1) + (length > 1), indices)
-
-
-def repeated(indices: Tensor) -> Tensor:
-    return indices.masked_fill(_uniform(indices, indices.shape) < 0.9, indices.max())
-
-
 def with_impossible_classes(probabilities: Tensor) -> Tensor:
     values = probabilities.float()
     return normalised(values * (values >= values.sort().values[..., values.shape[-1] // 2, None]), "probabilities")
 
 
-def varied(parameter: Tensor) -> Tensor:
+def varied(parameter: Tensor, *, even_alone: bool = False) -> Tensor:
     """Weights that are all 1, and biases that are all 0, hide a kernel that ignores them."""
-    if parameter.numel() < 2 or parameter.min() != parameter.max():
+    if parameter.numel() < 2 - even_alone or parameter.min() != parameter.max():
         return parameter
     level = parameter.float().flatten()[0]
     if level:
-        return level * (0.5 + _uniform(parameter, parameter.shape))
+        return level * (0.5 + uniform(parameter, parameter.shape))
     return 0.5 * chance.drawn(torch.randn, parameter.shape, parameter.device)
 
 
@@ -135,6 +120,20 @@ def stressed(tensor: Tensor, stress: Stress) -> Tensor:
     return changed
 
 
+def is_filled(tensor: Tensor) -> Tensor:
+    return ~(tensor.abs() < _MASK)
+
+
+def is_structured(tensor: Tensor) -> bool:
+    """Whether its columns repeat, as a rotary table's do, or it is a symmetric or triangular matrix."""
+    if tensor.dim() < 2 or (width := tensor.shape[-1]) < 2 or (tensor.shape[-2] < 2 and width < 4):
+        return False
+    alike = [tensor.chunk(2, -1), (tensor[..., ::2], tensor[..., 1::2])] if width % 2 == 0 else []
+    if tensor.shape[-2] == width:
+        alike += [(tensor, other(tensor)) for other in (lambda t: t.mT, torch.tril, torch.triu)]
+    return any(torch.equal(*pair) for pair in alike) and bool(tensor.float().min() < tensor.float().max())
+
+
 def is_mask(tensor: Tensor) -> bool:
     """Or labels, some of which are to be ignored."""
     if not tensor.dim() or tensor.numel() < 2 or tensor.requires_grad or tensor.is_complex():
@@ -143,9 +142,9 @@ def is_mask(tensor: Tensor) -> bool:
     return tensor.dtype == torch.bool or bool(least < (-_MASK if tensor.is_floating_point() else 0))
 
 
-def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = ()) -> Tensor:
+def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = (), shortest: int = _LONG) -> Tensor:
     """All but the third quarter of its last dimension, if that is long, and the classes that are labels."""
-    if not tensor.dim() or (length := tensor.shape[-1]) < _LONG:
+    if not tensor.dim() or (length := tensor.shape[-1]) < shortest:
         return tensor
     hidden = torch.arange(length, device=tensor.device) * 4 // length != 2
     for each in labels:
@@ -153,9 +152,9 @@ def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = ()) -> Tensor
     return tensor.masked_fill(hidden, fill)
 
 
-def range_left(example: Tensor, drawn: Tensor) -> str | None:
+def range_left(example: Tensor, drawn: Tensor, fewest: int = _FEWEST_FOR_A_RANGE) -> str | None:
     """A range that the example's values seem to keep to on purpose, and the drawn ones do not."""
-    if example.numel() < _FEWEST_FOR_A_RANGE or not drawn.numel() or drawn.isnan().any():
+    if example.numel() < fewest or not drawn.numel() or drawn.isnan().any():
         return None
     ends = [[each.item() for each in tensor.aminmax()] for tensor in (example.to(drawn.dtype), drawn)]
     return next((words for words, holds in _RANGES.items() if holds(*ends[0]) and not holds(*ends[1])), None)
@@ -178,7 +177,7 @@ def normalised(tensor: Tensor, kind: Kind) -> Tensor:
     return tensor.log_softmax(-1) if kind == "log_probabilities" else tensor
 
 
-def _uniform(like: Tensor, shape: Sequence[int]) -> Tensor:
+def uniform(like: Tensor, shape: Sequence[int]) -> Tensor:
     return chance.drawn(torch.rand, shape, like.device)
 
 

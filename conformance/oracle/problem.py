@@ -137,6 +137,8 @@ class Problem:
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
         """An output's upstream gradient, in fp32, and exact in every dtype that the output may have."""
+        if output == self.profile.settings.get("unused_output"):
+            return torch.zeros(tuple(shape), device=self.place.device)
         if (key := (self.seed + upstream_offset(output), tuple(shape), self.upstream_recipe)) not in self._upstreams:
             self._upstreams[key] = draw_upstream(*key).to(self.place.device)
         return self._upstreams[key]

@@ -27,7 +27,7 @@ from conformance.torch_compat import (
     tree_leaves,
 )
 
-_COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
+COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
 _ABOUT_DTYPES = ("promote_types", "can_cast")  # they answer for the dtypes that are shown
 _OVERWRITING = ("index_put", "index_copy", "scatter")
 
@@ -163,7 +163,7 @@ class Widening(TorchDispatchMode):
         operands: list[Wide],
         shown: torch.dtype,
     ) -> Any:
-        self.work += _COST_OF_A_CALL + (
+        self.work += COST_OF_A_CALL + (
             args[0].numel() * math.prod(args[0].shape[-1:]) if traits.name in PAIRWISE else 0
         )
         if self.home != HOST and not self.in_backward:

@@ -31,6 +31,7 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
         lines += [(name, text) for text in told[:_MOST_LINES_PER_CHECK]]
         if len(told) > _MOST_LINES_PER_CHECK:
             lines.append((name, f"and {len(told) - _MOST_LINES_PER_CHECK} more"))
+    lines += [("when", text) for text in dict.fromkeys(when_in_words(each) for _, each in failures if each.when)]
     lines += [("severity", text) for text in [str(Gravity.of((cell, *each) for each in failures))] if text]
     lines += [(topic, textwrap.fill(text, 100)) for topic, text in cell.leads.items() if failures]
     lines += [("likely", hint) for hint in _hints(cell, failures)[:2]]
@@ -58,6 +59,11 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
     width = max(9, *(len(label) for label, _ in lines))
     indent = "\n" + " " * (width + 3)
     return "\n".join([heading, *(f"  {label:<{width}} {indent.join(text.splitlines())}" for label, text in lines)])
+
+
+def when_in_words(failure: Failure) -> str:
+    alone = {1: "", 2: "; it passes with either alone"}.get(len(failure.when), "; it passes without any one of these")
+    return textwrap.fill(" and ".join(failure.when) + alone, 100)
 
 
 def resolution_in_words(resolution: float) -> str:

@@ -22,6 +22,7 @@ FailureKind = Literal[
     "not_finite",
     "no_gradient",
     "overwritten",
+    "stray_write",
     "swallowed",
     "flipped",
     "broken_promise",
@@ -76,6 +77,8 @@ class Failure(Worded):
     fatal: bool = False
     known: str | None = None
     severity: Severity | None = None
+    input: str | None = None  # the name of the plainest input on which it was seen
+    when: list[str] = []  # how that differs from the first profile; it passes without any one of these
     starts_at: dict[str, int] = {}  # the size, with about the least length at which it fails
     workaround: Workaround | None = None  # it cures this fault, though not the whole cell
     # These last only as long as the run. The first three go into the message, and the last into a repro script.
@@ -118,6 +121,7 @@ class Failure(Worded):
             "not_finite": f"{values} is not finite where it should be, or the reverse ({self.remark}; {example})",
             "no_gradient": f"{lead}{tensor}.grad is None: backward does not reach it",
             "overwritten": f"{lead}{self.phase} overwrites {tensor}",
+            "stray_write": f"it writes to memory that lies beside {tensor}, or between its elements",
             "swallowed": f"{values} is finite throughout, although it depends on that value",
             "flipped": f"{values} is infinite with the wrong sign",
             "broken_promise": f"{values} differs in {self.remark}",
@@ -142,6 +146,16 @@ class Skip(Worded):
             return f"{self.name}={self.wanted} (ran with {self.used})"
         why = f"forward raised {self.refusal}" if self.refusal else self.reason
         return f"{self.kind} {self.name}" + (f" ({why})" if why else "")
+
+
+class Untried(Record):
+    """Something that was never varied, or never judged."""
+
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
 
 
 class Untimed(Worded):

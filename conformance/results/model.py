@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from conformance.results.failure import Failure, Raised, Skip, Untimed, gist
+from conformance.results.failure import Failure, Raised, Skip, Untimed, Untried, gist
 from conformance.results.failure import Workaround as Workaround
 from conformance.results.record import Record, count
 from conformance.spec.budget import budget_used
@@ -85,6 +85,12 @@ class ProfileResult(Record):
     given_up: dict[str, str] = {}  # the sizes and options that it asks for, and that `supports` replaced
 
 
+class Searched(Record):
+    inputs: NonNegativeInt
+    pairs: NonNegativeInt  # of levels, that met in one of them
+    possible_pairs: NonNegativeInt
+
+
 class KnownAs(Record):
     reason: str
     link: str | None = None
@@ -126,6 +132,8 @@ class Verdict(Record):
     checks: dict[str, CheckResult] = {}
     profiles: dict[str, ProfileResult] = {}
     skips: list[Skip] = []
+    searched: Searched | None = None
+    untried: list[Untried] = []
     notes: list[str] = []
     fallbacks: list[str] = []  # the operators that a device left to the CPU
     forward_only: bool = False
@@ -172,7 +180,7 @@ class Verdict(Record):
 
     def grade(self, by_profile: Mapping[str, Severity], otherwise: Severity | None = None) -> None:
         """Give each failure the severity of its profile, unless its check has made the input less ordinary."""
-        for _, failure in self.failures():
+        for failure in (each for _, each in self.failures() if each.input is None):
             of_profile = by_profile.get(failure.profile, otherwise) if failure.profile else "everyday"
             failure.severity = (
                 "extreme" if failure.kind in ("swallowed", "flipped") else max(of_profile, failure.severity, key=rank)

@@ -1,6 +1,7 @@
 """The values of each axis, and the spellings that people use for them."""
 
 import importlib.util
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -107,3 +108,12 @@ JSON_SCHEMAS: dict[str, dict[str, Any]] = {
 }
 # Each axis's key in matrix.yaml and in `supports`.
 PLURALS = {"dtype": "dtypes", "autocast": "autocast", "device": "devices", "world_size": "world_sizes"}
+
+
+def effort(given: object) -> float:
+    try:
+        if 0 < (value := float(str(given))) < math.inf:
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"effort must be a number above 0, such as 0.1 or 10; got {given!r}")

@@ -10,9 +10,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from conformance.errors import unknown
+from conformance.spec import policy
 from conformance.spec.dtype_rule import DtypeRule
-from conformance.spec.severity import SEVERITIES, Severity
+from conformance.spec.severity import SEVERITIES, Severity, rank
 from conformance.spec.size_rule import SizeRange, long_sizes
+from conformance.spec.space import Level, Space, When, spelled
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -40,7 +42,10 @@ class Profile:
     redraw = 0  # how often its values have been thrown away
     drawn_on = "cpu"  # the device that its tensors are wanted on
     is_derived = False
+    is_searched = False
     milder: Sequence[Mapping[str, Any]] = ()
+    margin = 1.0  # the multiple of its budget from which an error fails
+    unasked: Collection[str] = ()  # the operands that get a gradient, though the example asks for none
 
     def __init__(
         self,
@@ -233,6 +238,18 @@ class Op(Findings):
         """By argument, the range of its example that it has left."""
         return {}
 
+    def space(self) -> Space | None:
+        """What the search may vary. None if its profiles show that."""
+        return None
+
+    def may_hold_garbage(self, operands: Mapping[str, Operand]) -> Sequence[str]:
+        """Where the reference does not read them."""
+        return [name for name, each in operands.items() if each.role == "input"]
+
+    def written(self, operands: Mapping[str, Operand]) -> Collection[str]:
+        """The operands that are there to hold a result."""
+        return ()
+
     def control(self) -> Any:
         """A copy of `plain`, as a kernel of its own."""
         return None
@@ -297,6 +314,22 @@ class DerivedProfile(Profile):
     def __init__(self, name: str, *, milder: Sequence[Mapping[str, Any]] = (), **fields: Any) -> None:
         super().__init__(name, may_be_refused=True, **fields)
         self.milder = milder
+
+
+class SearchedProfile(DerivedProfile):
+    """An input of the search. It must be clearly wrong to fail, since it is one of so many."""
+
+    is_searched = True
+
+    def __init__(self, base: Mapping[str, Any], levels: Sequence[Level]) -> None:
+        levels = sorted(levels, key=str)
+        super().__init__(
+            spelled(levels), **{**base, **{key: it for each in levels for key, it in each.settings.items()}}
+        )
+        self.margin = policy.CLEARLY_WORSE
+        self.unasked = [key.removesuffix(".grad") for key in self.settings if key.endswith(".grad")]
+        severity = max((each.severity for each in levels), key=rank, default="everyday")
+        self.when = When(self.name, [each.words for each in levels], severity)
 
 
 class OtherProblem(DerivedProfile):

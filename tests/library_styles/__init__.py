@@ -8,6 +8,10 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
+from conformance import verify
+
 
 @dataclass
 class Sound:
@@ -33,6 +37,12 @@ def sound(build: Callable[[], Sound]) -> Callable[[], Sound]:
         raise ValueError(f"two kernels are named {build.__name__}")
     KERNELS[build.__name__] = build
     return build
+
+
+def verdict_on(name, seed=0, **options):
+    torch.manual_seed(seed)
+    each = KERNELS[name]()
+    return verify(each.kernel, each.reference, each.args, each.kwargs, seed=seed, **each.options, **options)
 
 
 for _module in pkgutil.iter_modules(__path__):

@@ -20,9 +20,10 @@ from conformance.checking.checks import (
     traits,
 )
 from conformance.checking.checks.rerun import new_faults
+from conformance.checking.search import calls
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.spec.formats import FP16
-from conformance.spec.op import Op
+from conformance.spec.op import Op, Profile
 from conformance.spec.protocols import Trial
 
 
@@ -30,7 +31,7 @@ from conformance.spec.protocols import Trial
 class Check:
     # Returns None where the check does not apply.
     judge: Callable[[ProfileTrial], Records | None]
-    needs: Literal["nothing", "a complete run", "a rerun profile"] = "a rerun profile"
+    needs: Literal["nothing", "a complete run", "a rerun profile", "a searched input"] = "a rerun profile"
     of_gradients: bool = False
     on_every_rank: bool = False  # even for a kernel that works alone
 
@@ -45,6 +46,8 @@ class Check:
         if self.of_gradients and not (trial.true_gradients and (trial.has_backward or self.judge is basic.backward)):
             return False
         if self.needs == "a rerun profile" and not trial.profile.rerun:
+            return False
+        if self.needs == "a searched input" and not trial.profile.is_searched:
             return False
         return self.needs == "nothing" or trial.first.complete
 
@@ -83,8 +86,11 @@ PROMISED = {
     "past_int32": Check(batches.past_int32),
 }
 OF_ALL_RUNS = {"inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True)}
-RESERVED = GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
-BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_ALL_RUNS
+# A searched input is called plainly, and then once with all that it changes about the call.
+OF_THE_PLAIN_CALL = {name: GENERAL[name] for name in ("runs", "dtype", "forward", "backward")}
+OF_THE_SEARCH = {calls.UNREAD_MEMORY: Check(calls.judge, "a searched input")}
+RESERVED = OF_THE_SEARCH | GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
+BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_THE_SEARCH | OF_ALL_RUNS
 
 
 def for_op(op: Op) -> dict[str, Check]:
@@ -93,6 +99,11 @@ def for_op(op: Op) -> dict[str, Check]:
         for name, judge in op.checks.items()
     }
     return GENERAL | ON_ACCELERATORS | ENGINES | own | BUILT_IN | own  # the later ones seed the generators anew
+
+
+def for_searched(profile: Profile) -> dict[str, Check]:
+    further = calls.Called.of(profile).check
+    return OF_THE_PLAIN_CALL | ({further: OF_THE_SEARCH[calls.UNREAD_MEMORY]} if further else {}) | OF_ALL_RUNS
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:

@@ -65,7 +65,7 @@ def _values(trial: ProfileTrial, wanted: str) -> Records | None:
     for key, error in errors.items():
         if not error.is_screened:
             records.append(trial.measurement(key[1], error))
-        if error.budget_used > 1:
+        if error.budget_used > trial.profile.margin:
             records.append(wrong_tensor(trial, trial.first, key, error, Variant(), _likely(trial, key, error)))
     return records if errors else None
 

@@ -1,0 +1,174 @@
+"""The factors that change how the kernel is called and not what is due: layouts, autograd's mode and the memory.
+
+A searched input is first called plainly, and then once more in that way, so that the two share their truth.
+"""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conformance.checking.checks import strided
+from conformance.checking.checks.autograd_modes import NoGrad
+from conformance.checking.checks.rerun import new_faults
+from conformance.checking.observation import equal
+from conformance.checking.trial import ProfileTrial, Records, RunFailedError
+from conformance.checking.variant import Forward, Tensors, Variant
+from conformance.oracle.problem import Problem
+from conformance.oracle.unread import with_garbage
+from conformance.spec.op import Profile
+from conformance.spec.space import Factor, Level, bundled
+from conformance.torch_compat import filling_empty_tensors
+
+UNREAD_MEMORY = "unread_memory"
+_MARGIN = 1024  # elements, beyond the length of one row
+
+
+def misaligned(t: Tensor) -> Tensor:
+    return torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape)
+
+
+# Each with the fewest dimensions that it needs.
+_LAYOUTS: Mapping[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
+    "transposed": (strided.transposed, 2, "is transposed"),
+    "permuted": (strided.permuted, 3, "has its first two dimensions swapped in memory"),
+    "heads_inside": (strided.heads_inside, 4, "has its second and third dimensions swapped in memory"),
+    "padded": (strided.padded, 2, "is a slice of wider rows"),
+    "sliced": (strided.sliced, 1, "has a gap after each element"),
+    "misaligned": (misaligned, 1, "starts one element past an aligned address"),
+}
+_GROUPS = {"permuted": "transposed", "heads_inside": "transposed", "misaligned": "sliced"}
+_MEMORY = {
+    "margins": {"nan": "the memory after each tensor holds NaN"},
+    "empty": {"nan": "torch.empty returns NaN"},
+    "unread": {
+        "large": "the elements that the reference does not read are large",
+        "nan": "the elements that the reference does not read are NaN",
+    },
+}
+
+
+def factors(first: Problem, dims_of_outputs: int, *, has_unread: bool) -> Iterator[Factor]:
+    dims = {name: first.tensors[name].dim() for name in first.named("input", "constant")}
+    for label, names in bundled(name for name in dims if dims[name]):
+        yield _layouts(label, label, [f"{name}.layout" for name in names], min(dims[name] for name in names))
+    modes = [Level("grad", "off", "it runs under no_grad", {"no_grad": True}, like=["no_grad"])]
+    for label, names in bundled(first.differentiable if len(first.differentiable) > 1 else ()):
+        settings = {f"{name}.frozen": True for name in names}
+        modes.append(Level("grad", f"not {label}", f"{label} needs no gradient", settings, like=["frozen"]))
+    yield Factor("grad", "mode", modes)
+    if first.differentiable:
+        yield _layouts("upstream", "the upstream gradient", ["upstream.layout"], dims_of_outputs)
+    for part, levels in _MEMORY.items():
+        if part != "unread" or has_unread:
+            name = f"memory.{part}"
+            made = [Level(name, fill, words, {name: fill}, like=[UNREAD_MEMORY]) for fill, words in levels.items()]
+            yield Factor(name, "memory", made)
+
+
+def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Factor:
+    factor = f"{label}.layout"
+    levels = [
+        Level(factor, name, f"{words} {how}", dict.fromkeys(settings, name), _GROUPS.get(name, ""), like=["strided"])
+        for name, (_, fewest, how) in _LAYOUTS.items()
+        if dims >= fewest
+    ]
+    return Factor(factor, "layout", levels)
+
+
+@dataclass
+class Called(Variant):
+    layouts: dict[str, str]  # by tensor, or "upstream"
+    frozen: list[str]
+    no_grad: bool
+    memory: dict[str, str]
+    _rooms: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Called":
+        def ending(suffix: str) -> dict[str, Any]:
+            return {key.removesuffix(suffix): it for key, it in profile.settings.items() if key.endswith(suffix)}
+
+        memory = {part: fill for part in _MEMORY if (fill := profile.settings.get(f"memory.{part}"))}
+        return cls(ending(".layout"), [*ending(".frozen")], profile.settings.get("no_grad", False), memory)
+
+    @property
+    def check(self) -> str | None:
+        """The one that a failure of this call belongs to. None if it is the plain call."""
+        uses = {UNREAD_MEMORY: self.memory, "strided": self.layouts, "no_grad": self.no_grad, "frozen": self.frozen}
+        return next((name for name, is_used in uses.items() if is_used), None)
+
+    def pose(self, problem: Problem) -> Problem:
+        return with_garbage(problem, nan=self.memory["unread"] == "nan") if "unread" in self.memory else problem
+
+    def requires_grad(self, name: str) -> bool:
+        return name not in self.frozen
+
+    def expects_gradient(self, name: str) -> bool:
+        return not self.no_grad and name not in self.frozen
+
+    def lay_out(self, name: str, tensor: Tensor) -> Tensor:
+        relaid = tensor.clone()
+        if tensor.numel() and (name in self.layouts or "margins" in self.memory):
+            relaid.data = self._in_a_room(name, relaid.data)  # behind autograd's back, so that it keeps its gradient
+        return relaid
+
+    def prepare(self, model: nn.Module, inputs: Tensors, leaves: Tensors) -> Forward:
+        forward = NoGrad().prepare(model, inputs, leaves) if self.no_grad else model
+        return functools.partial(self._within, forward)
+
+    def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
+        for gradient in (each for each in upstream if each.dim() and "upstream" in self.layouts):
+            gradient.data = _LAYOUTS[self.layouts["upstream"]][0](gradient.data)
+        self._within(torch.autograd.backward, roots, upstream)
+
+    def stray_writes(self) -> Iterator[str]:
+        """The tensors beside or between whose elements the kernel has written."""
+        for name, (view, room, before) in self._rooms.items():
+            place = view.shape, view.stride(), view.storage_offset()
+            before.as_strided(*place).copy_(view)
+            if not equal(room.view(torch.uint8), before.view(torch.uint8)):
+                yield name
+
+    def _within(self, function: Callable[..., Any], *args: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            if "empty" in self.memory:
+                undo.enter_context(filling_empty_tensors())
+                undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+            return function(*args)
+
+    def _in_a_room(self, name: str, tensor: Tensor) -> Tensor:
+        """Around integers lie others of their own, so that a stray read of one does no further harm."""
+        laid = _LAYOUTS[self.layouts[name]][0](tensor) if name in self.layouts else tensor
+        last = laid.storage_offset() + sum((n - 1) * step for n, step in zip(laid.shape, laid.stride(), strict=True))
+        room = tensor.new_empty(last + 1 + ("margins" in self.memory) * (_MARGIN + math.prod(tensor.shape[-1:])))
+        room.fill_(math.nan if tensor.is_floating_point() and "margins" in self.memory else _a_value_of(tensor))
+        before = room.clone()
+        view = room.as_strided(laid.shape, laid.stride(), laid.storage_offset()).copy_(tensor)
+        self._rooms[name] = view, room, before
+        return view
+
+
+def _a_value_of(tensor: Tensor) -> Any:
+    return 1 if tensor.is_floating_point() or tensor.is_complex() else tensor.max()
+
+
+def judge(trial: ProfileTrial) -> Records | None:
+    called = Called.of(trial.profile)
+    problem = called.pose(trial.problem)
+    try:
+        seen = trial.run_variant(called, problem)
+    except RunFailedError as error:
+        trial.refusal = trial.refusal_in(error.seen, problem, called)
+        if trial.refusal:
+            return None
+        raise
+    strays = [trial.failure("stray_write", called, tensor=name) for name in called.stray_writes()]
+    return [*strays, *new_faults(trial, seen, called, margin=trial.profile.margin)]

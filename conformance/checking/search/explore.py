@@ -1,0 +1,236 @@
+"""Running one input after another until one fails or the effort is spent."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from conformance.checking.search.pairs import Pairs, Point
+from conformance.checking.search.shrinking import shrunk
+from conformance.checking.task import Task
+from conformance.checking.verdict import ProfileReport
+from conformance.deriving.profiles import MOST_WORK
+from conformance.deriving.work import WorkModel, work_at
+from conformance.oracle.place import Place
+from conformance.oracle.problem import derive_seed
+from conformance.results.model import CheckResult, Searched
+from conformance.spec.op import Profile, SearchedProfile
+from conformance.spec.space import SEARCH, Factor, Level, Space, size_level
+
+# Work is counted in the elements that the reference's forward pass makes. These are for an effort of 1.
+_EACH_INPUT = 100_000  # what one costs, however small
+_ALL_INPUTS = 25_000_000
+_FEWEST_INPUTS = 60
+_ONE_INPUT = 1_500_000
+_ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
+_PAST_TWO_BLOCKS = 512
+_MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
+_REDRAWS = 3
+
+
+class _FailedError(Exception):
+    def __init__(self, point: Point) -> None:
+        self.point = point
+
+
+class Search:
+    def __init__(
+        self,
+        task: Task,
+        space: Space,
+        examine: Callable[[Profile], ProfileReport],
+        named: Sequence[ProfileReport],
+        place: Place,
+    ) -> None:
+        self._task, self._space, self._examine, self._place, effort = task, space, examine, place, task.terms.effort
+        self._sizes = {name: space.base.get(name, length) for name, length in task.op.sizes.items()}
+        self._model = WorkModel.of(task.op, space.base, self._sizes, place)
+        self._taken = {size: {each.result.sizes[size] for each in named if each.result} for size in self._sizes}
+        learns = any(each.has_gradients for each in named)
+        # The gradients of a kernel for inference are tried once, and not with everything else.
+        self._combined = [each for each in space.factors if each.kind != "gradient" or learns]
+        smallest = self._model.total(
+            {each.name: 2 for each in space.factors if each.kind == "size" and each.name in self._sizes}
+        )
+        self._most = _EACH_INPUT + min(max(_ONE_INPUT * math.sqrt(effort), 2 * smallest), MOST_WORK)
+        self._pairs = Pairs(self._combined, self._work, self._most, random.Random(derive_seed(task.terms.seed, SEARCH)))
+        self._spent, self._runs, self._inputs = 0.0, 0, 0
+        self._checks: set[str] = set()
+        self._closest: tuple[float, Point] = 0.0, {}
+        self._failures: dict[str, ProfileReport] = {}
+        self._left_out: dict[str, dict[str, str]] = {}  # by factor and level, why
+
+    def explore(self) -> Iterator[ProfileReport]:
+        """The failing input, if there is one, and then what was tried."""
+        try:
+            self._try_alone_what_must_be()
+            self._try_pairs()
+        except _FailedError as error:
+            yield self.explained(error.point)
+        yield self._summary()
+
+    def explained(self, point: Point) -> ProfileReport:
+        """The report of the plainest input like that failing one."""
+        point = shrunk(point, self._space.factors, self._is_affordable, self.fails)
+        return replace(self._failures[self._profile(point).name], when=self._profile(point).when)
+
+    def fails(self, point: Point) -> bool:
+        return self._profile(point).name in self._failures or self._is_confirmed(point, self._run(point))
+
+    def _is_confirmed(self, point: Point, report: ProfileReport) -> bool:
+        """Among so many inputs, one may fail by bad luck. Other values of its kind then pass."""
+        if not (report.checks_failed and any(self._run(point, redraw + 1).checks_failed for redraw in range(_REDRAWS))):
+            return False
+        self._failures[report.profile] = report
+        return True
+
+    def _try_alone_what_must_be(self) -> None:
+        effort = self._task.terms.effort
+        for factor in self._space.factors:
+            for level in factor.levels if factor.is_asked_for or factor.kind == "gradient" else ():
+                self._try_alone(level)
+            if factor.kind == "size" and max(self._taken[factor.name], default=0) <= _PAST_TWO_BLOCKS:
+                long = [
+                    each
+                    for each in factor.levels
+                    if _PAST_TWO_BLOCKS < each.settings[factor.name] < 2048 and each.settings[factor.name] % 2
+                ]
+                points = [(each, self._pairs.alone(each, self._most)) for each in reversed(long)]
+                fitting = [
+                    each
+                    for each, point in points
+                    if self._most < self._work(point) <= _ONE_LONG_LOOP * effort and self._is_affordable(point)
+                ]
+                for level in fitting[:1]:
+                    self._try_alone(level)
+        self._spent = 0
+
+    def _try_pairs(self) -> None:
+        effort = self._task.terms.effort
+        while self._combined and (self._spent < _ALL_INPUTS * effort or self._runs < _FEWEST_INPUTS * effort):
+            point = self._pairs.propose() or self._pairs.near(self._closest[1])
+            if self._work(point) > self._most:
+                self._spent, self._runs = self._spent + _EACH_INPUT, self._runs + 1
+            elif not self._try(point).result:
+                self._learn_from(point)
+
+    def _try(self, point: Point) -> ProfileReport:
+        report = self._run(point)
+        if self._is_confirmed(point, report):
+            raise _FailedError(point)
+        if report.result:
+            self._inputs += 1
+            self._checks.update(report.checks)
+            self._pairs.note(point)
+            for size, length in report.result.sizes.items():
+                self._taken[size].add(length)
+            used = max((each.budget_used for check in report.checks.values() for each in check.measurements), default=0)
+            self._closest = max(self._closest, (used, point), key=lambda each: each[0])
+        return report
+
+    def _learn_from(self, refused: Point) -> None:
+        """Each level that has never run is tried alone. What is left of the input runs if it can."""
+        suspects = [each for each in refused.values() if not self._pairs.uses[each]]
+        suspects.sort(
+            key=lambda each: each.settings.get(each.factor, math.inf) if each.factor in self._sizes else math.inf
+        )
+        guilty = next((each for each in suspects if not self._try_alone(each)), None)
+        if guilty is None and len(half := self._pairs.half_of(refused)) > 1 and self._work(half) <= self._most:
+            self._try(half)
+
+    def _try_alone(self, level: Level) -> bool:
+        point = self._pairs.alone(level, self._most)
+        for shorter in (each for each in point.values() if each != level and not self._pairs.uses[each]):
+            if self._work({shorter.factor: shorter}) <= self._most and not self._try_alone(shorter):
+                return self._try_alone(level)
+        if (report := self._try(point)).result:
+            return True
+        skip = report.skips[0]
+        self._left_out.setdefault(level.factor, {})[level.name] = (
+            f"the kernel raised {skip.refusal}" if skip.refusal else str(skip.reason)
+        )
+        self._pairs.replace(level, None)
+        factor = next(each for each in self._space.factors if each.name == level.factor)
+        if factor.kind == "size" and not factor.is_asked_for and (skip.refusal or not self._reference_takes(point)):
+            self._round_up(factor, level, point)
+        return False
+
+    def _round_up(self, factor: Factor, refused: Level, point: Point) -> None:
+        """To a multiple that is taken. If all that ever ran are such multiples, the other lengths follow."""
+        size, length, usual = factor.name, refused.settings[factor.name], self._task.op.sizes[factor.name]
+
+        def rounded(level: Level, multiple: int) -> Level:
+            """To a power of two, without a multiple."""
+            own = level.settings[size]
+            new = math.ceil(own / multiple) * multiple if multiple else 2 ** (own - 1).bit_length()
+            return size_level(size, new, usual, level.group)
+
+        tried = {refused}
+        for multiple in [
+            *(each for each in (*_MULTIPLES, usual) if usual % each == 0),
+            *[0] * (usual.bit_count() == 1),
+        ]:
+            if (level := rounded(refused, multiple)) in tried:
+                continue
+            tried.add(level)
+            if self._is_affordable(point) and self._try({**point, size: level}).result:
+                self._pairs.add(level)
+                is_needed = all(
+                    each % multiple == 0 if multiple else each.bit_count() == 1 for each in self._taken[size]
+                )
+                for each in self._pairs.levels(size) if is_needed and length > min(usual, multiple or usual) else ():
+                    self._pairs.replace(each, rounded(each, multiple))
+                return
+        for each in self._pairs.levels(size) if length > max(self._taken[size]) else ():
+            if each.settings[size] > length:
+                self._pairs.replace(each, None)
+
+    def _reference_takes(self, point: Point) -> bool:
+        return isinstance(work_at(self._task.op, self._profile(point).settings, self._place), int)
+
+    def _profile(self, point: Point) -> SearchedProfile:
+        return SearchedProfile(self._space.base, list(point.values()))
+
+    def _run(self, point: Point, redraw: int = 0) -> ProfileReport:
+        self._spent, self._runs = self._spent + self._work(point), self._runs + 1
+        profile = self._profile(point)
+        profile.redraw = redraw
+        return self._examine(profile)
+
+    def _sizes_at(self, point: Point) -> dict[str, int]:
+        return {size: point[size].settings[size] for size in self._sizes if size in point}
+
+    def _work(self, point: Point) -> float:
+        return _EACH_INPUT + self._model.total(self._sizes_at(point)) * math.prod(each.cost for each in point.values())
+
+    def _is_affordable(self, point: Point) -> bool:
+        elements = self._model.elements(self._sizes_at(point)) * math.prod(each.cost for each in point.values())
+        return elements <= MOST_WORK and self._work(point) <= _ONE_LONG_LOOP
+
+    def _summary(self) -> ProfileReport:
+        met, possible = self._pairs.coverage()
+        untried = dict(self._space.untried)
+        for factor in self._space.factors:
+            if left_out := self._left_out.get(factor.name):
+                names, why = (
+                    ", ".join(list(left_out)[:6]) + " and more" * (len(left_out) > 6),
+                    next(iter(left_out.values())),
+                )
+                untried[factor.name] = why if factor.kind == "gradient" else f"{names} did not run: {why}"
+            elif (
+                factor.kind == "size"
+                and not factor.is_asked_for
+                and (longest := max(self._taken[factor.name])) < min(4096, factor.levels[-1].settings[factor.name])
+            ):
+                untried.setdefault(factor.name, f"it never passed {longest:,}, since that is dear; raise effort")
+        if met < possible and not self._failures:
+            untried["pairs"] = (
+                f"{possible - met:,} of {possible:,} pairs of levels never met in one input; raise effort"
+            )
+        return ProfileReport(
+            SEARCH,
+            0,
+            checks={name: CheckResult(status="pass") for name in sorted(self._checks)},
+            searched=Searched(inputs=self._inputs, pairs=met, possible_pairs=possible),
+            untried=untried,
+        )

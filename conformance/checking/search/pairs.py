@@ -1,0 +1,147 @@
+"""Choosing inputs so that every two levels meet in one.
+
+A covering array is built greedily, row by row, since which rows are possible is only learnt by running them.
+"""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from conformance.spec.space import Factor, Kind, Level
+
+Point = Mapping[str, Level]  # by factor. The others are as in the first input.
+Group = tuple[str, str]
+# How often an input changes a factor that it need not. One change can hide what another would show.
+_CHANCES: Mapping[Kind, float] = {
+    "size": 0.8,
+    "option": 0.7,
+    "values": 0.7,
+    "integers": 0.6,
+    "gradient": 0.3,
+    "upstream": 0.5,
+    "layout": 0.6,
+    "mode": 0.3,
+    "memory": 0.7,
+}
+_MOST_CHANGED_VALUES = 2  # tensors in one input; with more, its results seldom fit their dtype
+_UNUSED = 4  # what a group that has never run is worth, in pairs
+
+
+def group_of(level: Level) -> Group:
+    return level.factor, level.group or level.name
+
+
+class Pairs:
+    def __init__(
+        self, factors: Sequence[Factor], work: Callable[[Point], float], most: float, chance: random.Random
+    ) -> None:
+        """`work` includes the fixed cost of an input, and none that it proposes takes more than `most`."""
+        self._kinds, self._work, self._most, self._chance = {f.name: f.kind for f in factors}, work, most, chance
+        self._groups: dict[str, dict[Group, list[Level]]] = {each.name: {} for each in factors}
+        for level in (level for each in factors for level in each.levels):
+            self._groups[level.factor].setdefault(group_of(level), []).append(level)
+        self._met: dict[Group, set[Group]] = {each: set() for groups in self._groups.values() for each in groups}
+        self.uses = Counter[Level]()
+        every = [pair for pair in itertools.combinations(self._met, 2) if pair[0][0] != pair[1][0]]
+        chance.shuffle(every)
+        self._every, self._pending = every, iter(every)
+        self._too_dear: set[tuple[Group, Group]] = set()
+
+    def levels(self, factor: str) -> list[Level]:
+        return [level for members in self._groups[factor].values() for level in members]
+
+    def note(self, point: Point) -> None:
+        self.uses.update(point.values())
+        groups = [group_of(each) for each in point.values()]
+        for group in groups:
+            self._met.setdefault(group, set()).update(groups)
+
+    def replace(self, level: Level, by: Level | None) -> None:
+        members = self._groups.get(level.factor, {}).get(group_of(level), [])
+        members[:] = dict.fromkeys(filter(None, (by if each == level else each for each in members)))
+
+    def add(self, level: Level) -> None:
+        if level not in (members := self._groups[level.factor][group_of(level)]):
+            members.append(level)
+
+    def half_of(self, point: Point) -> Point:
+        return {name: level for name, level in point.items() if self._chance.random() < 0.5}
+
+    def coverage(self) -> tuple[int, int]:
+        """How many pairs have met, and how many could."""
+        possible = [p for p in self._every if p not in self._too_dear and all(self._groups[g[0]][g] for g in p)]
+        return sum(other in self._met[one] for one, other in possible), len(possible)
+
+    def propose(self) -> Point | None:
+        """None once each pair has met, or has been proposed in vain."""
+        for pair in self._pending:
+            if pair[1] not in self._met[pair[0]]:
+                if point := self._start(pair):
+                    return self._completed(point)
+                self._too_dear.add(pair)
+        unused = (self._start([group]) for group, met in self._met.items() if not met)
+        return next((self._completed(each) for each in unused if each), None)
+
+    def near(self, point: Point) -> Point:
+        """With half of its levels, and others at random."""
+        kept = self.half_of(point)
+        return self._completed(kept if self._least_work(kept) <= self._most else {})
+
+    def alone(self, level: Level, most: float) -> Point:
+        """With no other change than the shorter sizes that it needs to fit."""
+        point = {level.factor: level}
+        for name, shortest in self._shortest(point).items():
+            if self._work(point) > most:
+                point[name] = shortest
+        return point
+
+    def _start(self, groups: Iterable[Group]) -> Point | None:
+        for levels in itertools.product(*map(self._members, groups)):
+            if self._least_work(point := {each.factor: each for each in levels}) <= self._most:
+                return point
+        return None
+
+    def _members(self, group: Group) -> list[Level]:
+        """The least used come first."""
+        members = self._groups[group[0]].get(group, [])
+        return sorted(members, key=lambda each: self.uses[each] + self._chance.random())
+
+    def _shortest(self, point: Point) -> dict[str, Level]:
+        """For each size that is still open, its shortest level but 1, which is a case of its own."""
+        found = {}
+        for name in (name for name, kind in self._kinds.items() if kind == "size" and name not in point):
+            if longer := [each for each in self.levels(name) if each.settings[name] > 1]:
+                found[name] = min(longer, key=lambda each: each.settings[name])
+        return found
+
+    def _least_work(self, point: Point) -> float:
+        return min(self._work(point), self._work({**self._shortest(point), **point}))
+
+    def _completed(self, start: Point) -> Point:
+        point, names = dict(start), [name for name in self._kinds if name not in start]
+        self._chance.shuffle(names)
+        names.sort(key=lambda name: self._kinds[name] != "size")
+        rest = self._shortest(point) if self._work(point) > self._most / 4 else {}
+        for name in names:
+            kind = self._kinds[name]
+            rest.pop(name, None)
+            work = self._work({**rest, **point}) if kind in ("size", "option") else 0
+            is_full = kind == "values" and sum(self._kinds[each] == kind for each in point) >= _MOST_CHANGED_VALUES
+            if work > self._most or (not is_full and self._chance.random() < _CHANCES[kind]):
+                point |= self._best(name, point, rest)
+        return point
+
+    def _best(self, factor: str, point: Point, rest: Point) -> Point:
+        """The level that makes the most new pairs for its cost."""
+        groups, scored = {group_of(each) for each in point.values()}, []
+        for group, members in self._groups[factor].items():
+            if members:
+                level = min(members, key=lambda each: self.uses[each] + self._chance.random())
+                gain = len(groups - self._met[group]) + _UNUSED * (not self._met[group]) + self._chance.random()
+                is_dear = self._kinds[factor] == "size" or level.cost > 1
+                work = self._work({**rest, **point, factor: level}) if is_dear else 0
+                scored.append(
+                    (work <= self._most, gain / (1 + 4 * work / self._most) if work <= self._most else -work, level)
+                )
+        return {factor: max(scored, key=lambda each: each[:2])[2]} if scored else {}

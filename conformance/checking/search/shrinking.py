@@ -1,0 +1,73 @@
+"""Taking a failing input back toward the example, for as long as it still fails."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from conformance.checking.search.pairs import Point
+from conformance.spec.op import Op, Profile
+from conformance.spec.profiles import wanted_settings
+from conformance.spec.severity import rank
+from conformance.spec.space import Factor, Level, Space, size_level
+
+
+def shrunk(
+    point: Point, factors: Sequence[Factor], is_affordable: Callable[[Point], bool], fails: Callable[[Point], bool]
+) -> Point:
+    by_name, tried = {each.name: each for each in factors}, {frozenset(point.values())}
+
+    def plainer(point: Point) -> Iterator[Point]:
+        longest_first = sorted(point, key=lambda name: (-_length(point[name]), -rank(point[name].severity)))
+        yield from ({name: level for name, level in point.items() if name != dropped} for dropped in longest_first)
+        for name in (name for name in longest_first if name in by_name):
+            yield from ({**point, name: each} for each in _milder(point[name], by_name[name]))
+
+    def still_fails(other: Point) -> bool:
+        is_new = (key := frozenset(other.values())) not in tried
+        tried.add(key)
+        return is_new and is_affordable(other) and fails(other)
+
+    while (other := next(filter(still_fails, plainer(point)), None)) is not None:
+        point = other
+    return point
+
+
+def _length(level: Level) -> int:
+    length = level.settings.get(level.factor)
+    return length if type(length) is int else 0
+
+
+def _milder(level: Level, factor: Factor) -> list[Level]:
+    """The shortest of each class of lengths, or the later members of its group of values."""
+    if factor.kind == "size":
+        shorter = sorted(
+            (each for each in factor.levels if 8 < _length(each) < _length(level)), key=_length, reverse=True
+        )
+        return sorted({each.group or each.name: each for each in shorter}.values(), key=_length)
+    group = [each for each in factor.levels if each.group and each.group == level.group]
+    return group[group.index(level) + 1 :] if factor.kind == "values" and level in group else []
+
+
+def point_like(profile: Profile, op: Op, space: Space) -> Point:
+    """The input of the space that is nearest to a named profile."""
+    own = wanted_settings(op, profile) | {
+        "upstream_mean": profile.upstream_mean,
+        "upstream_scale": profile.upstream_scale,
+    }
+    point = {}
+    for factor in space.factors:
+        if factor.kind == "size" and own[factor.name] != (usual := space.base.get(factor.name, op.sizes[factor.name])):
+            point[factor.name] = size_level(factor.name, own[factor.name], usual)
+        for level in factor.levels if factor.kind != "size" else ():
+            if level.name == profile.name or all(
+                name in own and own[name] == it for name, it in level.settings.items()
+            ):
+                point[factor.name] = level
+    return point
+
+
+def point_named(name: str, op: Op, space: Space) -> Point:
+    """The reverse of `spelled`."""
+    point = {level.factor: level for each in space.factors for level in each.levels if f",{level}," in f",{name},"}
+    for size, _, length in (part.partition("=") for part in name.split(",")):
+        if size in op.sizes and length.isdigit():
+            point[size] = size_level(size, int(length), space.base.get(size, op.sizes[size]))
+    return point

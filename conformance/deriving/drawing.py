@@ -1,0 +1,125 @@
+"""An example's tensors at a profile's sizes and values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from conformance.deriving import levels, values
+from conformance.deriving.integers import Shapes, lost_orders
+from conformance.deriving.operands import Operands
+from conformance.deriving.values import Stress
+from conformance.oracle import chance
+from conformance.oracle.runs import CannotJudgeError
+from conformance.spec.op import Operand, Profile
+
+
+def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
+    """Without stress, and at its own sizes, this is the example as it was given."""
+    example, where = operands.example_for(p), torch.device(p.drawn_on)
+    every = {**example.tensors, **operands.state.operands}
+    shapes, drawn = operands.shapes_at(every, p.settings), {}
+    changes_integers = any(f"{name}.values" in p.settings for name in (*operands.lengths, *operands.offsets))
+    for name, given in every.items():
+        tensor = given.detach()
+        if name in operands.float8:
+            tensor = tensor.to(where).float()
+        if name in operands.outputs or (name in operands.in_place and not tensor.isfinite().all()):
+            tensor = chance.drawn(torch.rand, tensor.shape, where).to(tensor.dtype)  # it may never have been written to
+        if name in example.tensors and not operands.declared_sizes:
+            tensor = _resized(operands, name, tensor, shapes, p)
+        if name in operands.indices and changes_integers:
+            tensor = operands.indices[name].filled(tensor)
+        tensor = tensor.to(where)
+        if p.stress and name not in operands.fixed:
+            tensor = _stressed(operands, name, tensor, p.stress)
+        if level := p.settings.get(f"{name}.values"):
+            tensor = _at_level(operands, name, tensor, level, shapes, p)
+        role = "input" if name in p.unasked else _role(given, name in operands.state.operands)
+        drawn[name] = Operand(tensor, role, "B" if name in operands.weights else "A")
+    if p.stress and operands.scores and (p.stress.masked or p.settings.get(f"{operands.scores}.masked")):
+        labels = [drawn[name].value for name in operands.indices]
+        scores = values.masked(
+            drawn[name := operands.scores].value, -math.inf, labels, shortest=1024 if p.stress.masked else 4
+        )
+        drawn[name] = replace(drawn[name], value=values.normalised(scores, operands.kinds[name]))
+    if p.stress and not p.stress.repeated:
+        _require_contract(operands, {name: each.value for name, each in drawn.items()}, p)
+    return drawn
+
+
+def _resized(operands: Operands, name: str, tensor: Tensor, shapes: Shapes, p: Profile) -> Tensor:
+    """A part of the example keeps its values."""
+    shape, is_part, kind = shapes[name], not p.stress, operands.kinds[name]
+    if name in operands.offsets:
+        return operands.offsets[name].resized(tensor, shape[0], shapes)
+    if is_resized := shape != tensor.shape:
+        keeps = name in operands.fixed or (is_part and all(map(int.__le__, shape, tensor.shape)))
+        tensor = (
+            values.tiled(tensor, shape) if keeps else values.normalised(values.resampled(tensor, shape, kind), kind)
+        )
+    if name in operands.lengths:
+        return operands.lengths[name].scaled(tensor, p.settings)
+    if indices := operands.indices.get(name):
+        old, new = indices.limit(operands.shapes), indices.limit(shapes)
+        if is_resized or old != new or (indices.has_padding and shapes != operands.shapes):
+            return indices.moved(tensor, old, new, is_part=is_part)
+    return tensor
+
+
+def _stressed(operands: Operands, name: str, tensor: Tensor, stress: Stress) -> Tensor:
+    free, kind = operands.free, operands.kinds.get(name, "free")
+    if stress.masked and name in operands.masks:
+        return values.normalised(values.masked(tensor, operands.given[name].min().item()), kind)
+    if stress.impossible and name in operands.probabilities:
+        return values.with_impossible_classes(tensor)
+    if stress.swings and name in operands.unstructured:
+        return values.normalised(values.swung(tensor, changes_sign=name in free[:1]), kind)
+    if name in (free[:1] if stress.first_only else free):
+        if stress.opposed and stress.mean and name != free[0]:
+            stress = replace(stress, mean=-stress.mean)
+        return values.normalised(values.stressed(tensor, stress), kind)
+    if stress.repeated and name in operands.indices.keys() - operands.lengths.keys():
+        return operands.indices[name].repeated(tensor)
+    is_learned = name in operands.weights and (
+        operands.given[name].requires_grad or name not in operands.state.operands
+    )
+    return values.varied(tensor) if is_learned and tensor.is_floating_point() else tensor
+
+
+def _at_level(operands: Operands, name: str, tensor: Tensor, level: str, shapes: Shapes, p: Profile) -> Tensor:
+    alike = torch.Generator().manual_seed(torch.initial_seed())
+    if ends := operands.mask_values(name):
+        return torch.where(levels.mask_at(tensor.shape, level).to(tensor.device), *ends).to(tensor.dtype)
+    if name in operands.offsets:
+        return operands.offsets[name].at_level(tensor, level, alike)
+    if name in operands.lengths:
+        return levels.lengths_at(tensor, level, operands.lengths[name].at(p.settings), alike)
+    if name in operands.indices:
+        return operands.indices[name].at_level(tensor, level, shapes)
+    return values.normalised(levels.floats_at(tensor, level), operands.kinds.get(name, "free"))
+
+
+def _require_contract(operands: Operands, drawn: Mapping[str, Tensor], p: Profile) -> None:
+    """What the example's integers keep to, a kernel may count on."""
+    if operands.declared_sizes and not any(key.endswith(".values") for key in p.settings):
+        return
+    before, now = operands.spans_in(operands.given), operands.spans_in(drawn)
+    broken = [*lost_orders(before, now)]
+    for name in operands.offsets:
+        if before[name].all() and not now[name].all() and p.settings.get(f"{name}.values") != "empty":
+            broken.append(f"{name} would have empty segments")
+    for name, indices in operands.indices.items():
+        if name not in operands.lengths and indices.is_broken_by(drawn[name]):
+            broken.append(f"{name} has no room for distinct values")
+    if broken:
+        raise CannotJudgeError(broken[0])
+
+
+def _role(tensor: Tensor, is_state: bool) -> Literal["input", "parameter", "buffer", "constant"]:
+    if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        return "parameter"
+    return "buffer" if is_state else "input" if tensor.requires_grad else "constant"

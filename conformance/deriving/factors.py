@@ -1,0 +1,209 @@
+"""The space around an example: a factor for each thing that may change, and the reason for each that may not."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.deriving import levels, values
+from conformance.deriving.example import BadExampleError
+from conformance.deriving.operands import Operands
+from conformance.deriving.options import follows_a_shape, option_factor, option_level
+from conformance.deriving.probing import Probe
+from conformance.errors import unknown
+from conformance.spec.op import Op
+from conformance.spec.space import Factor, Level, Space, bundled, size_factor, size_level
+
+Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
+_A_FUNCTION = "give a function of the sizes for args"
+_MOST_TRIED = 2**14  # elements, to see whether a level keeps to the example's range
+
+
+def check_choices(choices: Mapping[str, Sequence[Any]], sizes: Mapping[str, int], operands: Operands) -> None:
+    for name, given in choices.items():
+        if name not in (known := [*operands.options, *operands.keywords, *sizes]):
+            raise BadExampleError(f"choices: {unknown('option or dimension', name, dict.fromkeys(known))}")
+        if not isinstance(given, list | tuple | range) or not given:
+            raise BadExampleError(f"choices: {name} needs a list of one value or more; got {given!r}")
+        if name in chosen_sizes(choices, sizes, operands) and not all(type(it) is int and it > 0 for it in given):
+            raise BadExampleError(f"choices: the lengths of {name} must be positive whole numbers; got {given!r}")
+
+
+def chosen_sizes(choices: Mapping[str, Any], sizes: Mapping[str, int], operands: Operands) -> list[str]:
+    return [name for name in sizes if name in choices and (operands.declared_sizes or name not in operands.options)]
+
+
+def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Space:
+    found = [
+        *_sizes(op, operands, choices),
+        *_options(op, operands, probe, choices),
+        *_floats(operands),
+        *_integers(operands),
+        *_gradients(operands),
+    ]
+    factors = [each for each in found if isinstance(each, Factor)]
+    untried = dict(each for each in found if not isinstance(each, Factor))
+    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows})
+
+
+def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> Found:
+    for name, own in op.sizes.items():
+        if name in chosen_sizes(choices, op.sizes, operands):
+            lengths = [each for each in choices[name] if each != op.few_rows.get(name, own)]
+            yield Factor(name, "size", [size_level(name, each, own) for each in lengths], is_asked_for=True)
+            yield from [(name, f"choices holds it at {choices[name][0]:,}")] * (len(choices[name]) == 1)
+        else:
+            yield size_factor(name, op.few_rows.get(name, own))
+    by_weights = {n for name, t in operands.given.items() if name not in operands.resizable for n in t.shape}
+    for length, axes in operands.still_axes(op.sizes).items():
+        name, where = f"{axes[0][0]}.shape[{axes[0][1]}]", f"{length:,}"
+        if length in by_weights:
+            yield name, f"{where} is fixed by the module's weights; assert again with another module"
+        elif operands.declared_sizes:
+            yield name, f"{where} follows none of the sizes of the function for args; make it a keyword"
+        elif length == 1:
+            yield name, "it is 1 in the example, and so may be broadcast; make it longer"
+        elif length in operands.locked_lengths():
+            yield name, f"{where} is held by a fixed table or by offsets; {_A_FUNCTION}"
+        else:
+            yield name, f"the reference takes no other length than {where} for it alone; {_A_FUNCTION}"
+    for name, tensors in operands.may_part.items():
+        yield f"{name} apart", f"{' and '.join(tensors)} always had the same {name}; give the example different lengths"
+
+
+def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Found:
+    sizes = chosen_sizes(choices, op.sizes, operands)
+    for name, value in (operands.options | {n: ... for n in choices if n not in (*operands.options, *sizes)}).items():
+        found: Factor | str
+        if name in choices and name not in sizes:
+            others = [option_level(name, each) for each in choices[name] if each is not value and each != value]
+            yield Factor(name, "option", others, is_asked_for=True)
+            yield from [(name, f"choices holds it at {choices[name][0]!r}")] * (len(choices[name]) == 1)
+            continue
+        if name in op.sizes or name in operands.bounds or (type(value) is int and operands.follows_a_size(name, value)):
+            continue
+        if name in operands.sentinels() or follows_a_shape(name, value, operands.shapes):
+            found = "it seems to describe a tensor"
+        else:
+            found = option_factor(name, value, _effect_of(name, probe), operands.least_count(value))
+        yield (
+            found
+            if isinstance(found, Factor)
+            else (name, f"it is always {value!r}, since {found}; list others in choices")
+        )
+
+
+def _effect_of(name: str, probe: Probe) -> Callable[[Any], tuple[bool, float] | None]:
+    return lambda value: probe.effect({f"{name}.option": value})
+
+
+def _floats(operands: Operands) -> Found:
+    varied: dict[str, list[str]] = {}
+    for name, tensor in operands.given.items():
+        if (
+            not tensor.is_floating_point()
+            or not tensor.numel()
+            or name in operands.outputs
+            or operands.mask_values(name)
+        ):
+            continue
+        if reason := _why_held(operands, name, tensor.detach()):
+            yield name, reason
+        else:
+            varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"))
+    arguments = [name for name in varied if name in operands.resizable]
+    for label, names in (*bundled(arguments), *bundled((name for name in varied if name not in arguments), most=3)):
+        made = [
+            Level(f"{label}.values", level, f"{label} {it.words}", settings, it.group, it.severity, it.like)
+            for level, it in levels.FLOATS.items()
+            if (settings := {f"{name}.values": level for name in names if level in varied[name]})
+        ]
+        if operands.scores in names:
+            words, settings_ = f"{operands.scores} is -inf in whole blocks", {f"{operands.scores}.masked": True}
+            made.append(Level(f"{label}.values", "masked", words, settings_, like=["masked"]))
+        yield Factor(f"{label}.values", "values", made)
+
+
+def _why_held(operands: Operands, name: str, tensor: Tensor) -> str | None:
+    is_constant = bool(tensor.float().min() == tensor.float().max())
+    if name in operands.state.fixed:
+        return "the kernel and the reference do not share it, so it keeps its values; pass it as an argument"
+    if name in operands.fixed:
+        return "it is fixed"
+    if name in operands.float8:
+        return f"it is quantised, so it keeps the example's spread; {_A_FUNCTION}, which quantises other values"
+    if name not in operands.resizable and name not in operands.unstructured and not is_constant:
+        return "it is a module's buffer that looks like a table; assert again with other values"
+    if not is_constant and (operands.kinds.get(name) == "levels" or values.is_structured(tensor)):
+        return "its values have a pattern, on which the kernel may count; assert again with other values"
+    return None
+
+
+def _levels_within_range(tensor: Tensor, kind: values.Kind) -> list[str]:
+    """A sign or a range that the example keeps to is part of the contract."""
+    part = tensor.reshape(-1, *tensor.shape[-1:]) if tensor.dim() else tensor
+    part = part[: max(1, _MOST_TRIED // part.shape[-1])].float().cpu() if part.dim() else part.float().cpu()
+    is_constant, found = bool(part.min() == part.max()), []
+    before = values.varied(part, even_alone=True)
+    for level in levels.FLOATS:
+        changed = values.normalised(levels.floats_at(before, level), kind)
+        is_new = is_constant if level == "varied" else not torch.equal(changed, before)
+        if is_new and not changed.isnan().any() and not values.range_left(before, changed, fewest=1):
+            found.append(level)
+    return found
+
+
+def _integers(operands: Operands) -> Found:
+    for name, tensor in operands.resizable.items():
+        if (
+            not tensor.numel()
+            or name in operands.outputs
+            or (tensor.is_floating_point() and not operands.mask_values(name))
+        ):
+            continue
+        if operands.restated and not operands.mask_values(name):
+            ignored = " and ".join(operands.restated)
+            yield (
+                name,
+                f"the reference ignores {ignored}, which may have to agree with the other integers; {_A_FUNCTION}",
+            )
+        elif name in operands.fixed:
+            yield name, "it is fixed"
+        elif table := _integer_levels(operands, name, tensor):
+            factor, like = f"{name}.values", {"repeated": ["repeated"], "none": ["masked"], "rows": ["masked"]}
+            made = (
+                Level(factor, it, f"{name} {words}", {factor: it}, like=like.get(it, ())) for it, words in table.items()
+            )
+            yield Factor(factor, "integers", list(made))
+        else:
+            yield name, "it is not known what other values it may hold; assert again with others"
+
+
+def _integer_levels(operands: Operands, name: str, tensor: Tensor) -> Mapping[str, str]:
+    if ends := operands.mask_values(name):
+        return {each: levels.MASKS[each] for each in levels.masks_like(tensor == ends[0])}
+    if name in operands.offsets:
+        cuts_data = any(operands.given[span[0]].is_floating_point() for span in operands.offsets[name].cuts)
+        may_be_empty = cuts_data or len(operands.spans_in(operands.given)) == 1 == len(operands.indices)
+        return {level: words for level, words in levels.OFFSETS.items() if level != "empty" or may_be_empty}
+    if name in operands.lengths:
+        return levels.LENGTHS
+    indices = operands.indices.get(name)
+    if indices is None or not (indices.is_bounded or indices.are_positions or tensor.min() < tensor.max()):
+        return {}
+    lacking = {"repeated": indices.is_distinct or tensor.numel() < 2, "ignored": indices.sentinel is None}
+    return {level: words for level, words in levels.INDICES.items() if not lacking.get(level)}
+
+
+def _gradients(operands: Operands) -> Found:
+    spared = {*operands.fixed, *operands.in_place, *operands.float8, *operands.outputs}
+    floats = {name: each for name, each in operands.resizable.items() if each.is_floating_point()}
+    unasked = [
+        name
+        for name, each in floats.items()
+        if not (each.requires_grad or name in spared or operands.mask_values(name))
+    ]
+    for label, names in bundled(unasked):
+        level = Level(f"{label}.grad", "wanted", f"{label} needs a gradient", {f"{name}.grad": True for name in names})
+        yield Factor(level.factor, "gradient", [level])

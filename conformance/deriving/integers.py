@@ -1,0 +1,205 @@
+"""Indices and offsets: what they must keep to when they, or the tensors that they point into, change."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+Shapes = Mapping[str, Sequence[int]]
+Span = tuple[str, int, int]  # a tensor's axes from one up to another, which an index may take as one
+_MOST_BOUNDS = 8  # to try on the reference
+_FEWEST_SORTED = 4  # fewer may be in order by chance
+_POSITIONS = 5000  # past what the half dtypes hold exactly
+
+
+def is_index(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize >= 4 and tensor.numel() > 1
+
+
+def is_offsets(tensor: Tensor, lengths: Collection[int]) -> bool:
+    """Such as cumulative sequence lengths, which rise to the length of what they cut up."""
+    rises = is_index(tensor) and tensor.dim() == 1 and (tensor.diff() >= 0).all() and 0 <= tensor[0] < tensor[-1]
+    return bool(rises) and int(tensor[-1]) in lengths
+
+
+def _length(span: Span, shapes: Shapes) -> int:
+    return math.prod(shapes[span[0]][span[1] : span[2]])
+
+
+def _spans(shapes: Shapes, other_than: str, most_axes: int) -> dict[int, list[Span]]:
+    """By their lengths, the shortest first."""
+    found: dict[int, list[Span]] = {}
+    for name, shape in shapes.items():
+        for first, end in itertools.combinations(range(len(shape) + 1), 2):
+            if name != other_than and end - first <= most_axes:
+                found.setdefault(math.prod(shape[first:end]), []).append((name, first, end))
+    return dict(sorted(found.items()))
+
+
+@dataclass(frozen=True)
+class Offsets:
+    cuts: Sequence[Span]  # the axes that are as long as their last value
+    starts_at_zero: bool  # or else they are the ends alone
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor, shapes: Shapes) -> "Offsets":
+        return cls(_spans(shapes, name, 1).get(int(tensor[-1]), []), bool(tensor[0] == 0))
+
+    def segments(self, offsets: Tensor) -> Tensor:
+        return (offsets.diff() if self.starts_at_zero else offsets.diff(prepend=offsets.new_zeros(1))).long()
+
+    def resized(self, offsets: Tensor, length: int, shapes: Shapes) -> Tensor:
+        if len(totals := {_length(each, shapes) for each in self.cuts} or {int(offsets[-1])}) > 1:
+            raise ValueError("the axes that its offsets cut up no longer have one length")
+        own = self.segments(offsets)
+        shares = own[torch.arange(length - self.starts_at_zero, device=own.device) % len(own)]
+        return offsets if (length, *totals) == (len(offsets), int(offsets[-1])) else self._cut(offsets, shares, *totals)
+
+    def at_level(self, offsets: Tensor, level: str, chance: torch.Generator) -> Tensor:
+        """Offsets that get the same `chance` are cut alike."""
+        count, total = len(self.segments(offsets)), int(offsets[-1])
+        shares, place = torch.rand(count, generator=chance) + 0.01, int(torch.randint(count, (), generator=chance))
+        if level == "uneven":
+            shares = torch.full((count,), 1e-9).index_fill(0, torch.tensor(place), 1)
+        elif level == "equal":
+            shares = torch.ones(count)
+        elif level == "empty" and count > 1:
+            shares[torch.rand(count, generator=chance) < 0.25] = shares[place] = 0
+            shares[place - 1] = 1
+        return self._cut(offsets, shares.to(offsets.device), total)
+
+    def _cut(self, like: Tensor, shares: Tensor, total: int) -> Tensor:
+        """A segment that has a share is not empty, if there is room for that."""
+        shares = shares.double().cpu() if shares.any() else torch.ones(len(shares), dtype=torch.float64)
+        least = (shares > 0).long() * (total >= shares.count_nonzero())
+        ends = ((total - least.sum()) * shares.cumsum(0) / shares.sum()).round().long() + least.cumsum(0)
+        return torch.cat([ends.new_zeros(int(self.starts_at_zero)), ends]).to(like)
+
+
+@dataclass(frozen=True)
+class Indices:
+    into: Sequence[Span] = ()  # they stay below each of these
+    roomy: Mapping[Span, int] | None = None  # where that is a guess: the other axes that they fit, with their lengths
+    is_sorted: bool = False
+    starts_at_zero: bool = False  # as the starts of segments must
+    is_distinct: bool = False  # all of them
+    has_distinct_rows: bool = False
+    has_padding: bool = False  # its negative entries stand where nothing is read
+    sentinel: int | None = None  # an entry that is to be ignored, wherever it stands
+    are_positions: bool = False  # numbers to compute with, which have no bound
+
+    @classmethod
+    def guessed(cls, name: str, tensor: Tensor, shapes: Shapes, *, are_written_to: bool) -> "Indices":
+        """From the example alone."""
+        own = set(tensor.shape)
+        roomy = {length: spans for length, spans in _spans(shapes, name, 1).items() if length > tensor.max()}
+        into = next((spans for length, spans in roomy.items() if length not in own), next(iter(roomy.values()), []))
+        used, steps = tensor[tensor >= 0], tensor.flatten().diff()
+        is_distinct = len(used.unique()) == len(used)
+        in_order = tensor.dim() == 1 and len(tensor) >= _FEWEST_SORTED and bool((steps >= 0).all())
+        return cls(
+            into,
+            {span: length for length, spans in roomy.items() for span in spans if length not in own},
+            is_sorted=in_order and bool((steps != 1).any() and steps.any()),
+            starts_at_zero=not tensor.flatten()[0],
+            is_distinct=is_distinct and (are_written_to or any(len(used) == length for length in list(roomy)[:1])),
+            has_distinct_rows=tensor.dim() > 1 and tensor.shape[-1] > 1 and not _repeats_in_a_row(tensor),
+        )
+
+    def probed(self, name: str, tensor: Tensor, shapes: Shapes, takes: Callable[[Tensor], bool]) -> "Indices":
+        """With the bound past which the reference raises, if it has one."""
+
+        def takes_one(value: int) -> bool:
+            return takes(tensor.flatten().index_fill(0, tensor.argmax()[None], value).view_as(tensor))
+
+        roomy = [(length, spans) for length, spans in _spans(shapes, name, 2).items() if length > tensor.max()]
+        if roomy and not takes_one(roomy[:_MOST_BOUNDS][-1][0]):
+            length, spans = next(each for each in roomy if not takes_one(each[0]))
+            if takes_one(length - 1):
+                return replace(self, into=spans, roomy=None)
+        return self
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.roomy is None
+
+    def limit(self, shapes: Shapes) -> int | None:
+        shrunk = [_length(each, shapes) for each, was in (self.roomy or {}).items() if _length(each, shapes) < was]
+        return min([*(_length(each, shapes) for each in self.into), *shrunk], default=None)
+
+    def moved(self, indices: Tensor, old: int | None, new: int | None, *, is_part: bool) -> Tensor:
+        """For a range, or a shape of their own, that has changed. Negative ones mean "none", and stay."""
+        indices = self.filled(indices)
+        if old and new and is_part and new < old:  # they may be lengths after all, so none becomes 0
+            indices = torch.where(indices > 0, (indices - 1) % max(new - 1, 1) + (new > 1), indices)
+        elif old and new and new != old:
+            spread = (indices.long() * new + torch.randint(new, indices.shape).to(indices.device)) // old
+            most = min(new - 1, torch.iinfo(indices.dtype).max)
+            indices = torch.where(indices < 0, indices, spread.clamp(max=most).to(indices.dtype))
+        if self.is_broken_by(indices):
+            indices = self._drawn(indices, 0, new or int(indices.max()) + 1)
+        return self._in_order(indices)
+
+    def filled(self, indices: Tensor) -> Tensor:
+        """Padding may come to be read once the lengths change."""
+        return (
+            indices.where(indices >= 0, self._drawn(indices.abs(), 0, int(indices.max()) + 1))
+            if self.has_padding
+            else indices
+        )
+
+    def at_level(self, indices: Tensor, level: str, shapes: Shapes) -> Tensor:
+        low, high = max(0, min(1, int(indices.min()))), int(indices.max()) + 1
+        if self.is_bounded or self.are_positions:
+            low, high = 0, _POSITIONS if self.are_positions else self.limit(shapes) or high
+        few = indices.numel() if self.is_distinct else indices.shape[-1] if self.has_distinct_rows else 3
+        ranges = {"highest": (max(low, high - few), high), "lowest": (low, min(high, low + few))}
+        drawn = self._drawn(indices, *ranges.get(level, (low, max(high, low + 1))))
+        if level == "ignored" and self.sentinel is not None:
+            return drawn.masked_fill((torch.rand(drawn.shape) < 0.6).to(drawn.device), self.sentinel)
+        return self.repeated(drawn) if level == "repeated" else self._in_order(drawn)
+
+    def repeated(self, indices: Tensor) -> Tensor:
+        """Nine in ten are the same, or are the same row."""
+        rows = indices.reshape(-1, indices.shape[-1] if self.has_distinct_rows else 1)
+        same = (torch.rand(len(rows), 1) < 0.9).to(rows.device)
+        return self._in_order(torch.where(same, rows[rows.amin(1).argmax()], rows).view(indices.shape))
+
+    def is_broken_by(self, indices: Tensor) -> bool:
+        used = indices[indices >= 0]
+        repeats = self.is_distinct and len(used.unique()) < len(used)
+        return repeats or (self.has_distinct_rows and _repeats_in_a_row(indices))
+
+    def _in_order(self, indices: Tensor) -> Tensor:
+        if not self.is_sorted:
+            return indices
+        indices = indices.sort().values
+        indices[:1] *= not self.starts_at_zero
+        return indices
+
+    def _drawn(self, like: Tensor, low: int, high: int) -> Tensor:
+        room, count = max(1, min(high, torch.iinfo(like.dtype).max) - low), like.numel()
+        if self.is_distinct and count <= room:
+            drawn = torch.randperm(room)[:count].view(like.shape)
+        elif self.has_distinct_rows and (width := like.shape[-1]) <= room:
+            steps = torch.randint(1, room // width + 1, like.shape).cumsum(-1)
+            drawn = ((steps + torch.randint(room, (*like.shape[:-1], 1))) % room)[..., torch.randperm(width)]
+        else:
+            drawn = torch.randint(room, like.shape)
+        return torch.where(like < 0, like, (drawn + low).to(like))
+
+
+def _repeats_in_a_row(indices: Tensor) -> bool:
+    ordered = indices.sort().values
+    return bool(((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any())
+
+
+def lost_orders(example: Mapping[str, Tensor], drawn: Mapping[str, Tensor]) -> Iterator[str]:
+    """Of lengths that go together, such as those of queries and of keys, one may never exceed the other."""
+    for one, other in itertools.permutations(example, 2):
+        is_ordered = example[one].shape == example[other].shape and (example[one] <= example[other]).all()
+        if is_ordered and not (drawn[one].shape == drawn[other].shape and (drawn[one] <= drawn[other]).all()):
+            yield f"the lengths in {one} would exceed those in {other}"

@@ -1,0 +1,87 @@
+"""The other values that an example's numbers and booleans can have."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from conformance.deriving.example import signature_of
+from conformance.spec.space import Factor, Level
+
+_REDUCTIONS = ("mean", "sum", "none")
+_LEAST_BLOCK, _LARGEST_BLOCK, _TUNED_BLOCKS = 8, 8192, (16, 32, 64, 128, 256)
+_MOST_COST = 30  # times the example's work
+# With an option at some value: whether the results differ from the example's and their cost, or None if it is refused.
+Effect = Callable[[Any], tuple[bool, float] | None]
+
+
+def shared_defaults(callables: Sequence[Any], positional: int, given: Collection[str]) -> dict[str, Any]:
+    """The keywords that the example leaves out, and that the kernel and the reference have with the same default."""
+    found = []
+    for function in callables:
+        later = [
+            each
+            for at, each in enumerate(signature_of(function).values())
+            if at >= positional or each.kind == each.KEYWORD_ONLY
+        ]
+        named = (each for each in later if each.kind != inspect.Parameter.POSITIONAL_ONLY and each.name not in given)
+        found.append({each.name: each.default for each in named if isinstance(each.default, int | float | str)})
+    return {name: value for name, value in found[0].items() if all(each.get(name) == value for each in found[1:])}
+
+
+def option_level(name: str, value: Any, cost: float = 1.0) -> Level:
+    return Level(name, str(value), f"{name} is {value!r}", {f"{name}.option": value}, cost=cost)
+
+
+def option_factor(name: str, value: Any, effect: Effect, least: int = 0) -> Factor | str:
+    """Or why it is held still. A whole number stays at `least` or above."""
+    effects: dict[Any, tuple[bool, float]] = {}
+    for other in dict.fromkeys(_candidates(name, value)):
+        if other != value and not (least and other < least) and (found := effect(other)):
+            if found[1] > _MOST_COST:
+                break
+            effects[other] = found
+    if not any(differs for differs, _ in effects.values()):
+        # It may say something of the data, on which the kernel alone relies. A block size does not.
+        if not (_is_a_block(value) and any(word in name.lower() for word in ("block", "chunk", "tile"))):
+            return "the reference ignores it" if effects else "no other value of it is known to be valid"
+        effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
+    return Factor(name, "option", [option_level(name, other, max(1, cost)) for other, (_, cost) in effects.items()])
+
+
+def _is_a_block(value: Any) -> bool:
+    return type(value) is int and value >= _LEAST_BLOCK and value.bit_count() == 1
+
+
+def _candidates(name: str, value: Any) -> Iterator[Any]:
+    """The dearest last. 0 and negative numbers often mean "off", so only an axis gets them."""
+    if isinstance(value, bool):
+        yield not value
+    elif isinstance(value, float) and math.isfinite(value):
+        others = (value / 4, math.sqrt(value)) if 0 < value < 1 else (0.4 * value, 2.5 * value) if value else (0.1,)
+        yield from (float(f"{each:.3g}") for each in others)
+    elif isinstance(value, int) and name in ("dim", "axis"):
+        yield from (0, 1, -1, -2)
+    elif _is_a_block(value):
+        yield value * 3 // 4 + 1
+        yield from (2**power for power in range(3, _LARGEST_BLOCK.bit_length()))
+    elif isinstance(value, int):
+        yield from sorted({1, 2, 3, 8} | ({value + 1, 2 * value, 4 * value} if value > 0 else {16}))
+    elif isinstance(value, str) and name == "reduction" and value in _REDUCTIONS:
+        yield from _REDUCTIONS
+
+
+def follows_a_shape(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
+    """Whether it may be the length of an axis, or the size of the groups that one tensor has a scale for."""
+    if type(value) is not int or value < 2 or name in ("dim", "axis"):
+        return False
+    is_a_count = name.lower().startswith(("n_", "num", "batch")) or value >= _LEAST_BLOCK // 2 + 1
+    if any(value in shape[not is_a_count :] for shape in shapes.values()):
+        return True
+    pairs = (
+        pair
+        for one in shapes.values()
+        for other in shapes.values()
+        for pair in zip(one[::-1], other[::-1], strict=False)
+    )
+    return value >= _LEAST_BLOCK and any(short > 1 and math.ceil(long / value) == short < long for long, short in pairs)

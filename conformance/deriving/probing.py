@@ -1,0 +1,110 @@
+"""What an example's integers and options mean, found by running its reference on others."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conformance.deriving.integers import Indices
+from conformance.deriving.lengths import Capacity, find_capacity
+from conformance.deriving.operands import Operands
+from conformance.deriving.work import first_problem
+from conformance.oracle.place import Place
+from conformance.oracle.problem import Problem
+from conformance.oracle.reference import Key, evaluate_widened
+from conformance.oracle.widening import Widening
+from conformance.spec.op import Op
+from conformance.spec.precision import Precision
+
+
+class Probe:
+    def __init__(self, op: Op, operands: Operands, place: Place) -> None:
+        self._op, self._operands, self._place = op, operands, place
+
+    def effect(self, settings: Mapping[str, Any] = {}, **tensors: Tensor) -> tuple[bool, float] | None:
+        """Whether the results change, and by what factor their cost does. None if the reference does not take it."""
+        try:
+            problem = self._problem(settings) if settings else self._first[0]
+            values, mode = self._run(problem.with_values(tensors))
+        except Exception:
+            return None
+        _, before, first = self._first
+        if (mode.draws and not first.draws) or _has_nan(values) > _has_nan(before):
+            return None
+        is_same = values.keys() == before.keys() and all(_are_same(values[key], before[key]) for key in before)
+        return not is_same, mode.work / max(first.work, 1)
+
+    def ignored_integers(self) -> list[str]:
+        """They may restate the others, for the kernel's sake."""
+        operands, tensors = self._operands, self._first[0].tensors
+        names = [name for name in operands.resizable if operands.is_whole(name) and name not in operands.in_place]
+        others = {
+            name: (tensors[name] - 1).clamp(min=0) if tensors[name].max() > 0 else tensors[name] + 1 for name in names
+        }
+        return [
+            name
+            for name, other in others.items()
+            if all(self._is_ignored(name, each) for each in (other, torch.zeros_like(other), tensors[name].flip(-1)))
+        ]
+
+    def indices(self, name: str, *, turns_angles: bool) -> Indices:
+        found, first = self._operands.indices[name], self._first[0]
+        tensor, shapes = first.tensors[name], {name: each.shape for name, each in first.tensors.items()}
+        found = found.probed(name, tensor, shapes, lambda other: self.effect({}, **{name: other}) is not None)
+        if turns_angles and not found.is_bounded:
+            far, further = ({name: torch.full_like(tensor, 2**12 + step)} for step in range(2))
+            with_each = [self.effect({}, **each) and self._run(first.with_values(each))[0] for each in (far, further)]
+            if all(with_each) and not all(map(_are_same, *(each.values() for each in with_each if each))):
+                found = Indices(roomy={}, are_positions=True)
+        if (least := int(self._operands.given[name].min())) < 0:
+            fills = (tensor.where(tensor >= 0, each) for each in (0, tensor.max()))
+            is_padding = not (tensor < 0).any() or all(self._is_ignored(name, each) for each in fills)
+            return replace(found, has_padding=is_padding, sentinel=None if is_padding else least)
+        sentinels = self._operands.sentinels().values() if len(self._operands.indices) == 1 else ()
+        return replace(found, sentinel=next(iter(sentinels), None))
+
+    def capacity(self, length: str | int, longest: int) -> Capacity | None:
+        op, operands = self._op, self._operands
+
+        def is_spare(size: str) -> bool:
+            """It counts the lengths, or is looked up through another tensor, so it is not what they measure."""
+            axes = operands.dimensions[size].axes if size in operands.dimensions else {}
+            looked_up = {span[:2] for name, each in operands.indices.items() if name != length for span in each.into}
+            return any(axis[0] == length or axis in looked_up for axis in axes)
+
+        spare = {size: rows for size, rows in op.few_rows.items() if is_spare(size)}
+
+        def run(value: int | None, sizes: Mapping[str, int], mode: Widening) -> None:
+            problem = first_problem(op, {**spare, **sizes}, Precision(), self._place)
+            if value and isinstance(length, str):
+                problem = problem.with_values({length: torch.full_like(problem.tensors[length], value)})
+            operands.lengths = {length: Capacity(value, {})} if value and isinstance(length, int) else {}
+            evaluate_widened(problem, mode, Precision())
+
+        return find_capacity(longest, {name: each for name, each in op.sizes.items() if name not in spare}, run)
+
+    def _is_ignored(self, name: str, other: Tensor) -> bool:
+        return (found := self.effect({}, **{name: other})) is not None and not found[0]
+
+    @cached_property
+    def _first(self) -> tuple[Problem, Mapping[Key, Tensor], Widening]:
+        return (problem := self._problem({})), *self._run(problem)
+
+    def _problem(self, settings: Mapping[str, Any]) -> Problem:
+        in_fp32 = replace(self._op, own_dtypes={})  # type: ignore[call-arg]
+        return first_problem(in_fp32, {**self._op.few_rows, **settings}, Precision(), self._place)
+
+    def _run(self, problem: Problem) -> tuple[Mapping[Key, Tensor], Widening]:
+        return evaluate_widened(problem, mode := Widening(torch.float64), Precision()).values, mode
+
+
+def _has_nan(values: Mapping[Key, Tensor]) -> bool:
+    return any(each.isnan().any() for each in values.values())
+
+
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    """But for the order of their sums."""
+    return one.shape == other.shape and torch.allclose(one.double(), other.double(), 1e-9, 1e-12, equal_nan=True)

@@ -1,0 +1,116 @@
+"""What a reference's forward pass costs at any sizes, from watching it at a few small ones."""
+
+import math
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from conformance.oracle.place import NeedsHostError, Place
+from conformance.oracle.problem import Problem
+from conformance.oracle.reference import evaluate_widened
+from conformance.oracle.widening import COST_OF_A_CALL, Widening
+from conformance.spec.op import Op, Profile
+from conformance.spec.precision import Precision
+from conformance.spec.profiles import Limits
+
+EXAMPLE = "example"
+_LONGEST_REASON = 120
+_ROUGHLY = 0.3  # a power this near a whole number is that number
+Powers = tuple[tuple[str, int, int], ...]  # for each size that matters: its power as it shrinks, and as it grows
+
+
+class Tally(Widening):
+    """The elements that each call of each operator makes."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+        self.made: dict[object, list[int]] = defaultdict(list)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self.work
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        self.made[operator].append(max(0, self.work - before - COST_OF_A_CALL))
+        return result
+
+
+def first_problem(op: Op, settings: Mapping[str, Any], precision: Precision, place: Place) -> Problem:
+    profile = Limits().fit(op, Profile(EXAMPLE, **settings))
+    return replace(Problem.draw(op, profile, precision, "cpu", seed=0, place=place), backward=False)
+
+
+def work_at(op: Op, settings: Mapping[str, Any], place: Place, mode: Widening | None = None) -> int | str:
+    """In elements, or else the error that the reference raises."""
+    try:
+        problem, mode = first_problem(op, settings, Precision(), place), mode or Widening(torch.float32)
+        evaluate_widened(problem, mode, Precision())
+    except Exception as raised:
+        error = raised.__cause__ if isinstance(raised, NeedsHostError) else raised
+        return f"{type(error).__name__}: {textwrap.shorten(str(error), _LONGEST_REASON, placeholder=' ...')}"
+    if isinstance(mode, Tally):
+        mode.made[None] = [each.numel() for each in problem.tensors.values()]
+    return mode.work + problem.elements
+
+
+@dataclass(frozen=True)
+class WorkModel:
+    """Sums of products of powers of the sizes. It errs on the high side."""
+
+    sizes: Mapping[str, int]
+    element_terms: Mapping[Powers, float]
+    call_terms: Mapping[Powers, float]
+
+    @classmethod
+    def of(cls, op: Op, settings: Mapping[str, Any], sizes: Mapping[str, int], place: Place) -> "WorkModel":
+        def watched(changed: Mapping[str, int]) -> Mapping[object, list[int]] | None:
+            found = work_at(op, {**settings, **sizes, **changed}, place, tally := Tally())
+            if isinstance(found, str) and not place.is_host:
+                found = work_at(op, {**settings, **sizes, **changed}, Place(), tally := Tally())
+            return tally.made if isinstance(found, int) else None
+
+        first = watched({}) or {}
+        doubled = {size: watched({size: 2 * length}) for size, length in sizes.items()}
+        elements, calls = Counter[Powers](), Counter[Powers]()
+        for operator, made in first.items():
+            others = {size: each and each.get(operator, made) for size, each in doubled.items()}
+            calls[_powers(len(made), {size: each and len(each) for size, each in others.items()})] += len(made)
+            for powers, amount in _terms(made, others):
+                elements[powers] += amount
+        return cls(sizes, elements, calls)
+
+    def elements(self, sizes: Mapping[str, int]) -> float:
+        return self._sum(self.element_terms, sizes)
+
+    def total(self, sizes: Mapping[str, int]) -> float:
+        return self.elements(sizes) + COST_OF_A_CALL * self._sum(self.call_terms, sizes)
+
+    def _sum(self, terms: Mapping[Powers, float], sizes: Mapping[str, int]) -> float:
+        total = 0.0
+        for powers, amount in terms.items():
+            for size, shrinking, growing in powers:
+                ratio = sizes.get(size, self.sizes[size]) / self.sizes[size]
+                amount *= ratio ** (growing if ratio > 1 else shrinking)
+            total += amount
+        return total
+
+
+def _terms(made: Sequence[int], others: Mapping[str, Any]) -> Iterator[tuple[Powers, int]]:
+    """Call by call, unless a loop changes their number."""
+    if any(each and len(each) != len(made) for each in others.values()):
+        made, others = [sum(made)], {size: each and [sum(each)] for size, each in others.items()}
+    for index, amount in enumerate(made):
+        if amount:
+            yield _powers(amount, {size: each and each[index] for size, each in others.items()}), amount
+
+
+def _powers(amount: int, doubled: Mapping[str, Any]) -> Powers:
+    """A size that the reference does not take at twice its length may still be squared."""
+    found = []
+    for size, other in doubled.items():
+        power = math.log2(max(other, amount) / amount) if other is not None else None
+        ends = (0, 2) if power is None else (math.floor(power + _ROUGHLY), math.ceil(power - _ROUGHLY))
+        found += [(size, *ends)] * any(ends)
+    return tuple(found)
