@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from conformance import verify
+from conformance.torch_state import borrowed_state
 
 from .plain_kernels import RoundingOnce, randn
 from .support import ROOT, checks_of
@@ -98,7 +99,7 @@ def test_a_transposed_convolution_is_blamed_only_for_sums_that_onednn_makes_wors
 
     def gradients(dtype, onednn):
         own = copy.deepcopy(module).to(dtype)
-        with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
+        with borrowed_state([]), torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):  # on one thread
             own(x.to(dtype)).backward(upstream.to(dtype))
         return {name: each.grad for name, each in own.named_parameters()}
 
