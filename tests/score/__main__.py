@@ -64,8 +64,7 @@ def run_zoo(arguments):
         lab = Lab(launcher)
         ops = {each.op: op_file(each.op, launcher.scratch) if arguments.without_marks else each.op for each in zoo}
         cell_counts = {
-            op: len(lab.plan(load_matrix(ROOT / "matrix.yaml"), op=op, kernel="torch", **place).cells)
-            for op in ops
+            op: len(lab.plan(load_matrix(ROOT / "matrix.yaml"), op=op, kernel="torch", **place).cells) for op in ops
         }
         for batch in track(threads.map(run_batch, [batches[key] for key in sorted(batches)]), "Scoring", len(batches)):
             yield from batch
