@@ -38,7 +38,7 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
     found = [
         *_sizes(op, operands, choices),
         *_options(op, operands, probe, choices),
-        *_floats(operands),
+        *_floats(operands, probe),
         *_integers(operands),
         *_gradients(operands),
     ]
@@ -98,8 +98,9 @@ def _effect_of(name: str, probe: Probe) -> Callable[[Any], tuple[bool, float] | 
     return lambda value: probe.effect({f"{name}.option": value})
 
 
-def _floats(operands: Operands) -> Found:
+def _floats(operands: Operands, probe: Probe) -> Found:
     varied: dict[str, list[str]] = {}
+    unread = probe.ignored_buffers()
     for name, tensor in operands.given.items():
         if (
             not tensor.is_floating_point()
@@ -110,6 +111,8 @@ def _floats(operands: Operands) -> Found:
             continue
         if reason := _why_held(operands, name, tensor.detach()):
             yield name, reason
+        elif unread and name in operands.buffers:
+            yield name, f"the reference ignores {unread[0]}, which may have to agree with the other buffers"
         else:
             varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"))
     arguments = [name for name in varied if name in operands.resizable]

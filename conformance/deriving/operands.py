@@ -162,6 +162,10 @@ class Operands:
         return {name: each for name, each in self.example.tensors.items() if name not in self.example.in_modules}
 
     @property
+    def buffers(self) -> list[str]:
+        return [n for n, t in self.state.operands.items() if t.is_floating_point() and not isinstance(t, nn.Parameter)]
+
+    @property
     def scores(self) -> str | None:
         """The operand that may be masked with -inf."""
         return self.free[0] if self.fills_scores and self.free and self.free[0] not in self.masks else None

@@ -50,6 +50,11 @@ class Probe:
             if all(self._is_ignored(name, each) for each in (other, torch.zeros_like(other), tensors[name].flip(-1)))
         ]
 
+    def ignored_buffers(self) -> list[str]:
+        """Likewise."""
+        buffers = [name for name in self._operands.buffers if name not in self._operands.fixed]
+        return [name for name in buffers if self._is_ignored(name, self._first[0].tensors[name] + 1)]
+
     def indices(self, name: str, *, turns_angles: bool) -> Indices:
         found, first = self._operands.indices[name], self._first[0]
         tensor, shapes = first.tensors[name], {name: each.shape for name, each in first.tensors.items()}

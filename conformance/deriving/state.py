@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -36,7 +36,7 @@ def state_of_one(module: nn.Module, name_of: Callable[[str], str]) -> State:
     paths = {name_of(path): path for path, each in own.items() if _may_be_operand(each)}
     holder = Holder(module, {path: name for name, path in paths.items()}, paths=paths)
     operands = {name: own[path] for name, path in paths.items()}
-    return State(operands, holder, holder, set() if _holds_only_weights(module) else _frozen(operands))
+    return State(operands, holder, holder, _frozen(operands, [module]))
 
 
 def state_of_two(reference: nn.Module, kernel: nn.Module, name_of: Callable[[str], str]) -> State:
@@ -79,8 +79,7 @@ def state_of_two(reference: nn.Module, kernel: nn.Module, name_of: Callable[[str
         paths={name: path for path, name in lent.items() if path not in found},
     )
     state.kernel = Holder(kernel, lent_to_kernel, {}, dict(_cast_like(kept, alone, counterparts)), counterparts)
-    if kept or not (_holds_only_weights(reference) and _holds_only_weights(kernel)):
-        state.fixed |= _frozen(state.operands)
+    state.fixed |= _frozen(state.operands, [reference, kernel], has_others=bool(kept))
     state.kernel_learns_others = any(each.requires_grad and each not in state.gradient_from for each in kept.values())
     state.differences = list(_differences({p: t for p, t in theirs.items() if p not in shared | found}, kept, pairs))
     return state
@@ -114,14 +113,20 @@ def _is_constant(tensor: Tensor) -> bool:
     return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
 
 
-def _frozen(operands: Tensors) -> set[str]:
-    return {name for name, each in operands.items() if not each.requires_grad}
+def _frozen(operands: Tensors, modules: Sequence[nn.Module], *, has_others: bool = False) -> set[str]:
+    """Those that keep their values, since another tensor may have been worked out from them once and for all."""
+    attributes = (value for module in modules for each in module.modules() for value in vars(each).values())
+    if has_others or any(map(torch.is_tensor, attributes)) or not all(map(_holds_only_what_is_learned, modules)):
+        return {name for name, each in operands.items() if not each.requires_grad}
+    return set()
 
 
-def _holds_only_weights(module: nn.Module) -> bool:
-    """Any other tensor may have been worked out from a frozen weight, once and for all."""
-    attributes = (value for each in module.modules() for value in vars(each).values())
-    return all(map(_is_plain_weight, state_of(module).values())) and not any(map(torch.is_tensor, attributes))
+def _holds_only_what_is_learned(module: nn.Module) -> bool:
+    """Weights, and statistics that are still fresh, which a checkpoint would replace."""
+    others = {path: each for path, each in state_of(module).items() if not _is_plain_weight(each)}
+    return all(is_plain(each) and _is_constant(each) for each in others.values()) and (
+        not others or others.keys() <= module.state_dict().keys()
+    )
 
 
 def _pairs(reference: Tensors, kernel: Tensors) -> dict[str, str]:
