@@ -36,6 +36,7 @@ from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
 from conformance.oracle.expected import Expected
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
+from conformance.oracle.reference import Key
 from conformance.oracle.runs import CannotJudgeError
 from conformance.results.failure import Failure, Skip
 from conformance.results.model import CheckResult, Measurement, Verdict
@@ -120,6 +121,7 @@ class _Examiner:
         self._task, self._device, self._link = task, together.device, together.link
         self.first_ran = False
         self.idle: Collection[str] = ()  # the checks that are not to run
+        self._noise: Mapping[Key, float] = {}
         self._resolutions: list[evidence.Resolutions] = []
         # Several ranks share their references and their results through the host.
         where, stays = self._device.activate(), task.op.needs_host or self._link.world_size > 1
@@ -173,6 +175,10 @@ class _Examiner:
         if is_first:
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
         few_rows = self._few_rows(trial) if is_large and trial.first.complete else None
+        if profile.is_searched:
+            trial.negligible = self._noise
+        elif profile.name == op.profiles[0].name and (terms.searches or terms.found):
+            self._noise = (few_rows or trial).noise_of_fp32()
         results = _run_checks(trial, few_rows, terms, self.idle)
         if trial.refusal:
             skip = Skip(kind="profile", name=profile.name, refusal=trial.refusal)

@@ -99,10 +99,11 @@ def is_too_long(op: Op, profile: Profile, effort: float) -> bool:
 
 
 def refused_shape(trial: ProfileTrial) -> Raised | None:
-    """The error with which every rank turned down sizes or options that it need not take, if they did."""
+    """The error with which every rank turned down an input that it need not take, if they did."""
     profile, op = trial.profile, trial.problem.op
     is_optional = profile.may_be_refused and not {**op.sizes, **op.options}.items() <= profile.settings.items()
-    if not (is_optional or op.is_shrunk or profile.is_searched):
+    is_foreign = profile.is_derived and trial.first.stopped and op.outside_domain(trial.problem.tensors)
+    if not (is_optional or is_foreign or op.is_shrunk or profile.is_searched):
         return None
     raised = trial.first.stopped and trial.first.stopped.failure.raised
     if raised and raised.type == KeyError.__name__ and any(name.endswith(".option") for name in profile.settings):

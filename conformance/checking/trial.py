@@ -20,7 +20,7 @@ from conformance.oracle.reference import Key, evaluate
 from conformance.results.failure import Failure, FailureKind, Raised, Skip
 from conformance.results.model import Measurement, NotFinite, ObservedDtypes, Trait
 from conformance.spec import policy
-from conformance.spec.formats import FP16, dtype_name
+from conformance.spec.formats import FP16, FP32, dtype_name
 from conformance.spec.op import Profile
 
 Value = TypeVar("Value")
@@ -51,6 +51,7 @@ class ProfileTrial:
         self.raised_later = False
         self.refusal: Raised | None = None  # of a searched input's further call
         self.check = ""  # the one under way
+        self.negligible: Mapping[Key, float] = {}  # errors up to these sizes do not count
         summary = due.summary if due else _summary_in_fp32(problem)
         self.outlines, self.true_gradients = summary.outlines, summary.gradients
         self.largest_step = summary.largest_step
@@ -145,7 +146,18 @@ class ProfileTrial:
             results["gradient", name] = got, allowance.largest_gradient(operand.dtype)
         errors = due.errors({key: each for key, each in results.items() if key not in repeated}, scale, screens=screens)
         self.notes += [setback for each in errors.values() for setback in each.setbacks]
-        return errors
+        return errors | {
+            key: Error(0.0, 0.0, 0.0, 0.0, is_screened=True)
+            for key, each in errors.items()
+            if each.budget_used > 1 and each.max_abs < self.negligible.get(key, 0)
+        }
+
+    def noise_of_fp32(self) -> dict[Key, float]:
+        """At the size of the first run's results. Another formula keeps that noise where the results cancel."""
+        sides: dict[Any, Any] = {"output": self.first.outputs, "gradient": self.first.gradients}
+        tensors = {(kind, name): t for kind in sides for name, t in sides[kind].items() if t.is_floating_point()}
+        unit = policy.FP32_JITTER * FP32.eps / 2
+        return {key: unit * Magnitude.of(each.detach().float()).mean for key, each in tensors.items()}
 
     def _repeated(self, seen: Observation, problem: Problem) -> set[Key]:
         """The tensors that have the first run's values and floor, and so its error. Most runs have no others."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 
 from torch import Tensor
 
@@ -19,10 +19,11 @@ class Dimension:
     axes: dict[Axis, int]  # each is so many times as long
 
 
-def find_dimensions(
-    tensors: Mapping[str, Tensor], fixed: Collection[str], accepts: Callable[[Dimension], bool]
-) -> dict[str, Dimension]:
-    """`accepts` says whether the reference runs when that dimension alone has another length."""
+# Whether the reference runs when that dimension alone is longer and, if that is asked for, also when it is shorter.
+Accepts = Callable[[Dimension, bool], bool]
+
+
+def find_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str], accepts: Accepts) -> dict[str, Dimension]:
     by_length, locked = _axes_by_length(tensors), locked_lengths(tensors, fixed)
     found, refused = list[Dimension](), list[Dimension]()
     for length, axes in by_length.items():
@@ -34,7 +35,7 @@ def find_dimensions(
     for short, long in combinations(sorted(refused, key=lambda each: each.length), 2):
         joined = Dimension(short.length, short.axes | dict.fromkeys(long.axes, long.length // short.length))
         unused = not any(each.axes.keys() & joined.axes.keys() for each in found)
-        if long.length % short.length == 0 and unused and accepts(joined):
+        if long.length % short.length == 0 and unused and accepts(joined, False):
             found.append(joined)
     found.sort(key=lambda dimension: _first_axis(dimension, tensors)[0])
     return {_name(dimension, tensors): dimension for dimension in found}
@@ -76,16 +77,17 @@ def locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set
     return locked
 
 
-def _split(length: int, axes: list[Axis], accepts: Callable[[Dimension], bool]) -> list[Dimension]:
+def _split(length: int, axes: list[Axis], accepts: Accepts) -> list[Dimension]:
     """Axes of one length change together, unless a tensor has that length twice and the reference lets them part."""
     whole = Dimension(length, dict.fromkeys(axes, 1))
     if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
-        return [whole] if accepts(whole) else []
+        return [whole] if accepts(whole, False) else []
     parts: list[Dimension] = []
-    for count in range(1, len(axes) + 1):
+    # A reference that loops over one tensor takes another that is longer, though the two belong together.
+    for also_shorter, count in product((True, False), range(1, len(axes) + 1)):
         for chosen in combinations(axes, count):
             part = Dimension(length, dict.fromkeys(chosen, 1))
-            if not any(each.axes.keys() & part.axes.keys() for each in parts) and accepts(part):
+            if not any(each.axes.keys() & part.axes.keys() for each in parts) and accepts(part, also_shorter):
                 parts.append(part)
     return parts
 

@@ -46,7 +46,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             drawn[name := operands.scores].value, -math.inf, labels, shortest=1024 if p.stress.masked else 4
         )
         drawn[name] = replace(drawn[name], value=values.normalised(scores, operands.kinds[name]))
-    if p.stress and not p.stress.repeated:
+    if p.stress:
         _require_contract(operands, {name: each.value for name, each in drawn.items()}, p)
     return drawn
 
@@ -83,7 +83,7 @@ def _stressed(operands: Operands, name: str, tensor: Tensor, stress: Stress) -> 
             stress = replace(stress, mean=-stress.mean)
         return values.normalised(values.stressed(tensor, stress), kind)
     if stress.repeated and name in operands.indices.keys() - operands.lengths.keys():
-        return operands.indices[name].repeated(tensor)
+        return tensor if operands.indices[name].is_distinct else operands.indices[name].repeated(tensor)
     is_learned = name in operands.weights and (
         operands.given[name].requires_grad or name not in operands.state.operands
     )

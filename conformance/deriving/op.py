@@ -117,11 +117,14 @@ class Derivation:
                 (op.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
             )
 
-        def accepts(dimension: Dimension) -> bool:
+        def accepts(dimension: Dimension, also_shorter: bool = False) -> bool:
             operands.dimensions, start = {**cut, "tried": dimension}, cut_to(dimension) or dimension.length
             tried = replace(op, sizes={**op.few_rows, "tried": start})
-            lengths = sorted({start + 8, 2 * start} - {dimension.length})  # a longer one keeps every index valid
-            return any(isinstance(work_at(tried, {"tried": length}, self._place), int) for length in lengths)
+            longer = sorted({start + 8, 2 * start} - {dimension.length})  # they keep every index valid
+            return all(
+                any(isinstance(work_at(tried, {"tried": length}, self._place), int) for length in lengths)
+                for lengths in (longer, *[[start // 2]] * also_shorter)
+            )
 
         operands.dimensions = found = find_dimensions(operands.resizable, operands.fixed, accepts)
         few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}

@@ -354,9 +354,10 @@ class Operands:
         return next(each.device for name, each in tensors.items() if name not in self.on_host)
 
     def index_sizes(self) -> list[str] | None:
-        """The sizes that tensors of indices have, if there are such tensors."""
-        found = [size for size, each in self.dimensions.items() if any(name in self._indices for name, _ in each.axes)]
-        return found if self._indices else None
+        """The sizes of the tensors of indices that may repeat, if there are such tensors."""
+        names = [name for name in self._indices if not self.indices[name].is_distinct]
+        found = [size for size, each in self.dimensions.items() if any(name in names for name, _ in each.axes)]
+        return found if names else None
 
     def _example_at(self, sizes: Mapping[str, int]) -> Example:
         args = self._plain.args

@@ -59,6 +59,8 @@ class Probe:
         found, first = self._operands.indices[name], self._first[0]
         tensor, shapes = first.tensors[name], {name: each.shape for name, each in first.tensors.items()}
         found = found.probed(name, tensor, shapes, lambda other: self.effect({}, **{name: other}) is not None)
+        if found.is_distinct and self._accumulates():
+            found = replace(found, is_distinct=False)
         if turns_angles and not found.is_bounded:
             far, further = ({name: torch.full_like(tensor, 2**12 + step)} for step in range(2))
             with_each = [self.effect({}, **each) and self._run(first.with_values(each))[0] for each in (far, further)]
@@ -90,6 +92,15 @@ class Probe:
             evaluate_widened(problem, mode, Precision())
 
         return find_capacity(longest, {name: each for name, each in op.sizes.items() if name not in spare}, run)
+
+    def _accumulates(self) -> bool:
+        """Whether it only adds to the tensors that it writes to, so that several indices may name one place."""
+        (first, before, _), in_place = self._first, self._operands.in_place
+        raised = {name: first.tensors[name] + 1 for name in in_place if first.tensors[name].is_floating_point()}
+        if not (raised and self.effect({}, **raised)):
+            return False
+        after = self._run(first.with_values(raised))[0]
+        return any((after[key].double() - before[key].double() - 1).abs().lt(0.01).all() for key in before)
 
     def _is_ignored(self, name: str, other: Tensor) -> bool:
         return (found := self.effect({}, **{name: other})) is not None and not found[0]

@@ -12,7 +12,8 @@ from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import call_reference, plain_operators
 
-_LARGE = 3e4  # it fits fp16
+_LARGE = 300.0  # its products still fit fp16
+_BEYOND_ANY_THRESHOLD = 3e4
 Results = dict[object, Tensor]
 
 
@@ -35,7 +36,7 @@ def with_garbage(problem: Problem, *, nan: bool) -> Problem:
             return [name for name in names if len(names) > 1 and harmless([name], *fills)]
 
         # What is merely below a threshold or a maximum has no gradient either.
-        unread = harmless(list(idle), _LARGE, -_LARGE)
+        unread = harmless(list(idle), _BEYOND_ANY_THRESHOLD, -_BEYOND_ANY_THRESHOLD)
         fills = dict.fromkeys(unread, _LARGE) | dict.fromkeys(harmless(unread, math.nan) if nan else (), math.nan)
         if fills:
             return problem.with_values({n: problem.tensors[n].masked_fill(idle[n], it) for n, it in fills.items()})
