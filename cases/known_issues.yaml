@@ -111,6 +111,16 @@
   link: https://github.com/pytorch/pytorch/issues/140112
 
 - kernel: torch
+  op: batch_norm
+  device: cpu
+  dtype: [fp16, bf16]
+  check: strided
+  profile: long_channels
+  reason: >-
+    For an input that is not contiguous, backward rounds a term of the input's gradient to half precision before it is
+    subtracted. That doubles the error, and costs a few elements of a small batch several digits.
+
+- kernel: torch
   op: log_softmax
   device: cpu
   dtype: fp16

@@ -94,6 +94,17 @@ def batch_norm_rounds_its_mean():
     return y.flatten().tolist() != [-1, 1]
 
 
+def batch_norm_rounds_a_term_of_a_strided_gradient():
+    x, upstream = torch.randn(2, 6, 1000, 2).bfloat16()
+
+    def gradient(x):
+        y = F.batch_norm(x.requires_grad_(), None, None, training=True, weight=torch.ones(1000).to(x.dtype))
+        return torch.autograd.grad(y, x, upstream.to(x.dtype))[0]
+
+    strided, due = F.pad(x, (0, 3))[..., :2], gradient(x.double())
+    return off_by(gradient(strided), due) > 1.25 * off_by(gradient(x.clone()), due)
+
+
 def cross_entropy_loses_a_small_loss():
     loss = F.cross_entropy(torch.tensor([[6.0, 0.0]]).bfloat16(), torch.tensor([0]))
     return off_by(loss, torch.tensor(0.002476)) > 0.1
@@ -196,6 +207,7 @@ FAULTS = {
     "cross_entropy bf16 off forward output many_rows": cross_entropy_sums_in_half,
     "attention fp32 off backward value rows_at_1e9": attention_forgets_its_key_count,
     "batch_norm bf16 off forward output offset": batch_norm_rounds_its_mean,
+    "batch_norm bf16 off strided input long_channels": batch_norm_rounds_a_term_of_a_strided_gradient,
     "cross_entropy bf16 off forward output confident": cross_entropy_loses_a_small_loss,
     "cross_entropy fp16 off forward output tall": lambda: F.cross_entropy(
         flat_fp16(8192, 4000), torch.zeros(8192).long()
