@@ -31,6 +31,8 @@ def find_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str], accep
             parts = _split(length, axes, accepts)
             found += parts
             refused += [] if parts else [Dimension(length, dict.fromkeys(axes, 1))]
+    if (batch := _batch_of_one(tensors, by_length[1], fixed)) and accepts(batch, False):
+        found.append(batch)
     # Such as a width and the half of it that a rotary table has.
     for short, long in combinations(sorted(refused, key=lambda each: each.length), 2):
         joined = Dimension(short.length, short.axes | dict.fromkeys(long.axes, long.length // short.length))
@@ -39,6 +41,16 @@ def find_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str], accep
             found.append(joined)
     found.sort(key=lambda dimension: _first_axis(dimension, tensors)[0])
     return {_name(dimension, tensors): dimension for dimension in found}
+
+
+def _batch_of_one(tensors: Mapping[str, Tensor], axes: Collection[Axis], fixed: Collection[str]) -> Dimension | None:
+    """A length of 1 may be meant for broadcasting, unless it leads the first tensor and only others of its rank."""
+    first, lengths = next(iter(tensors), ""), {length for tensor in tensors.values() for length in tensor.shape}
+    if (first, 0) not in axes or any(is_offsets(each, lengths) for each in tensors.values()):
+        return None
+    owners = [name for name, dim in axes if dim == 0]
+    alike = (tensors[name].dim() == tensors[first].dim() > 1 and 1 not in tensors[name].shape[1:] for name in owners)
+    return Dimension(1, {(name, 0): 1 for name in owners}) if all(alike) and not set(owners) & set(fixed) else None
 
 
 def leading_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> list[tuple[str, Dimension]]:

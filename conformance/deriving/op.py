@@ -18,7 +18,7 @@ from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
-from conformance.deriving.work import EXAMPLE, first_problem, work_at
+from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, work_at
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
@@ -56,14 +56,13 @@ class Derivation:
         check_choices(plain.choices, op.sizes, operands)
         chosen = chosen_sizes(plain.choices, op.sizes, operands)
         free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
-        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), few_rows)
+        model = WorkModel.of(op, {}, {**op.sizes, **op.few_rows}, self._place)
+        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), model, few_rows)
         if plain.only_long_sums:
             derived = deriver.long_sums(operands.index_sizes())
         else:
-            probe = Probe(op, operands, self._place)
-            op = replace(
-                op, find_space=functools.cache(functools.partial(space_around, op, operands, probe, plain.choices))
-            )
+            space = functools.partial(space_around, op, operands, Probe(op, operands, self._place), plain.choices)
+            op = replace(op, find_space=functools.cache(lambda: replace(space(), work=model)))
             derived = deriver.profiles(
                 has_values=bool(operands.free),
                 has_probabilities=bool(operands.probabilities),
@@ -253,10 +252,8 @@ def with_long_sizes(op: Op) -> Op:
     if op.size_ranges is not None:
         return op
     first, names = op.profiles[0].settings, {each.name for each in op.profiles}
-    deriver = Deriver(
-        {name: first.get(name, length) for name, length in op.sizes.items()},
-        lambda sizes: work_at(op, {**first, **sizes}, Place()),
-    )
+    own = {name: first.get(name, length) for name, length in op.sizes.items()}
+    deriver = Deriver(own, lambda sizes: work_at(op, {**first, **sizes}, Place()), WorkModel.of(op, first, own, Place()))
     others = {name: value for name, value in first.items() if name not in op.sizes}
     derived = [each for each in deriver.by_length({}, {}, shortest=1024) if each.name not in names]
     for each in derived:

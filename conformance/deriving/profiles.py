@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from conformance.deriving.values import Stress
+from conformance.deriving.work import WorkModel
 from conformance.spec.op import DerivedProfile, Profile
 from conformance.spec.profiles import REAL_SIZE
 from conformance.spec.severity import Severity
@@ -18,7 +19,7 @@ Work = Callable[[Sizes], int | str]
 MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
 _LIGHT_WORK = 600_000
-_PROBES = (24, 48, 96)
+_SHORT, _LONG = 24, 96
 _REPEATS = (8195, 2051, 259)  # fewer, where their sum does not fit fp16
 _PLAIN = Stress()
 
@@ -72,12 +73,12 @@ def _long(size: str, sizes: Sizes, plain: Sizes, lifted: Sizes) -> DerivedProfil
 
 
 class Deriver:
-    def __init__(self, sizes: Sizes, work: Work, few_rows: Sizes | None = None) -> None:
+    def __init__(self, sizes: Sizes, work: Work, model: WorkModel, few_rows: Sizes | None = None) -> None:
         """The profiles of a large example start from its `few_rows`."""
         self._own, self._sizes = sizes, {**sizes, **(few_rows or {})}
         self._work = cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
-        self._last_error = ""
+        self._model = model
 
     def profiles(
         self,
@@ -89,7 +90,7 @@ class Deriver:
         mask_sizes: Sequence[str],
     ) -> Iterator[Profile]:
         """`index_sizes` are those that tensors of indices have, if there are such tensors."""
-        base = self._affordable({})
+        base = self._base
         if base is None:
             self.dropped = dict.fromkeys(KINDS, "the example is too large, and the reference takes no smaller one")
             return
@@ -145,7 +146,7 @@ class Deriver:
         if index_sizes is not None:
             yield self._repeated(index_sizes, self._sizes, usual=0)
 
-    def _repeated(self, index_sizes: Sequence[str], base: Sizes, usual: int = _USUAL_WORK) -> Profile:
+    def _repeated(self, index_sizes: Sequence[str], base: Sizes, usual: int | None = None) -> Profile:
         longest, *shorter = (
             next(filter(None, (self._with_length(name, length, usual) for name in index_sizes)), base)
             for length in _REPEATS
@@ -169,57 +170,45 @@ class Deriver:
                 taken.append(sizes[size] if sizes else 0)
 
     def _why_not(self, size: str, length: int) -> str:
-        if self._estimate({**self._sizes, size: length}, size if length > _PROBES[-1] else None) is not None:
-            return "it is over the memory budget"
-        return f"the reference raised {self._last_error}"
+        refusal = self._refusal({**self._sizes, size: length})
+        return f"the reference raised {refusal}" if refusal else "it is over the memory budget"
 
-    def _with_length(self, size: str, length: int, usual: int = _USUAL_WORK) -> Sizes | None:
+    def _with_length(self, size: str, length: int, usual: int | None = None) -> Sizes | None:
         """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
         for multiple in (1, 2, 4, 8) if length > 1 else (1,):
             wanted = math.ceil(length / multiple) * multiple
-            # A length with the same remainder shows cheaply whether this multiple will do.
-            if (
-                self._run(
-                    {**(self._affordable({}) or {}), size: wanted if wanted < _PROBES[-1] else _PROBES[0] + wanted % 8}
-                )
-                is None
-            ):
+            if self._refusal({**(self._base or {}), size: wanted}):
                 continue
-            for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in (2, 4) if length > _PROBES[-1])):
+            for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in (2, 4) if length > _LONG)):
                 if sizes := self._affordable({size: shorter}, usual):
                     return sizes
         return None
 
-    def _affordable(self, chosen: Sizes, usual: int = _USUAL_WORK) -> Sizes | None:
+    @cached_property
+    def _base(self) -> Sizes | None:
+        return self._affordable({}, _USUAL_WORK)
+
+    def _affordable(self, chosen: Sizes, usual: int | None) -> Sizes | None:
         """The other sizes shrink, the last one last, since kernels are most particular about it."""
-        sizes, long = {**self._sizes, **chosen}, next((n for n, length in chosen.items() if length > _PROBES[-1]), None)
         others = [name for name in self._sizes if name not in chosen]
         steps = [(name, most) for most in (64, 16, 4) for name in others[:-1]]
-        steps += [(name, most) for name in others[-1:] for most in (256, 64, 32, 8, 4)] + [
-            (name, 2) for name in others[:-1]
-        ]
-        work = self._estimate(sizes, long)
-        for name, most in steps:
-            if work is not None and work <= usual:
-                break
-            if sizes[name] > most and (smaller := self._estimate(sizes | {name: most}, long)) is not None:
-                sizes[name], work = most, smaller
-        return sizes if work is not None and work <= MOST_WORK else None
-
-    def _estimate(self, sizes: Sizes, long: str | None) -> float | None:
-        """A long dimension is not tried, since attention would square it. A parabola through three short ones tells."""
-        if long is None:
-            return self._run(sizes)
-        works = [work for length in _PROBES if (work := self._run({**sizes, long: length})) is not None]
-        if len(works) < len(_PROBES):
-            return None
-        (x0, x1, x2), (y0, y1, y2), x = _PROBES, works, sizes[long]
-        slope = (y1 - y0) / (x1 - x0)
-        bend = ((y2 - y1) / (x2 - x1) - slope) / (x2 - x0)
-        return float(y0 + slope * (x - x0) + max(bend, 0) * (x - x0) * (x - x1))
-
-    def _run(self, sizes: Sizes) -> int | None:
-        if isinstance(work := self._work(tuple(sizes.items())), int):
-            return work
-        self._last_error = work
+        steps += [(name, most) for name in others[-1:] for most in (256, 64, 32, 8, 4)]
+        steps += [(name, 2) for name in others[:-1]]
+        # The more sizes there are, the less each of their profiles gets.
+        usual = _USUAL_WORK * 2 // max(2, len(self._sizes)) if usual is None else usual
+        for tries_each_step in (False, True):
+            sizes = {**self._sizes, **chosen}
+            for name, most in steps:
+                is_needed = sizes[name] > most and self._model.total(sizes) > usual
+                if is_needed and not (tries_each_step and self._refusal(sizes | {name: most})):
+                    sizes[name] = most
+            if self._model.total(sizes) > MOST_WORK:
+                return None
+            if not self._refusal(sizes):
+                return sizes
         return None
+
+    def _refusal(self, sizes: Sizes) -> str | None:
+        """The error that the reference raises. A long length is not tried, but a short one with its remainder."""
+        tried = {n: _SHORT + it % 8 if it > _LONG and it != self._sizes[n] else it for n, it in sizes.items()}
+        return work if isinstance(work := self._work(tuple(tried.items())), str) else None

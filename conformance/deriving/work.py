@@ -19,6 +19,7 @@ from conformance.spec.profiles import Limits
 
 EXAMPLE = "example"
 _LONGEST_REASON = 120
+_NOISE = 0.02  # lengths that are drawn at random change the work by this share
 _ROUGHLY = 0.3  # a power this near a whole number is that number
 Powers = tuple[tuple[str, int, int], ...]  # for each size that matters: its power as it shrinks, and as it grows
 
@@ -73,11 +74,13 @@ class WorkModel:
 
         first = watched({}) or {}
         doubled = {size: watched({size: 2 * length}) for size, length in sizes.items()}
+        loops = any(len(each.get(key, ())) != len(first[key]) for each in doubled.values() if each for key in first)
+        halved = {size: watched({size: length // 2}) for size, length in sizes.items() if loops and length % 2 == 0}
         elements, calls = Counter[Powers](), Counter[Powers]()
         for operator, made in first.items():
             others = {size: each and each.get(operator, made) for size, each in doubled.items()}
             calls[_powers(len(made), {size: each and len(each) for size, each in others.items()})] += len(made)
-            for powers, amount in _terms(made, others):
+            for powers, amount in _terms(made, others, {n: it.get(operator, ()) for n, it in halved.items() if it}):
                 elements[powers] += amount
         return cls(sizes, elements, calls)
 
@@ -97,13 +100,17 @@ class WorkModel:
         return total
 
 
-def _terms(made: Sequence[int], others: Mapping[str, Any]) -> Iterator[tuple[Powers, int]]:
-    """Call by call, unless a loop changes their number."""
-    if any(each and len(each) != len(made) for each in others.values()):
-        made, others = [sum(made)], {size: each and [sum(each)] for size, each in others.items()}
-    for index, amount in enumerate(made):
-        if amount:
-            yield _powers(amount, {size: each and each[index] for size, each in others.items()}), amount
+def _terms(made: Sequence[int], doubled: Mapping[str, Any], halved: Mapping[str, Any]) -> Iterator[tuple[Powers, float]]:
+    """Call by call, unless a loop changes their number. A square may hide in their sum, which a parabola shows."""
+    if not any(each and len(each) != len(made) for each in doubled.values()):
+        for index, amount in ((index, amount) for index, amount in enumerate(made) if amount):
+            yield _powers(amount, {size: each and each[index] for size, each in doubled.items()}), amount
+    elif amount := sum(made):
+        sums = {size: each and sum(each) for size, each in doubled.items()}
+        yield _powers(amount, sums), amount
+        for size in (size for size in halved if sums[size] and sums[size] < 2 ** (1 + _ROUGHLY) * amount):
+            if (square := (sums[size] - 3 * amount + 2 * sum(halved[size])) / 1.5) > _NOISE * amount:
+                yield _powers(amount, sums | {size: 4 * amount}), square
 
 
 def _powers(amount: int, doubled: Mapping[str, Any]) -> Powers:

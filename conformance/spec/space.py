@@ -58,6 +58,7 @@ class Space:
     factors: Sequence[Factor] = ()
     untried: Mapping[str, str] = field(default_factory=dict)  # what it does not vary, and why
     base: Mapping[str, Any] = field(default_factory=dict)  # the settings that all its inputs start from
+    work: Any = None  # the model of what they cost, if one has been made
 
 
 @dataclass(frozen=True)

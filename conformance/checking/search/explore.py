@@ -19,8 +19,9 @@ from conformance.spec.space import SEARCH, Factor, Level, Space, size_level
 
 # Work is counted in the elements that the reference's forward pass makes. These are for an effort of 1.
 _EACH_INPUT = 100_000  # what one costs, however small
-_ALL_INPUTS = 25_000_000
-_FEWEST_INPUTS = 60
+_ALL_INPUTS = 60_000_000
+_FEWEST_INPUTS, _CHEAP = 60, 4  # past the budget, they get this part of the work of one input
+_WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _ONE_INPUT = 1_500_000
 _ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
 _PAST_TWO_BLOCKS = 512
@@ -44,7 +45,7 @@ class Search:
     ) -> None:
         self._task, self._space, self._examine, self._place, effort = task, space, examine, place, task.terms.effort
         self._sizes = {name: space.base.get(name, length) for name, length in task.op.sizes.items()}
-        self._model = WorkModel.of(task.op, space.base, self._sizes, place)
+        self._model: WorkModel = space.work or WorkModel.of(task.op, space.base, self._sizes, place)
         self._taken = {size: {each.result.sizes[size] for each in named if each.result} for size in self._sizes}
         learns = any(each.has_gradients for each in named)
         # The gradients of a kernel for inference are tried once, and not with everything else.
@@ -53,6 +54,7 @@ class Search:
             {each.name: 2 for each in space.factors if each.kind == "size" and each.name in self._sizes}
         )
         self._most = _EACH_INPUT + min(max(_ONE_INPUT * math.sqrt(effort), 2 * smallest), MOST_WORK)
+        self._cheap = _EACH_INPUT + max((self._most - _EACH_INPUT) / _CHEAP, min(2 * smallest, MOST_WORK))
         self._pairs = Pairs(self._combined, self._work, self._most, random.Random(derive_seed(task.terms.seed, SEARCH)))
         self._spent, self._runs, self._inputs = 0.0, 0, 0
         self._checks: set[str] = set()
@@ -108,6 +110,8 @@ class Search:
     def _try_pairs(self) -> None:
         effort = self._task.terms.effort
         while self._combined and (self._spent < _ALL_INPUTS * effort or self._runs < _FEWEST_INPUTS * effort):
+            if self._spent >= _ALL_INPUTS * effort:
+                self._pairs.economise(self._cheap)
             point = self._pairs.propose() or self._pairs.near(self._closest[1])
             if self._work(point) > self._most:
                 self._spent, self._runs = self._spent + _EACH_INPUT, self._runs + 1
@@ -192,10 +196,13 @@ class Search:
         return SearchedProfile(self._space.base, list(point.values()))
 
     def _run(self, point: Point, redraw: int = 0) -> ProfileReport:
-        self._spent, self._runs = self._spent + self._work(point), self._runs + 1
         profile = self._profile(point)
         profile.redraw = redraw
-        return self._examine(profile)
+        report = self._examine(profile)
+        has_floor = any(each.measurements for each in report.checks.values())
+        self._spent += self._work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor
+        self._runs += 1
+        return report
 
     def _sizes_at(self, point: Point) -> dict[str, int]:
         return {size: point[size].settings[size] for size in self._sizes if size in point}

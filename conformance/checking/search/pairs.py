@@ -47,6 +47,11 @@ class Pairs:
         chance.shuffle(every)
         self._every, self._pending = every, iter(every)
         self._too_dear: set[tuple[Group, Group]] = set()
+        self._is_short = False
+
+    def economise(self, most: float) -> None:
+        """The pairs that no longer fit count as missed."""
+        self._most, self._is_short = most, True
 
     def levels(self, factor: str) -> list[Level]:
         return [level for members in self._groups[factor].values() for level in members]
@@ -79,7 +84,7 @@ class Pairs:
             if pair[1] not in self._met[pair[0]]:
                 if point := self._start(pair):
                     return self._completed(point)
-                self._too_dear.add(pair)
+                self._too_dear |= set() if self._is_short else {pair}
         unused = (self._start([group]) for group, met in self._met.items() if not met)
         return next((self._completed(each) for each in unused if each), None)
 
