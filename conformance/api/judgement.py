@@ -2,16 +2,24 @@
 
 import functools
 import textwrap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from conformance.report import escape
 from conformance.report.diagnosis import diagnose, resolution_in_words
+from conformance.results.failure import Failure
 from conformance.results.model import CellResult, Searched, Verdict
 from conformance.spec.severity import Severity, rank, worst
 
 _FAR_OVER = 10_000  # times the budget
+
+
+Call = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]  # args, kwargs, and a module's state
+
+
+def _gone(*_: object) -> Call:
+    raise ValueError("a verdict that has been pickled no longer has its inputs")
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,28 @@ class Fault:
     autocast: str
     message: str
     severity: Severity | None = None
+    when: tuple[str, ...] = ()  # how its plainest input differs from the example
+    _make: Callable[[], Call] = field(default=_gone, repr=False, compare=False)
+
+    @functools.cached_property
+    def _call(self) -> Call:
+        return self._make()
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._call[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._call[1]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What a module held, for its `load_state_dict(..., strict=False)`."""
+        return self._call[2]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"_make": _gone}
 
     def __str__(self) -> str:
         return f'{self.check} in {self.dtype}, autocast {self.autocast}, on "{self.profile}": {self.message}'
@@ -37,6 +67,13 @@ class Setting:
     cell: CellResult
     # The one that decides comes first. The other costs a further run, so a pass leaves it until it is printed.
     by_floor: Callable[[], dict[str, Verdict]] = dict
+    call_behind: Callable[[Failure], Call] = _gone
+
+    def faults(self) -> Iterator[Fault]:
+        cell = self.cell
+        for check, each in cell.failures():
+            told = (each.profile, each.tensor, cell.dtype, cell.autocast, each.message, each.severity, (*each.when,))
+            yield Fault(check, *told, functools.partial(self.call_behind, each))
 
     def settled(self) -> "Setting":
         """It then holds nothing of the user's."""
@@ -111,11 +148,7 @@ class Judgement:
     def __init__(self, settings: Sequence[Setting]) -> None:
         self._settings = settings
         self.ok = all(each.cell.status == "pass" for each in settings)
-        self.failures = [
-            Fault(check, failure.profile, failure.tensor, cell.dtype, cell.autocast, failure.message, failure.severity)
-            for cell in (each.cell for each in settings)
-            for check, failure in cell.failures()
-        ]
+        self.failures = sorted((it for each in settings for it in each.faults()), key=lambda it: not it.when)
         self.untried = list({str(it): it for each in settings for it in each.cell.untried}.values())
         self.severity = worst(each.severity for each in self.failures)
 

@@ -10,10 +10,11 @@ from typing import Any, get_args
 
 import torch
 
-from conformance.api.judgement import Judgement, Setting, budget_used
+from conformance.api.judgement import Call, Judgement, Setting, budget_used
 from conformance.checking import checks
-from conformance.checking.engine import check_kernel
+from conformance.checking.engine import check_kernel, input_behind
 from conformance.checking.task import Task
+from conformance.checking.variant import Variant
 from conformance.checking.verdict import Terms
 from conformance.deriving.example import Plain
 from conformance.deriving.op import Derivation
@@ -26,6 +27,7 @@ from conformance.oracle.cache import Cache
 from conformance.oracle.expected import Expected
 from conformance.oracle.problem import Problem, derive_seed
 from conformance.oracle.runs import CannotJudgeError
+from conformance.results.failure import Failure
 from conformance.results.model import CellResult, Verdict
 from conformance.spec import axes
 from conformance.spec.cell import Cell, Seat
@@ -163,10 +165,10 @@ def verify(
         terms = Terms(precision, limits, seed=seed, effort=axes.effort(effort), reports_figures=False)
         task = Task(op, terms, stock=reference, surround=surround, cores=cores)
         device = device_named(where.type, Seat(local_rank=where.index or 0))
-        return Judgement([_judge(kernel, task, cell, device, session) for cell in cells])
+        return Judgement([_judge(kernel, task, cell, device, session, operands) for cell in cells])
 
 
-def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session) -> Setting:
+def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session, operands: Operands) -> Setting:
     task = replace(
         task, terms=replace(task.terms, precision=replace(cell.precision, products=task.terms.precision.products))
     )
@@ -180,10 +182,14 @@ def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session
     measured = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
     worst = sorted(measured, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
     shown = {*worst, *(name for name in list(verdict.profiles)[:1] if name in measured)}
-    if not (verdict.ran and shown):
-        return Setting(CellResult.of(cell, verdict))
+
+    def call_behind(failure: Failure) -> Call:
+        with session(), torch.enable_grad():
+            return _as_a_call(*input_behind(failure, kernel, task, device), operands)
 
     def by_floor() -> dict[str, Verdict]:
+        if not (verdict.ran and shown):
+            return {}
         other = replace(task.op, floor="fused" if task.op.floor == "stepwise" else "stepwise", few_rows={})  # type: ignore[call-arg]
         terms = replace(
             task.terms.after(verdict),
@@ -196,7 +202,16 @@ def _judge(kernel: Any, task: Task, cell: Cell, device: Device, session: Session
         return {task.op.floor: verdict, other.floor: second}
 
     setting = Setting(CellResult.of(cell, verdict), by_floor)
-    return setting.settled() if verdict.failing else setting
+    return replace(setting.settled(), call_behind=call_behind) if verdict.failing else setting
+
+
+def _as_a_call(problem: Problem, variant: Variant, operands: Operands) -> Call:
+    tensors = {}
+    for name, value in problem.tensors.items():
+        laid = variant.lay_out(name, value.to("cpu" if name in operands.on_host else operands.device)).detach()
+        tensors[name] = laid.requires_grad_(name in problem.differentiable and variant.expects_gradient(name))
+    args, kwargs = operands.example.call(lambda *a, **k: (a, k), operands.arguments_at(problem.profile, tensors))
+    return args, kwargs, {path: tensors[name].detach() for path, name in operands.state.kernel.lent.items()}
 
 
 def _limits(op: Op, skip: Collection[str]) -> Limits:

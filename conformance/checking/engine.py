@@ -21,7 +21,7 @@ from conformance.checking.fairness import (
     refused_shape,
     require_same_draw,
     require_settled_shapes,
-    require_unasked_gradients,
+    require_what_is_not_owed,
 )
 from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
@@ -31,11 +31,13 @@ from conformance.checking.search.searching import profiles_named, search_after
 from conformance.checking.sharding import some_group
 from conformance.checking.task import Task
 from conformance.checking.trial import ProfileTrial, RunFailedError
+from conformance.checking.variant import Variant
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
-from conformance.oracle.expected import Expected
+from conformance.oracle.expected import Expected, Oracle
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
+from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key
 from conformance.oracle.runs import CannotJudgeError
 from conformance.results.failure import Failure, Skip
@@ -60,6 +62,18 @@ def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True
         if verdict.failing and advise:
             advise_on(verdict, trouble_of(kernel, task, device.kind, verdict), task.terms, attempt)
     return verdict
+
+
+def input_behind(failure: Failure, kernel: Any, task: Task, device: Device) -> tuple[Problem, Variant]:
+    """The plainest input on which it was seen, and how the kernel was called on that."""
+    examiner = _Examiner(task, Caller(kernel, device, LocalLink()))
+    shrunk = profiles_named([failure.input] if failure.input else [], task, device.kind, examiner.place)
+    (profile,) = shrunk or [each for each in task.op.profiles if each.name == failure.profile] or task.op.profiles[:1]
+    variant = Variant.from_code(failure.variant)
+    try:
+        return variant.pose(examiner.fair(profile, examiner.place)[0]), variant
+    except (NeedsHostError, torch.OutOfMemoryError):
+        return variant.pose(examiner.fair(profile, Place())[0]), variant
 
 
 def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Trouble:
@@ -199,15 +213,21 @@ class _Examiner:
         self._resolutions.append(_resolutions(few_rows if few_rows and is_screened else trial))
         return replace(found, resolutions=self._resolutions[-1])
 
+    def fair(
+        self, profile: Profile, place: Place, link: Link | None = None, *, needs_floor: bool = False
+    ) -> tuple[Problem, Expected | None]:
+        draw = functools.partial(self._task.problem, device=self._device.kind, rank=self._device.rank, place=place)
+        return fair_problem(profile, draw, self._oracle_for(profile), link or self._link, needs_floor=needs_floor)
+
+    def _oracle_for(self, profile: Profile) -> Oracle:
+        """No other cell is likely to pose a searched input, so it is not cached."""
+        return Expected if profile.is_searched else self._task.oracle
+
     def _trial(self, profile: Profile, caller: Caller, place: Place, *, is_reported: bool) -> ProfileTrial:
-        task, device = self._task, self._device
-        draw = functools.partial(task.problem, device=device.kind, rank=device.rank, place=place)
-        oracle = Expected if profile.is_searched else task.oracle  # no other cell is likely to pose it
-        problem, due = fair_problem(
-            profile, draw, oracle, caller.link, needs_floor=is_reported or not task.terms.screens
-        )
-        trial = ProfileTrial(caller, problem, due, oracle, task.terms, is_reported=is_reported)
-        require_unasked_gradients(trial)
+        terms = self._task.terms
+        problem, due = self.fair(profile, place, caller.link, needs_floor=is_reported or not terms.screens)
+        trial = ProfileTrial(caller, problem, due, self._oracle_for(profile), terms, is_reported=is_reported)
+        require_what_is_not_owed(trial)
         require_same_draw(trial)
         require_settled_shapes(trial)
         return trial

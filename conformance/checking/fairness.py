@@ -117,9 +117,11 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
     return refusal
 
 
-def require_unasked_gradients(trial: ProfileTrial) -> None:
-    """A kernel owes no gradient that its example did not ask for. One that it does give must be right."""
+def require_what_is_not_owed(trial: ProfileTrial) -> None:
+    """A kernel need not take a guess, nor give a gradient that its example did not ask for. If it does, it counts."""
     seen, unasked = trial.first, trial.profile.unasked
+    if trial.profile.is_a_guess and (breakdown := next(iter(seen.breakdowns), None)):
+        raise CannotJudgeError(f"the kernel does not take it: {breakdown.message}")
     if any(not trial.true_gradients.get(name) or not trial.true_gradients[name].largest for name in unasked):
         raise CannotJudgeError("the reference has no gradient for it")
     if unasked and (

@@ -101,6 +101,13 @@ def build_parser() -> Parser:
         command.add_argument(
             "--timeout", metavar="SECONDS", type=_seconds, help="a kernel's time in one cell (default: 300)"
         )
+        command.add_argument(
+            "--effort",
+            metavar="FACTOR",
+            type=_one(axes.effort),
+            default=1.0,
+            help="scale the search for a failing input, and below 1 the longest sizes too (default: 1)",
+        )
         command.add_argument("--resume", action="store_true", help="reuse the verdicts in --out that still stand")
     for command in (run, check):
         command.add_argument(
@@ -200,8 +207,8 @@ def _sizes(text: str) -> tuple[tuple[str, int], ...]:
     return tuple(sizes.items())
 
 
-def _one(parse: Callable[[object], str]) -> Callable[[str], str]:
-    def parsed(text: str) -> str:
+def _one(parse: Callable[[object], Any]) -> Callable[[str], Any]:
+    def parsed(text: str) -> Any:
         try:
             return parse(text)
         except ValueError as error:

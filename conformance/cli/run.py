@@ -67,6 +67,7 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
         engines=tuple(arguments.engine),
         sizes=tuple(dict.fromkeys(getattr(arguments, "profile_sizes", ()))),
         quick=arguments.quick,
+        effort=arguments.effort,
     )
     with ProgressBar(live=settings.isolate) as progress:
         whole = make_plan(matrix, filters, settings, arguments.launcher, cluster.machines if cluster else 1)

@@ -68,8 +68,18 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield name, f"{where} is held by a fixed table or by offsets; {_A_FUNCTION}"
         else:
             yield name, f"the reference takes no other length than {where} for it alone; {_A_FUNCTION}"
-    for name, tensors in operands.may_part.items():
-        yield f"{name} apart", f"{' and '.join(tensors)} always had the same {name}; give the example different lengths"
+    for (owner, dim), is_meant in operands.may_part.items():
+        name = f"{owner}.shape[{dim}]"
+        if is_meant:
+            made = [
+                Level(
+                    name, f"{n}x", f"{name} alone is {n} times as long", {f"{name}.times": n}, cost=n, is_a_guess=True
+                )
+                for n in (2, 3)
+            ]
+            yield Factor(name, "option", made)
+        else:
+            yield name, "it always changed with the axes of its length; give it a length of its own in the example"
 
 
 def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Found:
@@ -86,7 +96,7 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         if name in operands.sentinels() or follows_a_shape(name, value, operands.shapes):
             found = "it seems to describe a tensor"
         else:
-            found = option_factor(name, value, _effect_of(name, probe), operands.least_count(value))
+            found = option_factor(name, value, _effect_of(name, probe), operands.least_count(value), operands.words)
         yield (
             found
             if isinstance(found, Factor)
@@ -116,7 +126,7 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         else:
             varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"))
     arguments = [name for name in varied if name in operands.resizable]
-    for label, names in (*bundled(arguments), *bundled((name for name in varied if name not in arguments), most=3)):
+    for label, names in (*bundled(arguments), *bundled((name for name in varied if name not in arguments), most=6)):
         made = [
             Level(f"{label}.values", level, f"{label} {it.words}", settings, it.group, it.severity, it.like)
             for level, it in levels.FLOATS.items()

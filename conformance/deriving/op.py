@@ -20,7 +20,7 @@ from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
 from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, work_at
 from conformance.oracle.kinks import Truth
-from conformance.oracle.operators import MATRIX_PRODUCTS, SOFTMAXES
+from conformance.oracle.operators import MATRIX_PRODUCTS
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
 from conformance.oracle.reference import Evaluation
 from conformance.oracle.runs import CannotJudgeError, widened_truth
@@ -109,21 +109,22 @@ class Derivation:
 
     def _with_dimensions(self, op: DerivedOp) -> DerivedOp:
         """Those of an example that declares none. A large one is tried with its rows cut short."""
-        operands, cut = self.operands, self.operands.dimensions
+        operands, cut, whole = self.operands, self.operands.dimensions, op
 
         def cut_to(dimension: Dimension) -> int | None:
             return next(
-                (op.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
+                (whole.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
             )
 
-        def accepts(dimension: Dimension, also_shorter: bool = False) -> bool:
-            operands.dimensions, start = {**cut, "tried": dimension}, cut_to(dimension) or dimension.length
-            tried = replace(op, sizes={**op.few_rows, "tried": start})
+        def takes(dimension: Dimension, length: int) -> bool:
+            operands.dimensions = {**cut, "tried": dimension}
+            tried = replace(whole, sizes={**whole.few_rows, "tried": cut_to(dimension) or dimension.length})
+            return isinstance(work_at(tried, {"tried": length}, self._place), int)
+
+        def accepts(dimension: Dimension, also_shorter: bool) -> bool:
+            start = cut_to(dimension) or dimension.length
             longer = sorted({start + 8, 2 * start} - {dimension.length})  # they keep every index valid
-            return all(
-                any(isinstance(work_at(tried, {"tried": length}, self._place), int) for length in lengths)
-                for lengths in (longer, *[[start // 2]] * also_shorter)
-            )
+            return any(takes(dimension, each) for each in longer) and (not also_shorter or takes(dimension, start // 2))
 
         operands.dimensions = found = find_dimensions(operands.resizable, operands.fixed, accepts)
         few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}
@@ -131,14 +132,17 @@ class Derivation:
             op, sizes={name: each.length for name, each in found.items()}, few_rows=few_rows, may_regroup=bool(found)
         )
         for name, dimension in found.items():
-            owners = list(dict.fromkeys(owner for owner, _ in dimension.axes))
-            first = {axis: factor for axis, factor in dimension.axes.items() if axis[0] == owners[0]}
-            if (
-                owners[1:]
-                and operands.given[owners[1]].is_floating_point()
-                and accepts(Dimension(dimension.length, first))
+            for axis in (
+                dimension.axes if len({owner for owner, _ in dimension.axes}) > 1 and name not in few_rows else ()
             ):
-                operands.may_part[name] = owners[:2]
+                tensor, alone = operands.given[axis[0]], Dimension(dimension.length, {axis: 1})
+                if tensor.is_floating_point() and dimension.length > 1 and takes(alone, 2 * dimension.length):
+                    # Only multiples, as of grouped heads, or the width of a later tensor, as of attention's values.
+                    is_a_width = axis[1] == tensor.dim() - 1 and axis != next(iter(dimension.axes))
+                    is_meant = not takes(alone, dimension.length + 1) or (
+                        is_a_width and takes(alone, dimension.length // 2)
+                    )
+                    operands.may_part[axis] = is_meant
         operands.dimensions = found
         return op
 
@@ -213,9 +217,8 @@ class Derivation:
             raise CannotJudgeError(f"the reference returns {returned}, and writes to none of its arguments")
         self._turns_angles = bool(plain.operators & {"sin", "polar"})
         operands.learn(effects.written, effects.captured)
-        operands.fills_scores = (
-            bool(plain.operators & {*SOFTMAXES, "logsumexp"}) and not plain.operators & MATRIX_PRODUCTS
-        )
+        is_scored = bool(operands.free) and operands.given[operands.free[0]].shape[-1:].numel() in plain.scored
+        operands.fills_scores = is_scored and not plain.operators & MATRIX_PRODUCTS
         op = self._on_the_example()
         lowers = run(op, Precision(autocast=BF16))[0].halves > plain.halves
         is_loss = any(not each.shape for name, each in found.outlines.items() if name not in effects.written)
@@ -253,7 +256,9 @@ def with_long_sizes(op: Op) -> Op:
         return op
     first, names = op.profiles[0].settings, {each.name for each in op.profiles}
     own = {name: first.get(name, length) for name, length in op.sizes.items()}
-    deriver = Deriver(own, lambda sizes: work_at(op, {**first, **sizes}, Place()), WorkModel.of(op, first, own, Place()))
+    deriver = Deriver(
+        own, lambda sizes: work_at(op, {**first, **sizes}, Place()), WorkModel.of(op, first, own, Place())
+    )
     others = {name: value for name, value in first.items() if name not in op.sizes}
     derived = [each for each in deriver.by_length({}, {}, shortest=1024) if each.name not in names]
     for each in derived:

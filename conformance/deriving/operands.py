@@ -15,7 +15,7 @@ from conformance.deriving.example import BadExampleError, Example, Plain, signat
 from conformance.deriving.integers import Indices, Offsets, is_index, is_offsets
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
-from conformance.deriving.options import shared_defaults
+from conformance.deriving.options import shared_defaults, words_in
 from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
 from conformance.deriving.trees import leaves, tensors_in
 from conformance.spec.op import Profile
@@ -48,9 +48,10 @@ class Operands:
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restated: Sequence[str] = ()  # the integers that the reference ignores
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
-        self.may_part: dict[str, Sequence[str]] = {}  # by dimension: the tensors that need not agree on it
+        self.may_part: dict[Axis, bool] = {}  # those that the reference lets grow alone, and whether it seems meant
         given = {name: it for name, it in example.arguments.items() if not (tensors_in(it, "") or callable(it))}
         self.options = given | shared_defaults(self._callables, example.positional, example.arguments)
+        self.words = words_in(plain.reference)
         self.keywords = [name for name in signature_of(plain.reference) if name not in example.arguments]
         self.state = self._state()
         self._classify(())
@@ -247,6 +248,8 @@ class Operands:
         for size, dimension in self.dimensions.items():
             for (name, dim), factor in dimension.axes.items():
                 shapes[name][dim] = tensors[name].shape[dim] + (sizes[size] - dimension.length) * factor
+        for name, dim in self.may_part:
+            shapes[name][dim] *= sizes.get(f"{name}.shape[{dim}].times", 1)
         return {name: torch.Size(each) for name, each in shapes.items()}
 
     def arguments_at(self, p: Profile, tensors: Mapping[str, Tensor]) -> dict[str, Any]:

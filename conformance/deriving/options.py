@@ -2,13 +2,26 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
+
+from torch.utils._pytree import tree_leaves
 
 from conformance.deriving.example import signature_of
 from conformance.spec.space import Factor, Level
 
+_PLAIN = (int, float, str, type(None))
 _REDUCTIONS = ("mean", "sum", "none")
+# For an option that is None. Any other name more likely stands for a tensor.
+_FOR_NONE = {
+    "cap": (30.0, 2.0),
+    "window": (4, 33),
+    "scale": (0.3,),
+    "limit": (2.0,),
+    "cl(ip|amp)": (2.0,),
+    "top_?k": (3,),
+}
 _LEAST_BLOCK, _LARGEST_BLOCK, _TUNED_BLOCKS = 8, 8192, (16, 32, 64, 128, 256)
 _MOST_COST = 30  # times the example's work
 # With an option at some value: whether the results differ from the example's and their cost, or None if it is refused.
@@ -25,18 +38,27 @@ def shared_defaults(callables: Sequence[Any], positional: int, given: Collection
             if at >= positional or each.kind == each.KEYWORD_ONLY
         ]
         named = (each for each in later if each.kind != inspect.Parameter.POSITIONAL_ONLY and each.name not in given)
-        found.append({each.name: each.default for each in named if isinstance(each.default, int | float | str)})
-    return {name: value for name, value in found[0].items() if all(each.get(name) == value for each in found[1:])}
+        found.append({each.name: each.default for each in named if isinstance(each.default, _PLAIN)})
+    return {name: value for name, value in found[0].items() if all(each.get(name, ...) == value for each in found[1:])}
 
 
-def option_level(name: str, value: Any, cost: float = 1.0) -> Level:
-    return Level(name, str(value), f"{name} is {value!r}", {f"{name}.option": value}, cost=cost)
+def words_in(function: Any) -> list[str]:
+    """The strings in its code, among which are the values of its options."""
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    return [each for each in tree_leaves(getattr(code, "co_consts", ())) if type(each) is str and each.isidentifier()]
 
 
-def option_factor(name: str, value: Any, effect: Effect, least: int = 0) -> Factor | str:
+def option_level(name: str, value: Any, cost: float = 1.0, *, is_a_guess: bool = False) -> Level:
+    return Level(name, str(value), f"{name} is {value!r}", {f"{name}.option": value}, cost=cost, is_a_guess=is_a_guess)
+
+
+def option_factor(name: str, value: Any, effect: Effect, least: int = 0, words: Sequence[str] = ()) -> Factor | str:
     """Or why it is held still. A whole number stays at `least` or above."""
     effects: dict[Any, tuple[bool, float]] = {}
-    for other in dict.fromkeys(_candidates(name, value)):
+    candidates = [*_candidates(name, value)]
+    if isinstance(value, str) and not candidates:  # a word that it takes as it would any other means nothing
+        candidates = [] if effect("\N{REPLACEMENT CHARACTER}") not in (None, effect(value)) else [*words]
+    for other in dict.fromkeys(candidates):
         if other != value and not (least and other < least) and (found := effect(other)):
             if found[1] > _MOST_COST:
                 break
@@ -46,7 +68,9 @@ def option_factor(name: str, value: Any, effect: Effect, least: int = 0) -> Fact
         if not (_is_a_block(value) and any(word in name.lower() for word in ("block", "chunk", "tile"))):
             return "the reference ignores it" if effects else "no other value of it is known to be valid"
         effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
-    return Factor(name, "option", [option_level(name, other, max(1, cost)) for other, (_, cost) in effects.items()])
+    is_a_guess = value is None or isinstance(value, str)
+    kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_a_guess}
+    return Factor(name, "option", [option_level(name, *each, is_a_guess=is_a_guess) for each in kept.items()])
 
 
 def _is_a_block(value: Any) -> bool:
@@ -55,7 +79,9 @@ def _is_a_block(value: Any) -> bool:
 
 def _candidates(name: str, value: Any) -> Iterator[Any]:
     """The dearest last. 0 and negative numbers often mean "off", so only an axis gets them."""
-    if isinstance(value, bool):
+    if value is None:
+        yield from next((each for word, each in _FOR_NONE.items() if re.search(word, name.lower())), ())
+    elif isinstance(value, bool):
         yield not value
     elif isinstance(value, float) and math.isfinite(value):
         others = (value / 4, math.sqrt(value)) if 0 < value < 1 else (0.4 * value, 2.5 * value) if value else (0.1,)

@@ -76,7 +76,7 @@ class WorkModel:
         doubled = {size: watched({size: 2 * length}) for size, length in sizes.items()}
         loops = any(len(each.get(key, ())) != len(first[key]) for each in doubled.values() if each for key in first)
         halved = {size: watched({size: length // 2}) for size, length in sizes.items() if loops and length % 2 == 0}
-        elements, calls = Counter[Powers](), Counter[Powers]()
+        elements, calls = defaultdict[Powers, float](float), Counter[Powers]()
         for operator, made in first.items():
             others = {size: each and each.get(operator, made) for size, each in doubled.items()}
             calls[_powers(len(made), {size: each and len(each) for size, each in others.items()})] += len(made)
@@ -100,7 +100,9 @@ class WorkModel:
         return total
 
 
-def _terms(made: Sequence[int], doubled: Mapping[str, Any], halved: Mapping[str, Any]) -> Iterator[tuple[Powers, float]]:
+def _terms(
+    made: Sequence[int], doubled: Mapping[str, Any], halved: Mapping[str, Any]
+) -> Iterator[tuple[Powers, float]]:
     """Call by call, unless a loop changes their number. A square may hide in their sum, which a parabola shows."""
     if not any(each and len(each) != len(made) for each in doubled.values()):
         for index, amount in ((index, amount) for index, amount in enumerate(made) if amount):

@@ -12,6 +12,7 @@ from conformance.report.diagnosis import explain
 from conformance.results.failure import Failure, gist
 from conformance.results.merge import differences
 from conformance.results.model import TRAIT_WORDS, CellResult, Results, Trait
+from conformance.spec.space import is_searched
 
 Difference = tuple[Kind, str]
 _MOST_NAMED = 3
@@ -185,9 +186,12 @@ def _lost_coverage(old: CellResult, new: CellResult, shared: Shared) -> list[str
     checks, profiles = _skipped(new, "check"), _skipped(new, "profile")
     if shared.checks is None and new.status == "pass":
         checks |= old.checks.keys() - new.checks.keys()
-        profiles |= old.profiles.keys() - new.profiles.keys()
+        profiles |= {name for name in old.profiles.keys() - new.profiles.keys() if not is_searched(name)}
     lost = [f"check {name}" for name in old.checks if name in checks - _skipped(old, "check")]
     lost += [f"profile {name}" for name in old.profiles if name in profiles - _skipped(old, "profile")]
+    if old.searched and old.status == new.status == "pass":
+        now = new.searched.inputs if new.searched else 0
+        lost += [f"{old.searched.inputs - now} inputs of the search"] * (2 * now < old.searched.inputs)
     if old.status in ("pass", "fail"):
         never_tested = set() if shared.checks is None else _newly_asked_for(old, new)
         lost += sorted(_given_up(new) - _given_up(old) - never_tested)

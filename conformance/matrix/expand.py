@@ -13,6 +13,7 @@ from conformance.matrix.load import Matrix
 from conformance.matrix.schema import Selector
 from conformance.spec import axes
 from conformance.spec.cell import Cell
+from conformance.spec.space import SEARCH
 
 _MOST_CELLS = 1_000_000
 
@@ -106,8 +107,8 @@ def check_supports(kernel: Kernel, op: OpSummary) -> None:
     for kind, names, valid in (
         ("option", supports.options, op.options),
         ("size", supports.sizes, op.sizes),
-        ("profile", supports.skip_profiles, op.profiles),
-        *(("profile", names, op.profiles) for names in supports.skip_profiles_on.values()),
+        ("profile", supports.skip_profiles, [*op.profiles, SEARCH]),
+        *(("profile", names, [*op.profiles, SEARCH]) for names in supports.skip_profiles_on.values()),
         ("check", supports.skip_checks, [check for check in op.checks if check != "runs"]),
     ):
         for name in names:

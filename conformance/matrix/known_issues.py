@@ -18,6 +18,7 @@ from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.schema import OneOrMore, Selector
 from conformance.results.failure import Failure, Raised, gist
 from conformance.results.model import CellResult, Environment, KnownAs
+from conformance.spec.space import is_searched
 
 _FLAGS = ("native_fp16", "native_bf16")
 _HARDWARE = ("cpu_capability", "gpu")
@@ -119,7 +120,7 @@ def check_names(issue: KnownIssue, ops: Mapping[str, OpSummary]) -> None:
         if name not in checks:
             raise UsageError(f"{issue.place}: {unknown('check', name, checks)}")
     for name in issue.entry.profile or ():
-        if not any(fnmatchcase(profile, name) for profile in profiles):
+        if not (is_searched(name) or any(fnmatchcase(profile, name) for profile in profiles)):
             raise UsageError(f"{issue.place}: {unknown('profile', name, profiles)}")
 
 

@@ -67,6 +67,7 @@ class Widening(TorchDispatchMode):
         self.work = self.halves = 0  # the elements that it has made, and the tensors that show a half dtype
         self.draws: list[Tensor] = []
         self.exponents, self.largest_exponent = torch.zeros(()), 0.0  # the last softmax's, by row, and of all
+        self.scored: set[int] = set()  # the widths of the tensors that went into a softmax or a log-sum-exp
         self.ambiguous = False  # several values were written to one place, of which any may stay
 
     def widen(self, tensor: Tensor, shown: torch.dtype | None = None, *, live: bool = False) -> Tensor:
@@ -176,6 +177,8 @@ class Widening(TorchDispatchMode):
             args = [*args[:at], args[at].clamp(0, 1), *args[at + 1 :]]
         if traits.name in _OVERWRITING and not self.in_backward:
             self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
+        if traits.name in SOFTMAXES or traits.name == "logsumexp":
+            self.scored.add(args[0].numel() and args[0].shape[-1:].numel())
         if traits.name in SOFTMAXES and args[0].numel():
             self.exponents = args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0).abs()
             self.largest_exponent = max(self.largest_exponent, self.exponents.max().item())

@@ -12,12 +12,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from conformance import cases
+from conformance.checking.search.calls import Called
 from conformance.checking.task import Task
 from conformance.checking.variant import Variant
 from conformance.loading import import_source
 from conformance.repro import script
 from conformance.repro.case import Case
-from conformance.repro.excerpt import Excerpt, OpExcerpt, top_level
+from conformance.repro.excerpt import Excerpt, NotLiftableError, OpExcerpt, top_level
 from conformance.repro.files import SIGNATURE
 from conformance.repro.simplify import Simplifier, literal
 from conformance.results.model import CellResult
@@ -29,9 +30,11 @@ _FRAME = Path(script.__file__)
 def repro_script(
     cell: CellResult, kernel: Any, task: Task, op: Source, target: Source | None, env: dict[str, str], timeout: float
 ) -> str:
-    """Raises NotLiftableError for an op file that cannot be copied from."""
+    """Raises NotLiftableError for an op file that cannot be copied from, and for a call that only the search makes."""
     check, failure = cell.failure_to_show()
     problem, variant = task.problem_behind(failure, cell.device), Variant.from_code(failure.variant)
+    if isinstance(variant, Called) or "unused_output" in problem.profile.settings:
+        raise NotLiftableError
     settings = {**problem.profile.settings, "rerun": problem.profile.rerun}
     own = OpExcerpt(task.op, Path(str(import_source(op).__file__)), settings)
     case = Case(cell, kernel, problem, variant, timeout)

@@ -15,6 +15,7 @@ from conformance.checking.engine import check_profiles, trouble_of
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.raised import raised
 from conformance.checking.remedies import Trouble
+from conformance.checking.search.searching import profiles_named
 from conformance.checking.sharding import on_loopback
 from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport
@@ -25,6 +26,7 @@ from conformance.isolation.messages import Mishap, MishapError, StoreAddress
 from conformance.isolation.worker import Worker
 from conformance.loading import load_kernel, load_op, load_op_for
 from conformance.oracle.cache import Cache
+from conformance.oracle.place import Place
 from conformance.repro.assemble import repro_script, rerun_script
 from conformance.repro.excerpt import NotLiftableError
 from conformance.results.failure import Failure
@@ -86,6 +88,8 @@ def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, s
         return None
     pin()
     task = task_of(job)
+    found = profiles_named(task.terms.after(result).found, task, job.cell.device, Place())
+    task = replace(task, op=replace(task.op, profiles=[*task.op.profiles, *found]))
     kernel = load_kernel(job.kernel, task.op)
     try:
         script = repro_script(result, kernel, task, job.op, job.kernel, dict(job.env), timeout)

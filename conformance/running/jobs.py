@@ -39,6 +39,7 @@ class CellJob:
         }
         return [
             f"--seed={terms.seed}",
+            *[f"--effort={terms.effort:g}"] * (terms.effort != 1),
             *[f"--supports={yaml.safe_dump(limits, default_flow_style=True, width=math.inf).strip()}"] * bool(limits),
             *[f"--products={terms.precision.products}"] * bool(terms.precision.products),
             *(f"--engine={name}" for name in terms.engines if self.group.processes > 1),

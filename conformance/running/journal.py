@@ -28,6 +28,7 @@ class Journal:
             "the matrix": digest(plan.matrix_digest, plan.settings.engines),
             "the seed": plan.settings.seed,
             "--quick": plan.settings.quick,
+            "--effort": plan.settings.effort,
             "--no-advice": plan.settings.advise,
             # The workers' notes hold whole paths, which in a copy of the project would be the original's.
             "the project's folder": [str(plan.folder.resolve()), str(Path.cwd())],

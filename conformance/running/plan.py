@@ -32,6 +32,8 @@ class Settings:
     engines: tuple[str, ...] = ()
     sizes: tuple[Sizes, ...] = ()  # of further profiles
     quick: bool = False  # the everyday profiles alone
+    effort: float = 1.0
+    searches: bool = True
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Plan:
             settings.engines,
             kernel.built_in,
             works_alone=works_alone,
+            effort=settings.effort,
+            searches=settings.searches,
         )
         place = (kernel.tenant, cell.op not in self.lone_ops)
         return CellJob(cell, op, kernel.source, kernel.env, terms, settings.sizes, settings.quick, *place)

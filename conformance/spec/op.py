@@ -43,6 +43,7 @@ class Profile:
     drawn_on = "cpu"  # the device that its tensors are wanted on
     is_derived = False
     is_searched = False
+    is_a_guess = False
     milder: Sequence[Mapping[str, Any]] = ()
     margin = 1.0  # the multiple of its budget from which an error fails
     unasked: Collection[str] = ()  # the operands that get a gradient, though the example asks for none
@@ -326,10 +327,11 @@ class SearchedProfile(DerivedProfile):
         super().__init__(
             spelled(levels), **{**base, **{key: it for each in levels for key, it in each.settings.items()}}
         )
+        self.is_a_guess = any(each.is_a_guess for each in levels)
         self.margin = policy.CLEARLY_WORSE
         self.unasked = [key.removesuffix(".grad") for key in self.settings if key.endswith(".grad")]
-        severity = max((each.severity for each in levels), key=rank, default="everyday")
-        self.when = When(self.name, [each.words for each in levels], severity)
+        rarest = SEVERITIES[max((rank(each.severity) for each in levels), default=0)]
+        self.when = When(self.name, [each.words for each in levels], rarest)
 
 
 class OtherProblem(DerivedProfile):

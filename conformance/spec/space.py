@@ -38,6 +38,7 @@ class Level:
     severity: Severity = field(default="everyday", compare=False)
     like: Sequence[str] = field(default=(), compare=False)  # the profiles and checks that it is skipped with
     cost: float = field(default=1.0, compare=False)  # it multiplies the reference's work
+    is_a_guess: bool = field(default=False, compare=False)  # a kernel may break on it, but not give wrong values
 
     def __str__(self) -> str:
         return f"{self.factor}={self.name}"
@@ -86,7 +87,7 @@ def bundled(names: Iterable[str], most: int = 8) -> Iterator[tuple[str, Sequence
     names = list(names)
     for start in range(min(len(names), most)):
         first, *others = names[start::most]
-        yield first + f" and {len(others)} more" * bool(others), [first, *others]
+        yield first + f" (and {len(others)} more)" * bool(others), [first, *others]
 
 
 def spelled(levels: Iterable[Level]) -> str:

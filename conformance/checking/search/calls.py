@@ -175,5 +175,7 @@ def judge(trial: ProfileTrial) -> Records | None:
     if problem is not trial.problem and any(getattr(each, "kind", None) == "wrong_values" for each in faults):
         # An element whose effect cancels is read after all, and a large one magnifies the rounding of what cancels.
         problem = with_garbage(trial.problem, nan=False)
-        faults = new_faults(trial, trial.run_variant(called, problem), called, None, problem, margin=trial.profile.margin)
+        faults = new_faults(
+            trial, trial.run_variant(called, problem), called, None, problem, margin=trial.profile.margin
+        )
     return [*strays, *faults]

@@ -50,7 +50,7 @@ def search_after(
 
 
 def profiles_named(names: Sequence[str], task: Task, device: str, place: Place) -> list[Profile]:
-    """Those that a search has found."""
+    """Those that a search has found, made again from their names."""
     space = space_of(task, device, place) if names else None
     return [SearchedProfile(space.base, [*point_named(name, task.op, space).values()]) for name in names if space]
 

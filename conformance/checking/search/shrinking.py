@@ -55,7 +55,7 @@ def point_like(profile: Profile, op: Op, space: Space) -> Point:
     point = {}
     for factor in space.factors:
         if factor.kind == "size" and own[factor.name] != (usual := space.base.get(factor.name, op.sizes[factor.name])):
-            point[factor.name] = size_level(factor.name, own[factor.name], usual)
+            point[factor.name] = size_level(factor.name, int(own[factor.name]), usual)
         for level in factor.levels if factor.kind != "size" else ():
             if level.name == profile.name or all(
                 name in own and own[name] == it for name, it in level.settings.items()
