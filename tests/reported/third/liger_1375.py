@@ -71,9 +71,9 @@ def trigger():
     assert _right(ok, example(), 1e-4)
     args = (torch.randn(2, 16, 8, 8, requires_grad=True), *example()[1:])
     assert _right(ok, args, 1e-4)
+    message = ""
     try:
         _outputs_and_grads(bad, args)
     except RuntimeError as error:
-        assert "invalid for input of size" in str(error)
-    else:
-        raise AssertionError("the backward pass did not raise")
+        message = str(error)
+    assert "invalid for input of size" in message

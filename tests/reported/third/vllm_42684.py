@@ -15,7 +15,7 @@ def reference(logits, k):
 
 
 def _kernel(logits, k, fixed):
-    batch, vocab = logits.shape
+    vocab = logits.shape[1]
     work = logits.contiguous() if fixed and logits.stride(1) != 1 else logits
     row_stride = work.stride(0) if fixed else vocab
     for b, keep in enumerate(k.tolist()):
