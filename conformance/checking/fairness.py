@@ -118,8 +118,10 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
 
 
 def require_what_is_not_owed(trial: ProfileTrial) -> None:
-    """A kernel need not take a guess, nor give a gradient that its example did not ask for. If it does, it counts."""
+    """A kernel need not fit a size that we chose, take a guess, or give a gradient that was not asked for."""
     seen, unasked = trial.first, trial.profile.unasked
+    if trial.profile.is_derived and seen.stopped and seen.stopped.out_of_memory and trial.caller.link.world_size == 1:
+        raise CannotJudgeError("the kernel runs out of memory on it")
     if trial.profile.is_a_guess and (breakdown := next(iter(seen.breakdowns), None)):
         raise CannotJudgeError(f"the kernel does not take it: {breakdown.message}")
     if any(not trial.true_gradients.get(name) or not trial.true_gradients[name].largest for name in unasked):

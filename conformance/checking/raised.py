@@ -23,6 +23,7 @@ ACCIDENTS = (
     torch.AcceleratorError,
 )
 _DTYPE_WORDS = re.compile(r"\b(d|data ?|scalar ?)?types?\b|half|float|[bf][fp]16|fp32|precision", re.IGNORECASE)
+_NO_HOST_MEMORY = "DefaultCPUAllocator: can't allocate memory"  # PyTorch has no class for it
 _LONGEST_MESSAGE = 500
 _MOST_FRAMES = 8
 
@@ -44,8 +45,9 @@ class Breakdown:
         detail = "\n".join(f"{f.filename}:{f.lineno} in {f.name}\n    {f.line}" for f in frames[-_MOST_FRAMES:])
         is_clean = not isinstance(error, ACCIDENTS)
         about_dtypes = is_clean and (is_from_a_raise_statement(error) or bool(_DTYPE_WORDS.search(str(error))))
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or _NO_HOST_MEMORY in str(error)
         failure = Failure(kind="raised", raised=raised(error), detail=detail, **fields)
-        return cls(failure, is_clean, about_dtypes, isinstance(error, torch.OutOfMemoryError), type(error).__module__)
+        return cls(failure, is_clean, about_dtypes, is_out_of_memory, type(error).__module__)
 
     @property
     def in_forward(self) -> bool:

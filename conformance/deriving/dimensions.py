@@ -1,7 +1,8 @@
 """Which axes of an example's tensors are one dimension, found from their lengths and from what the reference takes."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
@@ -11,6 +12,9 @@ from conformance.deriving.integers import is_offsets
 
 Axis = tuple[str, int]
 _MOST_TO_SPLIT = 8  # axes of one length
+_MOST_TO_JOIN = 6  # lengths
+_LEAST_UNIT = 4
+_NO_DIVISOR = 11
 
 
 @dataclass
@@ -19,38 +23,92 @@ class Dimension:
     axes: dict[Axis, int]  # each is so many times as long
 
 
-# Whether the reference runs when that dimension alone is longer and, if that is asked for, also when it is shorter.
-Accepts = Callable[[Dimension, bool], bool]
+Takes = Callable[[Dimension, int], bool]  # whether the reference runs when that dimension alone has that length
+Start = Callable[[Dimension], int]  # its length in the part of the example that is tried
 
 
-def find_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str], accepts: Accepts) -> dict[str, Dimension]:
-    by_length, locked = _axes_by_length(tensors), locked_lengths(tensors, fixed)
-    found, refused = list[Dimension](), list[Dimension]()
-    for length, axes in by_length.items():
-        if length > 1 and length not in locked:
-            parts = _split(length, axes, accepts)
-            found += parts
-            refused += [] if parts else [Dimension(length, dict.fromkeys(axes, 1))]
-    if (batch := _batch_of_one(tensors, by_length[1], fixed)) and accepts(batch, False):
-        found.append(batch)
-    # Such as a width and the half of it that a rotary table has.
-    for short, long in combinations(sorted(refused, key=lambda each: each.length), 2):
-        joined = Dimension(short.length, short.axes | dict.fromkeys(long.axes, long.length // short.length))
-        unused = not any(each.axes.keys() & joined.axes.keys() for each in found)
-        if long.length % short.length == 0 and unused and accepts(joined, False):
-            found.append(joined)
-    found.sort(key=lambda dimension: _first_axis(dimension, tensors)[0])
-    return {_name(dimension, tensors): dimension for dimension in found}
+class Finder:
+    def __init__(self, tensors: Mapping[str, Tensor], fixed: Collection[str], takes: Takes, start: Start) -> None:
+        self._tensors, self._fixed, self._takes, self._start = tensors, fixed, takes, start
+        self._by_length = _axes_by_length(tensors)
+
+    def dimensions(self) -> dict[str, Dimension]:
+        found, refused, locked = list[Dimension](), list[Dimension](), locked_lengths(self._tensors, self._fixed)
+        for length, axes in self._by_length.items():
+            if length > 1 and length not in locked:
+                found += (parts := self._split(length, axes))
+                left = [axis for axis in axes if not any(axis in each.axes for each in parts)]
+                refused += [Dimension(length, dict.fromkeys(left, 1))] * bool(left)
+        for each in (*_joined(refused), *self._of_length_one()):
+            if not any(other.axes.keys() & each.axes.keys() for other in found) and self._grows(each):
+                found.append(each)
+        found.sort(key=lambda dimension: _first_axis(dimension, self._tensors)[0])
+        return {_name(dimension, self._tensors): dimension for dimension in found}
+
+    def parting(self, dimension: Dimension) -> Iterator[tuple[Axis, bool]]:
+        """Its axes that the reference also lets grow alone, each with whether that seems to be meant."""
+        length, first = dimension.length, next(iter(dimension.axes))
+        for axis in dimension.axes if length > 1 and len({owner for owner, _ in dimension.axes}) > 1 else ():
+            tensor, alone = self._tensors[axis[0]], Dimension(length, {axis: 1})
+            if tensor.is_floating_point() and self._takes(alone, 2 * length):
+                # Only multiples, as of grouped heads, or the width of a later tensor, as of attention's values.
+                is_a_width = axis[1] == tensor.dim() - 1 and axis != first and self._takes(alone, length // 2)
+                yield axis, is_a_width or not self._takes(alone, length + 1)
+
+    def _grows(self, dimension: Dimension) -> bool:
+        """A longer one keeps every index valid."""
+        start = self._start(dimension)
+        return any(self._takes(dimension, each) for each in sorted({start + 8, 2 * start} - {dimension.length}))
+
+    def _split(self, length: int, axes: list[Axis]) -> list[Dimension]:
+        """Axes of one length change together, unless a tensor has it twice and the reference lets them part."""
+        whole = Dimension(length, dict.fromkeys(axes, 1))
+        if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
+            return [whole] if self._grows(whole) else []
+        parts: list[Dimension] = []
+        # A reference that loops over one tensor takes another that is longer, though the two belong together.
+        for must_shrink, count in product((True, False), range(1, len(axes) + 1)):
+            for part in (Dimension(length, dict.fromkeys(each, 1)) for each in combinations(axes, count)):
+                is_new = not any(each.axes.keys() & part.axes.keys() for each in parts)
+                if is_new and self._grows(part) and (not must_shrink or self._takes(part, self._start(part) // 2)):
+                    parts.append(part)
+        return parts
+
+    def _of_length_one(self) -> Iterator[Dimension]:
+        """Such an axis may be meant for broadcasting or for one step alone, unless it is a batch or counts groups."""
+        axes = [axis for axis in self._by_length.get(1, ()) if axis[0] not in self._fixed]
+        yield from filter(None, [_batch_of_one(self._tensors, axes)])
+        divisors = [each for each in (2, 3, 4, 8) if each not in self._by_length]
+        for dim in dict.fromkeys(dim for _, dim in axes):
+            groups = Dimension(1, {axis: 1 for axis in axes if axis[1] == dim})
+            if any(self._takes(groups, each) for each in divisors) and not self._takes(groups, _NO_DIVISOR):
+                yield groups
 
 
-def _batch_of_one(tensors: Mapping[str, Tensor], axes: Collection[Axis], fixed: Collection[str]) -> Dimension | None:
-    """A length of 1 may be meant for broadcasting, unless it leads the first tensor and only others of its rank."""
+def _joined(refused: Sequence[Dimension]) -> Iterator[Dimension]:
+    """Such as a width, the half of it that is packed and the scales of its blocks, or a state one shorter than it."""
+    refused = sorted(refused, key=lambda each: each.length)[:_MOST_TO_JOIN]
+    for count in range(2, 5):
+        for parts in combinations(refused, count):
+            unit = math.gcd(*(each.length for each in parts))
+            if unit == parts[0].length or unit >= _LEAST_UNIT:
+                yield Dimension(unit, {axis: each.length // unit for each in parts for axis in each.axes})
+            if count == 2:
+                yield Dimension(parts[0].length, parts[0].axes | parts[1].axes)
+
+
+def _batch_of_one(tensors: Mapping[str, Tensor], axes: Collection[Axis]) -> Dimension | None:
+    """It leads the first tensor, and only others of the same rank."""
     first, lengths = next(iter(tensors), ""), {length for tensor in tensors.values() for length in tensor.shape}
     if (first, 0) not in axes or any(is_offsets(each, lengths) for each in tensors.values()):
         return None
-    owners = [name for name, dim in axes if dim == 0]
+    owners = [name for name, each in tensors.items() if each.shape[:1] == (1,)]
     alike = (tensors[name].dim() == tensors[first].dim() > 1 and 1 not in tensors[name].shape[1:] for name in owners)
-    return Dimension(1, {(name, 0): 1 for name in owners}) if all(alike) and not set(owners) & set(fixed) else None
+    return (
+        Dimension(1, {(name, 0): 1 for name in owners})
+        if all(alike) and all((name, 0) in axes for name in owners)
+        else None
+    )
 
 
 def leading_dimensions(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> list[tuple[str, Dimension]]:
@@ -87,21 +145,6 @@ def locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set
     for offsets in (each for each in held if is_offsets(each, lengths)):
         locked |= {len(offsets), len(offsets) - 1, int(offsets[-1])}
     return locked
-
-
-def _split(length: int, axes: list[Axis], accepts: Accepts) -> list[Dimension]:
-    """Axes of one length change together, unless a tensor has that length twice and the reference lets them part."""
-    whole = Dimension(length, dict.fromkeys(axes, 1))
-    if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
-        return [whole] if accepts(whole, False) else []
-    parts: list[Dimension] = []
-    # A reference that loops over one tensor takes another that is longer, though the two belong together.
-    for also_shorter, count in product((True, False), range(1, len(axes) + 1)):
-        for chosen in combinations(axes, count):
-            part = Dimension(length, dict.fromkeys(chosen, 1))
-            if not any(each.axes.keys() & part.axes.keys() for each in parts) and accepts(part, also_shorter):
-                parts.append(part)
-    return parts
 
 
 def _first_axis(dimension: Dimension, tensors: Mapping[str, Tensor]) -> tuple[int, Axis, bool]:

@@ -11,9 +11,10 @@ from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import follows_a_shape, option_factor, option_level
 from conformance.deriving.probing import Probe
+from conformance.deriving.profiles import NARROW
 from conformance.errors import unknown
 from conformance.spec.op import Op
-from conformance.spec.space import Factor, Level, Space, bundled, size_factor, size_level
+from conformance.spec.space import LONGEST, Factor, Level, Space, bundled, size_factor, size_level
 
 Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
 _A_FUNCTION = "give a function of the sizes for args"
@@ -54,7 +55,11 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield Factor(name, "size", [size_level(name, each, own) for each in lengths], is_asked_for=True)
             yield from [(name, f"choices holds it at {choices[name][0]:,}")] * (len(choices[name]) == 1)
         else:
-            yield size_factor(name, op.few_rows.get(name, own))
+            longest = NARROW if name in operands.narrow_sizes() else LONGEST
+            yield size_factor(name, op.few_rows.get(name, own), longest=longest)
+            yield from [(name, f"it is taken to be at most {NARROW:,}; list longer ones in choices")] * (
+                longest == NARROW
+            )
     by_weights = {n for name, t in operands.given.items() if name not in operands.resizable for n in t.shape}
     for length, axes in operands.still_axes(op.sizes).items():
         name, where = f"{axes[0][0]}.shape[{axes[0][1]}]", f"{length:,}"

@@ -14,6 +14,7 @@ from conformance.oracle.widening import Widening
 
 # By comparison: whether a position equal to the length is still in use, when the length is its second argument.
 _INCLUDES_THE_END = {"lt": False, "ge": False, "le": True, "gt": True}
+_OVERRUN = 64
 
 
 class Ends(Widening):
@@ -80,9 +81,13 @@ def find_capacity(
     is_a_step = 2 * marker in found and 2 * marker not in taken  # such as the length of a chunk
     if found.get(marker, 0) < longest or is_a_step:
         return None
-    doubled = {size: ends(marker, {size: 2 * length}).get(marker, found[marker]) for size, length in sizes.items()}
-    growth = {size: (sizes[size], (room - found[marker]) / sizes[size]) for size, room in doubled.items()}
-    return Capacity(found[marker], {size: each for size, each in growth.items() if each[1]})
+    # A reference that gathers only the pages in use shows all its room only to a length that overruns it.
+    far = _OVERRUN * longest + 3
+    if not found[marker] <= (most := ends(far, {}).get(far, far)) < far // 2:
+        far, most = marker, found[marker]
+    doubled = {size: ends(far, {size: 2 * length}).get(far, most) for size, length in sizes.items()}
+    growth = {size: (sizes[size], (room - most) / sizes[size]) for size, room in doubled.items()}
+    return Capacity(most, {size: each for size, each in growth.items() if each[1]})
 
 
 def _are_whole(value: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from conformance.deriving import caveats
 from conformance.deriving.calls import Calls
 from conformance.deriving.derived_op import DerivedOp
-from conformance.deriving.dimensions import Dimension, find_dimensions, leading_dimensions
+from conformance.deriving.dimensions import Dimension, Finder, leading_dimensions
 from conformance.deriving.drawing import draw
 from conformance.deriving.example import Plain
 from conformance.deriving.factors import check_choices, chosen_sizes, space_around
@@ -57,7 +57,9 @@ class Derivation:
         chosen = chosen_sizes(plain.choices, op.sizes, operands)
         free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
         model = WorkModel.of(op, {}, {**op.sizes, **op.few_rows}, self._place)
-        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), model, few_rows)
+        deriver = Deriver(
+            free, functools.partial(work_at, op, place=self._place), model, few_rows, operands.narrow_sizes()
+        )
         if plain.only_long_sums:
             derived = deriver.long_sums(operands.index_sizes())
         else:
@@ -109,42 +111,24 @@ class Derivation:
 
     def _with_dimensions(self, op: DerivedOp) -> DerivedOp:
         """Those of an example that declares none. A large one is tried with its rows cut short."""
-        operands, cut, whole = self.operands, self.operands.dimensions, op
+        operands, cut = self.operands, self.operands.dimensions
 
         def cut_to(dimension: Dimension) -> int | None:
             return next(
-                (whole.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
+                (op.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
             )
 
         def takes(dimension: Dimension, length: int) -> bool:
             operands.dimensions = {**cut, "tried": dimension}
-            tried = replace(whole, sizes={**whole.few_rows, "tried": cut_to(dimension) or dimension.length})
+            tried = replace(op, sizes={**op.few_rows, "tried": cut_to(dimension) or dimension.length})
             return isinstance(work_at(tried, {"tried": length}, self._place), int)
 
-        def accepts(dimension: Dimension, also_shorter: bool) -> bool:
-            start = cut_to(dimension) or dimension.length
-            longer = sorted({start + 8, 2 * start} - {dimension.length})  # they keep every index valid
-            return any(takes(dimension, each) for each in longer) and (not also_shorter or takes(dimension, start // 2))
-
-        operands.dimensions = found = find_dimensions(operands.resizable, operands.fixed, accepts)
+        finder = Finder(operands.resizable, operands.fixed, takes, lambda each: cut_to(each) or each.length)
+        found = finder.dimensions()
         few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}
-        op = replace(
-            op, sizes={name: each.length for name, each in found.items()}, few_rows=few_rows, may_regroup=bool(found)
-        )
-        for name, dimension in found.items():
-            for axis in (
-                dimension.axes if len({owner for owner, _ in dimension.axes}) > 1 and name not in few_rows else ()
-            ):
-                tensor, alone = operands.given[axis[0]], Dimension(dimension.length, {axis: 1})
-                if tensor.is_floating_point() and dimension.length > 1 and takes(alone, 2 * dimension.length):
-                    # Only multiples, as of grouped heads, or the width of a later tensor, as of attention's values.
-                    is_a_width = axis[1] == tensor.dim() - 1 and axis != next(iter(dimension.axes))
-                    is_meant = not takes(alone, dimension.length + 1) or (
-                        is_a_width and takes(alone, dimension.length // 2)
-                    )
-                    operands.may_part[axis] = is_meant
-        operands.dimensions = found
-        return op
+        operands.may_part = {axis: it for n in found if n not in few_rows for axis, it in finder.parting(found[n])}
+        operands.dimensions, sizes = found, {name: each.length for name, each in found.items()}
+        return replace(op, sizes=sizes, few_rows=few_rows, may_regroup=bool(found))
 
     def _learn_what_may_change(self, op: DerivedOp) -> None:
         operands, probe = self.operands, Probe(op, self.operands, self._place)
@@ -216,9 +200,10 @@ class Derivation:
             returned = f"{', '.join(effects.unreadable)}, and no tensor" if effects.unreadable else "no tensor"
             raise CannotJudgeError(f"the reference returns {returned}, and writes to none of its arguments")
         self._turns_angles = bool(plain.operators & {"sin", "polar"})
+        operands.multiplies = bool(plain.operators & MATRIX_PRODUCTS)
         operands.learn(effects.written, effects.captured)
         is_scored = bool(operands.free) and operands.given[operands.free[0]].shape[-1:].numel() in plain.scored
-        operands.fills_scores = is_scored and not plain.operators & MATRIX_PRODUCTS
+        operands.fills_scores = is_scored and not operands.multiplies
         op = self._on_the_example()
         lowers = run(op, Precision(autocast=BF16))[0].halves > plain.halves
         is_loss = any(not each.shape for name, each in found.outlines.items() if name not in effects.written)

@@ -22,6 +22,7 @@ from conformance.spec.op import Profile
 from conformance.torch_state import seed_generators
 
 _WHOLE = (torch.int32, torch.int64)
+_LONGEST_FILTER = 8
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
 
@@ -45,6 +46,7 @@ class Operands:
         self.declared_in_place = self.outputs | example.operands_under("in_place", plain.in_place, self._callables)
         self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
         self.fills_scores = False  # whether the first free operand may be masked with -inf
+        self.multiplies = False  # the reference has a matrix product
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restated: Sequence[str] = ()  # the integers that the reference ignores
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
@@ -222,7 +224,20 @@ class Operands:
 
     def mask_sizes(self) -> list[str]:
         """The sizes along which a mask can fill whole blocks."""
-        names = [*self.masks, *self.free[: self.fills_scores]]
+        return self._widths_of([*self.masks, *self.free[: self.fills_scores]])
+
+    def narrow_sizes(self) -> list[str]:
+        """Those that are never long in a model: the width of a head, and that of a filter or a short list."""
+        if not (floats := {n: t for n, t in self.resizable.items() if t.is_floating_point() and t.dim()}):
+            return []
+        (name, first), *others = floats.items()
+        short = [n for n, t in others if t.dim() > 1 and 4 * t.shape[-1] <= min(_LONGEST_FILTER * 4, max(first.shape))]
+        heads = [name] * (first.dim() >= 4 and self.multiplies and not self.weights)
+        of_the_first = {size for size, each in self.dimensions.items() if any(it == name for it, _ in each.axes)}
+        filters = {*self._widths_of(short)} - of_the_first if self.dimensions else ()
+        return [*self._widths_of(heads), *sorted(filters)]
+
+    def _widths_of(self, names: Collection[str]) -> list[str]:
         last = {(name, self.given[name].dim() - 1) for name in names}
         found = [size for size, each in self.dimensions.items() if last & each.axes.keys()]
         for size, longer in self._doubled.items() if names else ():

@@ -18,6 +18,7 @@ Work = Callable[[Sizes], int | str]
 
 MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
+NARROW = LENGTHS["odd"][0]  # the most for a size such as the width of a head
 _LIGHT_WORK = 600_000
 _SHORT, _LONG = 24, 96
 _REPEATS = (8195, 2051, 259)  # fewer, where their sum does not fit fp16
@@ -73,12 +74,14 @@ def _long(size: str, sizes: Sizes, plain: Sizes, lifted: Sizes) -> DerivedProfil
 
 
 class Deriver:
-    def __init__(self, sizes: Sizes, work: Work, model: WorkModel, few_rows: Sizes | None = None) -> None:
+    def __init__(
+        self, sizes: Sizes, work: Work, model: WorkModel, few_rows: Sizes | None = None, narrow: Sequence[str] = ()
+    ) -> None:
         """The profiles of a large example start from its `few_rows`."""
         self._own, self._sizes = sizes, {**sizes, **(few_rows or {})}
         self._work = cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
-        self._model = model
+        self._model, self._narrow = model, narrow
 
     def profiles(
         self,
@@ -170,11 +173,15 @@ class Deriver:
                 taken.append(sizes[size] if sizes else 0)
 
     def _why_not(self, size: str, length: int) -> str:
+        if size in self._narrow and length > NARROW:
+            return "such a dimension is never that long"
         refusal = self._refusal({**self._sizes, size: length})
         return f"the reference raised {refusal}" if refusal else "it is over the memory budget"
 
     def _with_length(self, size: str, length: int, usual: int | None = None) -> Sizes | None:
         """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
+        if size in self._narrow and length > NARROW:
+            return None
         for multiple in (1, 2, 4, 8) if length > 1 else (1,):
             wanted = math.ceil(length / multiple) * multiple
             if self._refusal({**(self._base or {}), size: wanted}):
