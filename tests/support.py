@@ -52,11 +52,11 @@ class Lab:
     def __init__(self, launcher):
         self.launcher = launcher
 
-    def plan(self, matrix, seed=0, timeout=120, out=None, engines=(), **axes):
+    def plan(self, matrix, seed=0, timeout=120, out=None, engines=(), searches=False, **axes):
+        """Most tests are about the named profiles, so it does not search unless it is asked to."""
         filters = parse_filters({axis: [str(value)] for axis, value in axes.items() if value is not None})
-        return make_plan(
-            matrix, filters, Settings(seed, timeout, advise=out is not None, out=out, engines=engines), self.launcher
-        )
+        settings = Settings(seed, timeout, advise=out is not None, out=out, engines=engines, searches=searches)
+        return make_plan(matrix, filters, settings, self.launcher)
 
     def run(self, matrix, share=slice(None), **settings):
         plan = self.plan(matrix, **{"device": "cpu", **settings})

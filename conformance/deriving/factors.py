@@ -1,5 +1,6 @@
 """The space around an example: a factor for each thing that may change, and the reason for each that may not."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from conformance.deriving import levels, values
+from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import follows_a_shape, option_factor, option_level
@@ -39,13 +41,20 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
     found = [
         *_sizes(op, operands, choices),
         *_options(op, operands, probe, choices),
+        *_omissions(operands, probe),
         *_floats(operands, probe),
         *_integers(operands),
         *_gradients(operands),
     ]
     factors = [each for each in found if isinstance(each, Factor)]
     untried = dict(each for each in found if not isinstance(each, Factor))
-    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows})
+    shown = {name: functools.partial(_first_length, operands, each) for name, each in operands.dimensions.items()}
+    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, shown)
+
+
+def _first_length(operands: Operands, dimension: Dimension, size: int) -> int:
+    name, dim = min(dimension.axes, key=lambda axis: list(operands.given).index(axis[0]))
+    return operands.shapes[name][dim] + (size - dimension.length) * dimension.axes[name, dim]
 
 
 def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> Found:
@@ -109,6 +118,12 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         )
 
 
+def _omissions(operands: Operands, probe: Probe) -> Found:
+    for name in operands.optional_tensors():
+        if not operands.is_whole(name) and probe.effect({f"{name}.option": None}):
+            yield Factor(name, "option", [option_level(name, None, is_a_guess=True)])
+
+
 def _effect_of(name: str, probe: Probe) -> Callable[[Any], tuple[bool, float] | None]:
     return lambda value: probe.effect({f"{name}.option": value})
 
@@ -140,6 +155,8 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         if operands.scores in names:
             words, settings_ = f"{operands.scores} is -inf in whole blocks", {f"{operands.scores}.masked": True}
             made.append(Level(f"{label}.values", "masked", words, settings_, like=["masked"]))
+        if settings := {f"{name}.values": "holes" for name in names if probe.is_a_score(name)}:
+            made.append(Level(f"{label}.values", "holes", f"{label} is -inf here and there", settings, like=["masked"]))
         yield Factor(f"{label}.values", "values", made)
 
 

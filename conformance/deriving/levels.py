@@ -115,6 +115,8 @@ LENGTHS = {
 def floats_at(tensor: Tensor, level: str) -> Tensor:
     """A mask's fill stays where it is."""
     own = varied(tensor.float(), even_alone=True)
+    if level == "holes":
+        return own.masked_fill(uniform(own, own.shape) < 0.3, -math.inf)
     filled = is_filled(own)
     changed = torch.where(filled, own, FLOATS[level].change(own.masked_fill(filled, 0)))
     return torch.empty_like(tensor, dtype=changed.dtype).copy_(changed)

@@ -1,6 +1,7 @@
 """An example's tensors as an op's operands, for any sizes and values."""
 
 import contextlib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -117,7 +118,7 @@ class Operands:
         self.given = {**example.tensors, **self.state.operands}
         floats = _floats_among(self.given)
         self.float8 = {name for name, each in floats.items() if is_float8(each)}
-        first = next(each for name, each in sorted(floats.items(), key=lambda item: item[0] in example.in_modules))
+        first = self.given[min(floats or self.given, key=lambda name: name in example.in_modules)]
         self.device = next((each.device for each in self.given.values() if not each.is_cpu), first.device)
         # Such as lengths, which a kernel wants on the CPU.
         self.on_host = {name for name, each in example.tensors.items() if each.is_cpu and self.device.type != "cpu"}
@@ -326,6 +327,19 @@ class Operands:
         tops = [int(self.given[name].max()) for name, each in self.indices.items() if not each.is_bounded]
         return value if type(value) is int and any(top < value <= 2 * top + 2 for top in tops) else 0
 
+    def count_of(self, name: str) -> str | None:
+        """The option that says how many things those indices choose from, where no tensor's length does."""
+        counts = [n for n, it in self.options.items() if re.match("n_|num_|vocab", n.lower()) and type(it) is int]
+        top = int(self.given[name].max())
+        fitting = (n for n in counts if top < self.options[n] <= 2 * top + 2 and not self.indices[name].is_bounded)
+        return min(fitting, key=self.options.__getitem__, default=None)
+
+    def optional_tensors(self) -> list[str]:
+        """The arguments that the example gives, and that are None by default."""
+        defaults = [signature_of(each) for each in self._callables]
+        given = (name for name in self.resizable if name in self.example.arguments and name not in self.in_place)
+        return [name for name in given if all(name in each and each[name].default is None for each in defaults)]
+
     def mask_values(self, name: str) -> tuple[float, float] | None:
         """Where it is set and where it is not, if it is a mask."""
         tensor = self.given[name].detach()
@@ -395,9 +409,9 @@ def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             raise BadExampleError(
                 f"{name} is a {each.layout} tensor of {each.dtype} on {each.device}, which cannot be judged"
             )
-    if not (floats := {name: each for name, each in tensors.items() if each.is_floating_point()}):
-        raise BadExampleError("there is no floating-point tensor among the arguments or the parameters")
-    return floats
+    if not tensors:
+        raise BadExampleError("there is no tensor among the arguments or the parameters")
+    return {name: each for name, each in tensors.items() if each.is_floating_point()}
 
 
 def is_float8(tensor: Tensor) -> bool:

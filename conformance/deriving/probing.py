@@ -55,6 +55,17 @@ class Probe:
         buffers = [name for name in self._operands.buffers if name not in self._operands.fixed]
         return [name for name in buffers if self._is_ignored(name, self._first[0].tensors[name] + 1)]
 
+    def is_a_score(self, name: str) -> bool:
+        """Whether it only gives weights, such as a bias or a log-sum-exp does, so that it may be -inf."""
+        first, before, mode = self._first
+        if not mode.scored or name not in self._operands.resizable or name == self._operands.scores:
+            return False
+        holes = {name: (t := first.tensors[name]).masked_fill(t == t.max(), -torch.inf)}
+        if not (found := self.effect({}, **holes)) or not found[0]:
+            return False
+        after = self._run(first.with_values(holes))[0]
+        return all(torch.equal(after[key].isfinite(), before[key].isfinite()) for key in before)
+
     def indices(self, name: str, *, turns_angles: bool) -> Indices:
         found, first = self._operands.indices[name], self._first[0]
         tensor, shapes = first.tensors[name], {name: each.shape for name, each in first.tensors.items()}

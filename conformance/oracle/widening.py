@@ -177,7 +177,7 @@ class Widening(TorchDispatchMode):
             args = [*args[:at], args[at].clamp(0, 1), *args[at + 1 :]]
         if traits.name in _OVERWRITING and not self.in_backward:
             self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
-        if traits.name in SOFTMAXES or traits.name == "logsumexp":
+        if traits.name in SOFTMAXES or traits.name in ("logsumexp", "logaddexp"):
             self.scored.add(args[0].numel() and args[0].shape[-1:].numel())
         if traits.name in SOFTMAXES and args[0].numel():
             self.exponents = args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0).abs()

@@ -1,6 +1,6 @@
 """The ways in which an op's first input can be changed. An input is one level of each of some factors."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -59,6 +59,8 @@ class Space:
     factors: Sequence[Factor] = ()
     untried: Mapping[str, str] = field(default_factory=dict)  # what it does not vary, and why
     base: Mapping[str, Any] = field(default_factory=dict)  # the settings that all its inputs start from
+    # For a size that counts blocks: the length of its first axis, from its own.
+    shown: Mapping[str, Callable[[int], int]] = field(default_factory=dict)
     work: Any = None  # the model of what they cost, if one has been made
 
 

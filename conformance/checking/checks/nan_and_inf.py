@@ -53,16 +53,16 @@ class PoisonedUpstream(Poisoned):
         torch.autograd.backward(roots, [self.poisoned(g) if i == self.root else g for i, g in enumerate(upstream)])
 
 
-def judge(trial: ProfileTrial) -> Records:
+def judge(trial: ProfileTrial) -> Records | None:
     records: Records = []
-    for attempts in (each for each in _attempts(trial) if each):
+    for attempts in (every := [each for each in _attempts(trial) if each]):
         run = functools.partial(_results, trial, {})
         with contextlib.suppress(RunFailedError):  # an error does not let it pass unseen
             records += _swallowed(trial, attempts, run) if attempts[0].value != "-inf" else []
             # A rank spoils its own shard of an upstream gradient, so the truth's infinities are other ones.
             is_elsewhere = trial.problem.op.shards and isinstance(attempts[0], PoisonedUpstream)
             records += _flipped(trial, attempts, run) if attempts[0].value != "nan" and not is_elsewhere else []
-    return records
+    return records if every else None
 
 
 def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:

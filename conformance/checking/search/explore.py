@@ -74,7 +74,12 @@ class Search:
     def explained(self, point: Point) -> ProfileReport:
         """The report of the plainest input like that failing one."""
         point = shrunk(point, self._space.factors, self._is_affordable, self.fails)
-        return replace(self._failures[self._profile(point).name], when=self._profile(point).when)
+        told = dict(point)
+        for size in (size for size in self._space.shown if size in point):
+            shown = self._space.shown[size]
+            true = size_level(size, shown(point[size].settings[size]), shown(self._sizes[size]))
+            told[size] = replace(point[size], words=true.words, severity=true.severity)
+        return replace(self._failures[self._profile(point).name], when=self._profile(told).when)
 
     def fails(self, point: Point) -> bool:
         return self._profile(point).name in self._failures or self._is_confirmed(point, self._run(point))
