@@ -382,6 +382,12 @@ def compiling_afresh() -> Iterator[None]:
         yield
 
 
+def graphs_compiled() -> int:
+    """By Dynamo, in this process so far."""
+    utils = sys.modules.get(f"{COMPILER}.utils")
+    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+
+
 def call_unintercepted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 

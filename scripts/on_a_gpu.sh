@@ -13,12 +13,13 @@ matrix() {
 }
 tests() { python -m pytest -q tests/on_a_device.py tests/test_accelerators.py tests/test_cuda_faults.py; }
 zoo() { python -m tests.score --seeds 1 --fault-seeds 1 --stride 30 --device cuda; }
+sound() { python -m tests.library_styles --device cuda --seeds 0; }
 cost() { python -m benchmarks.oracle_cost --device cuda; }
 stock() { matrix stock cuda; }
 libraries() { matrix libraries cuda-libraries; }
 
 status=0
-for step in ${*:-tests cost stock libraries zoo}; do
+for step in ${*:-tests sound cost stock libraries zoo}; do
   "$step" >"$out/$step.log" 2>&1 || status=1
   echo "$step: $(tail -n 1 "$out/$step.log")"
 done

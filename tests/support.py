@@ -182,7 +182,10 @@ def profile_that_catches(specimen):
     op, device = op_named(specimen.op), device_named("cpu")
     others = [name for name in checks.for_op(op) if name != specimen.check]
     limits = Limits(skip_checks=[] if specimen.check in checks.OF_ALL_RUNS else others)
-    terms = Terms(replace(Precision.named(specimen.dtype, specimen.autocast), products=specimen.products), limits)
+    terms = Terms(
+        replace(Precision.named(specimen.dtype, specimen.autocast), products=specimen.products),
+        limits,
+    )
     task = Task(op, terms, functools.partial(_REFERENCES.expected, op_name=specimen.op))
     with borrowed_state([]):
         for report in check_profiles(pkgutil.resolve_name(specimen.target), task, device, LocalLink()):

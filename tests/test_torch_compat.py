@@ -215,3 +215,15 @@ def test_dynamo_can_be_kept_compiling():
     with compat.compiling_afresh(), compat.before_compiled_calls(lambda: calls.append(None)):
         compiled(torch.ones(2))
     assert (len(graphs), bool(calls)) == (3, True)
+
+
+def test_empty_tensors_are_filled_only_meanwhile():
+    with compat.filling_empty_tensors():
+        assert torch.empty(64).isnan().all()
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_compiled_graphs_are_counted():
+    before = compat.graphs_compiled()
+    torch.compile(lambda x: x.sin() + 1, backend="eager")(torch.ones(2))
+    assert compat.graphs_compiled() == before + 1

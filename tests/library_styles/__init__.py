@@ -3,6 +3,7 @@
 The kernels are model-written and model-labelled.
 """
 
+import contextlib
 import importlib
 import pkgutil
 from collections.abc import Callable
@@ -39,10 +40,11 @@ def sound(build: Callable[[], Sound]) -> Callable[[], Sound]:
     return build
 
 
-def verdict_on(name, seed=0, **options):
+def verdict_on(name, seed=0, device="cpu", **options):
     torch.manual_seed(seed)
-    each = KERNELS[name]()
-    return verify(each.kernel, each.reference, each.args, each.kwargs, seed=seed, **each.options, **options)
+    with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+        each = KERNELS[name]()
+        return verify(each.kernel, each.reference, each.args, each.kwargs, seed=seed, **each.options, **options)
 
 
 for _module in pkgutil.iter_modules(__path__):

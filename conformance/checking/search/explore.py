@@ -16,12 +16,14 @@ from conformance.oracle.problem import derive_seed
 from conformance.results.model import CheckResult, Searched
 from conformance.spec.op import Profile, SearchedProfile
 from conformance.spec.space import SEARCH, Factor, Level, Space, size_level
+from conformance.torch_compat import graphs_compiled
 
 # Work is counted in the elements that the reference's forward pass makes. These are for an effort of 1.
 _EACH_INPUT = 100_000  # what one costs, however small
 _ALL_INPUTS = 60_000_000
 _FEWEST_INPUTS, _CHEAP = 60, 4  # past the budget, they get this part of the work of one input
 _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
+_MOST_GRAPHS = 12  # each takes torch.compile seconds
 _ONE_INPUT = 1_500_000
 _ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
 _PAST_TWO_BLOCKS = 512
@@ -203,10 +205,12 @@ class Search:
     def _run(self, point: Point, redraw: int = 0) -> ProfileReport:
         profile = self._profile(point)
         profile.redraw = redraw
-        report = self._examine(profile)
+        before, report = graphs_compiled(), self._examine(profile)
+        graphs = graphs_compiled() - before
         has_floor = any(each.measurements for each in report.checks.values())
         self._spent += self._work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor
-        self._runs += 1
+        self._spent += graphs * _ALL_INPUTS / _MOST_GRAPHS
+        self._runs += 1 + graphs * _FEWEST_INPUTS // _MOST_GRAPHS
         return report
 
     def _sizes_at(self, point: Point) -> dict[str, int]:

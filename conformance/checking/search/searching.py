@@ -14,6 +14,8 @@ from conformance.spec.op import OtherProblem, Profile, SearchedProfile
 from conformance.spec.severity import rank
 from conformance.spec.space import SEARCH
 
+_MOST_TO_SHRINK = 3  # a profile may have values that no input of the search has
+
 
 def search_after(
     named: Sequence[ProfileReport],
@@ -44,9 +46,10 @@ def search_after(
     if not wrong:
         yield from search.explore()
     profiles = (each for each in op.profiles if each.name in wrong and not isinstance(each, OtherProblem))
-    for profile in sorted(profiles, key=lambda each: rank(op.severity_of(each)))[:1]:
+    for profile in sorted(profiles, key=lambda each: rank(op.severity_of(each)))[:_MOST_TO_SHRINK]:
         if (point := point_like(profile, op, space)) and search.fails(point):
             yield ProfileReport(profile.name, 0, when=search.explained(point).when)
+            return
 
 
 def profiles_named(names: Sequence[str], task: Task, device: str, place: Place) -> list[Profile]:

@@ -1,5 +1,6 @@
 """Taking a failing input back toward the example, for as long as it still fails."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from conformance.checking.search.pairs import Point
@@ -56,11 +57,11 @@ def point_like(profile: Profile, op: Op, space: Space) -> Point:
     for factor in space.factors:
         if factor.kind == "size" and own[factor.name] != (usual := space.base.get(factor.name, op.sizes[factor.name])):
             point[factor.name] = size_level(factor.name, int(own[factor.name]), usual)
-        for level in factor.levels if factor.kind != "size" else ():
-            if level.name == profile.name or all(
-                name in own and own[name] == it for name, it in level.settings.items()
-            ):
-                point[factor.name] = level
+        same = (each for each in factor.levels if factor.kind != "size" and each.settings.items() <= own.items())
+        alike = (each for each in factor.levels if profile.name in each.like)
+        varied = (each for each in factor.levels if each.name == "varied" and profile.is_derived)
+        if level := next(itertools.chain(same, alike, varied), None):
+            point[factor.name] = level
     return point
 
 

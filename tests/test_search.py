@@ -1,0 +1,421 @@
+"""The search: faults that need an input which no named profile has, each beside a sound twin."""
+
+import itertools
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from conformance import verify
+from conformance.checking.search.pairs import Pairs
+from conformance.spec.space import Factor, Level
+
+from .plain_kernels import randn
+
+pytestmark = pytest.mark.usefixtures("seeded")
+FAULTS = {}
+
+
+def fault(needs):
+    """The function takes whether to be faulty, and returns a kernel, its reference and their arguments."""
+    return lambda make: FAULTS.setdefault(make.__name__, (make, needs))[0]
+
+
+def row_sums(x):
+    return x.sum(-1)
+
+
+def attention(q, k, v, scale=None):
+    k, v = (each.repeat_interleave(q.shape[0] // each.shape[0], 0) for each in (k, v))
+    return (q @ k.mT * (scale or q.shape[-1] ** -0.5)).softmax(-1) @ v
+
+
+def paged_sums(cache, table, lengths):
+    pages = (table[i, : -(-n // cache.shape[1])] for i, n in enumerate(lengths.tolist()))
+    return torch.stack([cache[each].flatten(0, 1)[:n].sum(0) for each, n in zip(pages, lengths.tolist(), strict=True)])
+
+
+@fault(["rows is", "width is"])
+def few_rows_and_a_long_sum(bad):
+    def kernel(x):
+        return row_sums(x[:, :1024] if bad and len(x) < 4 else x)
+
+    return kernel, row_sums, (torch.randn(16, 64),)
+
+
+@fault(["width is 2,0"])
+def a_long_multiple_of_what_it_demands(bad):
+    def kernel(x):
+        assert x.shape[-1] % 16 == 0
+        return row_sums(x[:, :2000] if bad else x)
+
+    return kernel, row_sums, (torch.randn(16, 64),)
+
+
+@fault(["x "])
+def data_after_its_weight(bad):
+    def kernel(w, x):
+        return (w * x.float() / (x.square().float() if bad else x.float().square()).sum(-1, True).add(1).sqrt()).half()
+
+    return kernel, lambda w, x: w * x / x.square().sum(-1, True).add(1).sqrt(), (randn(64).half(), randn(16, 64).half())
+
+
+@fault(["state "])
+def a_state_of_zeros(bad):
+    def reference(x, state):
+        return x.cumsum(0) + state
+
+    return (lambda x, state: x.cumsum(0)) if bad else reference, reference, (torch.randn(16, 64), torch.zeros(64))
+
+
+@fault(["keep is set"])
+def a_mask_that_is_all_true(bad):
+    def reference(x, keep):
+        return x * keep
+
+    return (lambda x, keep: x + 0) if bad else reference, reference, (torch.randn(16, 64), torch.ones(16, 1).bool())
+
+
+@fault(["running_var"])
+def fresh_statistics(bad):
+    class Norm(nn.InstanceNorm1d):
+        def forward(self, x):
+            return (x - self.running_mean[:, None]) * (1 + self.eps) ** -0.5 if bad else super().forward(x)
+
+    kernel, reference = (kind(8, track_running_stats=True).eval() for kind in (Norm, nn.InstanceNorm1d))
+    return kernel, reference, (torch.randn(4, 8, 16),)
+
+
+@fault(["empty segments"])
+def an_empty_segment(bad):
+    def reference(x, offsets):
+        return torch.stack([part.sum(0) for part in x.split(offsets.diff().tolist())])
+
+    def kernel(x, offsets):
+        return reference(x, offsets) + bad * (offsets.diff() == 0)[:, None]
+
+    return kernel, reference, (torch.randn(32, 8), torch.tensor([0, 7, 20, 32]))
+
+
+@fault(["does not read are NaN"])
+def stale_values_times_zero(bad):
+    def kernel(cache, table, lengths):
+        assert lengths.max() <= table.shape[1] * cache.shape[1]
+        values = cache[table].flatten(1, 2)
+        used = (torch.arange(values.shape[1]) < lengths[:, None])[..., None]
+        return (values * used if bad else values.where(used, 0)).sum(1)
+
+    return kernel, paged_sums, (torch.randn(12, 16, 8), torch.randperm(12)[:8].view(2, 4), torch.tensor([40, 23]))
+
+
+@fault(["torch.empty returns NaN"])
+def memory_that_is_never_cleared(bad):
+    def kernel(x):
+        # Whatever an allocator leaves there, it is NaN only if that was asked for.
+        scratch = torch.empty(64) if bad else torch.zeros(64)
+        return x + (torch.nan if scratch.isnan().all() else 0)
+
+    return kernel, torch.clone, (torch.randn(16, 64),)
+
+
+@fault(["memory after each tensor"])
+def a_store_past_the_end(bad):
+    def kernel(x):
+        whole = x.new_empty(0).set_(x.untyped_storage())
+        if bad and x.is_contiguous() and not x.storage_offset():
+            whole[x.numel() : x.numel() + 1] = 0
+        return x.neg_()
+
+    return kernel, lambda x: x.neg_(), (torch.randn(16, 64),)
+
+
+@fault(["b needs a gradient"])
+def a_gradient_that_nobody_asked_for(bad):
+    return lambda a, b: a * b * (b.detach() if bad else b), lambda a, b: a * b * b, (randn(16, 64), torch.randn(16, 64))
+
+
+@fault(["no_grad", "width is"])
+def the_path_for_inference(bad):
+    return lambda x: row_sums(x[:, :512] if bad and not torch.is_grad_enabled() else x), row_sums, (randn(16, 64),)
+
+
+@fault(["b is a slice", "rows is 1"])
+def one_layout_of_one_tensor_at_one_size(bad):
+    def kernel(a, b):
+        return a + b * (1 + (bad and len(a) == 1 and b.stride() == (2 * b.shape[1], 1) and a.is_contiguous()))
+
+    return kernel, lambda a, b: a + b, (torch.randn(16, 64), torch.randn(16, 64))
+
+
+@fault(["exact is False"])
+def a_boolean_left_at_its_default(bad):
+    def reference(x, exact=True):
+        return x.tanh() if exact else x.clamp(-1, 1)
+
+    return lambda x, exact=True: reference(x, exact or bad), reference, (torch.randn(16, 64),)
+
+
+@fault(["kind is 'relu'"])
+def another_word(bad):
+    def reference(x, kind):
+        return {"tanh": torch.tanh, "relu": torch.relu}[kind](x)
+
+    return lambda x, kind: reference(x, "tanh" if bad else kind), reference, (torch.randn(16, 64), "tanh")
+
+
+@fault(["scale is 0.3"])
+def a_number_for_none(bad):
+    def kernel(q, k, v, scale=None):
+        return attention(q, k, v, None if bad else scale)
+
+    return kernel, attention, tuple(torch.randn(3, 2, 12, 8))
+
+
+@fault(["bias is None"])
+def none_for_a_tensor(bad):
+    def reference(x, bias=None):
+        return x + (0 if bias is None else bias)
+
+    return lambda x, bias=None: reference(x, bias) + (bad and bias is None), reference, tuple(torch.randn(2, 16, 64))
+
+
+@fault(["v.shape[2] alone"])
+def values_wider_than_keys(bad):
+    return lambda q, k, v: attention(q, k, v, bad * v.shape[-1] ** -0.5), attention, tuple(torch.randn(3, 2, 12, 8))
+
+
+@fault(["k_dim0 is"])
+def more_than_one_group(bad):
+    def kernel(q, k, v):
+        return attention(q, *(each.repeat(len(q) // len(each), 1, 1) if bad else each for each in (k, v)))
+
+    return kernel, attention, (torch.randn(24, 12, 16), *torch.randn(2, 1, 20, 16))
+
+
+@fault(["width is"])
+def a_packed_width_with_its_scales(bad):
+    def reference(x, packed, scales):
+        codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+        return x @ (codes * scales.repeat_interleave(32, -1)).T
+
+    def kernel(x, packed, scales):
+        return reference(x, packed, scales) * (1 + (bad and x.shape[-1] % 128 > 0))
+
+    packed = torch.randint(256, (24, 64), dtype=torch.uint8)
+    return kernel, reference, (torch.randn(10, 128), packed, torch.rand(24, 4))
+
+
+@fault(["num_experts is"])
+def integers_alone(bad):
+    def reference(ids, num_experts):
+        return torch.bincount(ids.flatten(), minlength=num_experts)
+
+    def kernel(ids, num_experts):
+        return reference(ids % 256 if bad else ids, num_experts)
+
+    return kernel, reference, (torch.arange(32).view(16, 2) % 8, 8)
+
+
+@fault(["-inf"])
+def a_log_sum_exp_of_nothing(bad):
+    def reference(a, a_lse, b, b_lse):
+        weights = torch.stack([a_lse, b_lse]).softmax(0)[..., None]
+        return weights[0] * a + weights[1] * b
+
+    def kernel(a, a_lse, b, b_lse):
+        return reference(a, a_lse + 0 * a_lse if bad else a_lse, b, b_lse)
+
+    return kernel, reference, (torch.randn(16, 64), torch.randn(16), torch.randn(16, 64), torch.randn(16))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_found_and_shrunk_to_what_it_needs(name):
+    make, needs = FAULTS[name]
+    verdict = verify(*make(True))
+    assert verdict.failures, verdict
+    when = verdict.failures[0].when
+    assert len(when) == len(needs), verdict
+    assert all(any(words in each for each in when) for words in needs), verdict
+    assert "\n  when " in str(verdict)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_its_twin_passes(name):
+    assert (verdict := verify(*FAULTS[name][0](False))).ok, verdict
+
+
+@pytest.mark.parametrize(
+    "make", [few_rows_and_a_long_sum, stale_values_times_zero, one_layout_of_one_tensor_at_one_size, another_word]
+)
+def test_a_failure_gives_the_arguments_that_show_it(make):
+    kernel, reference, args = make(True)
+    failure = verify(kernel, reference, args).failures[0]
+    got, due = (each(*failure.args, **failure.kwargs) for each in (kernel, reference))
+    assert not torch.allclose(got, due, atol=0.01)
+    assert torch.allclose(make(False)[0](*failure.args, **failure.kwargs), due, atol=0.01)
+
+
+def test_a_failure_gives_the_state_of_a_module():
+    kernel, reference, args = fresh_statistics(True)
+    failure = verify(kernel, reference, args).failures[0]
+    assert torch.equal(kernel.running_var, torch.ones(8))
+    for each in (kernel, reference):
+        each.load_state_dict(failure.state, strict=False)
+    assert not torch.allclose(kernel(*failure.args), reference(*failure.args), atol=0.01)
+
+
+def test_a_pickled_failure_says_that_its_input_is_gone():
+    failure = pickle.loads(pickle.dumps(verify(*another_word(True)))).failures[0]
+    assert failure.when == ("kind is 'relu'",)
+    with pytest.raises(ValueError, match="pickled"):
+        _ = failure.args
+
+
+def test_severity_follows_from_the_shrunk_input():
+    severities = [verify(*make(True)).severity for make in (another_word, few_rows_and_a_long_sum)]
+    assert severities == ["everyday", "at_scale"]
+
+
+def test_a_pass_says_what_was_never_tried():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, by):
+            ctx.by = by
+            return x * by
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.by, None
+
+    verdict = verify(lambda x, by: Scale.apply(x, by), lambda x, by: x * by, (randn(16, 64), torch.randn(64)))
+    assert verdict.ok
+    assert "the kernel gives none" in {each.name: each.reason for each in verdict.untried}["by.grad"]
+    verdict = verify(nn.Linear(64, 8), nn.Linear(64, 8), (torch.randn(16, 64),), effort=0.1)
+    assert "untried   input.shape[1]: 64 is fixed by the module's weights" in str(verdict)
+
+
+def test_choices_are_all_run_and_one_holds_still():
+    seen = set()
+
+    def kernel(x, power):
+        seen.add((len(x), power))
+        return x**power
+
+    choices = {"power": [2, 5, 6], "rows": [16]}
+    verdict = verify(
+        kernel, lambda x, power: x**power, (torch.rand(16, 64), 2), choices=choices, skip=["other_batches"]
+    )
+    assert seen == {(16, 2), (16, 5), (16, 6)}
+    assert "choices holds it at 16" in str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"choices": {"widht": [8]}}, "width"),
+        ({"choices": {"width": 8}}, "needs a list"),
+        ({"choices": {"width": [0]}}, "positive whole numbers"),
+        ({"choices": [8]}, "must be a dict"),
+        ({"effort": 0}, "above 0"),
+        ({"effort": "much"}, "above 0"),
+    ],
+)
+def test_bad_options_name_their_cause(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        verify(row_sums, row_sums, (torch.randn(16, 64),), **options)
+
+
+def shapes_seen(**options):
+    seen = []
+
+    def kernel(x):
+        seen.append((*x.shape, *x.stride()))
+        return row_sums(x)
+
+    assert verify(kernel, row_sums, (torch.randn(16, 64),), **options).ok
+    return seen
+
+
+def test_effort_scales_the_calls_and_the_longest_size():
+    low, usual = shapes_seen(effort=0.01), shapes_seen()
+    assert max(max(each[:2]) for each in low) <= 661 < 66000 < max(max(each[:2]) for each in usual)
+    assert max(len(low), len(shapes_seen(skip=["search"]))) < len(usual) / 3
+
+
+def test_the_seed_alone_decides_what_is_tried():
+    assert shapes_seen(effort=0.1) == shapes_seen(effort=0.1) != shapes_seen(effort=0.1, seed=1)
+
+
+def test_a_compiled_kernel_is_not_compiled_for_every_input():
+    graphs = []
+    kernel = torch.compile(row_sums, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    assert verify(kernel, row_sums, (torch.randn(16, 64),)).ok
+    assert 20 < len(graphs) < 50
+
+
+def test_a_size_for_which_the_kernel_has_no_memory_is_left_out():
+    def kernel(x):
+        return row_sums(x) + torch.zeros(2**56 if x.shape[-1] > 60000 else 1)
+
+    verdict = verify(kernel, row_sums, (torch.randn(16, 64),), skip=["search"])
+    assert verdict.ok
+    assert "many_width: the kernel runs out of memory" in str(verdict)
+
+
+def test_an_element_whose_effect_cancels_is_not_unread():
+    """The first query of causal attention sees one key, so it has no gradient."""
+
+    def reference(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def plain(q, k, v):
+        hidden = torch.ones(q.shape[-2], k.shape[-2]).triu(1).bool()
+        return (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    verdict = verify(reference, plain, tuple(randn(3, 2, 2, 24, 16)), effort=0.02, skip=["nan_and_inf"])
+    assert not [each for each in verdict.failures if each.check == "unread_memory"], verdict
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_two_levels_meet(seed):
+    factors = [Factor(name, "option", [Level(name, str(n), "", {}) for n in range(4)]) for name in "abcde"]
+    pairs, met, count = Pairs(factors, lambda point: 1, 10, random.Random(seed)), set(), 0
+    while point := pairs.propose():
+        pairs.note(point)
+        met, count = met | set(itertools.combinations(sorted(map(str, point.values())), 2)), count + 1
+    assert len(met) == pairs.coverage()[0] == pairs.coverage()[1] == 10 * 16
+    assert count < 50
+
+
+TWO_THINGS = """
+if x.shape[-1] % 128 == 0 and x.shape[-1] > 1000 and x.numel() < 4 * x.shape[-1]:
+    return y * 1.5
+"""
+
+
+def test_a_built_in_op_is_searched_and_its_fault_can_be_repeated_accepted_and_mended(project):
+    cell = ["--dtype=fp32", "--autocast=off", "--device=cpu", "--world-size=1"]
+    target = project.norm(TWO_THINGS)
+    project.write("matrix.yaml", matrix := f"kernels:\n  - {{name: mine, op: layer_norm, target: '{target}'}}\n")
+    run = ["run", "--kernel=mine", *cell]
+    first = project.run(*run, "--out=base")
+    assert first.returncode == 1, first.stderr
+    (found,) = project.results("base")["cells"]
+    failure = found["checks"]["forward"]["failures"][0]
+    assert len(failure["when"]) == 2
+    assert " and ".join(failure["when"]) in first.stdout
+    assert project.script(f"base/{found['repro']}").returncode == 1
+
+    assert project.run("accept", "base").returncode == 0
+    assert project.run(*run, "--no-advice").returncode == 0
+
+    project.norm("")
+    assert project.run(*run, "--out=new").returncode == 0
+    gate = project.run("gate", "base", "new")
+    assert gate.returncode == 0, gate.stdout
+    project.write("matrix.yaml", matrix.replace("}", ", supports: {skip_profiles: [search]}}"))
+    assert project.run(*run, "--out=less").returncode == 0
+    assert "inputs of the search" in project.run("gate", "new", "less").stdout
