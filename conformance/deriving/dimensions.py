@@ -23,7 +23,8 @@ class Dimension:
     axes: dict[Axis, int]  # each is so many times as long
 
 
-Takes = Callable[[Dimension, int], bool]  # whether the reference runs when that dimension alone has that length
+# The shapes of the results when that dimension alone has that length. None if the reference raises.
+Takes = Callable[[Dimension, int], object]
 Start = Callable[[Dimension], int]  # its length in the part of the example that is tried
 
 
@@ -53,7 +54,7 @@ class Finder:
             if tensor.is_floating_point() and self._takes(alone, 2 * length):
                 # Only multiples, as of grouped heads, or the width of a later tensor, as of attention's values.
                 is_a_width = axis[1] == tensor.dim() - 1 and axis != first and self._takes(alone, length // 2)
-                yield axis, is_a_width or not self._takes(alone, length + 1)
+                yield axis, bool(is_a_width) or not self._takes(alone, length + 1)
 
     def _grows(self, dimension: Dimension) -> bool:
         """A longer one keeps every index valid."""
@@ -66,13 +67,18 @@ class Finder:
         if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
             return [whole] if self._grows(whole) else []
         parts: list[Dimension] = []
-        # A reference that loops over one tensor takes another that is longer, though the two belong together.
-        for must_shrink, count in product((True, False), range(1, len(axes) + 1)):
+        for must_be_free, count in product((True, False), range(1, len(axes) + 1)):
             for part in (Dimension(length, dict.fromkeys(each, 1)) for each in combinations(axes, count)):
                 is_new = not any(each.axes.keys() & part.axes.keys() for each in parts)
-                if is_new and self._grows(part) and (not must_shrink or self._takes(part, self._start(part) // 2)):
+                if is_new and self._grows(part) and (not must_be_free or self._is_free(part)):
                     parts.append(part)
         return parts
+
+    def _is_free(self, part: Dimension) -> bool:
+        """A reference that loops over one tensor, or zips several, takes a longer one, though they belong together."""
+        start = self._start(part)
+        shorter, same, longer = (self._takes(part, each) for each in (start // 2, start, 2 * start))
+        return shorter is not None and not shorter != same == longer
 
     def _of_length_one(self) -> Iterator[Dimension]:
         """Such an axis may be meant for broadcasting or for one step alone, unless it is a batch or counts groups."""

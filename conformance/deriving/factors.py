@@ -40,6 +40,7 @@ def chosen_sizes(choices: Mapping[str, Any], sizes: Mapping[str, int], operands:
 def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Space:
     found = [
         *_sizes(op, operands, choices),
+        *_lone_axes(operands, probe),
         *_options(op, operands, probe, choices),
         *_omissions(operands, probe),
         *_floats(operands, probe),
@@ -82,14 +83,22 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield name, f"{where} is held by a fixed table or by offsets; {_A_FUNCTION}"
         else:
             yield name, f"the reference takes no other length than {where} for it alone; {_A_FUNCTION}"
+
+
+def _lone_axes(operands: Operands, probe: Probe) -> Found:
     for (owner, dim), is_meant in operands.may_part.items():
         name = f"{owner}.shape[{dim}]"
-        if is_meant:
+        if factors := (2, 3) if is_meant else (0.5, 0.7, 0.01) if probe.counts_from_the_end(owner, dim) else ():
             made = [
                 Level(
-                    name, f"{n}x", f"{name} alone is {n} times as long", {f"{name}.times": n}, cost=n, is_a_guess=True
+                    name,
+                    f"{n}x",
+                    f"{name} alone is {n} times as long",
+                    {f"{name}.times": n},
+                    cost=max(1, n),
+                    is_a_guess=True,
                 )
-                for n in (2, 3)
+                for n in factors
             ]
             yield Factor(name, "option", made)
         else:
@@ -184,7 +193,9 @@ def _levels_within_range(tensor: Tensor, kind: values.Kind) -> list[str]:
     for level in levels.FLOATS:
         changed = values.normalised(levels.floats_at(before, level), kind)
         is_new = is_constant if level == "varied" else not torch.equal(changed, before)
-        if is_new and not changed.isnan().any() and not values.range_left(before, changed, fewest=1):
+        left = values.range_left(before, changed, fewest=1)
+        # What is negative throughout is a logarithm, such as a decay's, which may well be 0.
+        if is_new and not changed.isnan().any() and (not left or before.max() < 0 == changed.max()):
             found.append(level)
     return found
 

@@ -18,7 +18,7 @@ from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
-from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, work_at
+from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, shapes_at, work_at
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
@@ -118,10 +118,10 @@ class Derivation:
                 (op.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
             )
 
-        def takes(dimension: Dimension, length: int) -> bool:
+        def takes(dimension: Dimension, length: int) -> object:
             operands.dimensions = {**cut, "tried": dimension}
             tried = replace(op, sizes={**op.few_rows, "tried": cut_to(dimension) or dimension.length})
-            return isinstance(work_at(tried, {"tried": length}, self._place), int)
+            return shapes_at(tried, {"tried": length}, self._place)
 
         finder = Finder(operands.resizable, operands.fixed, takes, lambda each: cut_to(each) or each.length)
         found = finder.dimensions()

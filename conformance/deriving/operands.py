@@ -1,6 +1,7 @@
 """An example's tensors as an op's operands, for any sizes and values."""
 
 import contextlib
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -265,7 +266,7 @@ class Operands:
             for (name, dim), factor in dimension.axes.items():
                 shapes[name][dim] = tensors[name].shape[dim] + (sizes[size] - dimension.length) * factor
         for name, dim in self.may_part:
-            shapes[name][dim] *= sizes.get(f"{name}.shape[{dim}].times", 1)
+            shapes[name][dim] = math.ceil(shapes[name][dim] * sizes.get(f"{name}.shape[{dim}].times", 1))
         return {name: torch.Size(each) for name, each in shapes.items()}
 
     def arguments_at(self, p: Profile, tensors: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What an example's integers and options mean, found by running its reference on others."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -65,6 +66,21 @@ class Probe:
             return False
         after = self._run(first.with_values(holes))[0]
         return all(torch.equal(after[key].isfinite(), before[key].isfinite()) for key in before)
+
+    def counts_from_the_end(self, name: str, dim: int) -> bool:
+        """Whether a shorter tensor stands for the end of the whole, as the queries of a model with a cache do."""
+        first, before, _ = self._first
+        kept = first.tensors[name].shape[dim] // 2
+
+        def gives(start: int) -> bool:
+            part = self._run(first.with_values({name: first.tensors[name].narrow(dim, start, kept)}))[0]
+            cuts = ((key, at) for key in before for at in range(before[key].dim()) if part[key].shape[at] == kept)
+            shorter = [(key, at) for key, at in cuts if before[key].shape[at] > kept]
+            return any(_are_same(part[key], before[key].narrow(at, start, kept)) for key, at in shorter)
+
+        with contextlib.suppress(Exception):
+            return gives(first.tensors[name].shape[dim] - kept) and not gives(0)
+        return False
 
     def indices(self, name: str, *, turns_angles: bool) -> Indices:
         found, first = self._operands.indices[name], self._first[0]

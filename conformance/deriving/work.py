@@ -1,5 +1,6 @@
 """What a reference's forward pass costs at any sizes, from watching it at a few small ones."""
 
+import contextlib
 import math
 import textwrap
 from collections import Counter, defaultdict
@@ -54,6 +55,14 @@ def work_at(op: Op, settings: Mapping[str, Any], place: Place, mode: Widening | 
     if isinstance(mode, Tally):
         mode.made[None] = [each.numel() for each in problem.tensors.values()]
     return mode.work + problem.elements
+
+
+def shapes_at(op: Op, settings: Mapping[str, Any], place: Place) -> list[torch.Size] | None:
+    """Of the results, unless the reference raises."""
+    with contextlib.suppress(Exception):
+        found = evaluate_widened(first_problem(op, settings, Precision(), place), Widening(torch.float32), Precision())
+        return [each.shape for each in found.outlines.values()]
+    return None
 
 
 @dataclass(frozen=True)

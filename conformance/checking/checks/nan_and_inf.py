@@ -129,8 +129,13 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
     before = trial.first.gradients if kind == "gradient" else trial.first.outputs
     suspects = [name for name, each in before.items() if each.is_floating_point() and each.isfinite().all()]
     suspects = [name for name in suspects if trial.first_errors[kind, name].budget_used < WHOLLY_WRONG]
+    has_vanished = kind == "output" and attempts[0].value == "nan"
     for variant in attempts:
+        # A maximum that passes over NaN gives its starting value for a tensor that is all NaN, which clears nothing.
+        if has_vanished and variant.at is None is not attempts[0].at:
+            break
         results = run(variant)
+        has_vanished &= all(trial.gather(all(each.float().isfinite().all() for each in results.values())))
         suspects = [name for name in suspects if name in results and results[name].isfinite().all()]
         if not any(trial.gather(bool(suspects))):
             return []
@@ -164,9 +169,13 @@ def _reached(trial: ProfileTrial, variant: Poisoned, keys: Sequence[Key]) -> lis
     results_with = functools.partial(_truth_with, trial, variant)
     spoilt = results_with(variant.value)
     keys = [key for key in keys if key in spoilt and not spoilt[key].isfinite().all()]
-    moved, plain = (results_with("7.5"), results_with(None)) if keys else ({}, {})
-    alike = [key for key in keys if key in moved and moved[key].shape == spoilt[key].shape == plain[key].shape]
-    return [key for key in alike if (~spoilt[key].isfinite() & ~moved[key].isclose(plain[key], 1e-6, 1e-9)).any()]
+    plain, found = results_with(None) if keys else {}, list[Key]()
+    for value in ("7.5", "-7.5"):  # a minimum takes no notice of the one, nor a maximum of the other
+        moved = results_with(value) if len(found) < len(keys) else {}
+        for key in (key for key in keys if key in moved and moved[key].shape == spoilt[key].shape == plain[key].shape):
+            is_reached = (~spoilt[key].isfinite() & ~moved[key].isclose(plain[key], 1e-6, 1e-9)).any()
+            found += [key] * bool(is_reached and key not in found)
+    return found
 
 
 def _truth_with(trial: ProfileTrial, variant: Poisoned, value: str | None) -> dict[Key, Tensor]:
