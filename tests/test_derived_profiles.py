@@ -129,7 +129,7 @@ def test_a_loss_scale_leaves_room_for_the_references_own_sums():
     def reference(x):
         return x + x.sum(-1, keepdim=True) / 512
 
-    skip = ["far_below", "far_above", "many", "long_rows", "cancel_rows"]  # the first two overflow its forward sum
+    skip = ["far_below", "far_above", "search", "many", "long_rows", "cancel_rows"]  # three overflow its forward sum
     assert verify(reference, reference, (randn(4, 64),), dtype="fp16", skip=skip).ok
 
 
@@ -157,4 +157,4 @@ def test_indices_repeat_fewer_times_where_their_sum_would_not_fit():
 @pytest.mark.quick
 def test_a_length_that_a_fixed_table_holds_is_named():
     verdict = verify(torch.mul, torch.mul, (randn(16, 32), torch.rand(16, 32)), fixed=[1], skip=FEW_SHAPES)
-    assert "hold the lengths of 32" in str(verdict)
+    assert "32 is held by a fixed table" in str(verdict)

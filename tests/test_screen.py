@@ -107,7 +107,7 @@ def floors(monkeypatch):
 
 
 def test_a_pass_draws_one_floor_until_it_is_printed(floors):
-    verdict = verify(rounding_once(swiglu), swiglu, randn(2, 16, 64).unbind(), dtype="bf16", skip=["cancel"])
+    verdict = verify(rounding_once(swiglu), swiglu, randn(2, 16, 64).unbind(), dtype="bf16", skip=["cancel", "search"])
     assert (verdict.ok, floors) == (True, [2048])
     assert ["under fused" in str(verdict) for _ in range(2)] == [True, True]
     assert floors == [2048, 2048]

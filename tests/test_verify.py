@@ -233,7 +233,7 @@ def test_a_kernel_that_refuses_the_example_does_not_pass():
         ({"fixed": ["upp"]}, "did you mean 'up'"),
         ({"in_place": [2]}, "no argument at position 2"),
         ({"args": torch.randn(2, 4, 4).double().unbind()}, "pass dtype="),
-        ({"args": (1, 2)}, "no floating-point tensor"),
+        ({"args": (1, 2)}, "no tensor"),
         ({"args": lambda rows=4: 1 / 0}, "makes the arguments raised ZeroDivisionError"),
         ({"kernel": Doubles}, "pass its .apply"),
         ({"reference": torch.ones(2)}, "not its result"),

@@ -119,16 +119,21 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
 
 def require_what_is_not_owed(trial: ProfileTrial) -> None:
     """A kernel need not fit a size that we chose, take a guess, or give a gradient that was not asked for."""
-    seen, unasked = trial.first, trial.profile.unasked
+    seen, unasked = trial.first, trial.profile.unasked_gradients
     if trial.profile.is_derived and seen.stopped and seen.stopped.out_of_memory and trial.caller.link.world_size == 1:
         raise CannotJudgeError("the kernel runs out of memory on it")
     if trial.profile.is_a_guess and (breakdown := next(iter(seen.breakdowns), None)):
         raise CannotJudgeError(f"the kernel does not take it: {breakdown.message}")
-    if any(not trial.true_gradients.get(name) or not trial.true_gradients[name].largest for name in unasked):
+    if not unasked:
+        return
+    is_quantiser = any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in trial.outlines.values())
+    if is_quantiser or not all(name in trial.true_gradients and trial.true_gradients[name].largest for name in unasked):
         raise CannotJudgeError("the reference has no gradient for it")
-    if unasked and (
-        seen.stopped or seen.detached or not all(n in seen.gradients and seen.gradients[n].any() for n in unasked)
-    ):
+    given = [seen.gradients[name] for name in unasked if name in seen.gradients and seen.gradients[name].any()]
+    # What autograd makes of a kernel for inference is often NaN, through a branch that `where` discards.
+    is_for_inference = len(unasked) == len(trial.true_gradients)
+    is_void = is_for_inference and not all(each.isfinite().all() for each in given)
+    if seen.stopped or seen.detached or len(given) < len(unasked) or is_void:
         raise CannotJudgeError("the example asks for no gradient of it, and the kernel gives none")
 
 

@@ -1,6 +1,6 @@
 """One profile of one cell on one rank: what the checks work with."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -119,16 +119,18 @@ class ProfileTrial:
         is_screened = any(each.is_screened for each in self.first_errors.values())
         return self.errors(self.first, self.problem, screens=False) if is_screened else self.first_errors
 
-    def errors(self, seen: Observation, problem: Problem, *, screens: bool = True) -> dict[Key, Error]:
+    def errors(
+        self, seen: Observation, problem: Problem, unwanted: Collection[Key] = (), *, screens: bool = True
+    ) -> dict[Key, Error]:
         """The error of each tensor that `seen` got as far as computing, unless it repeats the first run's."""
         if seen.misshapen or not seen.outputs:
             return {}
-        repeated = set() if seen is self.first else self._repeated(seen, problem)
+        repeated = set() if seen is self.first else {*self._repeated(seen, problem), *unwanted}
         if repeated and repeated >= self.first_errors.keys():
             return {}
         errors = self._compared(seen, repeated, problem, screens=screens and self._screens)
         finer: dict[str, Any] = {}
-        if all(error.budget_used <= problem.profile.margin for error in errors.values()):
+        if all(error.budget_used <= problem.profile.times_budget for error in errors.values()):
             return errors
         if any(error.bound.part == "element" for error in errors.values()):
             finer["closely"] = True

@@ -14,6 +14,7 @@ from conformance.deriving.operands import Operands
 from conformance.deriving.options import follows_a_shape, option_factor, option_level
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import NARROW
+from conformance.deriving.state import is_constant
 from conformance.errors import unknown
 from conformance.spec.op import Op
 from conformance.spec.space import LONGEST, Factor, Level, Space, bundled, size_factor, size_level
@@ -50,7 +51,9 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
     factors = [each for each in found if isinstance(each, Factor)]
     untried = dict(each for each in found if not isinstance(each, Factor))
     shown = {name: functools.partial(_first_length, operands, each) for name, each in operands.dimensions.items()}
-    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, shown)
+    flat = [name for name in operands.unstructured if name in operands.weights and is_constant(operands.given[name])]
+    words = f"the values of {' and '.join(flat)} are not all equal" if flat else Space.base_words
+    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, shown)
 
 
 def _first_length(operands: Operands, dimension: Dimension, size: int) -> int:
@@ -87,6 +90,8 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
 
 def _lone_axes(operands: Operands, probe: Probe) -> Found:
     for (owner, dim), is_meant in operands.may_part.items():
+        if owner in (*operands.in_place, *operands.outputs) or probe.ignores(owner):
+            continue
         name = f"{owner}.shape[{dim}]"
         if factors := (2, 3) if is_meant else (0.5, 0.7, 0.01) if probe.counts_from_the_end(owner, dim) else ():
             made = [
@@ -155,6 +160,7 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         else:
             varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"))
     arguments = [name for name in varied if name in operands.resizable]
+    scores = [name for name in arguments if probe.is_a_score(name)]
     for label, names in (*bundled(arguments), *bundled((name for name in varied if name not in arguments), most=6)):
         made = [
             Level(f"{label}.values", level, f"{label} {it.words}", settings, it.group, it.severity, it.like)
@@ -164,22 +170,27 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         if operands.scores in names:
             words, settings_ = f"{operands.scores} is -inf in whole blocks", {f"{operands.scores}.masked": True}
             made.append(Level(f"{label}.values", "masked", words, settings_, like=["masked"]))
-        if settings := {f"{name}.values": "holes" for name in names if probe.is_a_score(name)}:
-            made.append(Level(f"{label}.values", "holes", f"{label} is -inf here and there", settings, like=["masked"]))
+        holed = {"holes": [name for name in names if name in scores], "all_holes": scores * (scores[1:2] == [label])}
+        for level, some in ((level, some) for level, some in holed.items() if some):
+            words, settings = (
+                f"-inf stands here and there in {' and '.join(some)}",
+                {f"{n}.values": "holes" for n in some},
+            )
+            made.append(Level(f"{label}.values", level, words, settings, like=["masked"]))
         yield Factor(f"{label}.values", "values", made)
 
 
 def _why_held(operands: Operands, name: str, tensor: Tensor) -> str | None:
-    is_constant = bool(tensor.float().min() == tensor.float().max())
+    is_flat = is_constant(tensor.float())
     if name in operands.state.fixed:
         return "the kernel and the reference do not share it, so it keeps its values; pass it as an argument"
     if name in operands.fixed:
         return "it is fixed"
     if name in operands.float8:
         return f"it is quantised, so it keeps the example's spread; {_A_FUNCTION}, which quantises other values"
-    if name not in operands.resizable and name not in operands.unstructured and not is_constant:
+    if name not in operands.resizable and name not in operands.unstructured and not is_flat:
         return "it is a module's buffer that looks like a table; assert again with other values"
-    if not is_constant and (operands.kinds.get(name) == "levels" or values.is_structured(tensor)):
+    if not is_flat and (operands.kinds.get(name) == "levels" or values.is_structured(tensor)):
         return "its values have a pattern, on which the kernel may count; assert again with other values"
     return None
 
@@ -188,11 +199,11 @@ def _levels_within_range(tensor: Tensor, kind: values.Kind) -> list[str]:
     """A sign or a range that the example keeps to is part of the contract."""
     part = tensor.reshape(-1, *tensor.shape[-1:]) if tensor.dim() else tensor
     part = part[: max(1, _MOST_TRIED // part.shape[-1])].float().cpu() if part.dim() else part.float().cpu()
-    is_constant, found = bool(part.min() == part.max()), []
+    is_flat, found = is_constant(part), []
     before = values.varied(part, even_alone=True)
     for level in levels.FLOATS:
         changed = values.normalised(levels.floats_at(before, level), kind)
-        is_new = is_constant if level == "varied" else not torch.equal(changed, before)
+        is_new = is_flat if level == "varied" else not torch.equal(changed, before)
         left = values.range_left(before, changed, fewest=1)
         # What is negative throughout is a logarithm, such as a decay's, which may well be 0.
         if is_new and not changed.isnan().any() and (not left or before.max() < 0 == changed.max()):

@@ -11,7 +11,7 @@ from torch import Tensor
 Shapes = Mapping[str, Sequence[int]]
 Span = tuple[str, int, int]  # a tensor's axes from one up to another, which an index may take as one
 _MOST_BOUNDS = 8  # to try on the reference
-_FEWEST_SORTED = 4  # fewer may be in order by chance
+_FEWEST_SORTED, _FEWEST_PERMUTED = 4, 8  # fewer may be so by chance
 _POSITIONS = 5000  # past what the half dtypes hold exactly
 
 
@@ -105,7 +105,8 @@ class Indices:
             {span: length for length, spans in roomy.items() for span in spans if length not in own},
             is_sorted=in_order and bool((steps != 1).any() and steps.any()),
             starts_at_zero=not tensor.flatten()[0],
-            is_distinct=is_distinct and (are_written_to or any(len(used) == length for length in list(roomy)[:1])),
+            is_distinct=is_distinct
+            and (are_written_to or (len(used) >= _FEWEST_PERMUTED and len(used) in list(roomy)[:1])),
             has_distinct_rows=tensor.dim() > 1 and tensor.shape[-1] > 1 and not _repeats_in_a_row(tensor),
         )
 

@@ -132,6 +132,8 @@ class Derivation:
 
     def _learn_what_may_change(self, op: DerivedOp) -> None:
         operands, probe = self.operands, Probe(op, self.operands, self._place)
+        if self._plain.only_long_sums:  # PyTorch's operators take any indices
+            operands.indices = {name: replace(each, is_distinct=False) for name, each in operands.indices.items()}
         if operands.indices or operands.offsets:
             operands.restated = probe.ignored_integers()
         if operands.restated or any(isinstance(each, list | tuple) for each in operands.options.values()):

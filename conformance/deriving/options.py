@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
 from conformance.deriving.example import signature_of
 from conformance.spec.space import Factor, Level
+from conformance.torch_compat import tree_leaves
 
 _PLAIN = (int, float, str, type(None))
 _REDUCTIONS = ("mean", "sum", "none")

@@ -54,7 +54,10 @@ class Probe:
     def ignored_buffers(self) -> list[str]:
         """Likewise."""
         buffers = [name for name in self._operands.buffers if name not in self._operands.fixed]
-        return [name for name in buffers if self._is_ignored(name, self._first[0].tensors[name] + 1)]
+        return [name for name in buffers if self.ignores(name)]
+
+    def ignores(self, name: str) -> bool:
+        return self._is_ignored(name, 2 * self._first[0].tensors[name].float() + 1)
 
     def is_a_score(self, name: str) -> bool:
         """Whether it only gives weights, such as a bias or a log-sum-exp does, so that it may be -inf."""

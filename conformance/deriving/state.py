@@ -109,7 +109,7 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
     )
 
 
-def _is_constant(tensor: Tensor) -> bool:
+def is_constant(tensor: Tensor) -> bool:
     return not tensor.numel() or bool((tensor == tensor.flatten()[0]).all())
 
 
@@ -124,7 +124,7 @@ def _frozen(operands: Tensors, modules: Sequence[nn.Module], *, has_others: bool
 def _holds_only_what_is_learned(module: nn.Module) -> bool:
     """Weights, and statistics that are still fresh, which a checkpoint would replace."""
     others = {path: each for path, each in state_of(module).items() if not _is_plain_weight(each)}
-    return all(is_plain(each) and _is_constant(each) for each in others.values()) and (
+    return all(is_plain(each) and is_constant(each) for each in others.values()) and (
         not others or others.keys() <= module.state_dict().keys()
     )
 
@@ -138,7 +138,7 @@ def _pairs(reference: Tensors, kernel: Tensors) -> dict[str, str]:
 
     rules: list[Callable[[str, str], bool]] = [
         lambda path, other: path == other,
-        lambda path, other: _is_same(reference[path], kernel[other]) and not _is_constant(reference[path]),
+        lambda path, other: _is_same(reference[path], kernel[other]) and not is_constant(reference[path]),
         lambda path, other: other.endswith(f".{path}") or path.endswith(f".{other}"),
         lambda path, other: alike(reference[path], kernel[other]),
     ]
@@ -179,7 +179,7 @@ def _parts_found(
     """The reference's weights that one of the kernel's holds transposed, padded or joined to others."""
     wholes = {path: each for path, each in kernel.items() if path not in same.values() and _is_plain_weight(each)}
     for path, part in reference.items():
-        if path not in same and _is_plain_weight(part) and not _is_constant(part):
+        if path not in same and _is_plain_weight(part) and not is_constant(part):
             views = ((other, view) for other, whole in wholes.items() for view in _views_like(part.detach(), whole))
             if found := next((each for each in views if has_same_values(each[1](wholes[each[0]]), part)), None):
                 yield path, found

@@ -70,7 +70,7 @@ class Expected:
         """The gradients are `scale` times those of the problem. With `screens`, only a suspect gets the floor."""
         if screens and not self.has_floor:
             errors = self._compared(results, scale, self.screen)
-            if all(each.budget_used <= self.problem.profile.margin for each in errors.values()):
+            if all(each.budget_used <= self.problem.profile.times_budget for each in errors.values()):
                 return errors
         return self._compared(results, scale, self.dues)
 

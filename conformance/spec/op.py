@@ -45,8 +45,8 @@ class Profile:
     is_searched = False
     is_a_guess = False
     milder: Sequence[Mapping[str, Any]] = ()
-    margin = 1.0  # the multiple of its budget from which an error fails
-    unasked: Collection[str] = ()  # the operands that get a gradient, though the example asks for none
+    times_budget = 1.0  # the multiple of its budget from which an error fails
+    unasked_gradients: Collection[str] = ()  # the operands that get a gradient, though the example asks for none
 
     def __init__(
         self,
@@ -328,10 +328,10 @@ class SearchedProfile(DerivedProfile):
             spelled(levels), **{**base, **{key: it for each in levels for key, it in each.settings.items()}}
         )
         self.is_a_guess = any(each.is_a_guess for each in levels)
-        self.margin = policy.CLEARLY_WORSE
-        self.unasked = [key.removesuffix(".grad") for key in self.settings if key.endswith(".grad")]
+        self.times_budget = policy.CLEARLY_WORSE
+        self.unasked_gradients = [key.removesuffix(".grad") for key in self.settings if key.endswith(".grad")]
         rarest = SEVERITIES[max((rank(each.severity) for each in levels), default=0)]
-        self.when = When(self.name, [each.words for each in levels], rarest)
+        self.needs = When(self.name, [each.words for each in levels], rarest)
 
 
 class OtherProblem(DerivedProfile):

@@ -6,7 +6,7 @@ from conformance.checking.variant import Variant
 from conformance.oracle.compare import Error
 from conformance.oracle.reference import Key
 from conformance.results.failure import Failure
-from conformance.spec.formats import dtype_name
+from conformance.spec.formats import FP32, dtype_name
 
 _SMALL_RESULTS = "small results flushed or cut off, a formula that cancels in half precision, or an element left out"
 _BIAS = "truncation in the place of rounding, or a constant that is slightly off"
@@ -40,6 +40,8 @@ def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Re
     records: Records = []
     for name, output in seen.outputs.items():
         allowed = trial.problem.output_dtypes(name, trial.outlines[name].dtype)
+        if trial.problem.op.dtypes_follow_reference and _is_a_statistic(name, trial):
+            allowed = allowed | {FP32.dtype}
         if output.dtype not in allowed:
             due = " or ".join(sorted(map(dtype_name, allowed)))
             records.append(trial.failure("wrong_dtype", variant, tensor=name, got=dtype_name(output.dtype), due=due))
@@ -49,6 +51,13 @@ def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Re
         listing = ", ".join(f"{name} is {dtype_name(each)}" for name, each in results.items())
         records.append(trial.failure("dtypes_disagree", variant, got=listing))
     return records
+
+
+def _is_a_statistic(name: str, trial: ProfileTrial) -> bool:
+    """Such as a scale or a log-sum-exp beside the main result, which kernels keep in fp32."""
+    own, first = trial.outlines[name], next(iter(trial.outlines.values()))
+    is_smaller = len(own.shape) < len(first.shape) or own.shape[-1:] == (1,)
+    return own is not first and is_smaller and own.dtype.is_floating_point and name not in trial.problem.writable
 
 
 def wrong_tensor(
@@ -65,7 +74,7 @@ def _values(trial: ProfileTrial, wanted: str) -> Records | None:
     for key, error in errors.items():
         if not error.is_screened:
             records.append(trial.measurement(key[1], error))
-        if error.budget_used > trial.profile.margin:
+        if error.budget_used > trial.profile.times_budget:
             records.append(wrong_tensor(trial, trial.first, key, error, Variant(), _likely(trial, key, error)))
     return records if errors else None
 

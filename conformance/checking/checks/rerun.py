@@ -32,9 +32,10 @@ def new_faults(
     """
     changed_dtype = any(output.dtype != trial.first.outputs[name].dtype for name, output in seen.outputs.items())
     records = wrong_dtypes(trial, seen, variant) if changed_dtype else []
-    for key, error in trial.errors(seen, problem or trial.problem).items():
-        asked_for = variant.expects_output(key[1]) if key[0] == "output" else variant.expects_gradient(key[1])
-        if not asked_for or error.budget_used <= margin:
+    expects = {"output": variant.expects_output, "gradient": variant.expects_gradient}
+    unwanted = [key for key in trial.first_errors if not expects[key[0]](key[1])]
+    for key, error in trial.errors(seen, problem or trial.problem, unwanted).items():
+        if error.budget_used <= margin:
             continue
         first, factor = trial.first_errors_by_floor[key], policy.CLEARLY_WORSE
         # Repeated values can cancel to a result, and so to a floor, of almost nothing.

@@ -171,11 +171,11 @@ def judge(trial: ProfileTrial) -> Records | None:
             return None
         raise
     strays = [trial.failure("stray_write", called, tensor=name) for name in called.stray_writes()]
-    faults = new_faults(trial, seen, called, margin=trial.profile.margin)
+    faults = new_faults(trial, seen, called, margin=trial.profile.times_budget)
     if problem is not trial.problem and any(getattr(each, "kind", None) == "wrong_values" for each in faults):
         # An element whose effect cancels is read after all, and a large one magnifies the rounding of what cancels.
         problem = with_garbage(trial.problem, nan=False)
         faults = new_faults(
-            trial, trial.run_variant(called, problem), called, None, problem, margin=trial.profile.margin
+            trial, trial.run_variant(called, problem), called, None, problem, margin=trial.profile.times_budget
         )
     return [*strays, *faults]

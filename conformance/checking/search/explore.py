@@ -81,7 +81,9 @@ class Search:
             shown = self._space.shown[size]
             true = size_level(size, shown(point[size].settings[size]), shown(self._sizes[size]))
             told[size] = replace(point[size], words=true.words, severity=true.severity)
-        return replace(self._failures[self._profile(point).name], when=self._profile(told).when)
+        needs = self._profile(told).needs
+        needs = replace(needs, words=needs.words or [self._space.base_words])
+        return replace(self._failures[self._profile(point).name], when=needs)
 
     def fails(self, point: Point) -> bool:
         return self._profile(point).name in self._failures or self._is_confirmed(point, self._run(point))

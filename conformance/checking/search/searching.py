@@ -47,7 +47,7 @@ def search_after(
         yield from search.explore()
     profiles = (each for each in op.profiles if each.name in wrong and not isinstance(each, OtherProblem))
     for profile in sorted(profiles, key=lambda each: rank(op.severity_of(each)))[:_MOST_TO_SHRINK]:
-        if (point := point_like(profile, op, space)) and search.fails(point):
+        if search.fails(point := point_like(profile, op, space)):
             yield ProfileReport(profile.name, 0, when=search.explained(point).when)
             return
 
