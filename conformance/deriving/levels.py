@@ -11,6 +11,7 @@ from torch import Tensor
 from conformance.deriving.values import Stress, is_filled, stressed, uniform, varied
 from conformance.oracle import chance
 from conformance.spec.severity import Severity
+from conformance.spec.space import TIES
 
 _CHANNELS_PER_OUTLIER, _OUTLIER = 32, 60
 _BLOCK = 32
@@ -71,8 +72,8 @@ FLOATS: Mapping[str, Values] = {
     "tiny": Values("has a size of 0.003", _stress(size=3e-3), "tiny", ("tiny",)),
     "minute": Values("has a size of 0.0002", _stress(size=2e-4), "tiny", ("tiny", "minute")),
     "zero_rows": Values("has rows of zeros", _some_zero_rows, "zero_rows", ("zero_rows",)),
-    "flat": Values("has one value throughout", lambda t: t.flatten()[:1].expand(t.numel()).view(t.shape), "ties"),
-    "ties": Values("has many equal values", _ties, "ties", severity="everyday"),
+    "flat": Values("has one value throughout", lambda t: t.flatten()[:1].expand(t.numel()).view(t.shape), TIES),
+    "ties": Values("has many equal values", _ties, TIES, severity="everyday"),
     "outliers": Values("has a few channels far above the rest", _outliers, "outliers", ("large",), "everyday"),
     "heavy_tails": Values("has heavy tails", _heavy_tails, "outliers", ("large",), "everyday"),
     "by_row": Values(

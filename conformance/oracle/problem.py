@@ -71,7 +71,7 @@ class Problem:
     ) -> "Problem":
         place, profile = place or Place(), copy.copy(profile)
         profile.drawn_on = str(place.device)
-        first_seed = derive_seed(seed, profile.name, *range(profile.redraw))
+        first_seed = derive_seed(seed, profile.name_of_its_values, *range(profile.redraw))
         own_seed = first_seed + RANK_STRIDE * rank
         operands = draw_operands(op, profile, own_seed)
         if rank and any(each.role in ("parameter", "buffer") for each in operands.values()):

@@ -14,7 +14,7 @@ from conformance.spec import policy
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.severity import SEVERITIES, Severity, rank
 from conformance.spec.size_rule import SizeRange, long_sizes
-from conformance.spec.space import Level, Space, When, spelled
+from conformance.spec.space import TIES, Level, Space, When, spelled
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -70,6 +70,11 @@ class Profile:
         self.rerun = rerun
         self.may_be_refused = may_be_refused
         self.settings = settings
+
+    @property
+    def name_of_its_values(self) -> str:
+        """Their seed depends on it."""
+        return self.name
 
     def __getattr__(self, setting: str) -> Any:
         try:
@@ -328,10 +333,17 @@ class SearchedProfile(DerivedProfile):
             spelled(levels), **{**base, **{key: it for each in levels for key, it in each.settings.items()}}
         )
         self.is_a_guess = any(each.is_a_guess for each in levels)
-        self.times_budget = policy.CLEARLY_WORSE
+        self._values = spelled(each for each in levels if not each.is_of_the_call)
+        # Equal values round alike, so their errors add up where the floor has them cancel.
+        repeats = any(each.group == TIES for each in levels)
+        self.times_budget = policy.CLEARLY_WORSE * (policy.OTHER_VALUES if repeats else 1)
         self.unasked_gradients = [key.removesuffix(".grad") for key in self.settings if key.endswith(".grad")]
         rarest = SEVERITIES[max((rank(each.severity) for each in levels), default=0)]
         self.needs = When(self.name, [each.words for each in levels], rarest)
+
+    @property
+    def name_of_its_values(self) -> str:
+        return self._values
 
 
 class OtherProblem(DerivedProfile):

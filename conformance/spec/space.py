@@ -7,7 +7,7 @@ from typing import Any, Literal
 from conformance.spec.severity import Severity
 
 SEARCH = "search"  # the name that leaves all of it out
-# The last three change how the kernel is called, and not what is due.
+TIES = "ties"  # the group of levels whose values repeat
 Kind = Literal["size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory"]
 
 # Kernels choose their paths by such classes of lengths. Each time, the search takes another member of the class.
@@ -38,6 +38,7 @@ class Level:
     severity: Severity = field(default="everyday", compare=False)
     like: Sequence[str] = field(default=(), compare=False)  # the profiles and checks that it is skipped with
     cost: float = field(default=1.0, compare=False)  # it multiplies the reference's work
+    is_of_the_call: bool = field(default=False, compare=False)  # it changes nothing that is due
     is_a_guess: bool = field(default=False, compare=False)  # a kernel may break on it, but not give wrong values
 
     def __str__(self) -> str:

@@ -44,6 +44,7 @@ _LAYOUTS: Mapping[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
     "misaligned": (misaligned, 1, "starts one element past an aligned address"),
 }
 _GROUPS = {"permuted": "transposed", "heads_inside": "transposed", "misaligned": "sliced"}
+_level = functools.partial(Level, is_of_the_call=True)
 _MEMORY = {
     "margins": {"nan": "the memory after each tensor holds NaN"},
     "empty": {"nan": "torch.empty returns NaN"},
@@ -58,24 +59,24 @@ def factors(first: Problem, dims_of_outputs: int, *, has_unread: bool) -> Iterat
     dims = {name: first.tensors[name].dim() for name in first.named("input", "constant")}
     for label, names in bundled(name for name in dims if dims[name]):
         yield _layouts(label, label, [f"{name}.layout" for name in names], min(dims[name] for name in names))
-    modes = [Level("grad", "off", "it runs under no_grad", {"no_grad": True}, like=["no_grad"])]
+    modes = [_level("grad", "off", "it runs under no_grad", {"no_grad": True}, like=["no_grad"])]
     for label, names in bundled(first.differentiable if len(first.differentiable) > 1 else ()):
         settings = {f"{name}.frozen": True for name in names}
-        modes.append(Level("grad", f"not {label}", f"{label} needs no gradient", settings, like=["frozen"]))
+        modes.append(_level("grad", f"not {label}", f"{label} needs no gradient", settings, like=["frozen"]))
     yield Factor("grad", "mode", modes)
     if first.differentiable:
         yield _layouts("upstream", "the upstream gradient", ["upstream.layout"], dims_of_outputs)
     for part, levels in _MEMORY.items():
         if part != "unread" or has_unread:
             name = f"memory.{part}"
-            made = [Level(name, fill, words, {name: fill}, like=[UNREAD_MEMORY]) for fill, words in levels.items()]
+            made = [_level(name, fill, words, {name: fill}, like=[UNREAD_MEMORY]) for fill, words in levels.items()]
             yield Factor(name, "memory", made)
 
 
 def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Factor:
     factor = f"{label}.layout"
     levels = [
-        Level(factor, name, f"{words} {how}", dict.fromkeys(settings, name), _GROUPS.get(name, ""), like=["strided"])
+        _level(factor, name, f"{words} {how}", dict.fromkeys(settings, name), _GROUPS.get(name, ""), like=["strided"])
         for name, (_, fewest, how) in _LAYOUTS.items()
         if dims >= fewest
     ]
