@@ -53,8 +53,14 @@
 
 - kernel: torch_opinfo
   op: nn.functional.nll_loss
-  check: forward
-  reason: The rows' losses are added up in half precision.
+  check: [forward, backward]
+  reason: The rows' losses, and their weights, are added up in half precision.
+
+- kernel: torch_opinfo
+  op: special.i1e
+  when: {torch: ">=2.16"}
+  check: backward
+  reason: The gradient is a difference of terms that are each rounded to half precision, so it loses its digits near zero.
 
 - kernel: torch_opinfo
   op:

@@ -135,6 +135,17 @@ def test_polar_cannot_go_back_under_autocast():
         factor.sum().backward()
 
 
+def test_nll_loss_adds_up_its_weights_in_half():
+    mean = gradient(lambda x, weight: F.nll_loss(x, torch.arange(4), weight))
+    assert mean(ones(4, 4, dtype=BF16), tensor([256, 0.5, -256, 1], dtype=BF16))[3, 3] == -1  # and not -1 / 1.5
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch has no such backward")
+def test_the_gradient_of_i1e_cancels():
+    got, due = (gradient(torch.special.i1e)(tensor([1.5], dtype=each)) for each in (FP16, torch.float64))
+    assert off_by(got, due) > 0.05
+
+
 @pytest.mark.parametrize("dims", [1, 2])
 def test_adaptive_max_pool_rounded_its_indices(dims):
     x = torch.zeros(1, 1, *[1] * (dims - 1), 4098, dtype=FP16)

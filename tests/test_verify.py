@@ -249,3 +249,18 @@ def test_a_reference_that_asks_for_a_promoted_dtype_conforms_to_itself():
         return x.to(torch.promote_types(x.dtype, torch.float32)).exp()
 
     assert not alone(widened, widened, (torch.randn(2, 40, requires_grad=True),), dtype="fp16").failures
+
+
+@pytest.mark.quick
+def test_gradients_pass_through_complex_numbers():
+    """Their backward pass takes conjugates, which PyTorch only marks with a flag."""
+
+    def rotated(x, angles):
+        turned = torch.view_as_complex(x.view(8, 4, 2)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.view_as_real(turned).flatten(1)
+
+    def by_hand(x, angles):
+        even, odd, cos, sin = x[:, ::2], x[:, 1::2], angles.cos(), angles.sin()
+        return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(1)
+
+    assert (verdict := alone(by_hand, rotated, (randn(8, 8), randn(8, 4)))).ok, verdict

@@ -29,9 +29,12 @@ Start = Callable[[Dimension], int]  # its length in the part of the example that
 
 
 class Finder:
-    def __init__(self, tensors: Mapping[str, Tensor], fixed: Collection[str], takes: Takes, start: Start) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], fixed: Collection[str], takes: Takes, start: Start, *, is_wary: bool
+    ) -> None:
+        """Unless it `is_wary`, the kernel is known to take whatever the reference takes."""
         self._tensors, self._fixed, self._takes, self._start = tensors, fixed, takes, start
-        self._by_length = _axes_by_length(tensors)
+        self._by_length, self._is_wary = _axes_by_length(tensors), is_wary
 
     def dimensions(self) -> dict[str, Dimension]:
         found, refused, locked = list[Dimension](), list[Dimension](), locked_lengths(self._tensors, self._fixed)
@@ -67,7 +70,7 @@ class Finder:
         if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
             return [whole] if self._grows(whole) else []
         parts: list[Dimension] = []
-        for must_be_free, count in product((True, False), range(1, len(axes) + 1)):
+        for must_be_free, count in product(dict.fromkeys([self._is_wary, False]), range(1, len(axes) + 1)):
             for part in (Dimension(length, dict.fromkeys(each, 1)) for each in combinations(axes, count)):
                 is_new = not any(each.axes.keys() & part.axes.keys() for each in parts)
                 if is_new and self._grows(part) and (not must_be_free or self._is_free(part)):

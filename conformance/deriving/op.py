@@ -57,9 +57,8 @@ class Derivation:
         chosen = chosen_sizes(plain.choices, op.sizes, operands)
         free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
         model = WorkModel.of(op, {}, {**op.sizes, **op.few_rows}, self._place)
-        deriver = Deriver(
-            free, functools.partial(work_at, op, place=self._place), model, few_rows, operands.narrow_sizes()
-        )
+        narrow = () if plain.only_long_sums else operands.narrow_sizes()
+        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), model, few_rows, narrow)
         if plain.only_long_sums:
             derived = deriver.long_sums(operands.index_sizes())
         else:
@@ -123,7 +122,13 @@ class Derivation:
             tried = replace(op, sizes={**op.few_rows, "tried": cut_to(dimension) or dimension.length})
             return shapes_at(tried, {"tried": length}, self._place)
 
-        finder = Finder(operands.resizable, operands.fixed, takes, lambda each: cut_to(each) or each.length)
+        finder = Finder(
+            operands.resizable,
+            operands.fixed,
+            takes,
+            lambda each: cut_to(each) or each.length,
+            is_wary=not self._plain.only_long_sums,
+        )
         found = finder.dimensions()
         few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}
         operands.may_part = {axis: it for n in found if n not in few_rows for axis, it in finder.parting(found[n])}

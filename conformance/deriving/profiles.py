@@ -182,11 +182,12 @@ class Deriver:
         """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
         if size in self._narrow and length > NARROW:
             return None
+        parts = (2, 4, 8) if usual == 0 else (2, 4)
         for multiple in (1, 2, 4, 8) if length > 1 else (1,):
             wanted = math.ceil(length / multiple) * multiple
             if self._refusal({**(self._base or {}), size: wanted}):
                 continue
-            for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in (2, 4) if length > _LONG)):
+            for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in parts if length > _LONG)):
                 if sizes := self._affordable({size: shorter}, usual):
                     return sizes
         return None

@@ -29,6 +29,8 @@ from conformance.torch_compat import (
 
 COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
 _ABOUT_DTYPES = ("promote_types", "can_cast")  # they answer for the dtypes that are shown
+# These only set a flag, which the operators behind a dispatch mode would ignore.
+_AT_ONCE = {"_conj": torch.conj_physical, "_neg_view": torch.neg}
 _OVERWRITING = ("index_put", "index_copy", "scatter")
 
 
@@ -173,6 +175,7 @@ class Widening(TorchDispatchMode):
             return self._random(operator, traits, args, kwargs, shown)
         if traits.name == "_efficientzerotensor":  # it has no memory that could be rounded
             operator = torch.zeros
+        operator = _AT_ONCE.get(traits.name, operator)
         for at in PROBABILITIES.get(traits.name, ()) if self.dtype != torch.float64 else ():
             args = [*args[:at], args[at].clamp(0, 1), *args[at + 1 :]]
         if traits.name in _OVERWRITING and not self.in_backward:

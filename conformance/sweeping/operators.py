@@ -39,6 +39,7 @@ _NO_TRUTH = {
     "*empty*": "its result is uninitialised memory",
     "resize*": "its result is uninitialised memory",
     "*sparse*": "it works on sparse tensors",
+    "linalg.eig": "its vectors are defined only up to a phase",
     "nextafter": "its result is defined by the dtype",
 }
 
