@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 from torch import Tensor
 
@@ -44,10 +44,15 @@ class Finder:
                 left = [axis for axis in axes if not any(axis in each.axes for each in parts)]
                 refused += [Dimension(length, dict.fromkeys(left, 1))] * bool(left)
         for each in (*_joined(refused), *self._of_length_one()):
-            if not any(other.axes.keys() & each.axes.keys() for other in found) and self._grows(each):
+            if all(self._go_together(each, other) for other in found) and self._grows(each):
                 found.append(each)
         found.sort(key=lambda dimension: _first_axis(dimension, self._tensors)[0])
-        return {_name(dimension, self._tensors): dimension for dimension in found}
+        named: dict[str, Dimension] = {}
+        for each in found:
+            own = Dimension(each.length, {axis: 1 for axis, factor in each.axes.items() if factor == 1} or each.axes)
+            is_shared = sum(bool(each.axes.keys() & other.axes.keys()) for other in found) > 1
+            named[_name(own if is_shared else each, self._tensors)] = each
+        return named
 
     def parting(self, dimension: Dimension) -> Iterator[tuple[Axis, bool]]:
         """Its axes that the reference also lets grow alone, each with whether that seems to be meant."""
@@ -59,6 +64,16 @@ class Finder:
                 is_a_width = axis[1] == tensor.dim() - 1 and axis != first and self._takes(alone, length // 2)
                 yield axis, bool(is_a_width) or not self._takes(alone, length + 1)
 
+    def _go_together(self, one: Dimension, other: Dimension) -> bool:
+        """They share no axis, unless that is their product, as that of heads and their width is."""
+        shared = [(axis, self._tensors[axis[0]].shape[axis[1]]) for axis in one.axes.keys() & other.axes.keys()]
+        return all(
+            length == one.axes[axis] * one.length == other.axes[axis] * other.length
+            and length % (one.length * other.length) == 0
+            and min(one.axes[axis], other.axes[axis]) > 1
+            for axis, length in shared
+        )
+
     def _grows(self, dimension: Dimension) -> bool:
         """A longer one keeps every index valid."""
         start = self._start(dimension)
@@ -66,12 +81,16 @@ class Finder:
 
     def _split(self, length: int, axes: list[Axis]) -> list[Dimension]:
         """Axes of one length change together, unless a tensor has it twice and the reference lets them part."""
+        alike: dict[object, list[Axis]] = defaultdict(list)
+        for name, dim in axes:  # where there are many, tensors of one shape keep one shape
+            alike[self._tensors[name].shape if len(axes) > _MOST_TO_SPLIT else name, dim].append((name, dim))
         whole = Dimension(length, dict.fromkeys(axes, 1))
-        if len({name for name, _ in axes}) == len(axes) or len(axes) > _MOST_TO_SPLIT:
+        if len({name for name, _ in axes}) == len(axes) or len(alike) > _MOST_TO_SPLIT:
             return [whole] if self._grows(whole) else []
         parts: list[Dimension] = []
-        for must_be_free, count in product(dict.fromkeys([self._is_wary, False]), range(1, len(axes) + 1)):
-            for part in (Dimension(length, dict.fromkeys(each, 1)) for each in combinations(axes, count)):
+        for must_be_free, count in product(dict.fromkeys([self._is_wary, False]), range(1, len(alike) + 1)):
+            for chosen in combinations(alike.values(), count):
+                part = Dimension(length, dict.fromkeys(chain(*chosen), 1))
                 is_new = not any(each.axes.keys() & part.axes.keys() for each in parts)
                 if is_new and self._grows(part) and (not must_be_free or self._is_free(part)):
                     parts.append(part)

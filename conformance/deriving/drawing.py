@@ -75,6 +75,10 @@ def _resized(operands: Operands, name: str, tensor: Tensor, shapes: Shapes, p: P
 
 def _stressed(operands: Operands, name: str, tensor: Tensor, stress: Stress) -> Tensor:
     free, kind = operands.free, operands.kinds.get(name, "free")
+    if stress.opposed and free:  # keys of another length than the queries count as weights, and are data all the same
+        rank = operands.given[free[0]].dim()
+        like = (n for n in operands.unstructured if n in operands.resizable and operands.given[n].dim() == rank > 2)
+        free = [*free, *(n for n in like if not isinstance(operands.given[n], nn.Parameter))]
     if stress.masked and name in operands.masks:
         return values.normalised(values.masked(tensor, operands.given[name].min().item()), kind)
     if stress.impossible and name in operands.probabilities:

@@ -57,7 +57,8 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
 
 
 def _first_length(operands: Operands, dimension: Dimension, size: int) -> int:
-    name, dim = min(dimension.axes, key=lambda axis: list(operands.given).index(axis[0]))
+    alone = [axis for axis in dimension.axes if sum(axis in each.axes for each in operands.dimensions.values()) == 1]
+    name, dim = min(alone or dimension.axes, key=lambda axis: list(operands.given).index(axis[0]))
     return operands.shapes[name][dim] + (size - dimension.length) * dimension.axes[name, dim]
 
 
@@ -170,6 +171,9 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         if operands.scores in names:
             words, settings_ = f"{operands.scores} is -inf in whole blocks", {f"{operands.scores}.masked": True}
             made.append(Level(f"{label}.values", "masked", words, settings_, like=["masked"]))
+        if operands.scores and operands.scores in names and probe.takes_rows_of_nothing(operands.scores):
+            words, settings = f"{operands.scores} is -inf in whole rows", {f"{operands.scores}.values": "void"}
+            made.append(Level(f"{label}.values", "void", words, settings, severity="extreme", like=["masked"]))
         holed = {"holes": [name for name in names if name in scores], "all_holes": scores * (scores[1:2] == [label])}
         for level, some in ((level, some) for level, some in holed.items() if some):
             words, settings = (

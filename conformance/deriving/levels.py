@@ -118,6 +118,9 @@ def floats_at(tensor: Tensor, level: str) -> Tensor:
     own = varied(tensor.float(), even_alone=True)
     if level == "holes":
         return own.masked_fill(uniform(own, own.shape) < 0.3, -math.inf)
+    if level == "void":  # the last row keeps its values, so that something is left to compare
+        rows = torch.arange(own.shape[:-1].numel(), device=own.device).flip(0).view(*own.shape[:-1], 1)
+        return own.masked_fill(rows % 2 == 1, -math.inf)
     filled = is_filled(own)
     changed = torch.where(filled, own, FLOATS[level].change(own.masked_fill(filled, 0)))
     return torch.empty_like(tensor, dtype=changed.dtype).copy_(changed)

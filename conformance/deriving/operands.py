@@ -264,7 +264,10 @@ class Operands:
         shapes = {name: list(each.shape) for name, each in tensors.items()}
         for size, dimension in self.dimensions.items():
             for (name, dim), factor in dimension.axes.items():
-                shapes[name][dim] = tensors[name].shape[dim] + (sizes[size] - dimension.length) * factor
+                if tensors[name].shape[dim] == dimension.length * factor:  # it may be a product of several
+                    shapes[name][dim] = shapes[name][dim] // dimension.length * sizes[size]
+                else:
+                    shapes[name][dim] += (sizes[size] - dimension.length) * factor
         for name, dim in self.may_part:
             shapes[name][dim] = math.ceil(shapes[name][dim] * sizes.get(f"{name}.shape[{dim}].times", 1))
         return {name: torch.Size(each) for name, each in shapes.items()}

@@ -6,11 +6,15 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from conformance.deriving.example import signature_of
 from conformance.spec.space import Factor, Level
 from conformance.torch_compat import tree_leaves
 
-_PLAIN = (int, float, str, type(None))
+_MOST_AXES = 6
+_KINDRED_DTYPES = ((torch.float8_e4m3fn, torch.float8_e5m2), (torch.float16, torch.bfloat16))
+_PLAIN = (int, float, str, torch.dtype, type(None))
 _REDUCTIONS = ("mean", "sum", "none")
 # For an option that is None. Any other name more likely stands for a tensor.
 _FOR_NONE = {
@@ -61,15 +65,19 @@ def option_factor(name: str, value: Any, effect: Effect, least: int = 0, words: 
         if other != value and not (least and other < least) and (found := effect(other)):
             if found[1] > _MOST_COST:
                 break
-            effects[other] = found
+            effects[other] = found[0] or isinstance(other, torch.dtype), found[1]
     if not any(differs for differs, _ in effects.values()):
         # It may say something of the data, on which the kernel alone relies. A block size does not.
         if not (_is_a_block(value) and any(word in name.lower() for word in ("block", "chunk", "tile"))):
             return "the reference ignores it" if effects else "no other value of it is known to be valid"
         effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
-    is_a_guess = value is None or isinstance(value, str)
+    is_a_guess = value is None or isinstance(value, str | torch.dtype)
     kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_a_guess}
     return Factor(name, "option", [option_level(name, *each, is_a_guess=is_a_guess) for each in kept.items()])
+
+
+def _is_an_axis(name: str, value: Any) -> bool:
+    return type(value) is int and name in ("dim", "axis") and value < _MOST_AXES
 
 
 def _is_a_block(value: Any) -> bool:
@@ -85,7 +93,9 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
     elif isinstance(value, float) and math.isfinite(value):
         others = (value / 4, math.sqrt(value)) if 0 < value < 1 else (0.4 * value, 2.5 * value) if value else (0.1,)
         yield from (float(f"{each:.3g}") for each in others)
-    elif isinstance(value, int) and name in ("dim", "axis"):
+    elif isinstance(value, torch.dtype):
+        yield from (other for kin in _KINDRED_DTYPES if value in kin for other in kin)
+    elif _is_an_axis(name, value):
         yield from (0, 1, -1, -2)
     elif _is_a_block(value):
         yield value * 3 // 4 + 1
@@ -98,7 +108,7 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
 
 def follows_a_shape(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Whether it may be the length of an axis, or the size of the groups that one tensor has a scale for."""
-    if type(value) is not int or value < 2 or name in ("dim", "axis"):
+    if type(value) is not int or value < 2 or _is_an_axis(name, value):
         return False
     is_a_count = name.lower().startswith(("n_", "num", "batch")) or value >= _LEAST_BLOCK // 2 + 1
     if any(value in shape[not is_a_count :] for shape in shapes.values()):

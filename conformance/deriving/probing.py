@@ -11,14 +11,29 @@ from torch import Tensor
 
 from conformance.deriving.integers import Indices
 from conformance.deriving.lengths import Capacity, find_capacity
+from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
 from conformance.deriving.work import first_problem
+from conformance.oracle.operators import Traits
 from conformance.oracle.place import Place
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate_widened
 from conformance.oracle.widening import Widening
 from conformance.spec.op import Op
 from conformance.spec.precision import Precision
+
+
+class _Signs(Widening):
+    """Notes whether a comparison tells one negative value from all indices."""
+
+    def __init__(self, value: int) -> None:
+        super().__init__(torch.float32)
+        self._value, self.is_asked_for = value, False
+
+    def on_integers(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
+        limit = {"ge": 0, "lt": 0, "gt": -1, "le": -1, "eq": self._value, "ne": self._value}.get(traits.name)
+        if limit is not None and type(args[1]) is int and args[1] == limit:
+            self.is_asked_for |= bool((args[0] == self._value).any())
 
 
 class Probe:
@@ -49,6 +64,7 @@ class Probe:
             name
             for name, other in others.items()
             if all(self._is_ignored(name, each) for each in (other, torch.zeros_like(other), tensors[name].flip(-1)))
+            and not self._sentinel_in(name)
         ]
 
     def ignored_buffers(self) -> list[str]:
@@ -69,6 +85,10 @@ class Probe:
             return False
         after = self._run(first.with_values(holes))[0]
         return all(torch.equal(after[key].isfinite(), before[key].isfinite()) for key in before)
+
+    def takes_rows_of_nothing(self, name: str) -> bool:
+        """As a log-sum-exp does, and a softmax does not."""
+        return self.effect({}, **{name: floats_at(self._first[0].tensors[name], "void")}) is not None
 
     def counts_from_the_end(self, name: str, dim: int) -> bool:
         """Whether a shorter tensor stands for the end of the whole, as the queries of a model with a cache do."""
@@ -101,7 +121,19 @@ class Probe:
             is_padding = not (tensor < 0).any() or all(self._is_ignored(name, each) for each in fills)
             return replace(found, has_padding=is_padding, sentinel=None if is_padding else least)
         sentinels = self._operands.sentinels().values() if len(self._operands.indices) == 1 else ()
-        return replace(found, sentinel=next(iter(sentinels), None))
+        return replace(found, sentinel=next(iter(sentinels), None) or self._sentinel_in(name))
+
+    def _sentinel_in(self, name: str) -> int | None:
+        """A negative index that the reference asks for by name, or as any that is below 0."""
+        first = self._first[0]
+        for value in (-1, -100):
+            marked = first.tensors[name].flatten().index_fill(0, first.tensors[name].argmax()[None], value)
+            with contextlib.suppress(Exception):
+                problem = first.with_values({name: marked.view_as(first.tensors[name])})
+                evaluate_widened(problem, mode := _Signs(value), Precision())
+                if mode.is_asked_for:
+                    return value
+        return None
 
     def capacity(self, length: str | int, longest: int) -> Capacity | None:
         op, operands = self._op, self._operands

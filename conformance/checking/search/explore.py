@@ -28,6 +28,7 @@ _ONE_INPUT = 1_500_000
 _ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
 _PAST_TWO_BLOCKS = 512
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
+_MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends
 _REDRAWS = 3
 
 
@@ -52,13 +53,11 @@ class Search:
         learns = any(each.has_gradients for each in named)
         # The gradients of a kernel for inference are tried once, and not with everything else.
         self._combined = [each for each in space.factors if each.kind != "gradient" or learns]
-        smallest = self._model.total(
-            {each.name: 2 for each in space.factors if each.kind == "size" and each.name in self._sizes}
-        )
-        self._most = _EACH_INPUT + min(max(_ONE_INPUT * math.sqrt(effort), 2 * smallest), MOST_WORK)
-        self._cheap = _EACH_INPUT + max((self._most - _EACH_INPUT) / _CHEAP, min(2 * smallest, MOST_WORK))
+        self._tied: dict[str, Sequence[str]] = {}  # by size: those that the kernel demands to be equal to it
+        self._most = _EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
         self._pairs = Pairs(self._combined, self._work, self._most, random.Random(derive_seed(task.terms.seed, SEARCH)))
-        self._spent, self._runs, self._inputs = 0.0, 0, 0
+        self._spent, self._runs, self._inputs, self._refusals = 0.0, 0, 0, 0
+        self._refused_lengths: set[Level] = set()
         self._checks: set[str] = set()
         self._closest: tuple[float, Point] = 0.0, {}
         self._failures: dict[str, ProfileReport] = {}
@@ -67,6 +66,7 @@ class Search:
     def explore(self) -> Iterator[ProfileReport]:
         """The failing input, if there is one, and then what was tried."""
         try:
+            self._find_tied_sizes()
             self._try_alone_what_must_be()
             self._try_pairs()
         except _FailedError as error:
@@ -95,6 +95,22 @@ class Search:
         self._failures[report.profile] = report
         return True
 
+    def _find_tied_sizes(self) -> None:
+        """The reference may let two lengths part that the kernel holds equal, such as those of keys and of values."""
+        free = [each.name for each in self._combined if each.kind == "size" and not each.is_asked_for]
+        for size in (size for size in free if len(self._taken[size]) == 1):
+            usual = self._sizes[size]
+            peers = [each for each in free if each != size and self._sizes[each] == usual and self._pairs.levels(each)]
+            point = {size: size_level(size, 2 * usual, usual)}
+            if peers and self._pairs.levels(size) and self._is_affordable(point) and not self._try(point).result:
+                for tied in dict.fromkeys([*((each,) for each in peers), tuple(peers)]):
+                    self._tied[size] = tied
+                    if self._try(point).result:
+                        for level in [level for each in tied for level in self._pairs.levels(each)]:
+                            self._pairs.replace(level, None)
+                        break
+                    del self._tied[size]
+
     def _try_alone_what_must_be(self) -> None:
         effort = self._task.terms.effort
         for factor in self._space.factors:
@@ -106,11 +122,11 @@ class Search:
                     for each in factor.levels
                     if _PAST_TWO_BLOCKS < each.settings[factor.name] < 2048 and each.settings[factor.name] % 2
                 ]
-                points = [(each, self._pairs.alone(each, self._most)) for each in reversed(long)]
+                points = [(each, self._pairs.alone(each)) for each in reversed(long)]
                 fitting = [
                     each
                     for each, point in points
-                    if self._most < self._work(point) <= _ONE_LONG_LOOP * effort and self._is_affordable(point)
+                    if self._pairs.most < self._work(point) <= _ONE_LONG_LOOP * effort and self._is_affordable(point)
                 ]
                 for level in fitting[:1]:
                     self._try_alone(level)
@@ -118,14 +134,17 @@ class Search:
 
     def _try_pairs(self) -> None:
         effort = self._task.terms.effort
-        while self._combined and (self._spent < _ALL_INPUTS * effort or self._runs < _FEWEST_INPUTS * effort):
-            if self._spent >= _ALL_INPUTS * effort:
-                self._pairs.economise(self._cheap)
+        for _ in range(math.ceil(_ALL_INPUTS * effort / _EACH_INPUT) if self._combined else 0):
+            is_spent = self._spent >= _ALL_INPUTS * effort
+            if (is_spent and self._runs >= _FEWEST_INPUTS * effort) or self._refusals > 2 * _MOST_REFUSALS * effort:
+                return
+            self._pairs.allow(self._most / _CHEAP if is_spent else self._most, is_short=is_spent)
             point = self._pairs.propose() or self._pairs.near(self._closest[1])
-            if self._work(point) > self._most:
-                self._spent, self._runs = self._spent + _EACH_INPUT, self._runs + 1
-            elif not self._try(point).result:
+            if self._fits(point) and not self._try(point).result:
                 self._learn_from(point)
+
+    def _fits(self, point: Point) -> bool:
+        return self._work(point) <= self._pairs.most and self._is_affordable(point)
 
     def _try(self, point: Point) -> ProfileReport:
         report = self._run(point)
@@ -142,19 +161,25 @@ class Search:
         return report
 
     def _learn_from(self, refused: Point) -> None:
-        """Each level that has never run is tried alone. What is left of the input runs if it can."""
-        suspects = [each for each in refused.values() if not self._pairs.uses[each]]
-        suspects.sort(
-            key=lambda each: each.settings.get(each.factor, math.inf) if each.factor in self._sizes else math.inf
-        )
-        guilty = next((each for each in suspects if not self._try_alone(each)), None)
-        if guilty is None and len(half := self._pairs.half_of(refused)) > 1 and self._work(half) <= self._most:
-            self._try(half)
+        """The levels that have never run are tried alone, until one is refused. Then the rest of the input runs."""
+        new = [each for each in refused.values() if not self._pairs.uses[each]]
+        lengths = sorted((each for each in new if each.factor in self._sizes), key=lambda it: it.settings[it.factor])
+        if self._refusals < _MOST_REFUSALS * self._task.terms.effort:
+            others = [each for each in new if each.is_a_guess or any(key.endswith(".option") for key in each.settings)]
+            all(map(self._try_alone, [*lengths, *others] or new))
+        else:
+            for each in lengths:
+                self._pairs.replace(each, None)
+        rest = {name: each for name, each in refused.items() if self._pairs.uses[each] or name not in self._sizes}
+        rest = {name: each for name, each in rest.items() if each.name not in self._left_out.get(name, ())}
+        for point in (rest, self._pairs.half_of(rest)):
+            if 1 < len(point) < len(refused) and self._fits(point) and self._try(point).result:
+                return
 
     def _try_alone(self, level: Level) -> bool:
-        point = self._pairs.alone(level, self._most)
+        point = self._pairs.alone(level)
         for shorter in (each for each in point.values() if each != level and not self._pairs.uses[each]):
-            if self._work({shorter.factor: shorter}) <= self._most and not self._try_alone(shorter):
+            if self._work({shorter.factor: shorter}) <= self._pairs.most and not self._try_alone(shorter):
                 return self._try_alone(level)
         if (report := self._try(point)).result:
             return True
@@ -178,15 +203,15 @@ class Search:
             new = math.ceil(own / multiple) * multiple if multiple else 2 ** (own - 1).bit_length()
             return size_level(size, new, usual, level.group)
 
-        tried = {refused}
+        self._refused_lengths.add(refused)
         for multiple in [
             *(each for each in (*_MULTIPLES, usual) if usual % each == 0),
             *[0] * (usual.bit_count() == 1),
         ]:
-            if (level := rounded(refused, multiple)) in tried:
+            if (level := rounded(refused, multiple)) in self._refused_lengths:
                 continue
-            tried.add(level)
-            if self._is_affordable(point) and self._try({**point, size: level}).result:
+            longer = {**point, size: level}
+            if self._pairs.uses[level] or (self._is_affordable(longer) and self._try(longer).result):
                 self._pairs.add(level)
                 is_needed = all(
                     each % multiple == 0 if multiple else each.bit_count() == 1 for each in self._taken[size]
@@ -194,6 +219,7 @@ class Search:
                 for each in self._pairs.levels(size) if is_needed and length > min(usual, multiple or usual) else ():
                     self._pairs.replace(each, rounded(each, multiple))
                 return
+            self._refused_lengths.add(level)
         for each in self._pairs.levels(size) if length > max(self._taken[size]) else ():
             if each.settings[size] > length:
                 self._pairs.replace(each, None)
@@ -202,7 +228,13 @@ class Search:
         return isinstance(work_at(self._task.op, self._profile(point).settings, self._place), int)
 
     def _profile(self, point: Point) -> SearchedProfile:
-        return SearchedProfile(self._space.base, list(point.values()))
+        return SearchedProfile(self._space.base, list(self._with_tied(point).values()))
+
+    def _with_tied(self, point: Point) -> Point:
+        lengths = {
+            peer: point[size].settings[size] for size in self._tied if size in point for peer in self._tied[size]
+        }
+        return {**point, **{size: size_level(size, length, self._sizes[size]) for size, length in lengths.items()}}
 
     def _run(self, point: Point, redraw: int = 0) -> ProfileReport:
         profile = self._profile(point)
@@ -212,10 +244,12 @@ class Search:
         has_floor = any(each.measurements for each in report.checks.values())
         self._spent += self._work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor
         self._spent += graphs * _ALL_INPUTS / _MOST_GRAPHS
-        self._runs += 1 + graphs * _FEWEST_INPUTS // _MOST_GRAPHS
+        self._runs += bool(report.result and len(point) > 1) + graphs * _FEWEST_INPUTS // _MOST_GRAPHS
+        self._refusals += not report.result
         return report
 
     def _sizes_at(self, point: Point) -> dict[str, int]:
+        point = self._with_tied(point) if self._tied else point
         return {size: point[size].settings[size] for size in self._sizes if size in point}
 
     def _work(self, point: Point) -> float:

@@ -25,6 +25,7 @@ _CHANCES: Mapping[Kind, float] = {
     "memory": 0.7,
 }
 _MOST_CHANGED_VALUES = 2  # tensors in one input; with more, its results seldom fit their dtype
+_ROOM = 1.5  # times the least work
 _UNUSED = 4  # what a group that has never run is worth, in pairs
 
 
@@ -36,8 +37,8 @@ class Pairs:
     def __init__(
         self, factors: Sequence[Factor], work: Callable[[Point], float], most: float, chance: random.Random
     ) -> None:
-        """`work` includes the fixed cost of an input, and none that it proposes takes more than `most`."""
-        self._kinds, self._work, self._most, self._chance = {f.name: f.kind for f in factors}, work, most, chance
+        """`work` includes the fixed cost of an input."""
+        self._kinds, self._work, self._chance = {each.name: each.kind for each in factors}, work, chance
         self._groups: dict[str, dict[Group, list[Level]]] = {each.name: {} for each in factors}
         for level in (level for each in factors for level in each.levels):
             self._groups[level.factor].setdefault(group_of(level), []).append(level)
@@ -47,11 +48,11 @@ class Pairs:
         chance.shuffle(every)
         self._every, self._pending = every, iter(every)
         self._too_dear: set[tuple[Group, Group]] = set()
-        self._is_short = False
+        self.allow(most)
 
-    def economise(self, most: float) -> None:
-        """The pairs that no longer fit count as missed."""
-        self._most, self._is_short = most, True
+    def allow(self, most: float, *, is_short: bool = False) -> None:
+        """More, if even the smallest input needs that. The pairs that do not fit a short allowance count as missed."""
+        self.most, self._is_short = max(most, _ROOM * self._least_work({})), is_short
 
     def levels(self, factor: str) -> list[Level]:
         return [level for members in self._groups[factor].values() for level in members]
@@ -91,19 +92,19 @@ class Pairs:
     def near(self, point: Point) -> Point:
         """With half of its levels, and others at random."""
         kept = self.half_of(point)
-        return self._completed(kept if self._least_work(kept) <= self._most else {})
+        return self._completed(kept if self._least_work(kept) <= self.most else {})
 
-    def alone(self, level: Level, most: float) -> Point:
+    def alone(self, level: Level) -> Point:
         """With no other change than the shorter sizes that it needs to fit."""
         point = {level.factor: level}
         for name, shortest in self._shortest(point).items():
-            if self._work(point) > most:
+            if self._work(point) > self.most:
                 point[name] = shortest
         return point
 
     def _start(self, groups: Iterable[Group]) -> Point | None:
         for levels in itertools.product(*map(self._members, groups)):
-            if self._least_work(point := {each.factor: each for each in levels}) <= self._most:
+            if self._least_work(point := {each.factor: each for each in levels}) <= self.most:
                 return point
         return None
 
@@ -127,13 +128,13 @@ class Pairs:
         point, names = dict(start), [name for name in self._kinds if name not in start]
         self._chance.shuffle(names)
         names.sort(key=lambda name: self._kinds[name] != "size")
-        rest = self._shortest(point) if self._work(point) > self._most / 4 else {}
+        rest = self._shortest(point) if self._work(point) > self.most / 4 else {}
         for name in names:
             kind = self._kinds[name]
             rest.pop(name, None)
             work = self._work({**rest, **point}) if kind in ("size", "option") else 0
             is_full = kind == "values" and sum(self._kinds[each] == kind for each in point) >= _MOST_CHANGED_VALUES
-            if work > self._most or (not is_full and self._chance.random() < _CHANCES[kind]):
+            if work > self.most or (not is_full and self._chance.random() < _CHANCES[kind]):
                 point |= self._best(name, point, rest)
         return point
 
@@ -147,6 +148,6 @@ class Pairs:
                 is_dear = self._kinds[factor] == "size" or level.cost > 1
                 work = self._work({**rest, **point, factor: level}) if is_dear else 0
                 scored.append(
-                    (work <= self._most, gain / (1 + 4 * work / self._most) if work <= self._most else -work, level)
+                    (work <= self.most, gain / (1 + 4 * work / self.most) if work <= self.most else -work, level)
                 )
         return {factor: max(scored, key=lambda each: each[:2])[2]} if scored else {}
