@@ -41,7 +41,7 @@ if "DistributedDataParallel" in open(sys.argv[1]).read():
 torch.multiprocessing.spawn = functools.partial(torch.multiprocessing.start_processes, start_method="fork")
 runpy.run_path(sys.argv[1], run_name="__main__")
 """
-ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]]}
+ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]] + ["search"]}
 
 
 def problem_of(op, precision, seed=0, profile=None):

@@ -1,18 +1,25 @@
-"""The faults from public reports that the suite tells from their fixed twins."""
+"""Every re-enacted report, at the least effort that shows it. `python -m tests.reported` scores them at the default."""
 
 import runpy
 
 import pytest
 
 from .reported import judge, reports
-from .support import messages
+from .support import ROOT
 
-# Each of these led to a profile or a check. `python -m tests.reported` runs the others too.
-MENDED = ("flash_attention_443", "llama_cpp_17250", "pytorch_63806", "tensorflow_upstream_1008")
+SCORES = (ROOT / "docs/scores.md").read_text()
+MISSED, ACCUSED = (
+    SCORES.partition(heading)[2].partition("\n#")[0] for heading in ("### Missed", "### Twins that fail")
+)
+EFFORTS = (0.05, 1, 4)  # on another processor, the search may need a few more inputs
 
 
-@pytest.mark.parametrize("path", [each for each in reports() if each.stem in MENDED], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", reports(), ids=lambda path: path.stem)
 def test_a_reported_fault_fails_and_its_fix_passes(lab, path):
+    """Unless the docs say that it does not."""
     runpy.run_path(str(path))["trigger"]()
-    assert judge(lab, path, "bad").failing
-    assert (fixed := judge(lab, path, "ok")).status == "pass", messages(fixed)
+    if f"`{path.stem}`" not in MISSED:
+        assert any(judge(lab, path, "bad", effort)[0] == "fail" for effort in EFFORTS)
+    if f"`{path.stem}`" not in ACCUSED:
+        status, why = judge(lab, path, "ok", EFFORTS[0])
+        assert status == "pass", why

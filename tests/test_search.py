@@ -63,7 +63,7 @@ def data_after_its_weight(bad):
     return kernel, lambda w, x: w * x / x.square().sum(-1, True).add(1).sqrt(), (randn(64).half(), randn(16, 64).half())
 
 
-@fault(["state "])
+@fault(["state"])
 def a_state_of_zeros(bad):
     def reference(x, state):
         return x.cumsum(0) + state

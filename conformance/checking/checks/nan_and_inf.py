@@ -129,7 +129,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
     before = trial.first.gradients if kind == "gradient" else trial.first.outputs
     suspects = [name for name, each in before.items() if each.is_floating_point() and each.isfinite().all()]
     suspects = [name for name in suspects if trial.first_errors[kind, name].budget_used < WHOLLY_WRONG]
-    has_vanished = kind == "output" and attempts[0].value == "nan"
+    has_vanished = attempts[0].value == "nan" and attempts[0].name in trial.problem.named("input", "constant")
     for variant in attempts:
         # A maximum that passes over NaN gives its starting value for a tensor that is all NaN, which clears nothing.
         if has_vanished and variant.at is None is not attempts[0].at:
