@@ -91,10 +91,7 @@ def _stressed(operands: Operands, name: str, tensor: Tensor, stress: Stress) -> 
         return values.normalised(values.stressed(tensor, stress), kind)
     if stress.repeated and name in operands.indices.keys() - operands.lengths.keys():
         return tensor if operands.indices[name].is_distinct else operands.indices[name].repeated(tensor)
-    is_learned = name in operands.weights and (
-        operands.given[name].requires_grad or name not in operands.state.operands
-    )
-    return values.varied(tensor) if is_learned and tensor.is_floating_point() else tensor
+    return values.varied(tensor) if operands.is_learned(name) else tensor
 
 
 def _at_level(operands: Operands, name: str, tensor: Tensor, level: str, shapes: Shapes, p: Profile) -> Tensor:

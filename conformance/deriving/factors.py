@@ -51,7 +51,7 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
     factors = [each for each in found if isinstance(each, Factor)]
     untried = dict(each for each in found if not isinstance(each, Factor))
     shown = {name: functools.partial(_first_length, operands, each) for name, each in operands.dimensions.items()}
-    flat = [name for name in operands.unstructured if name in operands.weights and is_constant(operands.given[name])]
+    flat = [name for name in operands.given if operands.is_learned(name) and is_constant(operands.given[name])]
     words = f"the values of {' and '.join(flat)} are not all equal" if flat else Space.base_words
     return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, shown)
 

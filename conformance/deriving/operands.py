@@ -246,6 +246,12 @@ class Operands:
             found += [size] * any(longer.tensors[name].shape[-1:] != self.given[name].shape[-1:] for name in names)
         return found
 
+    def is_learned(self, name: str) -> bool:
+        """Such a tensor does not stay constant, however it starts."""
+        given = self.given[name]
+        is_a_weight = name in self.weights - self.fixed and given.is_floating_point()
+        return is_a_weight and (given.requires_grad or name not in self.state.operands)
+
     def _may_vary(self, weight: str) -> bool:
         given = self.given[weight]
         is_argument = self._plain.stress and self.kinds.get(weight) == "free"
