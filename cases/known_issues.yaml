@@ -275,6 +275,14 @@
   starts_at: {offset: 8}
   reason: With half parameters, the mean saved for backward is rounded to half precision.
 
+- kernel: torch
+  op: group_norm
+  device: cpu
+  dtype: [fp16+fp32, bf16+fp32]
+  check: backward
+  profile: "*options=no_affine*"
+  reason: Without parameters, the mean saved for backward is rounded to half precision, as it is with half ones.
+
 - kernel: &adamw [torch, adamw_foreach, adamw_fused]
   op: adamw
   dtype: [fp16, bf16]

@@ -106,3 +106,13 @@ def test_a_transposed_convolution_is_blamed_only_for_sums_that_onednn_makes_wors
     truth, plain, own = gradients(torch.float64, False), gradients(torch.float32, False), gradients(torch.float32, True)
     worse = {name for name, due in truth.items() if (own[name] - due).norm() > 2 * (plain[name] - due).norm()}
     assert {each.tensor for each in verify(copy.deepcopy(module), module, (x,), stress=False).failures} <= worse
+
+
+def test_the_search_finds_that_group_norm_without_parameters_rounds_its_mean(lab):
+    def gradient(dtype):
+        x = torch.tensor([[[100, 100], [100, 100.5]]], dtype=dtype, requires_grad=True)
+        return torch.autograd.grad(F.group_norm(x, 1)[0, 0, 0], x)[0].double()
+
+    is_rounded = not torch.allclose(gradient(torch.bfloat16), gradient(torch.float64), atol=0.1)
+    (cell,) = lab.stock("group_norm", dtype="bf16+fp32", autocast="off", searches=True)
+    assert (cell.failing, cell.unexpected) == (is_rounded, False)

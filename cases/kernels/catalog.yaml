@@ -63,7 +63,7 @@
   target: conformance.cases.kernels.liger:rope
   supports: {devices: [cpu, cuda], options: {interleaved: false}}
 
-# The interpreter takes milliseconds a row, so the tallest profiles would take many minutes a cell.
+# The interpreter takes milliseconds a row, so the tallest profiles and the search would take many minutes a cell.
 - &interpreted
   <<: *liger
   name: liger_interpreted
@@ -72,7 +72,7 @@
   not_run:
     - &bf16 {dtype: [bf16, bf16+fp32, bf16+fp16, fp16+bf16, fp32+bf16], reason: &broken the bf16 of Triton's interpreter is broken}
     - &bf16_autocast {autocast: bf16, reason: *broken}
-  supports: {devices: cpu, skip_profiles: &tallest [tall, cancel_rows, many_rows], options: {dims: 1, elementwise_affine: true}}
+  supports: {devices: cpu, skip_profiles: &tallest [tall, cancel_rows, many_rows, search], options: {dims: 1, elementwise_affine: true}}
 - <<: *interpreted
   op: rms_norm
   target: *liger_rms_norm
@@ -80,7 +80,7 @@
 - <<: *interpreted
   op: cross_entropy
   target: *liger_cross_entropy
-  supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, many_rows], options: {dims: 2}}
+  supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, many_rows, search], options: {dims: 2}}
 - <<: *interpreted
   op: add_rms_norm
   target: conformance.cases.kernels.liger:add_rms_norm
@@ -88,36 +88,36 @@
 - <<: *interpreted
   op: embedding
   target: conformance.cases.kernels.liger:Embedding
-  supports: {devices: cpu, skip_profiles: longest_rows}
+  supports: {devices: cpu, skip_profiles: [longest_rows, search]}
 - <<: *interpreted
   op: group_norm
   target: conformance.cases.kernels.liger:group_norm
   not_run: [*bf16, *bf16_autocast, {dtype: fp16, reason: "its backward casts bf16 to fp16, which Triton's interpreter cannot"}]
-  supports: {devices: cpu, skip_profiles: [tall, cancel_batch, longest_batch], options: {affine: true}}
+  supports: {devices: cpu, skip_profiles: [tall, cancel_batch, longest_batch, search], options: {affine: true}}
 - <<: *interpreted
   op: kl_div
   target: conformance.cases.kernels.liger:kl_div
-  supports: {devices: cpu, skip_profiles: [tall, many_rows]}
+  supports: {devices: cpu, skip_profiles: [tall, many_rows, search]}
 - <<: *interpreted
   op: linear_cross_entropy
   target: conformance.cases.kernels.liger:linear_cross_entropy
   # To scale the weight's gradient, it runs a program for each class.
-  supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, cancel_rows, many_rows, many_classes]}
+  supports: {devices: cpu, skip_profiles: [tall, ignored_blocks, cancel_rows, many_rows, many_classes, search]}
 - <<: *interpreted
   op: rope
   target: conformance.cases.kernels.liger:rope
   supports:
     devices: cpu
-    skip_profiles: [long_batch, longest_batch, long_positions, longest_positions]
+    skip_profiles: [long_batch, longest_batch, long_positions, longest_positions, search]
     options: {interleaved: false}
 - <<: *interpreted
   op: softmax
   target: conformance.cases.kernels.liger:softmax
-  supports: {devices: cpu, skip_profiles: [many_rows, long_rows]}
+  supports: {devices: cpu, skip_profiles: [many_rows, long_rows, search]}
 - <<: *interpreted
   op: swiglu
   target: conformance.cases.kernels.liger:swiglu
-  supports: {devices: cpu, skip_profiles: [long_rows, longest_rows]}
+  supports: {devices: cpu, skip_profiles: [long_rows, longest_rows, search]}
 
 - &transformers
   name: transformers
