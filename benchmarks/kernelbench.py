@@ -97,7 +97,10 @@ def verdicts(path, precision):
     op, oracle = load_op(Source(str(path), ".", "problem")), Cache(memory=2**32).expected
 
     def judge(make, *only):
-        kernel, terms = make(op.control()), Terms(precision, Limits(skip_profiles=[REAL_SIZE]), only_profiles=only)
+        kernel, terms = (
+            make(op.control()),
+            Terms(precision, Limits(skip_profiles=[REAL_SIZE]), only_profiles=only, searches=False),
+        )
         return check_kernel(
             kernel, Task(op.for_kernel(kernel, "cpu"), terms, oracle), device_named("cpu"), advise=False
         )

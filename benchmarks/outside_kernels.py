@@ -35,7 +35,7 @@ REFERENCES = {
 }
 SHAPES = {"attention": [(8, 16), (32, 16), (32, 16)], "matmul": [(16, 64), (64, 32)]}
 # For Triton's interpreter, which takes milliseconds a row.
-TOO_SLOW = ["many", "masked", "usual", "odd_rows", "long_rows", "cancel_rows"]
+TOO_SLOW = ["many", "masked", "usual", "odd_rows", "long_rows", "cancel_rows", "search"]
 
 
 def imported(name, path, **options):

@@ -30,7 +30,7 @@ def norm(x, shape, weight=None, bias=None, eps=1e-5):
 """
 # What is left does the work of spawn_test.py: one small input, forward and backward, alone and under DDP.
 LIKE_THE_SPAWN_TEST = {
-    "skip_profiles": [profile.name for profile in linear.OP.profiles[1:]],
+    "skip_profiles": [profile.name for profile in linear.OP.profiles[1:]] + ["search"],
     "skip_checks": ["grad_dtype", "strided", "second_backward", "loss_scale", "no_grad", "frozen", "checkpoint"],
 }
 FIRST_OPS = {

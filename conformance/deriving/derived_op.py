@@ -28,6 +28,7 @@ class DerivedOp(Op):
     own_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     captured: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
     random: bool = False
+    has_lengths: bool = False
     is_shrunk: bool = False
     few_rows: Mapping[str, int] = field(default_factory=dict)
     gaps: Mapping[str, str] = field(default_factory=dict)

@@ -63,7 +63,9 @@ class Derivation:
             derived = deriver.long_sums(operands.index_sizes())
         else:
             space = functools.partial(space_around, op, operands, Probe(op, operands, self._place), plain.choices)
-            op = replace(op, find_space=functools.cache(lambda: replace(space(), work=model)))
+            op = replace(
+                op, has_lengths=bool(operands.lengths), find_space=functools.cache(lambda: replace(space(), work=model))
+            )
             derived = deriver.profiles(
                 has_values=bool(operands.free),
                 has_probabilities=bool(operands.probabilities),

@@ -103,12 +103,12 @@ def each_value_once(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def check_supports(kernel: Kernel, op: OpSummary) -> None:
-    supports = kernel.supports
+    supports, profiles = kernel.supports, [*op.profiles, *op.dropped, SEARCH]
     for kind, names, valid in (
         ("option", supports.options, op.options),
         ("size", supports.sizes, op.sizes),
-        ("profile", supports.skip_profiles, [*op.profiles, SEARCH]),
-        *(("profile", names, [*op.profiles, SEARCH]) for names in supports.skip_profiles_on.values()),
+        ("profile", supports.skip_profiles, profiles),
+        *(("profile", names, profiles) for names in supports.skip_profiles_on.values()),
         ("check", supports.skip_checks, [check for check in op.checks if check != "runs"]),
     ):
         for name in names:

@@ -50,3 +50,4 @@ class OpSummary:
     bench_sizes: tuple[str, ...]
     notes: OpNotes
     sharded: bool = False
+    dropped: tuple[str, ...] = ()  # the profiles that cannot be derived, which a file may name all the same

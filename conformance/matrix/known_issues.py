@@ -115,7 +115,7 @@ def check_names(issue: KnownIssue, ops: Mapping[str, OpSummary]) -> None:
     if any(op not in ops for op in issue.entry.op):
         return
     checks = dict.fromkeys(check for op in issue.entry.op for check in ops[op].checks)
-    profiles = dict.fromkeys(profile for op in issue.entry.op for profile in ops[op].profiles)
+    profiles = dict.fromkeys(profile for op in issue.entry.op for profile in (*ops[op].profiles, *ops[op].dropped))
     for name in issue.entry.check or ():
         if name not in checks:
             raise UsageError(f"{issue.place}: {unknown('check', name, checks)}")

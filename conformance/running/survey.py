@@ -47,6 +47,7 @@ def summarise_op(source: Source) -> OpSummary:
         bench_sizes=() if op.shards or op.is_optimizer else tuple(op.bench_sizes) or ("typical",),
         notes=_notes(source, op, operands),
         sharded=bool(op.shards),
+        dropped=tuple(op.dropped),
     )
 
 

@@ -105,6 +105,7 @@ class Findings:
     own_dtypes: Mapping[str, dtype] = MappingProxyType({})  # of the operands that keep theirs in every cell
     captured: Mapping[str, Sequence[Tensor]] = MappingProxyType({})  # what the reference uses for an operand
     random: bool = False  # its kernels are to draw what the reference draws
+    has_lengths: bool = False  # an argument says how much of a tensor is in use
     is_shrunk: bool = False  # its kernels were written for other sizes than any that it has
     few_rows: Mapping[str, int] = MappingProxyType({})  # smaller sizes at which the reference takes a large example
     gaps: Mapping[str, str] = MappingProxyType({})  # by check: what it cannot compare, so that nothing passes

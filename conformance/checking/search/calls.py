@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +55,8 @@ _MEMORY = {
 }
 
 
-def factors(first: Problem, dims_of_outputs: int, *, has_unread: bool) -> Iterator[Factor]:
+def factors(first: Problem, dims_of_outputs: int, garbage: Collection[str]) -> Iterator[Factor]:
+    """`garbage` is what the elements that the reference does not read may hold."""
     dims = {name: first.tensors[name].dim() for name in first.named("input", "constant")}
     for label, names in bundled(name for name in dims if dims[name]):
         yield _layouts(label, label, [f"{name}.layout" for name in names], min(dims[name] for name in names))
@@ -67,10 +68,8 @@ def factors(first: Problem, dims_of_outputs: int, *, has_unread: bool) -> Iterat
     if first.differentiable:
         yield _layouts("upstream", "the upstream gradient", ["upstream.layout"], dims_of_outputs)
     for part, levels in _MEMORY.items():
-        if part != "unread" or has_unread:
-            name = f"memory.{part}"
-            made = [_level(name, fill, words, {name: fill}, like=[UNREAD_MEMORY]) for fill, words in levels.items()]
-            yield Factor(name, "memory", made)
+        name, fills = f"memory.{part}", [fill for fill in levels if part != "unread" or fill in garbage]
+        yield Factor(name, "memory", [_level(name, it, levels[it], {name: it}, like=[UNREAD_MEMORY]) for it in fills])
 
 
 def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Factor:

@@ -27,10 +27,13 @@ def space_of(task: Task, device: str, place: Place) -> Space:
     except NeedsHostError:
         return space_of(task, device, Place())
     roots = {name: each for name, each in outlines.items() if each.has_gradient}
-    has_unread = has_idle_elements(first) or not all(each.is_floating_point() for each in first.tensors.values())
+    # Unless an argument says what is in use, an unread element is one of the data, such as the last key, and no NaN.
+    is_told = op.has_lengths or not all(each.is_floating_point() for each in first.tensors.values())
+    is_idle = has_idle_elements(first)
+    garbage = ["large", "nan"] if is_told or (is_idle and op.written(first.operands)) else ["large"] * is_idle
     factors = [
         *(each for each in space.factors if each.kind != "gradient" or task.terms.limits.backward),
-        *calls.factors(first, max((len(each.shape) for each in roots.values()), default=0), has_unread=has_unread),
+        *calls.factors(first, max((len(each.shape) for each in roots.values()), default=0), garbage),
         *[_upstream(list(roots))] * bool(roots),
     ]
     return replace(space, factors=factors)
