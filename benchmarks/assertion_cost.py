@@ -21,14 +21,14 @@ from conformance import assert_conforms
 from tests.plain_kernels import randn, rounding_once, swiglu
 
 args, started = randn(2, 16, 64).unbind(), time.perf_counter()
-assert_conforms(rounding_once(swiglu), swiglu, args, dtype="bf16", stress={})
+assert_conforms(rounding_once(swiglu), swiglu, args, dtype="bf16", stress={}, skip={})
 print(time.perf_counter() - started)
 """
 CHECK = ["check", "docs/examples/swiglu.py", "docs/examples/kernels.py:swiglu", "--device=cpu", "--world-size=1"]
 
 
-def first_call(stress):
-    command = [sys.executable, "-c", FIRST_CALL.format(stress)]
+def first_call(stress, *skip):
+    command = [sys.executable, "-c", FIRST_CALL.format(stress, skip)]
     return median(float(subprocess.check_output(command, cwd=ROOT)) for _ in range(5))
 
 
@@ -53,6 +53,7 @@ if __name__ == "__main__":
     rows = [
         ("T", "", f"{unit:.2f} s"),
         ("A 16×64 SwiGLU in bf16, with stress", "1 T", f"{first_call(True) / unit:.2f} T"),
+        ("The same without the search", "0.2 T", f"{first_call(True, 'search') / unit:.2f} T"),
         ("The same without stress", "0.1 T", f"{first_call(False) / unit:.3f} T"),
         *((f"Peak memory at {rows}×14336", "1.5 GB" * (rows == 512), peak_memory(rows)) for rows in (512, 1024, 2048)),
     ]

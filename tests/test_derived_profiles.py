@@ -129,7 +129,7 @@ def test_a_loss_scale_leaves_room_for_the_references_own_sums():
     def reference(x):
         return x + x.sum(-1, keepdim=True) / 512
 
-    skip = ["far_below", "far_above", "search", "many", "long_rows", "cancel_rows"]  # three overflow its forward sum
+    skip = ["far_below", "far_above", "many", "long_rows", "cancel_rows"]  # the first two overflow its forward sum
     assert verify(reference, reference, (randn(4, 64),), dtype="fp16", skip=skip).ok
 
 

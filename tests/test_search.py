@@ -208,6 +208,47 @@ def a_packed_width_with_its_scales(bad):
     return kernel, reference, (torch.randn(10, 128), packed, torch.rand(24, 4))
 
 
+@fault(["alone is 0."])
+def fewer_queries_than_keys(bad):
+    def reference(q, k, v, offset=None):
+        seen = torch.ones(len(q), len(k)).tril(len(k) - len(q) if offset is None else offset).bool()
+        return (q @ k.T / 4).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+
+    return lambda q, k, v: reference(q, k, v, 0 if bad else None), reference, tuple(torch.randn(3, 24, 8))
+
+
+@fault(["to be ignored"])
+def an_index_that_means_none(bad):
+    def reference(table, ids):
+        return table[ids] * (ids >= 0)[:, None]
+
+    return (lambda table, ids: table[ids]) if bad else reference, reference, (torch.randn(50, 8), torch.arange(16))
+
+
+@fault(["gains_dim1 is"])
+def heads_and_their_width_in_one_axis(bad):
+    def reference(x, gains):
+        return (x.unflatten(-1, gains.shape) * gains).flatten(-2)
+
+    def kernel(x, gains):
+        return reference(x, gains) + (bad and gains.shape[-1] % 8 > 0)
+
+    return kernel, reference, (torch.randn(10, 96), torch.randn(6, 16))
+
+
+@fault(["width is 256", "b_dim1 is 256"])
+def lengths_that_only_the_kernel_ties(bad):
+    def kernel(a, b):
+        assert a.shape[-1] == b.shape[-1]
+        assert a.shape[-1] in (64, 128, 256)
+        return reference(a, b) + (bad and a.shape[-1] == 256)
+
+    def reference(a, b):
+        return a.sum(-1) * b.sum(-1)
+
+    return kernel, reference, (lambda width=64, b_dim1=64: (torch.randn(16, width), torch.randn(16, b_dim1)))
+
+
 @fault(["num_experts is"])
 def integers_alone(bad):
     def reference(ids, num_experts):
@@ -363,6 +404,33 @@ def test_a_size_for_which_the_kernel_has_no_memory_is_left_out():
     verdict = verify(kernel, row_sums, (torch.randn(16, 64),), skip=["search"])
     assert verdict.ok
     assert "many_width: the kernel runs out of memory" in str(verdict)
+
+
+def test_tensors_that_a_reference_zips_keep_one_length():
+    def reference(x, table, lengths):
+        return torch.stack([row[picks[:n]].sum() for row, picks, n in zip(x, table, lengths.tolist(), strict=False)])
+
+    def kernel(x, table, lengths):
+        return x.gather(1, table).where(torch.arange(table.shape[1]) < lengths[:, None], 0).sum(1)
+
+    args = torch.randn(4, 32), torch.randint(32, (4, 4)), torch.tensor([4, 2, 3, 1])
+    assert (verdict := verify(kernel, reference, args, effort=0.1)).ok, verdict
+
+
+def test_a_minimum_that_passes_over_nan_fails():
+    verdict = verify(lambda x: x.nan_to_num(torch.inf).amin(-1), lambda x: x.amin(-1), (randn(16, 64),), stress=False)
+    assert "nan_and_inf" in {each.check for each in verdict.failures}
+
+
+def test_a_scale_beside_a_result_may_be_fp32_and_the_result_may_not():
+    def scaled(x, result=None, scale=None):
+        top = x.float().abs().amax(-1)
+        return (x / top[:, None]).to(result or x.dtype), top.to(scale or x.dtype)
+
+    def passes(**dtypes):
+        return verify(lambda x: scaled(x, **dtypes), scaled, (torch.randn(16, 64).bfloat16(),), stress=False).ok
+
+    assert (passes(scale=torch.float32), passes(result=torch.float32)) == (True, False)
 
 
 def test_an_element_whose_effect_cancels_is_not_unread():

@@ -19,6 +19,7 @@ from conformance.checking.fairness import (
     is_too_long,
     outgrows,
     refused_shape,
+    require_an_overflow_of_its_own,
     require_same_draw,
     require_settled_shapes,
     require_what_is_not_owed,
@@ -191,6 +192,7 @@ class _Examiner:
         few_rows = self._few_rows(trial) if is_large and trial.first.complete else None
         if profile.is_searched:
             trial.negligible = self._noise
+            require_an_overflow_of_its_own(trial)
         elif profile.name == op.profiles[0].name and (terms.searches or terms.found):
             self._noise = (few_rows or trial).noise_of_fp32()
         results = _run_checks(trial, few_rows, terms, self.idle)

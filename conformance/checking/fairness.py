@@ -137,6 +137,19 @@ def require_what_is_not_owed(trial: ProfileTrial) -> None:
         raise CannotJudgeError("the example asks for no gradient of it, and the kernel gives none")
 
 
+def require_an_overflow_of_its_own(trial: ProfileTrial) -> None:
+    """Special values at another size may be too much for the reference as it is written, and so for its equals."""
+    op, profile = trial.problem.op, trial.profile
+    if op.plain is None or op.floor != "stepwise" or not any(key.endswith(".values") for key in profile.settings):
+        return
+    is_resized = any(profile.settings[size] > length for size, length in op.sizes.items())
+    if is_resized and (keys := [key for key, error in trial.first_errors.items() if error.not_finite]):
+        seen = replace(trial.caller, kernel=op.plain, remedy=None).observe(trial.problem, trial.outlines, Variant())
+        errors = trial.errors(seen, trial.problem, screens=False)
+        if seen.complete and all(key not in errors or errors[key].not_finite for key in keys):
+            raise CannotJudgeError("the reference as it is written overflows too")
+
+
 def require_settled_shapes(trial: ProfileTrial) -> None:
     """A value within rounding of a threshold may add or drop an element, and so move all that follow it."""
     if trial.due is None:
