@@ -151,7 +151,9 @@ class ProfileTrial:
         return errors | {
             key: Error(0.0, 0.0, 0.0, 0.0, is_screened=True)
             for key, each in errors.items()
-            if each.budget_used > 1 and each.max_abs < self.negligible.get(key, 0)
+            # A result that is smaller than its error has cancelled altogether, and its terms may have been larger.
+            if each.budget_used > 1
+            and each.max_abs < self.negligible.get(key, 0) * (policy.FP32_JITTER if each.relative > 1 else 1)
         }
 
     def noise_of_fp32(self) -> dict[Key, float]:

@@ -29,6 +29,7 @@ _ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no m
 _PAST_TWO_BLOCKS = 512
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
 _MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends
+_OPTIONS_ALONE = 2  # levels of each
 _REDRAWS = 3
 
 
@@ -131,6 +132,11 @@ class Search:
                 for level in fitting[:1]:
                     self._try_alone(level)
         self._spent = 0
+        # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
+        options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
+        for level in (level for each in options for level in each.levels[: math.ceil(_OPTIONS_ALONE * effort)]):
+            if self._fits({level.factor: level}) and self._spent < _ALL_INPUTS * effort / 2:
+                self._try_alone(level)
 
     def _try_pairs(self) -> None:
         effort = self._task.terms.effort
