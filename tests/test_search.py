@@ -433,6 +433,16 @@ def test_a_scale_beside_a_result_may_be_fp32_and_the_result_may_not():
     assert (passes(scale=torch.float32), passes(result=torch.float32)) == (True, False)
 
 
+def test_the_noise_of_fp32_does_not_count_where_a_result_cancels():
+    def reference(p, q):
+        return (p * (p / q).log()).sum(-1)
+
+    def kernel(p, q):
+        return reference(p, q) + 3e-8
+
+    assert (verdict := verify(kernel, reference, tuple(torch.randn(2, 16, 64).softmax(-1)), skip=["one"])).ok, verdict
+
+
 def test_an_element_whose_effect_cancels_is_not_unread():
     """The first query of causal attention sees one key, so it has no gradient."""
 

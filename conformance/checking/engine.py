@@ -191,7 +191,6 @@ class _Examiner:
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
         few_rows = self._few_rows(trial) if is_large and trial.first.complete else None
         if profile.is_searched:
-            trial.negligible = self._noise
             require_an_overflow_of_its_own(trial)
         elif profile.name == op.profiles[0].name and (terms.searches or terms.found):
             self._noise = (few_rows or trial).noise_of_fp32()
@@ -229,6 +228,7 @@ class _Examiner:
         terms = self._task.terms
         problem, due = self.fair(profile, place, caller.link, needs_floor=is_reported or not terms.screens)
         trial = ProfileTrial(caller, problem, due, self._oracle_for(profile), terms, is_reported=is_reported)
+        trial.negligible = self._noise if profile.is_searched else {}
         require_what_is_not_owed(trial)
         require_same_draw(trial)
         require_settled_shapes(trial)

@@ -148,13 +148,16 @@ class ProfileTrial:
             results["gradient", name] = got, allowance.largest_gradient(operand.dtype)
         errors = due.errors({key: each for key, each in results.items() if key not in repeated}, scale, screens=screens)
         self.notes += [setback for each in errors.values() for setback in each.setbacks]
-        return errors | {
-            key: Error(0.0, 0.0, 0.0, 0.0, is_screened=True)
-            for key, each in errors.items()
-            # A result that is smaller than its error has cancelled altogether, and its terms may have been larger.
-            if each.budget_used > 1
-            and each.max_abs < self.negligible.get(key, 0) * (policy.FP32_JITTER if each.relative > 1 else 1)
-        }
+        nothing = Error(0.0, 0.0, 0.0, 0.0, is_screened=True)
+        return {key: nothing if self._is_noise(key, each) else each for key, each in errors.items()}
+
+    def _is_noise(self, key: Key, error: Error) -> bool:
+        """That of fp32, at the size of the example's result or of this one."""
+        if key not in self.negligible or error.budget_used <= 1:
+            return False
+        # A result that is smaller than its error has cancelled altogether, and its terms may have been larger.
+        usual = self.negligible[key] * (policy.FP32_JITTER if error.relative > 1 else 1)
+        return error.max_abs < usual or error.relative < policy.FP32_JITTER**2 * FP32.eps / 2
 
     def noise_of_fp32(self) -> dict[Key, float]:
         """At the size of the first run's results. Another formula keeps that noise where the results cancel."""
