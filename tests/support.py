@@ -52,10 +52,12 @@ class Lab:
     def __init__(self, launcher):
         self.launcher = launcher
 
-    def plan(self, matrix, seed=0, timeout=120, out=None, engines=(), searches=False, **axes):
+    def plan(self, matrix, seed=0, timeout=120, out=None, engines=(), searches=False, effort=1.0, **axes):
         """Most tests are about the named profiles, so it does not search unless it is asked to."""
         filters = parse_filters({axis: [str(value)] for axis, value in axes.items() if value is not None})
-        settings = Settings(seed, timeout, advise=out is not None, out=out, engines=engines, searches=searches)
+        settings = Settings(
+            seed, timeout, advise=out is not None, out=out, engines=engines, effort=effort, searches=searches
+        )
         return make_plan(matrix, filters, settings, self.launcher)
 
     def run(self, matrix, share=slice(None), **settings):

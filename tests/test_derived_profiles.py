@@ -66,7 +66,7 @@ def test_repeated_indices_find_a_gradient_summed_in_half():
     assert verify(rounding_once(F.embedding), F.embedding, args, dtype="bf16").ok
 
 
-def test_flash_attention_is_not_accused_of_keeping_a_log_sum_exp():
+def test_flash_attention_is_not_accused_of_keeping_a_log_sum_exp(seeded):
     args = randn(3, 1, 2, 16, 32).unbind()
     assert verify(F.scaled_dot_product_attention, attention, args, dtype=["fp32", "fp16", "bf16"], skip=FEW_SHAPES).ok
 

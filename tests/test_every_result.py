@@ -15,7 +15,7 @@ from .plain_kernels import randn, rounding_once
 from .support import alone, checks_of, not_judged, text_of
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
-FEW_SHAPES = ["usual", "odd", "long", "many", "cancel", "masked"]
+FEW_SHAPES = ["usual", "odd", "long", "many", "cancel", "masked", "search"]
 
 
 def wrong_tensors(verdict):

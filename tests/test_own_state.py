@@ -13,7 +13,7 @@ from .plain_kernels import randn
 from .support import alone, checks_of, not_judged, text_of
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
-FEW_SHAPES = ["usual", "odd", "long", "many", "cancel"]
+FEW_SHAPES = ["usual", "odd", "long", "many", "cancel", "search"]
 
 
 class Holding(nn.Module):

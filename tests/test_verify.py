@@ -17,7 +17,7 @@ from .plain_kernels import RoundingOnce, randn, rms_norm, rounding_once, router,
 from .support import alone, checks_of
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
-FEW_SHAPES = ["odd", "long", "many"]
+FEW_SHAPES = ["odd", "long", "many", "search"]
 
 
 class Doubles(torch.autograd.Function):

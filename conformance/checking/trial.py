@@ -26,6 +26,7 @@ from conformance.spec.op import Profile
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
 _NEARLY_SUBNORMAL = 2.0**-10  # in fp16
+_LOST = 0.5  # a relative error
 _NARROWLY = 3  # times the budget; more draws would not mend a worse failure
 
 
@@ -155,9 +156,12 @@ class ProfileTrial:
         """That of fp32, at the size of the example's result or of this one."""
         if key not in self.negligible or error.budget_used <= 1:
             return False
-        # A result that is smaller than its error has cancelled altogether, and its terms may have been larger.
-        usual = self.negligible[key] * (policy.FP32_JITTER if error.relative > 1 else 1)
-        return error.max_abs < usual or error.relative < policy.FP32_JITTER**2 * FP32.eps / 2
+        if key[0] == "gradient" and error.bound.part == "element":  # special values make single ones cancel
+            return any(name.endswith(".values") for name in self.profile.settings)
+        share = policy.FP32_JITTER**2 * FP32.eps / 2
+        # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
+        factor = policy.FP32_JITTER if error.relative > 1 else share if error.relative > _LOST else 1
+        return error.max_abs < factor * self.negligible[key] or error.relative < share
 
     def noise_of_fp32(self) -> dict[Key, float]:
         """At the size of the first run's results. Another formula keeps that noise where the results cancel."""

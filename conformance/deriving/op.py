@@ -120,7 +120,11 @@ class Derivation:
             )
 
         def takes(dimension: Dimension, length: int) -> object:
-            operands.dimensions = {**cut, "tried": dimension}
+            rest = {n: {a: it for a, it in each.axes.items() if a not in dimension.axes} for n, each in cut.items()}
+            operands.dimensions = {
+                **{n: Dimension(cut[n].length, axes) for n, axes in rest.items()},
+                "tried": dimension,
+            }
             tried = replace(op, sizes={**op.few_rows, "tried": cut_to(dimension) or dimension.length})
             return shapes_at(tried, {"tried": length}, self._place)
 

@@ -25,7 +25,9 @@ def judge(lab, path, kernel, effort=1.0):
     report = runpy.run_path(str(path))
     if "cell" in report:
         name = kernel.title() if report.get("op") == "batch_norm" else kernel
-        cell = lab.cell(report.get("op", str(path)), f"{path}:{name}", searches=effort >= 1, **report["cell"])
+        cell = lab.cell(
+            report.get("op", str(path)), f"{path}:{name}", searches=effort >= 1, effort=effort, **report["cell"]
+        )
         return "fail" if cell.failing else cell.status, cell.reason or messages(cell)
     torch.manual_seed(0)
     given = report[kernel], report["reference"], report["example"](), report.get("kwargs")
