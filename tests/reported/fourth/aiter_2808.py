@@ -7,6 +7,8 @@ Chosen: no mask, equal head counts, a contiguous O, tiles of 64 queries; memory 
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import worst_error
+
 
 def reference(q, k, v):
     scores = torch.einsum("bqhd,bkhd->bhqk", q * q.shape[3] ** -0.5, k)
@@ -56,20 +58,10 @@ def example():
     return tuple(torch.randn(2, 128, 4, 32).half().requires_grad_() for _ in range(3))
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
     args = example()
     grad = torch.randn(128, 2, 4, 32).half().transpose(0, 1)
-    assert _error(ok, args, grad.contiguous()) < 2e-3
-    assert _error(bad, args, grad.contiguous()) < 2e-3
-    assert _error(ok, args, grad) < 2e-3
-    assert _error(bad, args, grad) > 0.05
+    assert worst_error(reference, ok, args, grad.contiguous()) < 2e-3
+    assert worst_error(reference, bad, args, grad.contiguous()) < 2e-3
+    assert worst_error(reference, ok, args, grad) < 2e-3
+    assert worst_error(reference, bad, args, grad) > 0.05

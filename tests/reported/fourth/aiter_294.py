@@ -6,6 +6,8 @@ Chosen: tiles of 64 queries and 32 keys, equal head counts, forward only, and no
 
 import torch
 
+from tests.reported.comparing import output_error
+
 BLOCK_M, BLOCK_N = 64, 32
 
 
@@ -46,15 +48,10 @@ def example():
     return tuple(torch.randn(2, 128, 4, 32).half() for _ in range(3))
 
 
-def _error(fn, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
-
-
 def trigger():
     q, k, v = example()
-    assert _error(ok, (q, k, v)) < 1e-3
-    assert _error(bad, (q, k, v)) < 1e-3
+    assert output_error(reference, ok, (q, k, v)) < 1e-3
+    assert output_error(reference, bad, (q, k, v)) < 1e-3
     args = q[:, :64].contiguous(), k, v
-    assert _error(ok, args) < 1e-3
-    assert _error(bad, args) > 0.1
+    assert output_error(reference, ok, args) < 1e-3
+    assert output_error(reference, bad, args) > 0.1

@@ -6,6 +6,8 @@ Chosen: the round-down scale mode and no shuffling; the result is the dequantise
 
 import torch
 
+from tests.reported.comparing import output_error
+
 GRID = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -45,13 +47,8 @@ def example():
     return (torch.randn(32, 128).bfloat16(),)
 
 
-def _error(fn, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
-
-
 def trigger():
-    assert _error(ok, example()) == 0
+    assert output_error(reference, ok, example()) == 0
     ties = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 6.0] * 4]).bfloat16()
-    assert _error(ok, (ties,)) == 0
-    assert _error(bad, (ties,)) > 0.1
+    assert output_error(reference, ok, (ties,)) == 0
+    assert output_error(reference, bad, (ties,)) > 0.1

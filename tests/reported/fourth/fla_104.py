@@ -7,6 +7,8 @@ Chosen: heads first, no initial state, gradients by autograd through the forward
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import worst_error
+
 
 def reference(q, k, v, g, beta):
     state, out = q.new_zeros(*q.shape[:2], q.shape[3], v.shape[3]), []
@@ -53,21 +55,11 @@ def example():
     return tuple(t.requires_grad_() for t in (q, k, v, g, torch.randn(2, 2, 128).sigmoid().bfloat16()))
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
     q, k, v, g, beta = example()
     grad = torch.randn_like(v)
-    assert _error(ok, (q, k, v, g, beta), grad) < 1e-2
-    assert _error(bad, (q, k, v, g, beta), grad) < 1e-2
+    assert worst_error(reference, ok, (q, k, v, g, beta), grad) < 1e-2
+    assert worst_error(reference, bad, (q, k, v, g, beta), grad) < 1e-2
     args = q, k, v, torch.zeros_like(g).requires_grad_(), beta
-    assert _error(ok, args, grad) < 1e-2
-    assert _error(bad, args, grad) > 0.1
+    assert worst_error(reference, ok, args, grad) < 1e-2
+    assert worst_error(reference, bad, args, grad) > 0.1

@@ -7,6 +7,8 @@ Chosen: normalisation always on, so queries and keys are non-negative features; 
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import worst_error
+
 
 def reference(q, k, v):
     scores = torch.einsum("bthd,bshd->bhts", q * q.shape[-1] ** -0.5, k).tril()
@@ -39,18 +41,8 @@ def example():
     return tuple(t.requires_grad_() for t in (F.elu(q) + 1, F.elu(k) + 1, v))
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
     args = example()
     grad = torch.randn_like(args[2])
-    assert _error(ok, args, grad) < 1e-4
-    assert _error(bad, args, grad) > 0.1
+    assert worst_error(reference, ok, args, grad) < 1e-4
+    assert worst_error(reference, bad, args, grad) > 0.1

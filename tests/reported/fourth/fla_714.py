@@ -7,6 +7,8 @@ Chosen: swish, a bias, no residual and no final state; the state holds width - 1
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import worst_error
+
 
 def reference(x, weight, bias, state):
     return F.silu(F.conv1d(torch.cat([state, x.mT], 2), weight[:, None], bias, groups=len(weight))).mT
@@ -55,18 +57,8 @@ def example():
     return tuple(torch.randn(shape, requires_grad=True) for shape in ((2, 64, 128), (128, 4), (128,), (2, 128, 3)))
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
     args = example()
     grad = torch.randn_like(args[0])
-    assert _error(ok, args, grad) < 1e-5
-    assert _error(bad, args, grad) > 0.1
+    assert worst_error(reference, ok, args, grad) < 1e-5
+    assert worst_error(reference, bad, args, grad) > 0.1

@@ -6,6 +6,8 @@ Chosen: tiles of 128 packed queries and 64 keys, and trigger lengths to suit the
 
 import torch
 
+from tests.reported.comparing import output_error
+
 
 def reference(q, k, v):
     group = q.shape[1] // k.shape[1]
@@ -45,14 +47,9 @@ def example():
     return torch.randn(64, 8, 64).half(), torch.randn(128, 2, 64).half(), torch.randn(128, 2, 64).half()
 
 
-def _error(fn, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
-
-
 def trigger():
-    assert _error(ok, example()) < 1e-3
-    assert _error(bad, example()) < 1e-3
+    assert output_error(reference, ok, example()) < 1e-3
+    assert output_error(reference, bad, example()) < 1e-3
     args = torch.randn(37, 7, 64).half(), torch.randn(83, 1, 64).half(), torch.randn(83, 1, 64).half()
-    assert _error(ok, args) < 1e-3
-    assert _error(bad, args) > 1e-2
+    assert output_error(reference, ok, args) < 1e-3
+    assert output_error(reference, bad, args) > 1e-2

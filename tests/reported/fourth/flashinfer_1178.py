@@ -8,6 +8,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import output_error
+
 
 def reference(logits):
     return logits.softmax(-1)
@@ -40,15 +42,10 @@ def example():
     return (torch.randn(4, 32000),)
 
 
-def _error(fn, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
-
-
 def trigger():
     (x,) = example()
-    assert _error(ok, (x,)) < 1e-5
-    assert _error(bad, (x,)) < 1e-5
+    assert output_error(reference, ok, (x,)) < 1e-5
+    assert output_error(reference, bad, (x,)) < 1e-5
     x = x.masked_fill(x < x.topk(5).values[:, -1:], -torch.inf)
-    assert _error(ok, (x,)) < 1e-5
+    assert output_error(reference, ok, (x,)) < 1e-5
     assert bad(x).isnan().any()

@@ -7,6 +7,8 @@ Chosen: only reduction="none", with a bias; both versions recompute the chunks i
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import worst_error
+
 
 def reference(x, weight, bias, target):
     return F.cross_entropy(F.linear(x, weight, bias), target, reduction="none")
@@ -59,18 +61,8 @@ def example():
     return *(t.requires_grad_() for t in floats), torch.randint(256, (32,))
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
-    assert _error(ok, example(), torch.ones(32)) < 1e-5
-    assert _error(bad, example(), torch.ones(32)) < 1e-5
-    assert _error(ok, example(), torch.rand(32)) < 1e-5
-    assert _error(bad, example(), torch.rand(32)) > 0.1
+    assert worst_error(reference, ok, example(), torch.ones(32)) < 1e-5
+    assert worst_error(reference, bad, example(), torch.ones(32)) < 1e-5
+    assert worst_error(reference, ok, example(), torch.rand(32)) < 1e-5
+    assert worst_error(reference, bad, example(), torch.rand(32)) > 0.1

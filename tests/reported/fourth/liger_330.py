@@ -8,6 +8,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import worst_error
+
 
 def reference(x, weight, teacher_x, teacher_weight, labels):
     logq, logp = (x @ weight.T).log_softmax(-1), (teacher_x @ teacher_weight.T).detach().log_softmax(-1)
@@ -62,16 +64,6 @@ def example():
     return x, weight, torch.randn(32, 128), torch.randn(256, 128) / 11, labels
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
-    assert _error(ok, example(), torch.tensor(1.0)) < 1e-5
-    assert _error(bad, example(), torch.tensor(1.0)) > 0.1
+    assert worst_error(reference, ok, example(), torch.tensor(1.0)) < 1e-5
+    assert worst_error(reference, bad, example(), torch.tensor(1.0)) > 0.1

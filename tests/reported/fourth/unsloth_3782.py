@@ -7,6 +7,8 @@ stay intact; memory past the tensor reads as zero, and all loads come before all
 
 import torch
 
+from tests.reported.comparing import worst_error
+
 
 def reference(q, cos, sin):
     a, b = q.chunk(2, -1)
@@ -56,21 +58,11 @@ def example():
     return torch.randn(2, 4, 32, 64).bfloat16().requires_grad_(), angles.cos().bfloat16(), angles.sin().bfloat16()
 
 
-def _error(fn, args, grad):
-    """The worst relative error over the output and the gradients."""
-    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
-    results = []
-    for f, xs in ((fn, args), (reference, wide)):
-        out = f(*xs)
-        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
-    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results)]).max().item()
-
-
 def trigger():
     args = example()
     grad = torch.randn_like(args[0])
-    assert _error(ok, args, grad) < 1e-2
-    assert _error(bad, args, grad) < 1e-2
+    assert worst_error(reference, ok, args, grad) < 1e-2
+    assert worst_error(reference, bad, args, grad) < 1e-2
     grad = grad.new_ones(()).expand_as(grad)  # what sum() sends back
-    assert _error(ok, args, grad) < 1e-2
-    assert _error(bad, args, grad) > 0.1
+    assert worst_error(reference, ok, args, grad) < 1e-2
+    assert worst_error(reference, bad, args, grad) > 0.1

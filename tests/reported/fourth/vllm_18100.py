@@ -6,6 +6,8 @@ Chosen: one sequence with dense keys, all tiles at once, and a ValueError for Tr
 
 import torch
 
+from tests.reported.comparing import output_error
+
 BLOCK_M = 16
 
 
@@ -53,17 +55,12 @@ def example():
     return torch.randn(32, 8, 64).half(), torch.randn(128, 2, 64).half(), torch.randn(128, 2, 64).half()
 
 
-def _error(fn, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
-
-
 def trigger():
     q, k, v = example()
-    assert _error(ok, (q, k, v)) < 1e-3
-    assert _error(bad, (q, k, v)) < 1e-3
+    assert output_error(reference, ok, (q, k, v)) < 1e-3
+    assert output_error(reference, bad, (q, k, v)) < 1e-3
     args = torch.randn(32, 10, 64).half(), k, v
-    assert _error(ok, args) < 1e-3
+    assert output_error(reference, ok, args) < 1e-3
     raised = False
     try:
         bad(*args)

@@ -6,6 +6,8 @@ Chosen: both caches are [block, head, slot, dim], with as many key heads as quer
 
 import torch
 
+from tests.reported.comparing import output_error
+
 
 def reference(q, key_cache, value_cache, tables, lengths):
     out, size = [], key_cache.shape[2]
@@ -47,16 +49,11 @@ def example():
     return *(t.half() for t in floats), torch.randperm(32)[:16].view(4, 4).int(), torch.randint(1, 65, (4,)).int()
 
 
-def _error(fn, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
-
-
 def trigger():
     args = _, _, value_cache, tables, lengths = example()
-    assert _error(ok, args) < 1e-3
-    assert _error(bad, args) < 1e-3
+    assert output_error(reference, ok, args) < 1e-3
+    assert output_error(reference, bad, args) < 1e-3
     for table, length in zip(tables, lengths.tolist()):
         value_cache[table[(length - 1) // 16], :, (length - 1) % 16 + 1 :] = torch.nan
-    assert _error(ok, args) < 1e-3
+    assert output_error(reference, ok, args) < 1e-3
     assert bad(*args).isnan().any()

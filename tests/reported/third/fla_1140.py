@@ -8,6 +8,8 @@ Chosen: no bias or activation. The final state's slot 0, which no later output r
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import gradients_agree
+
 
 def reference(x, weight, initial_state):
     channels, width = weight.shape
@@ -66,23 +68,8 @@ def example():
     return _inputs(64)
 
 
-def _outputs_and_grads(fn, args):
-    out = fn(*args)
-    out = out if isinstance(out, tuple) else (out,)
-    rng = torch.Generator().manual_seed(1)
-    upstream = [torch.randn(o.shape, generator=rng).bfloat16().to(o.dtype) for o in out]
-    leaves = [a for a in args if torch.is_tensor(a) and a.requires_grad]
-    return *out, *torch.autograd.grad(out, leaves, upstream, allow_unused=True)
-
-
-def _right(fn, args, tol):
-    want = _outputs_and_grads(reference, [a.double() if torch.is_tensor(a) else a for a in args])
-    pairs = zip(_outputs_and_grads(fn, args), want, strict=True)
-    return all(g is not None and torch.allclose(g.double(), w, rtol=tol, atol=tol) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-2)
+    assert gradients_agree(reference, ok, example(), 1e-2)
     for length in (1, 2, 3, 4):
-        assert _right(bad, _inputs(length), 1e-2) == (length >= 3)
-        assert _right(ok, _inputs(length), 1e-2)
+        assert gradients_agree(reference, bad, _inputs(length), 1e-2) == (length >= 3)
+        assert gradients_agree(reference, ok, _inputs(length), 1e-2)

@@ -7,6 +7,8 @@ Chosen: tiles of 64, zeros for K and V past the end, and the trigger's length an
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 64
 
 
@@ -50,16 +52,9 @@ def example():
     return torch.randn(4, 64, dtype=torch.float16), k, v, 30.0
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 2e-3)
+    assert outputs_agree(reference, ok, example(), 2e-3)
     q, k, v, _ = example()
     args = q, k[:9], v[:9], 1.0
-    assert not _right(bad, args, 2e-3)
-    assert _right(ok, args, 2e-3)
+    assert not outputs_agree(reference, bad, args, 2e-3)
+    assert outputs_agree(reference, ok, args, 2e-3)

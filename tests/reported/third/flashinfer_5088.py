@@ -6,6 +6,8 @@ Chosen: the fused multiply-add is emulated in fp64 and placed in the last pass, 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 1024
 
 
@@ -41,17 +43,10 @@ def example():
     return torch.randn(8, 2048), 1.0
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-6)
+    assert outputs_agree(reference, ok, example(), 1e-6)
     logits = torch.full((1, 4096), -20.0)
     logits[0, 7] = 42.0
     assert abs(bad(logits, 0.001).max() - 1.0013437) < 1e-6
-    assert not _right(bad, (logits, 0.001), 1e-4)
-    assert _right(ok, (logits, 0.001), 1e-6)
+    assert not outputs_agree(reference, bad, (logits, 0.001), 1e-4)
+    assert outputs_agree(reference, ok, (logits, 0.001), 1e-6)

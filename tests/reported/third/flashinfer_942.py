@@ -6,6 +6,8 @@ Chosen: decode only, one page per step, and a page size of 64 in the trigger.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q_nope, q_pe, ckv, kpe, page_table, kv_lens, sm_scale):
     out = []
@@ -58,16 +60,9 @@ def example():
     return _inputs([64, 40], 16, 4)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 2e-3)
+    assert outputs_agree(reference, ok, example(), 2e-3)
     args = _inputs([65], 64, 2)
     args[2][1, 10] = torch.nan
-    assert not _right(bad, args, 2e-3)
-    assert _right(ok, args, 2e-3)
+    assert not outputs_agree(reference, bad, args, 2e-3)
+    assert outputs_agree(reference, ok, args, 2e-3)

@@ -7,6 +7,8 @@ Chosen: the writes past the buffer, which come before the exception, are left ou
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import gradients_agree, outputs_and_gradients
+
 
 def reference(x, weight, bias, num_groups, eps=1e-6):
     return F.group_norm(x, num_groups, weight, bias, eps)
@@ -52,28 +54,13 @@ def example():
     return x, weight, bias, 4
 
 
-def _outputs_and_grads(fn, args):
-    out = fn(*args)
-    out = out if isinstance(out, tuple) else (out,)
-    rng = torch.Generator().manual_seed(1)
-    upstream = [torch.randn(o.shape, generator=rng).bfloat16().to(o.dtype) for o in out]
-    leaves = [a for a in args if torch.is_tensor(a) and a.requires_grad]
-    return *out, *torch.autograd.grad(out, leaves, upstream, allow_unused=True)
-
-
-def _right(fn, args, tol):
-    want = _outputs_and_grads(reference, [a.double() if torch.is_tensor(a) else a for a in args])
-    pairs = zip(_outputs_and_grads(fn, args), want, strict=True)
-    return all(g is not None and torch.allclose(g.double(), w, rtol=tol, atol=tol) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-4)
+    assert gradients_agree(reference, ok, example(), 1e-4)
     args = (torch.randn(2, 16, 8, 8, requires_grad=True), *example()[1:])
-    assert _right(ok, args, 1e-4)
+    assert gradients_agree(reference, ok, args, 1e-4)
     message = ""
     try:
-        _outputs_and_grads(bad, args)
+        outputs_and_gradients(bad, args)
     except RuntimeError as error:
         message = str(error)
     assert "invalid for input of size" in message

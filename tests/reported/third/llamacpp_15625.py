@@ -7,6 +7,8 @@ Chosen: the states are passed directly, not through a table of sequence ids.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(state, x, dt, a, b, c):
     b, c = (t.repeat_interleave(x.shape[2] // t.shape[2], 2) for t in (b, c))
@@ -52,15 +54,8 @@ def example():
     return _inputs(8, 1)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-4)
+    assert outputs_agree(reference, ok, example(), 1e-4)
     args = _inputs(16, 8)
-    assert not _right(bad, args, 1e-4)
-    assert _right(ok, args, 1e-4)
+    assert not outputs_agree(reference, bad, args, 1e-4)
+    assert outputs_agree(reference, ok, args, 1e-4)

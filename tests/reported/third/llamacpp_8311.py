@@ -7,6 +7,8 @@ past the end of a row.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 QK, PER_ITERATION, TILE, WORKERS = 32, 4, 64, 10
 
 
@@ -58,15 +60,8 @@ def example():
     return _inputs(16, 128, 256)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-3)
+    assert outputs_agree(reference, ok, example(), 1e-3)
     args = _inputs(16, 256, 11 * 64)
-    assert not _right(bad, args, 1e-3)
-    assert _right(ok, args, 1e-3)
+    assert not outputs_agree(reference, bad, args, 1e-3)
+    assert outputs_agree(reference, ok, args, 1e-3)

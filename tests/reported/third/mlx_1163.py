@@ -7,6 +7,8 @@ Chosen: two-dimensional operands, and zeros for reads past the end of the storag
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK_K = 32
 
 
@@ -53,16 +55,9 @@ def example():
     return torch.randn(32, 64), torch.randn(64, 16)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-4)
+    assert outputs_agree(reference, ok, example(), 1e-4)
     matrix = torch.randn(4, 4)
     args = matrix[:3, :3], matrix[:3, 3:]
-    assert not _right(bad, args, 1e-4)
-    assert _right(ok, args, 1e-4)
+    assert not outputs_agree(reference, bad, args, 1e-4)
+    assert outputs_agree(reference, ok, args, 1e-4)

@@ -6,6 +6,8 @@ Chosen: the whole head is rotated, in halves, and output that is never written r
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, offset, base=10000.0):
     length, half = x.shape[-2], x.shape[-1] // 2
@@ -47,15 +49,8 @@ def example():
     return torch.randn(2, 4, 16, 64, dtype=torch.float16), 0
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 2e-3)
+    assert outputs_agree(reference, ok, example(), 2e-3)
     args = torch.randn(1, 4, 1, 128, dtype=torch.float16).repeat(2, 1, 1, 1), 5
-    assert not _right(bad, args, 2e-3)
-    assert _right(ok, args, 2e-3)
+    assert not outputs_agree(reference, bad, args, 2e-3)
+    assert outputs_agree(reference, ok, args, 2e-3)

@@ -7,6 +7,8 @@ Chosen: the inclusive scan of the last axis, with four values to a thread and on
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 READS, LANES = 4, 32
 
 
@@ -49,16 +51,9 @@ def example():
     return (torch.randn(8, 256),)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 0)
+    assert outputs_agree(reference, ok, example(), 0)
     x = torch.tensor([1.0, 3.0, torch.nan, 5.0, 4.0])
     assert bad(x).tolist() == [1, 3, 3, 5, 5]
-    assert not _right(bad, (x,), 0)
-    assert _right(ok, (x,), 0)
+    assert not outputs_agree(reference, bad, (x,), 0)
+    assert outputs_agree(reference, ok, (x,), 0)

@@ -6,6 +6,8 @@ Chosen: blocks of 4096 values, the last axis only, and a plain sort standing in 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 4096
 
 
@@ -40,16 +42,9 @@ def example():
     return (torch.randn(4, 1024),)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 0)
+    assert outputs_agree(reference, ok, example(), 0)
     x = torch.randn(32769)
-    assert _right(bad, (x[:32768],), 0)
-    assert not _right(bad, (x,), 0)
-    assert _right(ok, (x,), 0)
+    assert outputs_agree(reference, bad, (x[:32768],), 0)
+    assert not outputs_agree(reference, bad, (x,), 0)
+    assert outputs_agree(reference, ok, (x,), 0)

@@ -6,6 +6,8 @@ Chosen: softmax scoring, ranked on the logits, with ties going to the lowest id.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(logits, topk):
     key = logits.masked_fill(logits.isnan(), -torch.inf)
@@ -48,17 +50,10 @@ def example():
     return torch.randn(16, 64), 4
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-5)
+    assert outputs_agree(reference, ok, example(), 1e-5)
     logits = torch.randn(4, 128)
     logits[-1] = torch.nan
     assert bad(logits, 8)[1].max() == 129
-    assert not _right(bad, (logits, 8), 1e-5)
-    assert _right(ok, (logits, 8), 1e-5)
+    assert not outputs_agree(reference, bad, (logits, 8), 1e-5)
+    assert outputs_agree(reference, ok, (logits, 8), 1e-5)

@@ -6,6 +6,8 @@ Chosen: the example is the LoRA setting, and the fixed twin sums the weight's gr
 
 import torch
 
+from tests.reported.comparing import gradients_agree
+
 
 def reference(x, weight, eps=1e-6):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
@@ -44,24 +46,9 @@ def example():
     return torch.randn(2, 16, 256, dtype=torch.bfloat16, requires_grad=True), torch.randn(256, dtype=torch.bfloat16)
 
 
-def _outputs_and_grads(fn, args):
-    out = fn(*args)
-    out = out if isinstance(out, tuple) else (out,)
-    rng = torch.Generator().manual_seed(1)
-    upstream = [torch.randn(o.shape, generator=rng).bfloat16().to(o.dtype) for o in out]
-    leaves = [a for a in args if torch.is_tensor(a) and a.requires_grad]
-    return *out, *torch.autograd.grad(out, leaves, upstream, allow_unused=True)
-
-
-def _right(fn, args, tol):
-    want = _outputs_and_grads(reference, [a.double() if torch.is_tensor(a) else a for a in args])
-    pairs = zip(_outputs_and_grads(fn, args), want, strict=True)
-    return all(g is not None and torch.allclose(g.double(), w, rtol=tol, atol=tol) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-2)
+    assert gradients_agree(reference, ok, example(), 1e-2)
     x, weight = example()
     args = x, weight.requires_grad_()
-    assert not _right(bad, args, 1e-2)
-    assert _right(ok, args, 1e-2)
+    assert not gradients_agree(reference, bad, args, 1e-2)
+    assert gradients_agree(reference, ok, args, 1e-2)

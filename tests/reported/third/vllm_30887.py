@@ -6,6 +6,8 @@ Chosen: decode only, tiles of 32 positions, and NaN as the contents of the freed
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 32
 
 
@@ -61,18 +63,11 @@ def example():
     return q, k_cache, v_cache, torch.randperm(16).int().view(2, 8), torch.tensor([128, 96], dtype=torch.int32), 64
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
     args = example()
-    assert _right(ok, args, 1e-2)
+    assert outputs_agree(reference, ok, args, 1e-2)
     _, _, v_cache, block_tables, seq_lens, _ = args
     seq_lens[1] = 84
     v_cache[block_tables[1, 0]] = torch.nan
-    assert not _right(bad, args, 1e-2)
-    assert _right(ok, args, 1e-2)
+    assert not outputs_agree(reference, bad, args, 1e-2)
+    assert outputs_agree(reference, ok, args, 1e-2)

@@ -6,6 +6,8 @@ Chosen: only the top-k half is ported, and logits equal to the k-th largest are 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 in_place = ["logits"]
 
 
@@ -40,16 +42,9 @@ def example():
     return torch.randn(8, 1024), torch.randint(1, 64, (8,), dtype=torch.int32)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 0)
+    assert outputs_agree(reference, ok, example(), 0)
     padded, k = torch.randn(4, 100288), torch.full((4,), 50, dtype=torch.int32)
     padded[:, 100278:] = 10.0
-    assert not _right(bad, (padded.clone()[:, :100278], k), 0)
-    assert _right(ok, (padded.clone()[:, :100278], k), 0)
+    assert not outputs_agree(reference, bad, (padded.clone()[:, :100278], k), 0)
+    assert outputs_agree(reference, ok, (padded.clone()[:, :100278], k), 0)

@@ -7,6 +7,8 @@ Chosen: one expert, no swizzle, a K tile of 128, and 0xff for every scale read p
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK_K = 128
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -52,15 +54,8 @@ def example():
     return _inputs(16, 64, 256)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-2)
+    assert outputs_agree(reference, ok, example(), 1e-2)
     args = _inputs(16, 64, 2880)
-    assert not _right(bad, args, 1e-2)
-    assert _right(ok, args, 1e-2)
+    assert not outputs_agree(reference, bad, args, 1e-2)
+    assert outputs_agree(reference, ok, args, 1e-2)

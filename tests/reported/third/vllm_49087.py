@@ -6,6 +6,8 @@ Chosen: the wrapper's rewriting of the routing tensors is left out.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 256
 
 
@@ -42,16 +44,9 @@ def example():
     return indices.int(), scales, 8, torch.randn(16, 512, dtype=torch.bfloat16)
 
 
-def _right(fn, args, tol):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = fn(*args)
-    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
-
-
 def trigger():
-    assert _right(ok, example(), 1e-2)
+    assert outputs_agree(reference, ok, example(), 1e-2)
     for hidden in (128, 384):
         args = (*example()[:3], torch.randn(16, hidden, dtype=torch.bfloat16))
-        assert not _right(bad, args, 1e-2)
-        assert _right(ok, args, 1e-2)
+        assert not outputs_agree(reference, bad, args, 1e-2)
+        assert outputs_agree(reference, ok, args, 1e-2)

@@ -1,0 +1,40 @@
+"""How a `trigger` holds a kernel against its reference in fp64, without the suite."""
+
+import torch
+
+
+def outputs_and_gradients(fn, args):
+    out = fn(*args)
+    out = out if isinstance(out, tuple) else (out,)
+    rng = torch.Generator().manual_seed(1)
+    upstream = [torch.randn(o.shape, generator=rng).bfloat16().to(o.dtype) for o in out]
+    leaves = [a for a in args if torch.is_tensor(a) and a.requires_grad]
+    return *out, *torch.autograd.grad(out, leaves, upstream, allow_unused=True)
+
+
+def gradients_agree(reference, fn, args, tol):
+    want = outputs_and_gradients(reference, [a.double() if torch.is_tensor(a) else a for a in args])
+    pairs = zip(outputs_and_gradients(fn, args), want, strict=True)
+    return all(g is not None and torch.allclose(g.double(), w, rtol=tol, atol=tol) for g, w in pairs)
+
+
+def outputs_agree(reference, fn, args, tol):
+    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
+    got = fn(*args)
+    pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
+    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
+
+
+def output_error(reference, fn, args):
+    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
+    return ((fn(*args) - want).abs().max() / want.abs().max()).item()
+
+
+def worst_error(reference, fn, args, grad):
+    """The worst relative error over the output and the gradients."""
+    wide = [a.detach().double().requires_grad_(a.requires_grad) if a.is_floating_point() else a for a in args]
+    results = []
+    for f, xs in ((fn, args), (reference, wide)):
+        out = f(*xs)
+        results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
+    return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results, strict=True)]).max().item()
