@@ -100,7 +100,8 @@ class Finder:
         """A reference that loops over one tensor, or zips several, takes a longer one, though they belong together."""
         start = self._start(part)
         shorter, same, longer = (self._takes(part, each) for each in (start // 2, start, 2 * start))
-        return shorter is not None and not shorter != same == longer
+        is_cut_off = shorter != same and longer == same
+        return shorter is not None and not is_cut_off
 
     def _of_length_one(self) -> Iterator[Dimension]:
         """Such an axis may be meant for broadcasting or for one step alone, unless it is a batch or counts groups."""

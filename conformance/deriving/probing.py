@@ -42,16 +42,22 @@ class Probe:
 
     def effect(self, settings: Mapping[str, Any] = {}, **tensors: Tensor) -> tuple[bool, float] | None:
         """Whether the results change, and by what factor their cost does. None if the reference does not take it."""
+        if (outcome := self._outcome(settings, tensors)) is None:
+            return None
+        (values, mode), (_, before, first) = outcome, self._first
+        return not _are_all_same(values, before), mode.work / max(first.work, 1)
+
+    def _outcome(
+        self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> tuple[Mapping[Key, Tensor], Widening] | None:
+        """None if the reference raises, or newly draws random numbers or gives NaN."""
         try:
             problem = self._problem(settings) if settings else self._first[0]
             values, mode = self._run(problem.with_values(tensors))
         except Exception:
             return None
         _, before, first = self._first
-        if (mode.draws and not first.draws) or _has_nan(values) > _has_nan(before):
-            return None
-        is_same = values.keys() == before.keys() and all(_are_same(values[key], before[key]) for key in before)
-        return not is_same, mode.work / max(first.work, 1)
+        return None if (mode.draws and not first.draws) or _has_nan(values) > _has_nan(before) else (values, mode)
 
     def ignored_integers(self) -> list[str]:
         """They may restate the others, for the kernel's sake."""
@@ -81,9 +87,8 @@ class Probe:
         if not mode.scored or name not in self._operands.resizable or name == self._operands.scores:
             return False
         holes = {name: (t := first.tensors[name]).masked_fill(t == t.max(), -torch.inf)}
-        if not (found := self.effect({}, **holes)) or not found[0]:
+        if not (outcome := self._outcome({}, holes)) or _are_all_same(after := outcome[0], before):
             return False
-        after = self._run(first.with_values(holes))[0]
         return all(torch.equal(after[key].isfinite(), before[key].isfinite()) for key in before)
 
     def takes_rows_of_nothing(self, name: str) -> bool:
@@ -159,9 +164,9 @@ class Probe:
         """Whether it only adds to the tensors that it writes to, so that several indices may name one place."""
         (first, before, _), in_place = self._first, self._operands.in_place
         raised = {name: first.tensors[name] + 1 for name in in_place if first.tensors[name].is_floating_point()}
-        if not (raised and self.effect({}, **raised)):
+        if not (raised and (outcome := self._outcome({}, raised))):
             return False
-        after = self._run(first.with_values(raised))[0]
+        after = outcome[0]
         return any((after[key].double() - before[key].double() - 1).abs().lt(0.01).all() for key in before)
 
     def _is_ignored(self, name: str, other: Tensor) -> bool:
@@ -181,6 +186,10 @@ class Probe:
 
 def _has_nan(values: Mapping[Key, Tensor]) -> bool:
     return any(each.isnan().any() for each in values.values())
+
+
+def _are_all_same(one: Mapping[Key, Tensor], other: Mapping[Key, Tensor]) -> bool:
+    return one.keys() == other.keys() and all(_are_same(one[key], other[key]) for key in other)
 
 
 def _are_same(one: Tensor, other: Tensor) -> bool:

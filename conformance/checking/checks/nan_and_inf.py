@@ -132,7 +132,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
     has_vanished = attempts[0].value == "nan" and attempts[0].name in trial.problem.named("input", "constant")
     for variant in attempts:
         # A maximum that passes over NaN gives its starting value for a tensor that is all NaN, which clears nothing.
-        if has_vanished and variant.at is None is not attempts[0].at:
+        if has_vanished and variant.at is None and attempts[0].at is not None:
             break
         results = run(variant)
         has_vanished &= all(trial.gather(all(each.float().isfinite().all() for each in results.values())))

@@ -172,7 +172,9 @@ class Search:
         lengths = sorted((each for each in new if each.factor in self._sizes), key=lambda it: it.settings[it.factor])
         if self._refusals < _MOST_REFUSALS * self._task.terms.effort:
             others = [each for each in new if each.is_a_guess or any(key.endswith(".option") for key in each.settings)]
-            all(map(self._try_alone, [*lengths, *others] or new))
+            for each in [*lengths, *others] or new:
+                if not self._try_alone(each):
+                    break
         else:
             for each in lengths:
                 self._pairs.replace(each, None)
