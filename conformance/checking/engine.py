@@ -26,6 +26,7 @@ from conformance.checking.fairness import (
 )
 from conformance.checking.link import Aside, Link, LocalLink
 from conformance.checking.observation import Caller
+from conformance.checking.pilot import require_affordable
 from conformance.checking.remedies import Trouble
 from conformance.checking.reporting import report_on
 from conformance.checking.search.searching import profiles_named, search_after
@@ -168,6 +169,7 @@ class _Examiner:
         if is_too_long(self._task.op, profile, self._task.terms.effort):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="the effort is too low for it")])
         try:
+            require_affordable(profile, self._task, caller)
             return self._judge(profile, caller, place, is_first=is_first)
         except CannotJudgeError as error:
             if not profile.is_derived:

@@ -15,10 +15,10 @@ import torch
 from conformance import memory
 from conformance.borrowing import borrowed
 from conformance.deriving.example import BadExampleError, Plain
+from conformance.deriving.work import Counting
 from conformance.oracle.reference import plain_operators
 from conformance.oracle.runs import CannotJudgeError
 from conformance.oracle.widening import Widening
-from conformance.torch_compat import TorchDispatchMode, tree_leaves
 from conformance.torch_state import seed_generators
 
 _KEPT = 8  # a number up to this is a stride, a window or an axis
@@ -62,7 +62,7 @@ def _at_real_size(module: ModuleType) -> Plain:
         plain = _built(vars(module))
         elements = sum(each.numel() for each in (*plain.args, *plain.reference.parameters()) if torch.is_tensor(each))
         # A model that looks at its values stops early here, and has made at least so much.
-        with contextlib.suppress(RuntimeError), torch.no_grad(), plain_operators(), (counting := _Counting()):  # type: ignore[no-untyped-call]
+        with contextlib.suppress(RuntimeError), torch.no_grad(), plain_operators(), (counting := Counting()):  # type: ignore[no-untyped-call]
             plain.reference(*plain.args)
     needed, room = _BYTES_PER_ELEMENT * (elements + counting.elements), memory.total() / 2
     if needed > room:
@@ -70,17 +70,6 @@ def _at_real_size(module: ModuleType) -> Plain:
             f"judging it takes about {needed / 1e9:,.0f} GB, and half the memory is {room / 1e9:,.0f} GB"
         )
     return replace(_built(vars(module)), stress=False)
-
-
-class _Counting(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        self.elements += sum(
-            each.numel() for each in tree_leaves(result) if torch.is_tensor(each) and not operator.is_view
-        )
-        return result
 
 
 def _ways_to_shrink() -> Iterator[Shrink]:

@@ -17,6 +17,7 @@ from conformance.oracle.widening import COST_OF_A_CALL, Widening
 from conformance.spec.op import Op, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
+from conformance.torch_compat import TorchDispatchMode, tree_leaves
 
 EXAMPLE = "example"
 _LONGEST_REASON = 120
@@ -36,6 +37,18 @@ class Tally(Widening):
         before = self.work
         result = super().__torch_dispatch__(operator, types, args, kwargs)
         self.made[operator].append(max(0, self.work - before - COST_OF_A_CALL))
+        return result
+
+
+class Counting(TorchDispatchMode):
+    """The elements that ordinary code makes."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        if not operator.is_view:
+            self.elements += sum(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))
         return result
 
 

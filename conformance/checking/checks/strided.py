@@ -18,17 +18,17 @@ _LONG = range(4096, 20_000)  # a size of such a length gets one layout, for the 
 _BREAKS = "it breaks on these strides. If it is not meant to take them, have it raise or assert that, or skip strided"
 
 
-# Each gives the same values with other strides.
+# Each gives the same values with other strides. `contiguous()` would keep that of an axis of length 1.
 def transposed(t: Tensor) -> Tensor:
-    return t.mT.contiguous().mT if t.dim() > 1 else t.clone()
+    return t.mT.clone(memory_format=torch.contiguous_format).mT if t.dim() > 1 else t.clone()
 
 
 def permuted(t: Tensor) -> Tensor:
-    return t.transpose(0, 1).contiguous().transpose(0, 1) if t.dim() > 1 else t.clone()
+    return t.transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1) if t.dim() > 1 else t.clone()
 
 
 def heads_inside(t: Tensor) -> Tensor:
-    return t.transpose(1, 2).contiguous().transpose(1, 2) if t.dim() > 2 else t.clone()
+    return t.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2) if t.dim() > 2 else t.clone()
 
 
 def channels_last(t: Tensor) -> Tensor:

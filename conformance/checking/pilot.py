@@ -1,0 +1,50 @@
+"""A small trial run, which shows whether the kernel can afford an input that its reference can.
+
+A kernel that pads a short dimension to a whole block does far more work than the reference does.
+"""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from conformance.checking.observation import Caller
+from conformance.checking.task import Task
+from conformance.checking.variant import Forward, Tensors, Variant
+from conformance.deriving.work import Counting
+from conformance.oracle.runs import CannotJudgeError
+from conformance.spec.op import Profile
+from conformance.torch_state import eagerly
+
+_SHORTEST, _PILOT_LENGTH = 128, 16
+_MOST_NAMED, _MOST_SEARCHED = 150_000_000, 40_000_000  # elements that its forward pass makes, at an effort of 1
+
+
+@dataclass
+class Counted(Variant):
+    def prepare(self, model: nn.Module, inputs: Tensors, leaves: Tensors) -> Forward:
+        def forward(tensors: Tensors) -> Mapping[str, Any]:
+            with eagerly(), Counting() as self.counting:  # type: ignore[no-untyped-call]
+                return dict(model(tensors))
+
+        return forward
+
+
+def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
+    """On the CPU, where some sizes have shrunk to make room for a long one."""
+    usual = task.op.sizes
+    lengths = {size: profile.settings.get(size, length) for size, length in usual.items()}
+    grown = [size for size, length in lengths.items() if length >= max(_SHORTEST, 2 * usual[size])]
+    is_alone = caller.device.kind == "cpu" and caller.link.world_size == 1
+    if not (profile.is_derived and is_alone and grown and any(lengths[size] < usual[size] for size in usual)):
+        return
+    size, pilot, elements = max(grown, key=lengths.__getitem__), copy.copy(profile), 0
+    pilot.settings = {**profile.settings, size: (short := max(_PILOT_LENGTH, min(usual[size], _SHORTEST)))}
+    with contextlib.suppress(Exception):  # the input itself will show what is wrong
+        caller.observe(replace(task.problem(pilot, "cpu"), backward=False), {}, counted := Counted())
+        elements = counted.counting.elements * lengths[size] // short
+    if elements > (_MOST_SEARCHED if profile.is_searched else _MOST_NAMED) * max(1, task.terms.effort):
+        raise CannotJudgeError("it costs the kernel far more than the reference; raise effort")
