@@ -74,7 +74,10 @@ def _plain_in(module: ModuleType) -> Plain:
         for name in ("kwargs", "floor", "fixed", "in_place", "choices", "bench_sizes")
         if hasattr(module, name)
     }
-    return Plain(module.reference, module.example, **settings)
+    dtypes = (
+        given if isinstance(given := getattr(module, "dtype", None), dict) else {}
+    )  # a single one is for its own use
+    return Plain(module.reference, module.example, dtypes=dtypes, **settings)
 
 
 def load_kernel(source: Source | None, op: Op) -> Any:

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.autograd.profiler_legacy
+import torch.nn.attention.flex_attention
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import Node
@@ -141,6 +142,20 @@ def cudnn_switched_off() -> Iterator[None]:
         yield
     finally:
         torch._C._set_cudnn_enabled(before)
+
+
+def flex_attention_as(function: Callable[..., Any]) -> Any:
+    """A context in which that stands for its operator, which is then not compiled, and takes any device."""
+    return mock.patch.multiple(
+        torch.nn.attention.flex_attention,
+        flex_attention_hop=function,
+        _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True,
+        _validate_device=lambda *_: None,
+    )
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class _DeviceStandIn(HollowTensor):

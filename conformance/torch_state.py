@@ -208,6 +208,13 @@ def eagerly() -> contextlib.AbstractContextManager[object]:
     )
 
 
+def default_generator(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
 def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
     """Python's, NumPy's, torch's on the CPU, and those of `devices`. torch.manual_seed would seed every device."""
     random.seed(seed)

@@ -47,7 +47,7 @@ def test_fp8_scales_the_largest_value_to_448():
 
 def test_an_mx_block_is_32_long_and_its_largest_values_saturate():
     values = torch.tensor([[500.0, *[2.0**-11] * 32]])
-    assert products.mxfp8(values).tolist() == [[448, *[0] * 31, 2.0**-11]]
+    assert products.mx(values).tolist() == [[448, *[0] * 31, 2.0**-11]]
 
 
 def test_an_nvfp4_block_is_16_long_and_has_a_scale_in_e4m3():
@@ -59,7 +59,7 @@ def test_the_block_formats_round_as_torchao_does():
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
     nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     values = spread_out(64, 128)
-    assert products.mxfp8(values).equal(mx.MXTensor.to_mx(values, E4M3.dtype, 32).dequantize(torch.float32))
+    assert products.mx(values).equal(mx.MXTensor.to_mx(values, E4M3.dtype, 32).dequantize(torch.float32))
     theirs = nv.NVFP4Tensor.to_nvfp4(values, per_tensor_scale=nv.per_tensor_amax_to_scale(values.abs().max()))
     torch.testing.assert_close(products.nvfp4(values), theirs.dequantize(torch.float32), rtol=1e-6, atol=0)
 
@@ -92,7 +92,7 @@ def test_the_command_takes_products_and_names_tf32(project):
 
 
 def test_float8_as_a_dtype_points_to_products():
-    with pytest.raises(ValueError, match="set products to one of tf32, fp8, mxfp8, nvfp4"):
+    with pytest.raises(ValueError, match="set products to one of tf32, fp8, mxfp8, mxfp4, nvfp4"):
         verify(F.linear, F.linear, linear_example(), dtype="float8_e4m3fn")
 
 

@@ -70,8 +70,9 @@ def assert_conforms(
     held against what rounding alone would cause.
 
     dtype, autocast: one or a list, such as ["fp16", "bf16+fp32"]. By default, the tensors' own and the caller's.
+        dtype may also be a dict, such as {"q": "bf16", "state": "fp32"}. The arguments that it leaves out keep theirs.
     floor: "stepwise" asks for the accuracy of the reference as written, and "fused" for that of a good fused kernel.
-    products: "tf32", "fp8", "mxfp8" or "nvfp4", if the kernel rounds the operands of its matrix products to that.
+    products: "tf32", "fp8", "mxfp8", "mxfp4" or "nvfp4", if the operands of its matrix products are rounded to that.
     stress: also try other sizes and values than the example's.
     fixed: the positions or names of the arguments whose values stress must leave alone.
     in_place: those of the arguments that the kernel updates on purpose.
@@ -118,6 +119,7 @@ def verify(
         raise TypeError(f"seed must be a whole number; got {seed!r}")
     if not isinstance(choices, Mapping | None):
         raise TypeError(f"choices must be a dict; got a {type(choices).__name__}")
+    by_argument, dtype = (dtype, None) if isinstance(dtype, Mapping) else ({}, dtype)
     precision = Precision(products=None if products is None else axes.products(products))
     dtypes, modes, skipped = (
         _each("dtype", dtype, axes.dtype),
@@ -129,14 +131,16 @@ def verify(
     own_modes = {each.type: _autocast_on(each.type) for each in [torch.device("cpu"), *present]}
     plain = Plain(
         reference,
-        _surrounded(args, surround) if callable(args) else args,
+        args,
         kwargs or {},
         one_of("floor", get_args(Floor), floor),  # type: ignore[arg-type]
         stress,
         _listed(fixed),
         _listed(in_place),
         choices or {},
+        by_argument,
         as_given=dtype is None,
+        surrounding=functools.partial(_surrounded, surround),
     )
     cores, derivations = torch.get_num_threads(), list[Derivation]()
 
@@ -236,9 +240,7 @@ def _limits(op: Op, skip: Collection[str]) -> Limits:
 
 def _dtype_as_given(operands: Operands) -> str:
     """The first tensor's, with the narrowest other one that is not merely a wide constant."""
-    floats = [
-        each for name, each in operands.given.items() if each.is_floating_point() and name not in operands.keep_dtype
-    ]
+    floats = [each for name, each in operands.given.items() if each.is_floating_point() and name not in operands.uncast]
     first, *others = dict.fromkeys(dtype_name(each.dtype) for each in floats or [torch.zeros(0)])
     if first not in axes.DTYPES:
         raise ValueError(
@@ -271,18 +273,14 @@ def _autocast_on(device: str) -> str:
     return axes.autocast(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
 
 
-def _surrounded(make: Callable[..., Any], surround: Callable[[], None]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def _surrounded(surround: Callable[[], None]) -> Iterator[None]:
     """The caller's default device and dtype hold for the arguments that it makes."""
-
-    @functools.wraps(make)
-    def made(**sizes: int) -> Any:
-        surround()
-        try:
-            return make(**sizes)
-        finally:
-            pin()
-
-    return made
+    surround()
+    try:
+        yield
+    finally:
+        pin()
 
 
 def _name(function: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from conformance import memory
-from conformance.checking import checks, evidence
+from conformance.checking import checks, evidence, sampling
 from conformance.checking.advice import advise_on
 from conformance.checking.fairness import (
     fair_problem,
@@ -20,7 +20,6 @@ from conformance.checking.fairness import (
     outgrows,
     refused_shape,
     require_an_overflow_of_its_own,
-    require_same_draw,
     require_settled_shapes,
     require_what_is_not_owed,
 )
@@ -135,7 +134,7 @@ class _Examiner:
 
     def __init__(self, task: Task, together: Caller) -> None:
         self._task, self._device, self._link = task, together.device, together.link
-        self.first_ran = False
+        self.first_ran = self._has_own_draws = False
         self.idle: Collection[str] = ()  # the checks that are not to run
         self._noise: Mapping[Key, float] = {}
         self._resolutions: list[evidence.Resolutions] = []
@@ -191,7 +190,7 @@ class _Examiner:
             return ProfileReport(profile.name, self._device.rank, skips=[skip], raised=True)
         if is_first:
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
-        few_rows = self._few_rows(trial) if is_large and trial.first.complete else None
+        few_rows = self._few_rows(trial) if is_large and trial.first.complete and not trial.has_own_draws else None
         if profile.is_searched:
             require_an_overflow_of_its_own(trial)
         elif profile.name == op.profiles[0].name and (terms.searches or terms.found):
@@ -208,6 +207,7 @@ class _Examiner:
         if (
             terms.remedy
             or profile.is_searched
+            or trial.has_own_draws
             or not trial.first.complete
             or (known and math.inf not in known.values())
         ):
@@ -232,7 +232,9 @@ class _Examiner:
         trial = ProfileTrial(caller, problem, due, self._oracle_for(profile), terms, is_reported=is_reported)
         trial.negligible = self._noise if profile.is_searched else {}
         require_what_is_not_owed(trial)
-        require_same_draw(trial)
+        self._has_own_draws = trial.has_own_draws = self._has_own_draws or sampling.has_own_draws(trial)
+        if trial.has_own_draws:
+            trial.first_errors, trial.notes = {}, [*trial.notes, sampling.NOTE]
         require_settled_shapes(trial)
         return trial
 
@@ -281,7 +283,7 @@ def _run_checks(
     if trial.problem.op.shards:  # its ranks share out the tensors, and not the batch
         idle |= {"ranks", "other_batches", "batch_invariant", "past_int32", *checks.ENGINES}
     table = checks.for_searched(trial.profile) if trial.profile.is_searched else checks.for_op(trial.problem.op)
-    for name, check in table.items():
+    for name, check in (checks.for_sampled() if trial.has_own_draws else table).items():
         caller = together if check.on_every_rank else _alone(together, terms)
         if name in terms.limits.skip_checks or name in idle or caller is None:
             continue

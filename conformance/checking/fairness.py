@@ -1,4 +1,4 @@
-"""What a kernel is not blamed for: a derived profile that does not fit, and random numbers of its own."""
+"""What a kernel is not blamed for: a derived input that does not fit, or that it need not take."""
 
 import copy
 import math
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from conformance.checking.link import Link
 from conformance.checking.trial import ProfileTrial
@@ -16,9 +15,9 @@ from conformance.oracle.compare import has_about_the_same_elements
 from conformance.oracle.expected import Expected, Oracle
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import is_from_the_reference
-from conformance.oracle.runs import CannotJudgeError, NotFiniteError, widened_truth
+from conformance.oracle.runs import CannotJudgeError, NotFiniteError
 from conformance.results.failure import Raised
-from conformance.spec import policy
+from conformance.spec.formats import is_narrow
 from conformance.spec.op import Op, OtherProblem, Profile
 from conformance.spec.profiles import Limits, wanted_settings
 from conformance.spec.space import LONGEST
@@ -126,7 +125,7 @@ def require_what_is_not_owed(trial: ProfileTrial) -> None:
         raise CannotJudgeError(f"the kernel does not take it: {breakdown.message}")
     if not unasked:
         return
-    is_quantiser = any(each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in trial.outlines.values())
+    is_quantiser = any(is_narrow(each.dtype) for each in trial.outlines.values())
     if is_quantiser or not all(name in trial.true_gradients and trial.true_gradients[name].largest for name in unasked):
         raise CannotJudgeError("the reference has no gradient for it")
     given = [seen.gradients[name] for name in unasked if name in seen.gradients and seen.gradients[name].any()]
@@ -163,29 +162,3 @@ def require_settled_shapes(trial: ProfileTrial) -> None:
             f"which elements {', '.join(unsettled) or 'a result'} has depends on values that lie within rounding of"
             " a threshold, so it cannot be compared; return the mask, or give values that are further from it"
         )
-
-
-def require_same_draw(trial: ProfileTrial) -> None:
-    """If its values are wrong, another seed must change the kernel's results as it does the reference's."""
-    problem, op = trial.problem, trial.problem.op
-    if not (op.random and trial.first.complete):
-        return
-    wrong = [key for key, error in trial.first_errors.items() if key[0] == "output" and error.budget_used > 1]
-    if not any(trial.gather(bool(wrong))):
-        return
-    other = replace(problem, chance=problem.chance + 1, backward=False)
-    seen = trial.caller.observe(replace(other, backward=problem.backward), trial.outlines, Variant())
-    one, two = (widened_truth(each)[2].values for each in (replace(problem, backward=False), other))
-    differs = False
-    for key in wrong if seen.complete else ():
-        due, got = _change(one[key], two[key]), _change(trial.first.outputs[key[1]], seen.outputs[key[1]])
-        differs |= bool(due.any() and due.dot(got) <= policy.SAME_DRAW * due.norm() * got.norm())
-    if any(trial.gather(differs)):
-        raise CannotJudgeError(
-            "the reference is random, and the same seed does not give the kernel the same draw, so it cannot be"
-            " judged; pass the mask or the noise to both as an argument"
-        )
-
-
-def _change(one: Tensor, other: Tensor) -> Tensor:
-    return (one.to(torch.float64) - other.to(torch.float64)).nan_to_num(0, 0, 0).flatten()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from conformance.checking import sampling
 from conformance.checking.checks.traits import compare_with_stock
 from conformance.checking.task import Task
 from conformance.checking.trial import ProfileTrial
@@ -37,6 +38,8 @@ def report_on(
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
     if products := task.terms.precision.products:
         notes.append(f"the floor counts products in {products}")
+    for name in trial.due.summary.unwidened if trial.due else ():
+        notes.append(f"{name} does not run in fp64, so it ran as it is, and the truth has its rounding")
     if chosen := os.environ.get("TRITON_F32_DEFAULT"):
         notes.append(
             f"TRITON_F32_DEFAULT is {chosen}, so Triton's dot may have another precision where that is not set"
@@ -70,6 +73,7 @@ def report_on(
         refusal=stopped.failure.raised if stopped and stopped.in_forward and stopped.may_refuse_dtypes else None,
         uses_b=any(side(operand) == "B" for operand in trial.problem.operands.values()),
         has_gradients=bool(trial.true_gradients),
+        cost=sampling.COST if trial.has_own_draws else 1,
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
         gaps=list(_gaps(trial, task.terms.limits)),

@@ -51,6 +51,8 @@ class ProfileTrial:
         self.notes: list[str] = []
         self.raised_later = False
         self.refusal: Raised | None = None  # of a searched input's further call
+        self.has_own_draws = False
+        self.sampled: list[Failure] | None = None  # what its distribution then shows
         self.check = ""  # the one under way
         self.negligible: Mapping[Key, float] = {}  # errors up to these sizes do not count
         summary = due.summary if due else _summary_in_fp32(problem)

@@ -59,6 +59,7 @@ class ProfileReport:
     refusal: Raised | None = None  # the first run's forward pass raised, seemingly over its dtypes
     uses_b: bool = False
     has_gradients: bool = False
+    cost: float = 1  # as a multiple of the usual one
     aims: tuple[str, ...] = ()  # what the profile finds
     observed: dict[Trait, bool] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)  # those that YAML can spell

@@ -27,7 +27,8 @@ class DerivedOp(Op):
     dtypes_follow_reference: bool = True
     own_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     captured: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
-    random: bool = False
+    random: int = 0
+    seeds: Sequence[str] = ()
     has_lengths: bool = False
     is_shrunk: bool = False
     few_rows: Mapping[str, int] = field(default_factory=dict)

@@ -41,6 +41,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         count = operands.count_of(name) if name in operands.indices.keys() - operands.lengths.keys() else None
         if count and (other := p.settings.get(f"{count}.option")):
             tensor = operands.indices[name].moved(tensor, operands.options[count], other, is_part=False)
+        tensor = tensor.to(given.dtype) if name in operands.float8 else tensor
         role = "input" if name in p.unasked_gradients else _role(given, name in operands.state.operands)
         drawn[name] = Operand(tensor, role, "B" if name in operands.weights else "A")
     if p.stress and operands.scores and (p.stress.masked or p.settings.get(f"{operands.scores}.masked")):

@@ -12,8 +12,13 @@ from torch import Tensor
 
 from conformance.deriving.trees import leaves, modules_in, rebuilt, tensors_in
 from conformance.errors import unknown
+from conformance.oracle.rounding import takes_any_dtype
+from conformance.spec import axes
+from conformance.spec.formats import FORMATS
 from conformance.spec.op import Floor
 from conformance.torch_compat import has_own_operators
+
+_FLOAT4 = torch.float4_e2m1fn_x2
 
 
 class BadExampleError(ValueError):
@@ -32,7 +37,9 @@ class Plain:
     fixed: Collection[int | str] = ()
     in_place: Collection[int | str] = ()
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    dtypes: Mapping[int | str, str] = field(default_factory=dict)  # of the arguments that have theirs in every cell
     as_given: bool = False  # every tensor keeps its dtype
+    surrounding: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # of a call of `args`
     build_with: Sequence[Any] = ()  # the arguments of a kernel that is a class
     notes: Sequence[str] = ()
     only_long_sums: bool = False  # no other profile is derived
@@ -70,7 +77,11 @@ class Example:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return {self.operand_at[path]: tensor for path, tensor in self.paths.items()}
+        """PyTorch can do little with pairs of float4, so they go as bytes."""
+        return {
+            self.operand_at[path]: tensor.view(torch.uint8) if tensor.dtype == _FLOAT4 else tensor
+            for path, tensor in self.paths.items()
+        }
 
     @cached_property
     def in_modules(self) -> set[str]:
@@ -80,13 +91,31 @@ class Example:
 
     def arguments_with(self, tensors: Mapping[str, Tensor], numbers: Mapping[int, int]) -> dict[str, Any]:
         """With `tensors` in the place of its own, and with `numbers` mapping each whole number that has changed."""
-        others = {id(each): tensors[name] for name, each in self.tensors.items()}
+        given = ((each, tensors[self.operand_at[path]]) for path, each in self.paths.items())
+        others = {id(each): other.view(_FLOAT4) if each.dtype == _FLOAT4 else other for each, other in given}
         arguments: dict[str, Any] = rebuilt(dict(self.arguments), lambda each: others.get(id(each), each), numbers)
         return arguments
 
+    def cast(self, dtypes: Mapping[int | str, str], callables: Sequence[Any]) -> "Example":
+        tensors = dict(self.tensors)
+        for argument, given in dtypes.items():
+            names = [n for n in self.operands_under("dtype", [argument], callables) if takes_any_dtype(tensors[n])]
+            if not names or "+" in (dtype := axes.dtype(given)):
+                raise BadExampleError(
+                    f"dtype: {argument!r} must be a tensor of floats, and get one of fp32, fp16, bf16"
+                )
+            for name in names:
+                own, value = tensors[name], tensors[name].detach().to(FORMATS[dtype].dtype)
+                value = torch.nn.Parameter(value, False) if isinstance(own, torch.nn.Parameter) else value
+                tensors[name] = value.requires_grad_(own.requires_grad)
+        return Example(self.arguments_with(tensors, {}), self.positional) if dtypes else self
+
     def without_values(self) -> "Example":
         """It can still be called, and holds no memory."""
-        return Example(self.arguments_with({name: torch.empty(0) for name in self.tensors}, {}), self.positional)
+        return Example(
+            self.arguments_with({name: torch.empty(0, dtype=each.dtype) for name, each in self.tensors.items()}, {}),
+            self.positional,
+        )
 
     def leaves_of(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """What is now in a copy of its arguments. A tensor that is where an operand was has that one's name."""

@@ -45,6 +45,7 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
         *_options(op, operands, probe, choices),
         *_omissions(operands, probe),
         *_floats(operands, probe),
+        *_quantised(operands),
         *_integers(operands),
         *_gradients(operands),
     ]
@@ -124,6 +125,8 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
             continue
         if name in operands.sentinels() or follows_a_shape(name, value, operands.shapes):
             found = "it seems to describe a tensor"
+        elif operands.unchecked and type(value) is int:
+            found = "an operator that runs as it is may not check it"
         else:
             found = option_factor(name, value, _effect_of(name, probe), operands.least_count(value), operands.words)
         yield (
@@ -154,6 +157,8 @@ def _floats(operands: Operands, probe: Probe) -> Found:
             or operands.mask_values(name)
         ):
             continue
+        if name in operands.float8 and operands.declared_sizes and not operands.fixed:
+            continue
         if reason := _why_held(operands, name, tensor.detach()):
             yield name, reason
         elif unread and name in operands.buffers:
@@ -182,6 +187,17 @@ def _floats(operands: Operands, probe: Probe) -> Found:
             )
             made.append(Level(f"{label}.values", level, words, settings, like=["masked"]))
         yield Factor(f"{label}.values", "values", made)
+
+
+def _quantised(operands: Operands) -> Found:
+    if operands.declared_sizes and operands.has_codes and not operands.fixed:
+        factor, keeping_signs = f"{levels.DRAWS}.values", ("large", "tiny", "zero_rows", "outliers", "uneven")
+        made = [
+            Level(factor, level, f"what args quantises {it.words}", {factor: level}, it.group, it.severity, it.like)
+            for level, it in levels.FLOATS.items()
+            if it.group in keeping_signs
+        ]
+        yield Factor(factor, "values", made)
 
 
 def _why_held(operands: Operands, name: str, tensor: Tensor) -> str | None:
@@ -237,7 +253,7 @@ def _integers(operands: Operands) -> Found:
                 Level(factor, it, f"{name} {words}", {factor: it}, like=like.get(it, ())) for it, words in table.items()
             )
             yield Factor(factor, "integers", list(made))
-        else:
+        elif tensor.itemsize > 1 or not operands.declared_sizes:
             yield name, "it is not known what other values it may hold; assert again with others"
 
 

@@ -4,9 +4,11 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from conformance.deriving.values import Stress, is_filled, stressed, uniform, varied
 from conformance.oracle import chance
@@ -16,6 +18,7 @@ from conformance.spec.space import TIES
 _CHANNELS_PER_OUTLIER, _OUTLIER = 32, 60
 _BLOCK = 32
 _TIED_VALUES = 5
+DRAWS = "randn"  # the factor for the floats that a function for args quantises
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,19 @@ def floats_at(tensor: Tensor, level: str) -> Tensor:
     filled = is_filled(own)
     changed = torch.where(filled, own, FLOATS[level].change(own.masked_fill(filled, 0)))
     return torch.empty_like(tensor, dtype=changed.dtype).copy_(changed)
+
+
+class Redrawn(TorchFunctionMode):
+    """Inside, `randn` gives values at that level. A function that quantises them then gives other codes and scales."""
+
+    def __init__(self, level: str) -> None:
+        self._level = level
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        drawn = function(*args, **(kwargs or {}))
+        if function in (torch.randn, torch.randn_like) and drawn.dim() > 1 and drawn.numel():
+            drawn.detach().copy_(floats_at(drawn.detach(), self._level))
+        return drawn
 
 
 def masks_like(is_set: Tensor) -> list[str]:

@@ -91,6 +91,8 @@ class Derivation:
             if operands.declared_sizes
             else leading_dimensions(operands.resizable, {*operands.fixed, *operands.offsets})
         )
+        if operands.has_codes and not operands.declared_sizes:  # what reads them may not check their sizes
+            candidates = [each for each in candidates if operands.counts_rows(each[1])]
         cut: dict[str, Dimension] = {}
         for name, dimension in sorted(candidates, key=lambda each: -each[1].length):
             operands.dimensions = {**cut, name: dimension}
@@ -120,6 +122,8 @@ class Derivation:
             )
 
         def takes(dimension: Dimension, length: int) -> object:
+            if not operands.is_safe_to_resize(dimension):
+                return None
             rest = {n: {a: it for a, it in each.axes.items() if a not in dimension.axes} for n, each in cut.items()}
             operands.dimensions = {
                 **{n: Dimension(cut[n].length, axes) for n, axes in rest.items()},
@@ -194,7 +198,7 @@ class Derivation:
         operands, calls = self.operands, self.calls
 
         def run(op: DerivedOp, precision: Precision) -> tuple[Truth, Evaluation]:
-            in_fp32 = replace(op, own_dtypes={name: op.own_dtypes[name] for name in operands.float8})
+            in_fp32 = replace(op, own_dtypes={})
             try:
                 problem = first_problem(in_fp32, few_rows, precision, self._place)
                 mode, _, found = widened_truth(replace(problem, allowance=replace(problem.allowance, device=device)))
@@ -213,6 +217,8 @@ class Derivation:
             returned = f"{', '.join(effects.unreadable)}, and no tensor" if effects.unreadable else "no tensor"
             raise CannotJudgeError(f"the reference returns {returned}, and writes to none of its arguments")
         self._turns_angles = bool(plain.operators & {"sin", "polar"})
+        # Such an operator may not check its sizes, and would then read past the end of a tensor.
+        operands.unchecked = {length for lengths in plain.unwidened.values() for length in lengths}
         operands.multiplies = bool(plain.operators & MATRIX_PRODUCTS)
         operands.learn(effects.written, effects.captured)
         is_scored = bool(operands.free) and operands.given[operands.free[0]].shape[-1:].numel() in plain.scored
@@ -223,7 +229,8 @@ class Derivation:
         return replace(
             op,
             dtypes=DtypeRule(autocast={device: "lower" if lowers else "input"}, loss=is_loss),
-            random=bool(plain.draws),
+            random=len(plain.draws),
+            seeds=operands.seeds(),
             few_rows=few_rows,
             in_place=[*op.in_place, *uncompared],
             notes=[*self._plain.notes, *caveats.notes(operands, effects, uncompared)],

@@ -16,15 +16,18 @@ from conformance.deriving.dimensions import Axis, Dimension, locked_lengths
 from conformance.deriving.example import BadExampleError, Example, Plain, signature_of, size_defaults
 from conformance.deriving.integers import Indices, Offsets, is_index, is_offsets
 from conformance.deriving.lengths import Capacity
+from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
 from conformance.deriving.options import shared_defaults, words_in
 from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
 from conformance.deriving.trees import leaves, tensors_in
+from conformance.spec.formats import is_narrow
 from conformance.spec.op import Profile
-from conformance.torch_state import seed_generators
+from conformance.torch_state import default_generator, seed_generators
 
 _WHOLE = (torch.int32, torch.int64)
 _LONGEST_FILTER = 8
+_LARGEST_INDEX = 2**28  # larger integers are packed bits
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
 
@@ -48,6 +51,7 @@ class Operands:
         self.declared_in_place = self.outputs | example.operands_under("in_place", plain.in_place, self._callables)
         self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
         self.fills_scores = False  # whether the first free operand may be masked with -inf
+        self.unchecked: set[int] = set()  # the lengths that go into an operator which runs as it is
         self.multiplies = False  # the reference has a matrix product
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restated: Sequence[str] = ()  # the integers that the reference ignores
@@ -118,14 +122,15 @@ class Operands:
         example, plain = self.example, self._plain
         self.given = {**example.tensors, **self.state.operands}
         floats = _floats_among(self.given)
-        self.float8 = {name for name, each in floats.items() if is_float8(each)}
+        self.float8 = {name for name, each in floats.items() if is_narrow(each.dtype)}
         first = self.given[min(floats or self.given, key=lambda name: name in example.in_modules)]
         self.device = next((each.device for each in self.given.values() if not each.is_cpu), first.device)
         # Such as lengths, which a kernel wants on the CPU.
         self.on_host = {name for name, each in example.tensors.items() if each.is_cpu and self.device.type != "cpu"}
         # Such as a scale or a table in fp32, beside half or float8 inputs.
         wider = {n for n, t in floats.items() if t.itemsize > first.itemsize and not t.requires_grad}
-        self.keep_dtype = self.float8 | wider | (self.state.keep_dtype & floats.keys())
+        self.uncast = self.float8 | wider | (self.state.keep_dtype & floats.keys())
+        self.keep_dtype = self.uncast | example.operands_under("dtype", list(plain.dtypes), self._callables)
 
         written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
@@ -158,8 +163,9 @@ class Operands:
         }
         self._indices = [name for name in self.indices if is_index(whole[name])]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
+        codes = {name for name, each in example.tensors.items() if each.itemsize == 1 and each.dtype != torch.bool}
         self.masks = [
-            n for n, t in example.tensors.items() if n not in self.fixed | self.float8 and values.is_mask(t.detach())
+            n for n, t in example.tensors.items() if n not in self.fixed | codes and values.is_mask(t.detach())
         ]
 
     @property
@@ -174,6 +180,21 @@ class Operands:
     def scores(self) -> str | None:
         """The operand that may be masked with -inf."""
         return self.free[0] if self.fills_scores and self.free and self.free[0] not in self.masks else None
+
+    @property
+    def has_codes(self) -> bool:
+        """Whether some argument is quantised or packed."""
+        return any(each.itemsize == 1 and each.dtype != torch.bool for each in self.resizable.values()) or any(
+            self.is_whole(name) and each.abs().max() > _LARGEST_INDEX for name, each in self.resizable.items()
+        )
+
+    def counts_rows(self, dimension: Dimension) -> bool:
+        name, first = next(iter(self.resizable.items()))
+        return any(owner == name and dim < first.dim() - 1 for owner, dim in dimension.axes)
+
+    def is_safe_to_resize(self, dimension: Dimension) -> bool:
+        lengths = {self.shapes[name][dim] for name, dim in dimension.axes}
+        return not lengths & self.unchecked or (self.counts_rows(dimension) and len(dimension.axes) == 1)
 
     def hold_offsets(self) -> None:
         self.fixed, self.offsets = self.fixed | self.offsets.keys(), {}
@@ -262,7 +283,9 @@ class Operands:
         if not self.declared_sizes:
             return self.example
         seed_generators(torch.initial_seed(), [self.device])
-        example = self._example_at({name: p.settings[name] for name in self.declared_sizes})
+        example = self._example_at(
+            {name: p.settings[name] for name in self.declared_sizes}, p.settings.get(f"{DRAWS}.values")
+        )
         self._made[tuple(p.settings[name] for name in self.declared_sizes)] = example.without_values()
         return example
 
@@ -282,6 +305,8 @@ class Operands:
         """With the profile's options, and with the whole numbers that follow a length."""
         example = self._made.get(tuple(p.settings[name] for name in self.declared_sizes), self.example)
         arguments = example.arguments_with(tensors, self._following(p.settings))
+        for name in (name for name, each in arguments.items() if isinstance(each, torch.Generator)):
+            arguments[name] = default_generator(arguments[name].device)  # which the suite seeds for each call
         for name, (sources, is_exact) in self.bounds.items():
             spans = self.spans_in(tensors)
             longest = max(int(spans[each].max()) for each in sources)
@@ -326,6 +351,10 @@ class Operands:
             is_a_length = any(value in shape for shape in self.shapes.values())
             if (below and "max" in name.lower()) or (exact and "len" in name.lower() and not is_a_length):
                 self.bounds[name] = exact or below, bool(exact)
+
+    def seeds(self) -> list[str]:
+        whole = [*(name for name, it in self.options.items() if type(it) is int), *filter(self.is_whole, self.given)]
+        return [name for name in whole if "seed" in name.lower()]
 
     def sentinels(self) -> dict[str, int]:
         """The options that say which index is to be ignored."""
@@ -388,7 +417,7 @@ class Operands:
         for size, length in self.declared_sizes.items():
             with contextlib.suppress(BadExampleError):
                 example = self._example_at(self.declared_sizes | {size: 2 * length})
-                shapes = {name: torch.empty(t.shape, device="meta") for name, t in example.tensors.items()}
+                shapes = {name: torch.empty_like(t, device="meta") for name, t in example.tensors.items()}
                 found[size] = Example(example.arguments_with(shapes, {}), example.positional)
         return found
 
@@ -401,20 +430,22 @@ class Operands:
         found = [size for size, each in self.dimensions.items() if any(name in names for name, _ in each.axes)]
         return found if names else None
 
-    def _example_at(self, sizes: Mapping[str, int]) -> Example:
-        args = self._plain.args
+    def _example_at(self, sizes: Mapping[str, int], level: str | None = None) -> Example:
+        made = self._plain.args
         try:
-            made = args(**sizes) if callable(args) else args
+            if callable(made):
+                with self._plain.surrounding(), Redrawn(level) if level else contextlib.nullcontext():
+                    made = made(**sizes)
         except Exception as error:
             raise BadExampleError(
                 f"the function that makes the arguments raised {type(error).__name__}: {error}"
             ) from error
-        return Example.of(made, self._plain.kwargs, self._callables)
+        return Example.of(made, self._plain.kwargs, self._callables).cast(self._plain.dtypes, self._callables)
 
 
 def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, each in tensors.items():
-        too_narrow = is_float8(each) and (each.requires_grad or "float8" not in str(each.dtype))
+        too_narrow = is_narrow(each.dtype) and each.requires_grad
         if too_narrow or each.layout != torch.strided or each.is_meta or (each.is_complex() and each.requires_grad):
             raise BadExampleError(
                 f"{name} is a {each.layout} tensor of {each.dtype} on {each.device}, which cannot be judged"
@@ -422,10 +453,6 @@ def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not tensors:
         raise BadExampleError("there is no tensor among the arguments or the parameters")
     return {name: each for name, each in tensors.items() if each.is_floating_point()}
-
-
-def is_float8(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize == 1
 
 
 def _is_weight(tensor: Tensor, first: Tensor) -> bool:

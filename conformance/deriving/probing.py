@@ -18,6 +18,7 @@ from conformance.oracle.operators import Traits
 from conformance.oracle.place import Place
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate_widened
+from conformance.oracle.rounding import takes_any_dtype
 from conformance.oracle.widening import Widening
 from conformance.spec.op import Op
 from conformance.spec.precision import Precision
@@ -163,7 +164,7 @@ class Probe:
     def _accumulates(self) -> bool:
         """Whether it only adds to the tensors that it writes to, so that several indices may name one place."""
         (first, before, _), in_place = self._first, self._operands.in_place
-        raised = {name: first.tensors[name] + 1 for name in in_place if first.tensors[name].is_floating_point()}
+        raised = {name: first.tensors[name] + 1 for name in in_place if takes_any_dtype(first.tensors[name])}
         if not (raised and (outcome := self._outcome({}, raised))):
             return False
         after = outcome[0]

@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 
 _SEQUENCES = (tuple, list, deque)
-_WHOLE = (Tensor, type, enum.Enum, types.ModuleType, logging.Logger)
+_WHOLE = (Tensor, type, enum.Enum, types.ModuleType, logging.Logger, BlockMask)
 _BASES = (OrderedDict, defaultdict, dict, list, deque, types.SimpleNamespace, object)
 
 

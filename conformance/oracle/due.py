@@ -19,7 +19,7 @@ from conformance.spec.formats import NumberFormat
 class LastRounding:
     """The variance of storing a result, and of fp32's own arithmetic. No floor is below it."""
 
-    formats: Collection[NumberFormat]  # none for integers
+    formats: Collection[NumberFormat]  # none for integers and codes
     roundings: int
     roundoffs: float
 
@@ -45,6 +45,7 @@ class Due:
     bias: float | None = None  # that a sound kernel may have, where that is judged
     disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `closely`
     integers: Tensor | None = None  # the truth of a result that has such, since fp64 holds them only up to 2^53
+    is_exact: bool = False  # it has no last rounding
     ties: Ties | None = None
     unsettled: int = 0  # by how many elements near ties have changed its size
     setbacks: tuple[str, ...] = ()  # the runs that its floor had to do without

@@ -32,9 +32,10 @@ class _OnlyProducts(Widening):
 class Disturbance(Exact):
     """Moves each operand and upstream gradient by one rounding."""
 
-    def __init__(self, problem: Problem, shown: Precision | None) -> None:
+    def __init__(self, problem: Problem, shown: Precision | None, *, multiplies_codes: bool) -> None:
         self._chance = torch.Generator().manual_seed(derive_seed(problem.seed, "elements"))
-        narrow = [PRODUCTS[products]] if (products := problem.allowance.precision.products) else []
+        products = problem.allowance.precision.products or ("fp8" if multiplies_codes else None)
+        narrow = [PRODUCTS[products]] if products else []
         self._roundoffs = max(map(rounding_as_jitter, [*problem.allowance.working, *narrow]))
         # Each rank may store its own part of a product.
         may_round = narrow or problem.op.shards or any(may_be_rounded(problem, name) for name in problem.operands)

@@ -14,6 +14,7 @@ from conformance.oracle.decoys import resolution
 from conformance.oracle.floor import Dues, floor_of, screen_of
 from conformance.oracle.place import pieces
 from conformance.oracle.problem import Problem
+from conformance.oracle.quantisers import codes_and_scales, settled, zero_scale
 from conformance.oracle.reference import Key, Outline
 from conformance.oracle.runs import Runs, runs_of
 
@@ -44,6 +45,8 @@ class Summary:
     largest_step: float = 0.0  # of the values in fp16 on the way to a gradient
     void: tuple[Key, ...] = ()  # the results that have no finite element
     decides: bool = False  # the reference has kinks, or chooses among values
+    unwidened: tuple[str, ...] = ()  # the operators that ran as they are
+    has_halves: bool = False  # the reference as written rounds to half precision
 
 
 class Expected:
@@ -100,11 +103,17 @@ class Expected:
         return runs_of(self.problem)
 
     def _compared(self, results: Results, scale: float, dues: Dues) -> dict[Key, Error]:
+        results, errors = dict(results), dict[Key, Error]()
+        codes, scales = codes_and_scales(self.summary.outlines)
+        if len(scales) == 1 and {key := ("output", scales[0]), of_codes := ("output", str(codes))} <= results.keys():
+            got, largest = results[key]
+            results[key] = settled(got, dues[key].truth, results[of_codes][0], dues[of_codes].truth), largest
         with self.problem.place.on_all_cores(self.problem.elements):
-            return {
-                key: compare(got, dues[key], largest, scale if key[0] == "gradient" else 1)
-                for key, (got, largest) in results.items()
-            }
+            for key, (got, largest) in results.items():
+                errors[key] = compare(got, dues[key], largest, scale if key[0] == "gradient" else 1)
+                if key[0] == "output" and key[1] in scales and errors[key].budget_used <= 1:
+                    errors[key] = zero_scale(got, dues[key].truth) or errors[key]
+        return errors
 
     def _summarise(self) -> Summary:
         seen, truths = self._runs.seen, {key: due.truth for key, due in self.screen.items()}
@@ -115,6 +124,8 @@ class Expected:
                 seen.largest_step,
                 tuple(key for key, t in truths.items() if not (math.isfinite(t.sum()) or t.isfinite().any())),
                 bool(seen.deciders),
+                (*seen.unwidened,),
+                bool(seen.halves),
             )
 
 

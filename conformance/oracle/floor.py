@@ -1,7 +1,7 @@
 """The rounding floor around a reference's results, and the screen below it. docs/oracle.md gives the formula."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -12,11 +12,12 @@ from conformance.oracle.chance import HUGE
 from conformance.oracle.due import Due, LastRounding
 from conformance.oracle.marks import Exact, jitter_width
 from conformance.oracle.place import pieces, spans
+from conformance.oracle.quantisers import codes_and_scales
 from conformance.oracle.reference import Key, evaluate
 from conformance.oracle.rounding import jitter_variance
 from conformance.oracle.runs import Runs, Values
 from conformance.spec import policy
-from conformance.spec.formats import FORMATS, FP32, dtype_name
+from conformance.spec.formats import E8M0, FORMATS, FP32, NumberFormat, dtype_name, is_narrow
 
 Dues = dict[Key, Due]
 
@@ -26,14 +27,14 @@ def screen_of(runs: Runs) -> Dues:
     problem, truth, screen = runs.problem, runs.truth, {}
     roundoffs = _roundoffs(runs) if runs.has_marks else jitter_width(problem)
     for (kind, name), value in truth.values.items():
-        own = FORMATS.get(dtype_name(truth.outlines[name].dtype), FP32) if kind == "output" else FP32
-        formats = {*problem.allowance.working, *[own] * (own.digits < FP32.digits)} if value.is_floating_point() else ()
+        formats = _stored_in(runs, (kind, name))
         screen[kind, name] = Due(
             value.double().contiguous(),
             LastRounding(formats, 1 if value.dim() else policy.SCALAR_ROUNDINGS, roundoffs),
             outline=truth.outlines[name] if kind == "output" else None,
             may_cancel=kind == "gradient" and not runs.seen.is_pointwise,
             bias=_sound_bias(runs, (kind, name), []),
+            is_exact=not formats,
             integers=None if value.is_floating_point() else value.long().contiguous(),
         )
     return screen
@@ -99,6 +100,21 @@ class _OtherSides:
             yield values
 
 
+def _stored_in(runs: Runs, key: Key) -> Collection[NumberFormat]:
+    """The formats to which a result may be rounded at the end. Integers and a quantiser's codes have none."""
+    outlines, working = runs.truth.outlines, runs.problem.allowance.working
+    if key[0] == "gradient":
+        return working
+    outline = outlines[key[1]]
+    own = FORMATS.get(dtype_name(outline.dtype), FP32)
+    is_rounded = is_narrow(outline.dtype) and not runs.has_marks and (runs.seen.rounds_codes or own == E8M0)
+    if is_rounded or not outline.dtype.is_floating_point:
+        return ()
+    if not outline.is_computed and key[1] in codes_and_scales(outlines)[1]:
+        return [own]
+    return {*working, *[own] * (own.digits < FP32.digits)}
+
+
 def _stored(due: Due) -> Tensor:
     # Only for ordinary values does fp32 hold the squares of their errors.
     truth = due.truth
@@ -115,10 +131,12 @@ def _roundoffs(runs: Runs) -> float:
 
 
 def _sound_bias(runs: Runs, key: Key, drawn: Iterable[Tensor]) -> float | None:
-    """None where bias is not judged. It is on ordinary values, in half precision."""
+    """None where bias is not judged. It is on ordinary values, in half precision or with narrow products."""
     allowance = runs.problem.allowance
     coarsest = min(allowance.working, key=lambda each: each.digits)
-    is_judged = runs.problem.profile.rerun and coarsest != FP32 and not allowance.precision.products
+    is_judged = (
+        runs.problem.profile.rerun and (coarsest != FP32 or allowance.precision.products) and _stored_in(runs, key)
+    )
     if not is_judged or (rows := sample(runs.truth.values[key])) is None:
         return None
     # Nearly every backward pass has a constant factor.

@@ -91,7 +91,8 @@ class Misses:
         if math.isfinite(error.sum()):
             return Piece(span, error, variance, None)
         got, overflows = got.double(), truth.abs() + policy.PART_LIMIT * variance.sqrt() >= self.largest
-        excused = truth.isnan() | (overflows & got.isinf() & (got.sign() == truth.sign()))
+        overflows &= not due.is_exact  # a quantiser that saturates means it
+        excused = truth.isnan() | (got == truth) | (overflows & got.isinf() & (got.sign() == truth.sign()))
         wrong = ~error.isfinite() & ~excused
         return Piece(span, error.masked_fill_(excused | wrong, 0), variance.masked_fill(excused | wrong, 0), wrong)
 
@@ -121,7 +122,7 @@ class Misses:
         """Shrink each squared error by what a kink adds to its floor. The other elements keep their tight one."""
         own = variance.clamp(min=variance.mean())
         # Where most elements feel some kink, a few draws say little about which.
-        share = int(kinks.count_nonzero()) / len(kinks) if self.got.is_floating_point() else 0
+        share = 0 if self.due.is_exact else int(kinks.count_nonzero()) / len(kinks)
         squared.mul_(own / (own + kinks + kinks.mean() * share**2))
         strays = squared.topk(self._stray_count(kinks))
         squared[strays.indices[strays.values <= policy.PART_LIMIT**2 * kinks.max()]] = 0
@@ -138,7 +139,7 @@ class Misses:
 
     def _stray_count(self, kinks: Tensor) -> int:
         """Of three near-equal values, the draws may never have picked the one that the kernel did."""
-        share = policy.STRAY_VALUES if self.got.is_floating_point() else policy.STRAY_INTEGERS
+        share = policy.STRAY_INTEGERS if self.due.is_exact else policy.STRAY_VALUES
         return math.ceil(min(int(kinks.count_nonzero()) * share, kinks.numel() * policy.MOST_STRAYS))
 
 

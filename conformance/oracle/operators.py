@@ -26,7 +26,10 @@ _EXACT = _names("""
     slice_scatter sort stack take threshold threshold_backward topk tril triu trunc unsafe_split
     unsafe_split_with_sizes where zero zeros zeros_like
 """)
-_PRODUCTS = _names("_addmm_activation _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv")
+_PRODUCTS = _names("""
+    _addmm_activation _grouped_mm _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv
+""")
+_TORCHS_OWN = _names("_c10d_functional aten c10d prim prims profiler")  # namespaces
 SCALINGS = _names("addcdiv addcmul div elu leaky_relu mul native_dropout")  # they may apply a constant factor
 # Their weights are constants too.
 INTERPOLATIONS = _names("upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d")
@@ -69,7 +72,8 @@ _UNGUARDED = _names("""
 
 # A small change in their inputs can change their results by a step.
 COMPARISONS = _names("ge gt le lt sgn sign")
-STAIRS = _names("bucketize ceil floor round searchsorted trunc")
+ENCODE = "encode"  # no operator's name: a cast whose very bits count
+STAIRS = _names("bucketize ceil floor round searchsorted trunc") | {ENCODE}
 EQUALITIES = _names("eq ne")
 SELECTIONS = _names("""
     adaptive_max_pool2d adaptive_max_pool3d argmax argmin cummax cummin kthvalue max max_pool2d_with_indices
@@ -108,6 +112,7 @@ class Traits:
     saves_statistics: bool  # as further results, for its backward
     updates_state: bool  # running statistics, which its schema does not admit
     random: bool
+    is_custom: bool  # a library's own, which may take any dtype for the one that it was written for
 
 
 @functools.cache
@@ -130,7 +135,12 @@ def traits_of(operator: Any) -> Traits:
         saves_statistics=not is_backward and any(part in name for part in ("_norm", "_forward", "_ctc_")),
         updates_state=not is_backward and "batch_norm" in name,
         random=torch.Tag.nondeterministic_seeded in tags,
+        is_custom=operator.namespace not in _TORCHS_OWN,
     )
+
+
+def is_matrix_product(name: str) -> bool:
+    return name in PRODUCT_OPERANDS or "_mm" in name
 
 
 def require_safe_on_a_device(name: str, args: Sequence[Any]) -> None:

@@ -88,6 +88,17 @@ class Problem:
         operands = _rounded(op, draw_operands(op, self.profile, seed), self.allowance, self.place)
         return replace(self, operands=operands, seed=seed)
 
+    def reseeded(self, number: int) -> "Problem":
+        """With other random numbers, also where an argument is their seed."""
+        problem, profile = replace(self, chance=self.chance + number), copy.copy(self.profile)
+        profile.settings = dict(profile.settings)
+        for name in self.op.seeds:
+            if name in self.tensors:
+                problem = problem.with_values({name: self.tensors[name] + number * self.tensors[name].numel()})
+            else:
+                profile.settings[f"{name}.option"] = number
+        return replace(problem, profile=profile)
+
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {name: operand.value for name, operand in self.operands.items()}
@@ -177,10 +188,10 @@ def draw_operands(op: Op, profile: Profile, seed: int) -> dict[str, Operand]:
 
 
 def _rounded(op: Op, operands: dict[str, Operand], allowance: Allowance, place: Place) -> dict[str, Operand]:
-    dtypes = {"A": allowance.precision.inputs.dtype, "B": allowance.precision.weights.dtype}
+    dtypes = {"A": allowance.precision.inputs.dtype, "B": allowance.precision.weights.dtype, "fp32": torch.float32}
     own = op.own_dtypes
     for name, each in operands.items():
-        largest = None if name in own else allowance.largest_operand
+        largest = None if name in own or each.dtype == "fp32" else allowance.largest_operand
         operands[name] = replace(
             each, value=fitted(each.value.to(place.device), own.get(name, dtypes[side(each)]), largest)
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conformance.oracle.operators import PRODUCT_OPERANDS, traits_of
 from conformance.spec.formats import E2M1, E4M3, E5M2, PRODUCTS, TF32, NumberFormat
-from conformance.torch_compat import TorchDispatchMode
+from conformance.torch_compat import TorchDispatchMode, in_backward
 
 _LEAST_SCALE = 2.0**-127
 
@@ -24,7 +24,7 @@ def fp8(values: Tensor, element: NumberFormat = E4M3) -> Tensor:
     return element.nearest(values / scale) * scale
 
 
-def mxfp8(values: Tensor, element: NumberFormat = E4M3) -> Tensor:
+def mx(values: Tensor, element: NumberFormat = E4M3) -> Tensor:
     """As the OCP's microscaling specification has it: a power of two for each 32, under which the largest saturate."""
 
     def rounded(blocks: Tensor, largest: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _in_blocks(values: Tensor, size: int, rounded: Callable[[Tensor, Tensor], Te
     return rounded(blocks, blocks.abs().amax(-1, keepdim=True)).flatten(-2)[..., :length]
 
 
-_ROUNDINGS = {"tf32": tf32, "fp8": fp8, "mxfp8": mxfp8, "nvfp4": nvfp4}
+_ROUNDINGS = {"tf32": tf32, "fp8": fp8, "mxfp8": mx, "mxfp4": mx, "nvfp4": nvfp4}
 
 
 class NarrowProducts(TorchDispatchMode):
@@ -79,7 +79,8 @@ class NarrowProducts(TorchDispatchMode):
 
     def _rounded(self, operand: Tensor) -> Tensor:
         element, values = PRODUCTS[self._products], operand * self._grid
-        if element == E4M3 and not torch.is_grad_enabled():  # in backward, the usual recipe trades a digit for range
+        # With one scale for a whole tensor, the usual recipe gives up a digit of the gradients for range.
+        if self._products == "fp8" and in_backward():
             element = E5M2
         if self._truncates:
             values = values - values.sign() * TF32.spacing(values.double()).to(values.dtype) / 2

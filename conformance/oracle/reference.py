@@ -15,13 +15,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.oracle.marks import Draw, Exact
 from conformance.oracle.problem import DIFFERENTIABLE, Problem
-from conformance.oracle.widening import Widening, narrow
+from conformance.oracle.rounding import takes_any_dtype
+from conformance.oracle.spelled_out import flex_attention
+from conformance.oracle.widening import Wide, Widening, narrow
 from conformance.spec.op import Op, Profile, named
 from conformance.spec.precision import Precision
-from conformance.torch_compat import autocast_rules_of, autocast_switched, cudnn_switched_off
+from conformance.torch_compat import autocast_rules_of, autocast_switched, cudnn_switched_off, flex_attention_as
 from conformance.torch_state import eagerly, present_devices, seed_generators
 
 Key = tuple[str, str]  # ("output" or "gradient", name)
+_E2M1_AS_E4M3 = [sign | bits for sign in (0, 0x80) for bits in (0, 0x30, 0x38, 0x3C, 0x40, 0x44, 0x48, 0x4C)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Outline:
     shape: torch.Size
     dtype: torch.dtype  # that the reference gives it
     has_gradient: bool
+    is_computed: bool = True  # or else it follows from the operands' extremes alone, as a quantiser's scale does
 
 
 @dataclass
@@ -57,9 +61,15 @@ def call_reference(op: Op, profile: Profile, store: Exact, tensors: Mapping[str,
 
 
 def comparable(result: Any) -> Any:
-    """A tensor as a dense and real one. The real and the imaginary part lie along a further dimension."""
+    """A tensor as a dense and real one. The real and the imaginary part lie along a further dimension.
+
+    So does each pair of float4, as the same numbers in float8.
+    """
     if not isinstance(result, Tensor):
         return result
+    if result.dtype == torch.float4_e2m1fn_x2:
+        codes = torch.stack([(bits := result.view(torch.uint8)) & 15, bits >> 4], -1).long()
+        return torch.tensor(_E2M1_AS_E4M3, dtype=torch.uint8, device=bits.device)[codes].view(torch.float8_e4m3fn)
     result = result if result.layout == torch.strided else result.to_dense()
     return torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
 
@@ -105,7 +115,7 @@ def evaluate_widened(
     operands, mode.home = {}, problem.place.device
     for name, tensor in problem.tensors.items():
         operands[name] = mode.widen(
-            tensor, dtype if tensor.is_floating_point() else None, live=name in problem.differentiable
+            tensor, dtype if takes_any_dtype(tensor) else None, live=name in problem.differentiable
         )
         if before:
             before(name, operands[name])
@@ -165,6 +175,7 @@ def plain_operators() -> Iterator[None]:
         mock.patch.object(torch, "ctc_loss", _ctc_loss),
         plain_convolutions,
         cudnn_switched_off(),
+        flex_attention_as(flex_attention),
         sdpa_kernel(SDPBackend.MATH),
         eagerly(),
         warnings.catch_warnings(),
@@ -206,10 +217,12 @@ def _backward(
             results["gradient", name] = (
                 results["gradient", name] + gradient if ("gradient", name) in results else gradient
             )
-    return Evaluation(
-        results, {name: Outline(t.shape, t.dtype, name in roots and bool(leaves)) for name, t in outputs.items()}
-    )
+    outlines = {
+        name: Outline(t.shape, t.dtype, name in roots and bool(leaves), not isinstance(t, Wide) or t.origin.computed)
+        for name, t in outputs.items()
+    }
+    return Evaluation(results, outlines)
 
 
 def _fresh(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+    return tensor.to(dtype if takes_any_dtype(tensor) else tensor.dtype, copy=True)

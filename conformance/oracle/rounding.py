@@ -24,9 +24,14 @@ def within_range(value: Tensor, largest: float) -> Tensor:
     return torch.where(value.isinf(), value, value.clamp(-largest, largest))
 
 
+def takes_any_dtype(tensor: Tensor) -> bool:
+    """Integers and a quantiser's codes keep theirs."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
 def fitted(value: Tensor, dtype: torch.dtype, largest: float | None = None) -> Tensor:
     """A floating-point tensor in `dtype`, where nothing overflows. It may be `value` itself."""
-    if not value.is_floating_point():
+    if not takes_any_dtype(value):
         return value
     largest = largest or torch.finfo(dtype).max
     fits = largest >= torch.finfo(value.dtype).max or not value.numel() or max(map(abs, value.aminmax())) <= largest

@@ -27,7 +27,7 @@ from conformance.oracle.reference import (
 from conformance.oracle.unmarked import Rounding
 from conformance.oracle.widening import Widening, narrow
 from conformance.spec import policy
-from conformance.spec.formats import FLOAT8, FORMATS, dtype_name
+from conformance.spec.formats import FORMATS, dtype_name, is_narrow
 from conformance.spec.precision import Precision
 
 Values = Mapping[Key, Tensor]
@@ -75,7 +75,7 @@ class Runs:
 
         try:
             with self._products(number):
-                values = evaluate_widened(problem, rounding, self._shown, store).values
+                values = self._evaluate(rounding, store).values
         except Exception as error:
             if not is_from_the_reference(error):
                 raise
@@ -88,18 +88,22 @@ class Runs:
 
     def on_other_sides(self, numbers: range) -> Iterator[Values]:
         modes = (OtherSide(self.problem.allowance.device, self.seen.deciders, self._seed, each) for each in numbers)
-        return self._that_finish(functools.partial(evaluate_widened, self.problem, each, self._shown) for each in modes)
+        return self._that_finish(functools.partial(self._evaluate, each) for each in modes)
 
     def disturbed(self, count: int) -> Iterator[Values]:
         """With each operand and upstream gradient moved by one rounding."""
-        return self._that_finish([functools.partial(self._with, Disturbance(self.problem, self._shown))] * count)
+        disturbance = Disturbance(self.problem, self._shown, multiplies_codes=not self.seen.rounds_codes)
+        return self._that_finish([functools.partial(self._with, disturbance)] * count)
 
     def _with(self, disturbance: Disturbance) -> Evaluation:
         def disturb(name: str, tensor: Tensor) -> None:
             narrow(tensor).copy_(disturbance.jitter(narrow(tensor)))
 
-        mode = Widening(torch.float32, self.problem.allowance.device)
-        return evaluate_widened(self.problem, mode, self._shown, disturb)
+        return self._evaluate(Widening(torch.float32, self.problem.allowance.device), disturb)
+
+    def _evaluate(self, mode: Widening, before: Callable[[str, Tensor], None] | None = None) -> Evaluation:
+        mode.rounds_codes = self.seen.rounds_codes
+        return evaluate_widened(self.problem, mode, self._shown, before)
 
     def _that_finish(self, runs: Iterable[Callable[[], Evaluation]]) -> Iterator[Values]:
         """A reference may refuse values that were disturbed, or be unable to go on from another choice at a tie."""
@@ -162,7 +166,11 @@ def widened_truth(
     inputs, errors = problem.allowance.precision.inputs, []
     for shown in (None, Precision(inputs, inputs), Precision()) if problem.op.shows_dtypes else (Precision(),):
         try:
-            return (mode := Truth(problem.allowance.device)), shown, evaluate_widened(problem, mode, shown, before)
+            truth = evaluate_widened(problem, mode := Truth(problem.allowance.device), shown, before)
+            if mode.multiplies_codes:  # sound kernels quantise the operands of a product at scales of their own
+                (mode := Truth(problem.allowance.device)).rounds_codes = False
+                truth = evaluate_widened(problem, mode, shown, before)
+            return mode, shown, truth
         except NeedsHostError:
             raise
         except Exception as error:
@@ -185,7 +193,9 @@ def _require_fit(problem: Problem, truth: Evaluation, seen: Truth) -> None:
         if not (value.is_floating_point() and value.numel()):
             continue
         own = FORMATS.get(dtype_name(truth.outlines[name].dtype)) if kind == "output" else None
-        largest = own.largest * (1 + own.eps / 4) if own and own in FLOAT8 else usual  # it is scaled to fill that range
+        largest = (
+            own.largest * (1 + own.eps / 4) if own and is_narrow(own.dtype) else usual
+        )  # it is scaled to fill that range
         least, most = value.aminmax()
         if least.isnan():
             raise NotFiniteError("the reference gives NaN")

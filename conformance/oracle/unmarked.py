@@ -12,7 +12,7 @@ from conformance.oracle.operators import SOFTMAXES, THROUGH_ONE, TIMES_THROUGH_O
 from conformance.oracle.rounding import UNIT_ROUNDOFF, round_on_grid_
 from conformance.oracle.widening import Wide
 from conformance.spec import policy
-from conformance.spec.formats import BF16, FLOAT8, FP16, FP32, NumberFormat
+from conformance.spec.formats import BF16, FLOAT8, FP16, FP32, NumberFormat, is_narrow
 from conformance.spec.op import Floor
 
 _HALVES = {FP16.dtype: FP16, BF16.dtype: BF16}
@@ -45,7 +45,7 @@ class Rounding(TruthsSide):
     def entering(self, traits: Traits, tensor: Wide, operands: Sequence[Wide], *, written: bool) -> Tensor:
         origin, held = tensor.origin, tensor.held
         is_state = traits.updates_state and tensor is not operands[0]
-        if traits.decides and tensor.dtype in _HALVES and not (origin.given or origin.rounded):
+        if traits.decides and tensor.dtype in _HALVES and not (origin.given or origin.rounded or origin.whole):
             # Even a fused kernel may decide by a value that it has stored.
             return self._round_(held if written else held.clone(), [_HALVES[tensor.dtype]])
         if traits.exact or traits.random or is_state or held.is_complex():
@@ -63,9 +63,16 @@ class Rounding(TruthsSide):
             return self._shake_(held.clone(), roundoffs)
         return held
 
+    def encoding(self, tensor: Wide) -> Tensor:
+        """A kernel may store a value before it quantises it. An exact tie may go either way."""
+        origin, held = tensor.origin, tensor.held.clone()
+        if self._halves and not (origin.given or origin.statistic):
+            self._round_(held, self._halves)
+        return self._shake_(held, policy.FP32_JITTER)
+
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         held, half = result.held, _HALVES.get(result.dtype)
-        if traits.random:
+        if traits.random or (result.origin.whole and not is_narrow(result.dtype) and _fits(held, result.dtype)):
             return
         if held.is_complex():
             if not (traits.exact or held.is_conj()):
@@ -75,7 +82,7 @@ class Rounding(TruthsSide):
             held.add_(self._noise(held) * (operands[0].held if traits.name in TIMES_THROUGH_ONE else 1))
         if traits.name in SOFTMAXES and held.numel():
             self._recompute_(traits, held)
-        if float8 := _FLOAT8.get(result.dtype):  # no kernel may keep more than the reference casts to
+        if float8 := _FLOAT8.get(result.dtype):  # on its way into a product, where kernels scale it as they like
             if not result.origin.given or any(each.dtype != result.dtype for each in operands):
                 held.copy_(float8.nearest(held * self._grid) / self._grid)
             return

@@ -11,6 +11,7 @@ from torch import Tensor
 from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import call_reference, plain_operators
+from conformance.oracle.rounding import takes_any_dtype
 
 _LARGE = 300.0  # its products still fit fp16
 _BEYOND_ANY_THRESHOLD = 3e4
@@ -62,7 +63,7 @@ def _results(problem: Problem, changed: Mapping[str, Tensor], wanted: list[str] 
     """In plain fp32, which is quick."""
     problem = replace(problem, backward=True) if wanted else problem
     names = problem.differentiable if wanted is None else wanted
-    tensors = {n: t.float() if t.is_floating_point() else t for n, t in {**problem.tensors, **changed}.items()}
+    tensors = {n: t.float() if takes_any_dtype(t) else t for n, t in {**problem.tensors, **changed}.items()}
     leaves = {name: tensors[name].detach().requires_grad_() for name in names}
     with plain_operators(), problem.place.device if not problem.place.is_host else contextlib.nullcontext():
         given = {name: each.clone() for name, each in (tensors | leaves).items()}

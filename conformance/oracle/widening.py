@@ -3,34 +3,51 @@
 Each floating-point tensor shows the dtype that it would have in the cell, so that `x.dtype`, casts, type promotion,
 autocast and autograd all behave as they would there. Its values are held in the wide dtype, and are never rounded to
 the one that it shows. It also shows the CPU as its device, wherever they are held, so that PyTorch takes the same path
-everywhere. Integers are ordinary tensors.
+everywhere. Integers, and pairs of float4, are ordinary tensors.
+
+A cast to float8 is the exception, since it is there to quantise: its values are really rounded.
 """
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from conformance.oracle.operators import PAIRWISE, PROBABILITIES, SOFTMAXES, Traits, require_safe_on_a_device, traits_of
+from conformance.oracle.operators import (
+    ENCODE,
+    PAIRWISE,
+    PROBABILITIES,
+    SOFTMAXES,
+    STAIRS,
+    Traits,
+    is_matrix_product,
+    require_safe_on_a_device,
+    traits_of,
+)
 from conformance.oracle.place import HOST
+from conformance.oracle.spelled_out import SPELLED_OUT
+from conformance.spec.formats import E8M0, is_narrow
 from conformance.torch_compat import (
+    CAST,
     HollowTensor,
     TorchDispatchMode,
     active_modes,
     return_and_correct_aliasing,
     set_active_modes,
+    storage_id,
     tree_leaves,
 )
 
 COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
 _ABOUT_DTYPES = ("promote_types", "can_cast")  # they answer for the dtypes that are shown
-# These only set a flag, which the operators behind a dispatch mode would ignore.
-_AT_ONCE = {"_conj": torch.conj_physical, "_neg_view": torch.neg}
+_ENCODING = replace(traits_of(CAST), name=ENCODE, decides=True)
+_ALIKE = 0.1  # the relative difference up to which a custom operator has done the same in the wide dtype
+_SUMS = ("add", "sub", "rsub")
 _OVERWRITING = ("index_put", "index_copy", "scatter")
 
 
@@ -42,6 +59,8 @@ class Origin:
     statistic: bool = False  # they are made of reductions' results and constants alone
     live: bool = False  # they depend on an operand that has a gradient
     rounded: bool = False  # to the working precision
+    whole: bool = False  # they were rounded to whole numbers, and have at most been added to since
+    computed: bool = False  # there is arithmetic behind them, on more than statistics and scalars
 
 
 class Wide(HollowTensor):
@@ -71,6 +90,10 @@ class Widening(TorchDispatchMode):
         self.exponents, self.largest_exponent = torch.zeros(()), 0.0  # the last softmax's, by row, and of all
         self.scored: set[int] = set()  # the widths of the tensors that went into a softmax or a log-sum-exp
         self.ambiguous = False  # several values were written to one place, of which any may stay
+        self.rounds_codes = True  # or else float8 is held wide, as the other dtypes are
+        self.has_codes = self.multiplies_codes = False  # it has cast to float8, and a matrix product has followed
+        self.unwidened: dict[str, set[int]] = {}  # the operators that ran as they are, with their tensors' lengths
+        self._write_backs: dict[int, Callable[[], object]] = {}  # by the memory of a view of bits
 
     def widen(self, tensor: Tensor, shown: torch.dtype | None = None, *, live: bool = False) -> Tensor:
         if not _is_inexact(tensor.dtype):
@@ -95,6 +118,10 @@ class Widening(TorchDispatchMode):
 
     def on_integers(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], result: Any) -> None:
         """An operator has run that has no floating-point operand."""
+
+    def encoding(self, tensor: Wide) -> Tensor:
+        """The values that are cast to float8."""
+        return tensor.held
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         """It may change `result.held` in place."""
@@ -126,9 +153,8 @@ class Widening(TorchDispatchMode):
 
         args, kwargs = _map(adopt, given)
         written = [kwargs.get(name) if name in kwargs else args[at] for at, name in traits.written]
-        if traits.name == "view" and isinstance(args[1], torch.dtype) and operands:  # it looks at the very bits
-            bits = operands[0].held.to(operands[0].dtype).view(given[0][1])
-            return self.widen(bits)
+        if traits.name == "view" and isinstance(args[1], torch.dtype) and (operands or asked_for):
+            return self._bits(args[0], given[0][1])
 
         def held(value: Any) -> Any:
             if not isinstance(value, Wide):
@@ -136,17 +162,22 @@ class Widening(TorchDispatchMode):
             return self.entering(traits, value, operands, written=any(value is each for each in written))
 
         shown = asked_for[0] if asked_for else _shown_dtype(traits, operands)
-        result = self._result(operator, traits, _map(held, args), _map(held, kwargs), operands, shown)
+        widely = functools.partial(
+            self._result, operator, traits, _map(held, args), _map(held, kwargs), operands, shown
+        )
+        result, dtypes = self._widely_or_as_it_is(operator, widely, (args, kwargs), asked_for)
         if not operands:
             self.on_integers(operator, traits, args, kwargs, result)
         if not written:
-            return self._wrap(traits, result, operands, shown)
+            return self._wrap(traits, result, operands, shown, dtypes)
         on_the_host = {}
         for (at, name), target in zip(traits.written, written, strict=True):
             original = given[1][name] if name in given[1] else given[0][at]
             self._note_written(traits, original, target, operands)
             if type(target) is Tensor and target is not original:
                 on_the_host[id(target)] = original.copy_(target)
+            if self._write_backs and isinstance(target, Tensor):
+                self._write_backs.get(storage_id(narrow(target)), tuple)()
         if traits.changes_shape:
             return return_and_correct_aliasing(operator, args, kwargs, written[0])
         originals = {id(t.held) if isinstance(t, Wide) else id(t): t for t in written} | on_the_host
@@ -156,6 +187,77 @@ class Widening(TorchDispatchMode):
             ),
             result,
         )
+
+    def _bits(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        """What is written to the view reaches its source."""
+        real = source
+        if isinstance(source, Wide):
+            is_exact = source.origin.given or is_narrow(source.dtype)
+            real = (source.held if is_exact else self._encoded(source.held, source.dtype)).to(source.dtype)
+        view = self.widen(real.view(dtype))
+        self._write_backs[storage_id(narrow(view))] = lambda: narrow(source).copy_(
+            narrow(view).to(dtype).view(source.dtype)
+        )
+        return view
+
+    def _encoded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        encoded: Tensor = self.run(CAST, _ENCODING, [values], {"dtype": dtype}, live=False)
+        return encoded.to(self.dtype)
+
+    def _finish(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
+        is_code = is_narrow(result.dtype) and not self.in_backward
+        if not (is_code and (self.rounds_codes or result.dtype == E8M0.dtype)):
+            self.leaving(traits, result, operands, is_statistic=is_statistic)
+        elif any(each.dtype != result.dtype for each in operands) or not (operands and traits.exact):
+            self.has_codes |= result.dtype != E8M0.dtype
+            result.held.copy_(self._encoded(self.encoding(result), result.dtype))
+            result.origin.rounded = True
+
+    def _widely_or_as_it_is(
+        self, operator: Any, widely: Callable[[], Any], call: tuple[Any, Any], asked_for: Sequence[torch.dtype]
+    ) -> tuple[Any, list[torch.dtype]]:
+        """With the results' dtypes, if a real run has shown them. A custom operator must agree with its real run."""
+        traits, errors, wide = traits_of(operator), list[Exception](), None
+        if not traits.is_custom:
+            try:
+                return widely(), []
+            except Exception as error:
+                errors.append(error)
+        dtypes = iter(asked_for)
+
+        def as_shown(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return narrow(value).to(value.dtype, copy=True)
+            return next(dtypes) if isinstance(value, torch.dtype) and _is_inexact(value) else value
+
+        def written(args: Any, kwargs: Any) -> list[Tensor]:
+            return _tensors([kwargs[name] if name in kwargs else args[at : at + 1] for at, name in traits.written])
+
+        real_call = _map(as_shown, call)
+        try:
+            if self.home != HOST and not self.in_backward:
+                require_safe_on_a_device(traits.name, real_call[0])
+            real = operator(*real_call[0], **real_call[1])
+        except Exception:
+            if errors:
+                raise errors[0] from None
+            return widely(), []
+        due, targets = [*_tensors(real), *written(*real_call)], [*map(narrow, written(*call))]
+        shown = [each.dtype for each in _tensors(real) if _is_inexact(each.dtype)]
+        with contextlib.suppress(Exception):
+            wide = None if errors else widely()
+            if not errors and all(
+                _is_widened(*pair, self.dtype) for pair in zip([*_tensors(wide), *targets], due, strict=True)
+            ):
+                return wide, shown
+        lengths = (length for each in _tensors(real_call) for length in each.shape)
+        self.unwidened.setdefault(str(operator.overloadpacket), set()).update(lengths)
+        for target, value in zip(targets, written(*real_call), strict=True):
+            target.copy_(value)
+        originals = {id(value): target for target, value in zip(targets, written(*real_call), strict=True)}
+        return _map(
+            lambda each: originals.get(id(each), narrow(self.widen(each))) if isinstance(each, Tensor) else each, real
+        ), shown
 
     def _result(
         self,
@@ -173,9 +275,8 @@ class Widening(TorchDispatchMode):
             require_safe_on_a_device(traits.name, args)
         if traits.random:
             return self._random(operator, traits, args, kwargs, shown)
-        if traits.name == "_efficientzerotensor":  # it has no memory that could be rounded
-            operator = torch.zeros
-        operator = _AT_ONCE.get(traits.name, operator)
+        operator = SPELLED_OUT.get(traits.name, operator)
+        self.multiplies_codes |= self.has_codes and not self.in_backward and is_matrix_product(traits.name)
         for at in PROBABILITIES.get(traits.name, ()) if self.dtype != torch.float64 else ():
             args = [*args[:at], args[at].clamp(0, 1), *args[at + 1 :]]
         if traits.name in _OVERWRITING and not self.in_backward:
@@ -218,8 +319,10 @@ class Widening(TorchDispatchMode):
             return args[0].copy_(drawn)
         return _map(lambda each: each.to(self.dtype) if each.is_floating_point() else each, drawn)
 
-    def _wrap(self, traits: Traits, result: Any, operands: list[Wide], shown: torch.dtype) -> Any:
-        count = 0
+    def _wrap(
+        self, traits: Traits, result: Any, operands: list[Wide], shown: torch.dtype, known: Sequence[torch.dtype] = ()
+    ) -> Any:
+        count, dtypes = 0, iter(known)
 
         def wrap(held: Any) -> Any:
             nonlocal count
@@ -232,7 +335,7 @@ class Widening(TorchDispatchMode):
             if not _is_inexact(held.dtype):
                 return held
             held = held.to(self.home)
-            dtype = (
+            dtype = next(dtypes, None) or (
                 shown
                 if held.is_complex() == shown.is_complex
                 else torch.complex64
@@ -244,7 +347,7 @@ class Widening(TorchDispatchMode):
             self.halves += dtype.itemsize == 2
             wide, is_statistic = Wide(held, dtype, _origin(traits, operands)), traits.saves_statistics and count > 1
             wide.origin.statistic |= is_statistic
-            self.leaving(traits, wide, operands, is_statistic=is_statistic)
+            self._finish(traits, wide, operands, is_statistic=is_statistic)
             return wide
 
         return _map(wrap, result)
@@ -256,7 +359,7 @@ class Widening(TorchDispatchMode):
             raise RuntimeError(f"its out= tensor has the shape {list(target.shape)}, due {list(target.held.shape)}")
         vars(target.origin).update(vars(_origin(traits, operands)))
         self.work += target.numel()
-        self.leaving(traits, target, operands, is_statistic=False)
+        self._finish(traits, target, operands, is_statistic=False)
         if original is not target:
             original.copy_(target.held)
 
@@ -270,7 +373,18 @@ def narrow(tensor: Tensor) -> Tensor:
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+    return (dtype.is_floating_point or dtype.is_complex) and dtype != torch.float4_e2m1fn_x2
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _is_widened(wide: Tensor, real: Tensor, dtype: torch.dtype) -> bool:
+    if wide.shape != real.shape or (_is_inexact(real.dtype) and wide.dtype != dtype):
+        return False
+    wide, real = wide.double(), real.double()
+    return bool((wide - real).where(real.isfinite(), 0).norm() <= _ALIKE * real.nan_to_num(0, 0, 0).norm())
 
 
 def _map(change: Callable[[Any], Any], value: Any) -> Any:
@@ -311,6 +425,12 @@ def _origin(traits: Traits, operands: Sequence[Wide]) -> Origin:
         statistic=traits.reduces or traits.name in ("amax", "amin", "max", "min") or of_statistics,
         live=any(each.live for each in origins),
         rounded=traits.exact and bool(origins) and all(each.rounded for each in origins),
+        whole=traits.name in STAIRS
+        or (bool(origins) and (traits.exact or traits.name in _SUMS) and all(each.whole for each in origins)),
+        computed=any(
+            each.origin.computed or not (traits.exact or each.origin.statistic or each.numel() == 1)
+            for each in operands
+        ),
     )
 
 

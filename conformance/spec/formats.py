@@ -61,17 +61,23 @@ FLOAT8 = (
     NumberFormat("float8_e4m3fnuz", "float8_e4m3fnuz", 4, 2.0**-7, 240.0),
     NumberFormat("float8_e5m2fnuz", "float8_e5m2fnuz", 3, 2.0**-15, 57344.0),
 )
-FORMATS = {each.name: each for each in (FP64, FP32, FP16, BF16, *FLOAT8)}
+E8M0 = NumberFormat("float8_e8m0fnu", "float8_e8m0fnu", 1, 2.0**-127, 2.0**127)  # a scale: no sign, and no zero
+FORMATS = {each.name: each for each in (FP64, FP32, FP16, BF16, *FLOAT8, E8M0)}
 # No tensor holds these two.
 TF32 = NumberFormat("tf32", "", 11, 2.0**-126, (2 - 2.0**-10) * 2.0**127)
 E2M1 = NumberFormat("e2m1", "", 2, 1.0, 6.0)
 # The formats in which a kernel may round the operands of its matrix products, with that of their elements.
-PRODUCTS = {"tf32": TF32, "fp8": E4M3, "mxfp8": E4M3, "nvfp4": E2M1}
+PRODUCTS = {"tf32": TF32, "fp8": E4M3, "mxfp8": E4M3, "mxfp4": E2M1, "nvfp4": E2M1}
 _NAMES = {f"torch.{each.torch_name}": each.name for each in FORMATS.values()}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return _NAMES.get(str(dtype), str(dtype).removeprefix("torch."))
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether it is a float of one byte, whose values are a quantiser's codes."""
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def format_of(dtype: torch.dtype) -> NumberFormat:

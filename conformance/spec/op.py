@@ -90,11 +90,12 @@ class Operand:
     An `input` differs between ranks and has a gradient. A `parameter` is the same on all ranks and its gradient is
     reduced. A `buffer` is a module's running state. A `constant` (lengths, labels, a mask) has no gradient.
     `dtype` picks a side of the cell's A+B; it defaults to B for parameters and buffers, and to A otherwise.
+    A scale or a state may stay `fp32` in every cell. A tensor of float8 keeps its dtype anyway.
     """
 
     value: Tensor
     role: Literal["input", "parameter", "buffer", "constant"] = "input"
-    dtype: Literal["A", "B"] | None = None
+    dtype: Literal["A", "B", "fp32"] | None = None
 
 
 class Findings:
@@ -104,7 +105,8 @@ class Findings:
     dtypes_follow_reference: bool = False  # each result may have the reference's, in the place of a rule for all
     own_dtypes: Mapping[str, dtype] = MappingProxyType({})  # of the operands that keep theirs in every cell
     captured: Mapping[str, Sequence[Tensor]] = MappingProxyType({})  # what the reference uses for an operand
-    random: bool = False  # its kernels are to draw what the reference draws
+    random: int = 0  # how many of its operators draw random numbers
+    seeds: Sequence[str] = ()  # the arguments that seed those
     has_lengths: bool = False  # an argument says how much of a tensor is in use
     is_shrunk: bool = False  # its kernels were written for other sizes than any that it has
     few_rows: Mapping[str, int] = MappingProxyType({})  # smaller sizes at which the reference takes a large example

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from conformance.checking import sampling
 from conformance.checking.checks import (
     autograd_modes,
     basic,
@@ -43,7 +44,7 @@ class Check:
 
     def applies(self, trial: ProfileTrial) -> bool:
         # That a kernel has no backward pass is said once.
-        if self.of_gradients and not (trial.true_gradients and (trial.has_backward or self.judge is basic.backward)):
+        if self.of_gradients and not (trial.true_gradients and (trial.has_backward or trial.check == "backward")):
             return False
         if self.needs == "a rerun profile" and not trial.profile.rerun:
             return False
@@ -99,6 +100,15 @@ def for_op(op: Op) -> dict[str, Check]:
         for name, judge in op.checks.items()
     }
     return GENERAL | ON_ACCELERATORS | ENGINES | own | BUILT_IN | own  # the later ones seed the generators anew
+
+
+def for_sampled() -> dict[str, Check]:
+    """For a kernel that draws random numbers of its own."""
+    by_distribution = {
+        name: replace(GENERAL[name], judge=functools.partial(sampling.judge, kind))
+        for name, kind in (("forward", "output"), ("backward", "gradient"))
+    }
+    return OF_THE_PLAIN_CALL | by_distribution | OF_ALL_RUNS
 
 
 def for_searched(profile: Profile) -> dict[str, Check]:

@@ -4,6 +4,7 @@ from conformance.checking.observation import Observation
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
 from conformance.oracle.compare import Error
+from conformance.oracle.quantisers import codes_and_scales
 from conformance.oracle.reference import Key
 from conformance.results.failure import Failure
 from conformance.spec.formats import FP32, dtype_name
@@ -38,15 +39,18 @@ def inputs_untouched(trial: ProfileTrial) -> Records:
 
 def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Records:
     records: Records = []
+    codes, scales = codes_and_scales(trial.outlines)
     for name, output in seen.outputs.items():
         allowed = trial.problem.output_dtypes(name, trial.outlines[name].dtype)
+        if name in (codes, *scales) and not trial.problem.op.dtypes_follow_reference:
+            allowed = {trial.outlines[name].dtype}
         if trial.problem.op.dtypes_follow_reference and _is_a_statistic(name, trial):
             allowed = allowed | {FP32.dtype}
         if output.dtype not in allowed:
             due = " or ".join(sorted(map(dtype_name, allowed)))
             records.append(trial.failure("wrong_dtype", variant, tensor=name, got=dtype_name(output.dtype), due=due))
     results = {n: t.dtype for n, t in seen.outputs.items() if t.is_floating_point() and n not in trial.problem.writable}
-    may_differ = trial.problem.op.dtypes_follow_reference or trial.problem.allowance.may_upcast
+    may_differ = trial.problem.op.dtypes_follow_reference or trial.problem.allowance.may_upcast or codes
     if not records and len(set(results.values())) > 1 and not may_differ:
         listing = ", ".join(f"{name} is {dtype_name(each)}" for name, each in results.items())
         records.append(trial.failure("dtypes_disagree", variant, got=listing))

@@ -250,7 +250,7 @@ class Search:
         before, report = graphs_compiled(), self._examine(profile)
         graphs = graphs_compiled() - before
         has_floor = any(each.measurements for each in report.checks.values())
-        self._spent += self._work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor
+        self._spent += self._work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor * report.cost
         self._spent += graphs * _ALL_INPUTS / _MOST_GRAPHS
         self._runs += bool(report.result and len(point) > 1) + graphs * _FEWEST_INPUTS // _MOST_GRAPHS
         self._refusals += not report.result
