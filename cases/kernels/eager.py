@@ -45,3 +45,44 @@ def varlen_attention(
                 F.scaled_dot_product_attention(q[None], k[None], v[None], mask, enable_gqa=len(q) > len(k))[0]
             )
     return torch.cat(outputs, 1).transpose(0, 1)
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+) -> Tensor:
+    key, value = (
+        (cache if scale is None else (cache.float() * scale).to(query.dtype))[block_table].flatten(1, 2).transpose(1, 2)
+        for cache, scale in ((key_cache, key_scale), (value_cache, value_scale))
+    )
+    is_used = torch.arange(key.shape[2], device=query.device) < lengths[:, None, None, None]
+    return F.scaled_dot_product_attention(query.unflatten(1, (key.shape[1], -1)), key, value, is_used).flatten(1, 2)
+
+
+def quantize(input: Tensor, format: str, block: int | None = None) -> tuple[Tensor, Tensor]:
+    width, limit = input.shape[-1], 127 if format == "int8" else 448
+    block = 32 if format == "mx" else block or width
+    blocks = F.pad(input.float(), (0, -width % block)).unflatten(-1, (-1, block))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    if format == "mx":
+        scales = (largest.log2().floor() - 8).clamp(-127, 127).exp2().to(torch.float8_e8m0fnu)
+    else:
+        scales = (largest / limit).clamp(min=1e-12)
+    values = (blocks / scales.float()).clamp(-limit, limit).flatten(-2)[:, :width]
+    return values.round().to(torch.int8) if format == "int8" else values.to(torch.float8_e4m3fn), scales.squeeze(-1)
+
+
+def quantized_linear(input: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+    if zeros is not None:
+        codes = torch.stack([codes & 15, codes >> 4], -1).reshape(*zeros.shape, -1) - zeros[..., None]
+    return F.linear(input, (codes.reshape(*scales.shape, -1) * scales[..., None]).flatten(1))
+
+
+def top_k_routing(logits: Tensor, k: int, renormalize: bool, scoring: str = "softmax") -> tuple[Tensor, Tensor]:
+    weights, ids = (logits.float().sigmoid() if scoring == "sigmoid" else logits.float().softmax(-1)).topk(k)
+    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids
