@@ -30,6 +30,7 @@ STACKS = {
     "transformers": ("transformers", [*TORCH_2_16, "transformers==5.27.1"]),
     "fused": ("fused", TORCH_2_16),
     "narrow": ("narrow", [*TORCH_2_16, "torchao==0.18.0"]),
+    "quantised": ("quantised", [*TORCH_2_16, "torchao==0.18.0", "bitsandbytes==0.51.0"]),
     "megatron": ("megatron", [*TORCH_2_14, "megatron-core==0.16.1", "setuptools"]),  # it needs torch.jit.script
 }
 NEWEST = "torch-2.16.0"
@@ -163,8 +164,10 @@ def returnn(session: nox.Session) -> None:
 def libraries(session: nox.Session) -> None:
     """Run the tests that need other libraries, or that compile. Arguments after -- go to pytest."""
     files = ["tests/test_library_faults.py", "tests/test_library_liger.py", "tests/test_compile_faults.py"]
-    files += ["tests/test_library_torchao.py", "tests/test_library_megatron.py"]
-    interpreter = stack(session, "libraries", "returnn", "dm-tree", "setuptools", "torchao", "megatron-core")
+    files += ["tests/test_library_torchao.py", "tests/test_library_quantised.py", "tests/test_library_megatron.py"]
+    interpreter = stack(
+        session, "libraries", "returnn", "dm-tree", "setuptools", "torchao", "bitsandbytes", "megatron-core"
+    )
     session.run(interpreter, "-m", "pytest", "-q", "-rs", *files, *session.posargs, env={"CONFORMANCE_SLOW": "1"})
 
 

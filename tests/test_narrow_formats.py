@@ -8,7 +8,7 @@ from conformance import verify
 from conformance.oracle import products
 from conformance.spec.formats import E2M1, E4M3, FLOAT8
 
-from .support import alone, checks_of
+from .support import alone, checks_of, text_of
 from .zoo import linear_narrow
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -60,6 +60,9 @@ def test_the_block_formats_round_as_torchao_does():
     nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     values = spread_out(64, 128)
     assert products.mx(values).equal(mx.MXTensor.to_mx(values, E4M3.dtype, 32).dequantize(torch.float32))
+    assert products.mx(values, E2M1).equal(
+        mx.MXTensor.to_mx(values, torch.float4_e2m1fn_x2, 32).dequantize(torch.float32)
+    )
     theirs = nv.NVFP4Tensor.to_nvfp4(values, per_tensor_scale=nv.per_tensor_amax_to_scale(values.abs().max()))
     torch.testing.assert_close(products.nvfp4(values), theirs.dequantize(torch.float32), rtol=1e-6, atol=0)
 
@@ -76,6 +79,43 @@ def test_a_kernel_passes_under_its_own_format_and_not_under_a_finer_one(kernel, 
     kernel = getattr(linear_narrow, kernel)
     assert (verdict := alone(kernel, F.linear, linear_example(), products=own)).ok, verdict
     assert {"forward", "backward"} <= checks_of(alone(kernel, F.linear, linear_example(), products=finer))
+
+
+def rounding_to(rounding, gain=1, gradient_gain=1):
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return rounding(x) @ rounding(weight).T * gain
+
+        @staticmethod
+        def backward(ctx, upstream):
+            (x, weight), upstream = ctx.saved_tensors, upstream * gradient_gain
+            return rounding(upstream) @ rounding(weight.T).T, rounding(upstream.T) @ rounding(x.T).T
+
+    return Linear.apply
+
+
+@pytest.mark.parametrize(
+    ("name", "rounding", "gain"),
+    [
+        ("fp8", products.fp8, 1.04),
+        ("mxfp8", products.mx, 1.05),
+        ("nvfp4", products.nvfp4, 1.1),
+        ("mxfp4", lambda values: products.mx(values, E2M1), 1.1),
+    ],
+)
+def test_a_gain_shows_through_the_formats_noise(name, rounding, gain):
+    args = torch.randn(64, 256, requires_grad=True), torch.randn(128, 256, requires_grad=True)
+    assert (verdict := alone(rounding_to(rounding), F.linear, args, products=name)).ok, verdict
+    assert "forward" in checks_of(alone(rounding_to(rounding, gain), F.linear, args, products=name))
+    assert "backward" in checks_of(alone(rounding_to(rounding, 1, 2 * gain - 1), F.linear, args, products=name))
+
+
+def test_a_product_under_no_grad_is_a_forward_one():
+    args, without_gradients = (torch.randn(32, 64), torch.randn(48, 64)), torch.no_grad()(F.linear)
+    verdicts = (alone(linear_narrow.Fp8PerTensor, each, args, products="fp8") for each in (F.linear, without_gradients))
+    assert len({text_of(each).partition("floors")[0] for each in verdicts}) == 1
 
 
 def test_the_diagnosis_names_tf32_only_if_that_explains_the_failure():

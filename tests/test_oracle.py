@@ -27,9 +27,8 @@ from . import support
 pytestmark = pytest.mark.quick
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 OPS = {name: importlib.import_module(f"conformance.cases.{name}").OP for name in cases.op_names()}
-WITH_STOCK_IN_FP64 = [
-    name for name, op in OPS.items() if name not in ("adamw", "dropout", "rnnt_loss") and not op.shards
-]
+_WITHOUT_FP64 = ("adamw", "dropout", "rnnt_loss", "quantize", "top_k_routing")
+WITH_STOCK_IN_FP64 = [name for name, op in OPS.items() if name not in _WITHOUT_FP64 and not op.shards]
 
 
 def problem_of(op, profile, number_format=FP32, seed=0):

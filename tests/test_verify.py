@@ -186,15 +186,15 @@ def test_the_new_values_of_an_argument_that_is_updated_in_place_are_judged():
     assert alone(lambda x: x.mul_(2), lambda x: 2 * x, (randn(16, 64),), in_place=[0]).ok
 
 
-def test_a_random_op_is_judged_only_if_it_draws_as_its_reference():
+def test_a_random_op_is_judged_whether_or_not_it_draws_as_its_reference():
     def judged(kernel):
         return alone(kernel, lambda x: F.dropout(x, 0.25), (randn(16, 64),), dtype=["fp32", "bf16"])
 
     assert judged(lambda x: F.dropout(x, 0.25)).ok
     assert "forward" in checks_of(judged(lambda x: F.dropout(x, 0.25) * 0.75))
     verdict = judged(lambda x: x * (torch.rand(x.shape[::-1]).T > 0.25) / 0.75)
-    assert (verdict.ok, verdict.failures) == (False, [])
-    assert "cannot be judged" in str(verdict)
+    assert verdict.ok
+    assert "judged by its distribution" in str(verdict)
 
 
 @pytest.mark.parametrize(

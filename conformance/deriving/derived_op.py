@@ -27,6 +27,7 @@ class DerivedOp(Op):
     dtypes_follow_reference: bool = True
     own_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     captured: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
+    unshared: Collection[str] = ()
     random: int = 0
     seeds: Sequence[str] = ()
     has_lengths: bool = False

@@ -191,6 +191,7 @@ class Derivation:
             },
             in_place=[name for name in operands.given if name in (*operands.in_place, *calls.effects.written)],
             captured=operands.captured,
+            unshared=operands.state.unshared,
         )
 
     def _observed(self, device: str, few_rows: Mapping[str, int]) -> DerivedOp:

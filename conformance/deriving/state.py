@@ -24,6 +24,7 @@ class State:
     kernel: Holder = field(default_factory=Holder)
     fixed: set[str] = field(default_factory=set)  # one side would not follow a change of their values
     keep_dtype: set[str] = field(default_factory=set)
+    unshared: list[str] = field(default_factory=list)  # the reference's weights that the kernel is not lent
     differences: list[str] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)  # parameters whose gradients have nothing to be compared with
     kernel_learns_others: bool = False
@@ -71,6 +72,7 @@ def state_of_two(reference: nn.Module, kernel: nn.Module, name_of: Callable[[str
     kept = {path: each for path, each in ours.items() if path not in lent_to_kernel}
     state.fixed = state.operands.keys() - lent_to_kernel.values()
     alone = {name: each for name, each in state.operands.items() if name in state.fixed}
+    state.unshared = [name for name, each in alone.items() if isinstance(each, nn.Parameter)]
     counterparts = {lent[path]: other for path, other in pairs.items() if path in lent and path not in found}
     state.reference = Holder(
         reference,

@@ -29,12 +29,20 @@ def biases(got: Tensor, truth: Tensor) -> dict[Bias, Tensor]:
     return {"shift": errors, "swell": errors * truth.sign().nan_to_num_(0)}
 
 
-def sound_bias(truth: Tensor, drawn: Iterable[Tensor], coarsest: NumberFormat, *, has_constant: bool) -> float:
-    """Of samples. A kernel that rounds a constant factor scales all elements alike."""
+def sound_bias(
+    truth: Tensor, drawn: Iterable[Tensor], coarsest: NumberFormat, *, has_constant: bool, only_shrinks: bool
+) -> tuple[float, float]:
+    """Of samples: in general, and away from zero. A kernel that rounds a constant factor scales all elements alike.
+
+    Narrow products lose what saturates or underflows. That excuses no result for being too large.
+    """
     roundoff = coarsest.eps / 2 * truth.nan_to_num(0, 0, 0).abs().mean().item()
     stored = coarsest.round(truth)  # equal values err alike
-    seen = max(abs(errors.mean().item()) for each in (stored, *drawn) for errors in biases(each, truth).values())
-    return max(policy.BIAS_LIMIT * roundoff, policy.BIAS_OVER_DRAWS * seen) + has_constant * roundoff
+    means = [{kind: it.mean().item() for kind, it in biases(each, truth).items()} for each in (stored, *drawn)]
+    seen = max(abs(mean) for each in means for mean in each.values())
+    outwards = max(each["swell"] for each in means) if only_shrinks else seen
+    general, away = (max(policy.BIAS_LIMIT * roundoff, policy.BIAS_OVER_DRAWS * each) for each in (seen, outwards))
+    return general + has_constant * roundoff, away + has_constant * roundoff
 
 
 def by_chance(errors: Tensor) -> float:

@@ -19,7 +19,7 @@ from conformance.oracle.compare import Error
 from conformance.oracle.expected import Expected, Results, Value
 from conformance.oracle.floor import Dues
 from conformance.oracle.marks import may_be_rounded
-from conformance.oracle.problem import DIFFERENTIABLE, Problem
+from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key
 
 _IN_MEMORY = 2**28  # bytes
@@ -129,7 +129,7 @@ def _size(dues: Dues) -> int:
 def _fingerprint(problem: Problem, op_name: str) -> str:
     """A hash of everything that the truth and the floor depend on."""
     upstream = (problem.loss_scale, problem.repeated_upstream, problem.backward, problem.chance, problem.closely)
-    rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.named(*DIFFERENTIABLE)])
+    rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.operands])
     op_name += problem.allowance.precision.products or ""
     if problem.op.shows_dtypes:  # and the autocast
         op_name += repr((problem.op.floor, problem.allowance.precision, problem.allowance.device))

@@ -150,7 +150,8 @@ def _wrong_bias(found: Error, misses: Misses) -> Error | None:
     if due.kinks is not None and (kinks := sample(due.kinks)) is not None:
         rows = rows.where(kinks == 0, truth)
     for kind, errors in biases(rows, truth).items():
-        if (bias := abs(errors.mean().item())) > due.bias and bias > (limit := max(due.bias, by_chance(errors))):
+        sound = due.bias[kind == "swell" and errors.mean().item() > 0]
+        if (bias := abs(errors.mean().item())) > sound and bias > (limit := max(sound, by_chance(errors))):
             magnitude = truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item()
             return replace(
                 found,

@@ -27,4 +27,4 @@ def resolution(due: Due, working: NumberFormat) -> float | None:
         error = compare(moved, due, math.inf)
         if error.budget_used <= 1 and error.relative > policy.SURELY_WRONG * working.eps:
             return math.inf
-    return 1 / used
+    return 0.0 if due.is_exact else 1 / used

@@ -42,7 +42,7 @@ class Due:
     outline: Outline | None = None  # of an output
     # The gradient of an op that mixes elements. Sound formulas for it differ in which terms cancel exactly.
     may_cancel: bool = False
-    bias: float | None = None  # that a sound kernel may have, where that is judged
+    bias: tuple[float, float] | None = None  # that a sound kernel may have, and away from zero; None if not judged
     disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `closely`
     integers: Tensor | None = None  # the truth of a result that has such, since fp64 holds them only up to 2^53
     is_exact: bool = False  # it has no last rounding

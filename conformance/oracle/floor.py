@@ -130,7 +130,7 @@ def _roundoffs(runs: Runs) -> float:
     return max(jitter_width(runs.problem), policy.FP32_FUNCTION_ERROR * runs.seen.largest_exponent)
 
 
-def _sound_bias(runs: Runs, key: Key, drawn: Iterable[Tensor]) -> float | None:
+def _sound_bias(runs: Runs, key: Key, drawn: Iterable[Tensor]) -> tuple[float, float] | None:
     """None where bias is not judged. It is on ordinary values, in half precision or with narrow products."""
     allowance = runs.problem.allowance
     coarsest = min(allowance.working, key=lambda each: each.digits)
@@ -140,7 +140,8 @@ def _sound_bias(runs: Runs, key: Key, drawn: Iterable[Tensor]) -> float | None:
     if not is_judged or (rows := sample(runs.truth.values[key])) is None:
         return None
     # Nearly every backward pass has a constant factor.
-    return sound_bias(rows, drawn, coarsest, has_constant=runs.seen.has_constant or key[0] == "gradient")
+    has_constant = runs.seen.has_constant or key[0] == "gradient"
+    return sound_bias(rows, drawn, coarsest, has_constant=has_constant, only_shrinks=bool(allowance.precision.products))
 
 
 def _in_fp32(runs: Runs) -> Values:

@@ -67,10 +67,15 @@ class Draw(Exact):
 
 
 def may_be_rounded(problem: Problem, name: str) -> bool:
-    """Autocast may round any operand of an op that it lowers, and any kernel may round its parameters."""
+    """Autocast may round any operand of an op that it lowers, and any kernel may round its parameters.
+
+    One that holds a weight in a form of its own rounds other values than the reference has.
+    """
     operand, allowance = problem.operands[name], problem.allowance
     may_be_cast = operand.role == "parameter" or allowance.lowered is not None
-    return may_be_cast and [each.dtype for each in allowance.working] != [operand.value.dtype]
+    return name in problem.op.unshared or (
+        may_be_cast and [each.dtype for each in allowance.working] != [operand.value.dtype]
+    )
 
 
 def jitter_width(problem: Problem) -> float:

@@ -105,6 +105,7 @@ class Findings:
     dtypes_follow_reference: bool = False  # each result may have the reference's, in the place of a rule for all
     own_dtypes: Mapping[str, dtype] = MappingProxyType({})  # of the operands that keep theirs in every cell
     captured: Mapping[str, Sequence[Tensor]] = MappingProxyType({})  # what the reference uses for an operand
+    unshared: Collection[str] = ()  # the reference's weights that the kernel holds in a form of its own
     random: int = 0  # how many of its operators draw random numbers
     seeds: Sequence[str] = ()  # the arguments that seed those
     has_lengths: bool = False  # an argument says how much of a tensor is in use

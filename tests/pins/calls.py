@@ -2,7 +2,7 @@
 
 import torch
 
-from ._tools import NOT_JUDGED, Pin, bf16, judge, randn, running_sum, stored
+from ._tools import Pin, bf16, judge, randn, running_sum, stored
 
 
 def _sum(x):
@@ -81,9 +81,9 @@ def noise_in_whole_blocks():
     return judge(lambda x: x + torch.randn(112)[:107], _noisy, randn(107))
 
 
-def noise_with_a_lost_tail():
-    """Noise that misses the last 13% of the elements."""
-    return judge(lambda x: torch.cat([_noisy(x)[:3550], x[3550:]]), _noisy, randn(4096))
+def noise_whose_counter_wraps():
+    """Noise that starts again for the last 7% of the elements, which their distribution does not show."""
+    return judge(lambda x: x + torch.randn(4096)[torch.arange(4096) % 3800], _noisy, randn(4096))
 
 
 PINS = {
@@ -91,6 +91,6 @@ PINS = {
     "OTHER_ORDER": Pin(1, 4, other_order_in_small_batches, wrong_in_small_batches),
     "OTHER_VALUES": Pin(2, 8, luckier_on_the_first_values, stale_trace),
     "POISONED_PLACES": Pin(1, 3, kink_at_the_first_place, swallowed_beside_a_mask),
-    # Twice and half as far from 1. A kernel with a draw of its own is at best not judged.
-    "SAME_DRAW": Pin(0.8, 0.95, noise_in_whole_blocks, noise_with_a_lost_tail, cleared=NOT_JUDGED, missed=NOT_JUDGED),
+    # Twice and half as far from 1.
+    "SAME_DRAW": Pin(0.8, 0.95, noise_in_whole_blocks, noise_whose_counter_wraps),
 }
