@@ -1,4 +1,4 @@
-"""How soon a table of 20,000 cells answers, beside the published one: python -m benchmarks.page_load"""
+"""How soon the published table answers, and one of 20,000 cells: python -m benchmarks.page_load"""
 
 import tempfile
 import time
@@ -10,11 +10,15 @@ from tabulate import tabulate
 from conformance.report.page import write_page
 from conformance.report.table import Table
 from conformance.results.files import read_results
-from tests.browser import chromium
+from conformance.results.merge import merge
+from tests.browser import chromium, load
 
 RESULTS = Path(__file__).parents[1] / "reports/results"
 CELLS = 20_000
 REPEATS = 5
+# Lighthouse's stand-in for a mid-range phone: its screen, and a processor four times slower.
+SCREENS = {"desktop": ({"width": 1280, "height": 720}, 1), "phone": ({"width": 412, "height": 823}, 4)}
+MARKS = "() => ['findings', 'everything'].map((name) => performance.getEntriesByName(name)[0].startTime / 1000)"
 PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -29,17 +33,18 @@ def inflated(run):
     return run.model_copy(update={"cells": list(copies)[:CELLS]})
 
 
-def measure(browser, path):
-    page = browser.new_page()
-    steps = [
-        lambda: page.goto(path.as_uri()),
-        lambda: page.select_option("[name=op]", "rnnt_loss"),
-        lambda: page.evaluate("location.hash = document.querySelector('[data-op=rnnt_loss] a').hash"),
-    ]
-    seconds = []
-    for step in steps:
+def measure(browser, path, viewport, slowdown):
+    """The page marks when its findings are drawn and answer to the filters, and when all else is there."""
+    page = browser.new_page(viewport=viewport)
+    page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": slowdown})
+    seconds = load(page, path.as_uri()).evaluate(MARKS)
+    for step in (
+        "form.op.value = 'rnnt_loss', form.op.dispatchEvent(new Event('input', {bubbles: true}))",
+        "history.pushState(null, '', document.querySelector('[data-op=rnnt_loss] a').hash), route()",
+    ):
+        page.evaluate(PAINTED)
         started = time.perf_counter()
-        step()
+        page.evaluate(step)
         page.evaluate(PAINTED)
         seconds.append(time.perf_counter() - started)
     page.locator("#panel svg").first.wait_for()
@@ -49,20 +54,18 @@ def measure(browser, path):
 
 def main():
     tables = {
-        "published": Table([read_results(path) for path in sorted(RESULTS.glob("*.json.gz"))]),
+        "published": Table(merge({path.name: read_results(path) for path in sorted(RESULTS.glob("*.json.gz"))})),
         "inflated": Table([inflated(read_results(RESULTS / "torch-2.14.1.json.gz"))]),
     }
     rows = []
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         for name, table in tables.items():
             write_page(table, path := Path(folder, f"{name}.html"))
-            timings = zip(*(measure(browser, path) for _ in range(REPEATS)), strict=True)
-            rows.append([name, len(table.entries), path.stat().st_size / 1e6, *map(median, timings)])
-    headers = ["Table", "Cells", "MB", "Interactive, s", "Filter, s", "Open a cell, s"]
+            for screen, setting in SCREENS.items():
+                timings = zip(*(measure(browser, path, *setting) for _ in range(REPEATS)), strict=True)
+                rows.append([name, len(table.entries), path.stat().st_size / 1e6, screen, *map(median, timings)])
+    headers = ["Table", "Cells", "MB", "Screen", "Findings, s", "Everything, s", "Filter, s", "Open a cell, s"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
-    print(
-        f"{rows[1][1] / rows[0][1]:.1f}× the cells take {rows[1][3] / rows[0][3]:.1f}× as long to become interactive."
-    )
 
 
 if __name__ == "__main__":

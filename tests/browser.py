@@ -11,6 +11,13 @@ CHROMIUM = os.environ.get("CHROMIUM") or next(
 )
 
 
+def load(page, address):
+    """The page unpacks its parts after it has loaded."""
+    page.goto(address)
+    page.evaluate("started")
+    return page
+
+
 @contextlib.contextmanager
 def chromium():
     quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]

@@ -101,7 +101,16 @@ def test_a_fault_is_told_once_with_the_version_that_fixed_it(report, tmp_path):
     assert page.values("class").count("finding") == 1
     assert page.marks == ["fail unexpected"] * 3 + ["pass changed"] * 3
     assert "changed in 2.10.0" in page.text
-    assert "| 2.9.1 fails; 2.10.0 passes |" in (tmp_path / "table.md").read_text()
+    assert "| 2.9.1 fails; 2.10.0 fixed |" in (tmp_path / "table.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [(0.9, "up to 90% off"), (2.41e6, "wholly wrong"), (5.8e-6, "under 0.001% off")]
+)
+def test_an_error_is_a_percentage_only_where_that_says_something(report, error, words):
+    cell = failing_cell()
+    cell.checks["backward"].measurements[0].relative = error
+    assert words in report(results_of(cell)).text
 
 
 def test_a_machine_with_no_gpu_adds_no_empty_rows_beside_one_that_has_one():

@@ -7,11 +7,13 @@ import torch
 
 from conformance import assert_conforms
 from conformance.checking.evidence import blind_spot
+from conformance.report.sweep import policy_of
 from conformance.results.files import read_results
 
 from .support import Project
 
-OPERATORS = ["mm", "index_add", "sgn", "prod", "linalg.det", "rand_like", "bitwise_and", "zeros_like"]
+AREA = "nn.functional.interpolate.area"
+OPERATORS = ["mm", "index_add", "sgn", "prod", "linalg.det", AREA, "rand_like", "bitwise_and", "zeros_like"]
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,10 @@ def test_the_autocast_policy_is_observed(cells):
     assert [cells[name, "bf16", "bf16"].policy for name in ("mm", "prod", "sgn")] == ["lower", "fp32", "input"]
 
 
+def test_a_policy_that_depends_on_the_input_says_so(cells):
+    assert policy_of(cells[AREA, "bf16", "bf16"]) == "run in fp32 for 5-D inputs; left alone for 3-D, 4-D inputs"
+
+
 def test_a_refusal_of_half_precision_is_no_failure(cells):
     assert cells["linalg.det", "bf16", "off"].status == "unsupported"
 
@@ -65,7 +71,7 @@ def test_its_results_go_through_the_gate_and_the_report(project, done):
     assert project.run("gate", "out", "out").returncode == 0
     assert project.run("gate", "out", "worse.json").returncode == 1
     assert project.run("report", "out", "--out", "table").returncode == 0
-    assert "5 operators got a verdict" in (project.folder / "table/table.md").read_text()
+    assert "6 operators got a verdict" in (project.folder / "table/table.md").read_text()
 
 
 def test_an_unknown_operator_gets_a_suggestion(project):

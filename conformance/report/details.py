@@ -1,10 +1,6 @@
 """What a cell opens to."""
 
-import base64
 import functools
-import gzip
-import json
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +9,7 @@ from conformance.results.model import CellResult, Measurement, OpNotes
 from conformance.spec.policy import PART_LIMIT, WHOLE_LIMIT
 
 _PLOTTED = {"forward": "", "backward": ".grad"}
+_MOST_CHARTS = 48  # an operator such as unbind returns thousands of tensors
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,13 @@ def dtype_rows(cell: CellResult, role: str) -> list[DtypeRow]:
     alike: dict[tuple[tuple[str, ...], str | None], list[str]] = {}
     for tensor, dtypes in seen.items():
         alike.setdefault((tuple(dtypes), stock.get(tensor)), []).append(tensor)
-    return [DtypeRow(", ".join(tensors), list(dtypes), other) for (dtypes, other), tensors in alike.items()]
+    return [DtypeRow(_some_of(tensors), list(dtypes), other) for (dtypes, other), tensors in alike.items()]
+
+
+def _some_of(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_CHARTS]) + (
+        f" and {len(names) - _MOST_CHARTS:,} more" if names[_MOST_CHARTS:] else ""
+    )
 
 
 def errors_by_tensor(cell: CellResult) -> dict[str, list[Measurement]]:
@@ -51,12 +54,6 @@ def worst_error(entry: Entry) -> tuple[str, Measurement] | None:
     return max(named, key=lambda pair: pair[1].budget_used, default=None)
 
 
-def packed(entries: Iterable[Entry], ops: Mapping[str, OpNotes]) -> str:
-    """The bulk of these cells, compressed, for the page's script to unpack when one of them is opened."""
-    bulk = {entry.anchor: _bulk(entry, ops.get(entry.cell.op)) for entry in entries if entry.cell.checks}
-    return base64.b64encode(gzip.compress(json.dumps(bulk, separators=(",", ":")).encode(), 6, mtime=0)).decode()
-
-
 def _figures(error: Measurement) -> list[object]:
     """Most of a page's bytes are these, so one that passes gets only what its bar shows."""
     if error.whole is not None and error.part is not None and error.whole <= WHOLE_LIMIT and error.part <= PART_LIMIT:
@@ -71,15 +68,19 @@ def _without_their_point(cell: CellResult, op: OpNotes | None) -> set[str]:
     return changed - {failure.profile for _, failure in cell.failures()}
 
 
-def _bulk(entry: Entry, op: OpNotes | None) -> dict[str, Any]:
+def bulk(entry: Entry, op: OpNotes | None) -> dict[str, Any]:
+    """What the page's script draws below the text of a cell."""
     cell = entry.cell
     hidden = _without_their_point(cell, op)
     shown = {name: [e for e in errors if e.profile not in hidden] for name, errors in errors_by_tensor(cell).items()}
+    charts = {tensor: errors for tensor, errors in shown.items() if errors}
+    worst = set(sorted(charts, key=lambda tensor: -max(each.budget_used for each in charts[tensor]))[:_MOST_CHARTS])
     return {
         "op": cell.op,
         "hidden": [name for name in cell.profiles if name in hidden],
         "sizes": {name: "×".join(map(str, profile.sizes.values())) for name, profile in cell.profiles.items()},
-        "errors": [[tensor, list(map(_figures, errors))] for tensor, errors in shown.items() if errors],
+        "errors": [[tensor, list(map(_figures, errors))] for tensor, errors in charts.items() if tensor in worst],
+        "undrawn": len(charts) - len(worst),
         "stack": next((failure.detail for _, failure in reversed(list(cell.failures())) if failure.detail), None),
         "script": entry.edition.results.scripts.get(cell.repro or ""),
     }

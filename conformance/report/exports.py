@@ -9,7 +9,8 @@ from urllib.parse import quote
 from conformance.report import speed, sweep, training
 from conformance.report.details import worst_error
 from conformance.report.escape import is_web_address, markdown, markdown_table, plain, spreadsheet
-from conformance.report.findings import DOCUMENTED, Finding, faultless, findings_of
+from conformance.report.findings import DOCUMENTED, Finding, faultless, findings_of, never_run
+from conformance.report.history import OUTCOMES
 from conformance.report.table import Edition, Entry, Section, Table
 from conformance.report.terminal import tally
 
@@ -26,18 +27,20 @@ def as_markdown(table: Table) -> str:
         blocks.append(markdown_table([_finding_row(finding) for finding in findings], headers))
     if sound := faultless(table):
         blocks.append(f"No fault was found in {markdown(', '.join(sound))}.")
+    blocks += [markdown(f"Not run on {device}: {', '.join(ops)}.") for device, ops in never_run(table).items()]
     legend = "; ".join(f"{sign} {meaning}" for _, sign, meaning in table.legend)
     blocks += ["## Cells", f"Columns are dtype / autocast. {markdown(legend)}."]
     for section in table.sections:
         blocks.append(f"### {markdown(section.title)}")
         blocks.append(f"Not run: {markdown(section.absence)}." if section.absence else _grid(table, section))
     blocks += sweep.as_markdown(table) + speed.as_markdown(table) + training.as_markdown(table)
-    remedies = {cure.workaround.code: cure.workaround for each in findings for cure in each.cures if cure.workaround}
+    remedies = {code: cure.description for each in findings for cure in each.cures for code in cure.codes}
     if remedies:
         blocks += ["## Workarounds", "Replace `kernel(x, ...)` with `safely(kernel, x, ...)`."]
-    for code, remedy in remedies.items():
-        ops = (f.op for f in findings if any(cure.workaround and cure.workaround.code == code for cure in f.cures))
-        blocks.append(markdown(f"For {', '.join(dict.fromkeys(ops))}, {remedy.description}:"))
+    for code, description in remedies.items():
+        cured = (entry.cell for each in findings for cure in each.cures for entry in cure.codes.get(code, ()))
+        places = dict.fromkeys(f"{cell.op} on {cell.device}" for cell in cured)
+        blocks.append(markdown(f"For {', '.join(places)}, {description}:"))
         blocks.append(textwrap.indent(plain(code).rstrip(), "    "))
     return "\n\n".join(blocks) + "\n"
 
@@ -56,17 +59,19 @@ def as_csv(table: Table) -> str:
 def _run_in_words(edition: Edition) -> str:
     run = edition.results
     others = ", ".join(f"{name} {version}" for name, version in run.environment.packages.items() if name != "torch")
-    return (
-        f"torch {edition.torch}{f' ({others})' if others else ''} on {edition.hardware}, seed {run.seed}: {tally(run)}"
-    )
+    suite = f", with the older suite {run.suite_version}" if edition.is_of_older_suite else ""
+    where = f"torch {edition.torch}{f' ({others})' if others else ''} on {edition.hardware}"
+    return f"{where}, seed {run.seed}{suite}: {tally(run)}"
 
 
 def _finding_row(finding: Finding) -> list[str]:
-    history = "; ".join(f"{label} {next(iter(outcomes))}" for label, outcomes in finding.history().items())
+    history = "; ".join(f"{label} {OUTCOMES[next(iter(own))]}" for label, own in finding.history.items())
     places, cures = " ".join(map(str, finding.places)), "; ".join(map(str, finding.cures))
     issue, fault = finding.issue, f"{finding.symptom}. {finding.cause}"
     fault += f" {DOCUMENTED}" if issue and issue.documented else ""
-    texts = [finding.op, ", ".join(finding.kernels), str(next(iter(finding.gravities))), fault]
+    gravity = next(iter(finding.gravities))
+    severity = gravity.headline + (f"; when {gravity.when}" if gravity.when else "")
+    texts = [finding.op, ", ".join(finding.kernels), severity, fault]
     row = [markdown(text) for text in (*texts, places, history, cures)]
     if issue and issue.link and is_web_address(issue.link):
         row[3] += f" [Upstream]({quote(issue.link, safe=':/?#=&%')})"

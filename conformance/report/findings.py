@@ -1,19 +1,20 @@
 """The faults behind a table's failing cells, each told once, in plain words."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TypeVar
 
+from conformance.report.cures import Cure, cures_of
 from conformance.report.diagnosis import explain
 from conformance.report.gravity import Gravity
-from conformance.report.table import Entry, Table
+from conformance.report.grid import was_called
+from conformance.report.history import history_of
+from conformance.report.table import Entry, Table, grouped, plainest_first
 from conformance.results.failure import Failure, Workaround, gist
 from conformance.results.model import KnownAs
 from conformance.spec.cell import STOCK
 
-Key = TypeVar("Key", bound=Hashable)
 DOCUMENTED = "Its makers document this as expected."
 _SYMPTOMS = {
     "crash": "Crashes",
@@ -35,6 +36,8 @@ _SYMPTOMS = {
     "other_device": "Goes wrong when another device is current",
     "fsdp2": "Goes wrong under FSDP2",
     "grad_scaler": "Misleads GradScaler",
+    "between_calls": "Carries something over between calls",
+    "nan_and_inf": "Hides a NaN or an infinity",
 }
 
 
@@ -53,24 +56,10 @@ class Place:
     @property
     def single_modes(self) -> dict[str, list[Entry]]:
         """What stands for `autocast` when the filters leave one mode."""
-        return _grouped(self.entries, lambda entry: _autocast_clause([entry.cell.autocast]))
+        return grouped(self.entries, lambda entry: _autocast_clause([entry.cell.autocast]))
 
     def __str__(self) -> str:
         return f"{self.lead}: {', '.join(self.dtypes)} {self.autocast}."
-
-
-@dataclass(frozen=True)
-class Cure:
-    """A workaround that was seen to cure a finding, or None where none did."""
-
-    workaround: Workaround | None
-    entries: list[Entry]
-    scope: dict[str, dict[str, list[Entry]]]  # its device, dtypes and versions, each after a lead; empty if everywhere
-
-    def __str__(self) -> str:
-        where = "".join(lead + ", ".join(names) for lead, names in self.scope.items())
-        what = self.workaround.description if self.workaround else "no workaround found"
-        return f"{what} ({where})" if where else what
 
 
 @dataclass(eq=False)
@@ -85,7 +74,7 @@ class Finding:
     def example(self) -> Entry:
         """In the newest environment that has it."""
         newest = next(reversed(self.failures)).edition
-        return plainest([entry for entry in self.failures if entry.edition is newest])
+        return plainest_first(entry for entry in self.failures if entry.edition is newest)[0]
 
     @property
     def known(self) -> bool:
@@ -99,7 +88,7 @@ class Finding:
         where = " in backward" if check == "runs" and failure.phase == "backward" else ""
         return _SYMPTOMS.get(check, f"Fails the check {check}") + where
 
-    @property
+    @cached_property
     def cause(self) -> str:
         check, first = (failures := self.failures[self.example])[0]
         if first.known:
@@ -109,9 +98,7 @@ class Finding:
 
     @cached_property
     def kernels(self) -> dict[str, list[Entry]]:
-        return _grouped(
-            sorted(self.failures, key=lambda each: each.cell.kernel != STOCK), lambda each: each.cell.kernel
-        )
+        return grouped(sorted(self.failures, key=lambda each: each.cell.kernel != STOCK), lambda each: each.cell.kernel)
 
     @cached_property
     def gravities(self) -> dict[Gravity, list[Entry]]:
@@ -121,9 +108,11 @@ class Finding:
             return entry.edition, entry.cell.kernel, entry.cell.device, entry.cell.dtype, entry.cell.autocast
 
         found: dict[Gravity, list[Entry]] = defaultdict(list)
-        for entries in _grouped(self.failures, setting).values():
+        for entries in grouped(self.failures, setting).values():
             gravity = Gravity.of((entry.cell, *each) for entry in entries for each in self.failures[entry])
-            found[next((each for each in found if str(each) == str(gravity)), gravity)] += entries
+            found[
+                next((each for each in found if (str(each), each.when) == (str(gravity), gravity.when)), gravity)
+            ] += entries
         return dict(sorted(found.items(), key=lambda each: each[0].order))
 
     def order(self, gravity: Gravity) -> tuple[object, ...]:
@@ -134,7 +123,7 @@ class Finding:
     def errors(self) -> dict[str, list[Entry]]:
         """The exceptions behind a known issue, as someone who meets them would see them."""
         raising = (entry for entry in reversed(self.failures) if self.known and self.failures[entry][0][1].raised)
-        return _grouped(raising, lambda entry: str(self.failures[entry][0][1].raised).partition("\n")[0])
+        return grouped(raising, lambda entry: str(self.failures[entry][0][1].raised).partition("\n")[0])
 
     @property
     def issue(self) -> KnownAs | None:
@@ -144,7 +133,7 @@ class Finding:
     @property
     def places(self) -> list[Place]:
         found = []
-        for device, on_device in _grouped(self.failures, lambda entry: entry.cell.device).items():
+        for device, on_device in self.devices.items():
             by_clause: dict[str, dict[str, list[Entry]]] = defaultdict(dict)
             for dtype, entries in self._by_dtype(on_device).items():
                 modes = {entry.cell.autocast for entry in entries}
@@ -154,36 +143,28 @@ class Finding:
             found += [Place(lead, dtypes, clause) for clause, dtypes in by_clause.items()]
         return found
 
+    def cure_in(self, entry: Entry) -> Workaround | None:
+        return entry.cell.workaround or next(filter(None, (each.workaround for _, each in self.failures[entry])), None)
+
     @cached_property
     def cures(self) -> list[Cure]:
-        def cure(entry: Entry) -> Workaround | None:
-            return entry.cell.workaround or next(filter(None, (f.workaround for _, f in self.failures[entry])), None)
+        return cures_of({entry: self.cure_in(entry) for entry in self.failures})
 
-        tried = [entry for entry in self.failures if cure(entry) or entry.cell.advice_seconds]  # `bench` tries none
-        groups = _grouped(tried, lambda entry: (entry.cell.device, (found := cure(entry)) and found.name))
-        told = []
-        for (device, _), entries in sorted(groups.items(), key=lambda each: (each[0][1] is None, -len(each[1]))):
-            versions = _grouped(entries, lambda entry: entry.edition.torch)
-            scope = {"": {device: entries}, "; ": self._by_dtype(entries), "; torch ": versions}
-            told.append(Cure(cure(entries[-1]), entries, scope if len(groups) > 1 else {}))
-        return told
-
+    @cached_property
     def history(self) -> dict[str, dict[str, list[Entry]]]:
-        """For each version and device that ran these cells: "fails" first, and then what became of the others."""
+        return history_of(self.table, self.failures)
 
-        def outcome(entry: Entry) -> str:
-            return "fails" if entry in self.failures else "passes" if entry.cell.status == "pass" else "not seen"
+    @property
+    def devices(self) -> dict[str, list[Entry]]:
+        return grouped(self.failures, lambda entry: entry.cell.device)
 
-        def label(entry: Entry) -> str:
-            return entry.edition.label + (f" on {entry.cell.device}" if len(devices) > 1 else "")
-
-        devices, ids = {entry.cell.device for entry in self.failures}, sorted({e.cell.id for e in self.failures})
-        tested = [entry for name in ids for entry in self.table.by_id[name] if entry.cell.status != "not_run"]
-        tested.sort(key=lambda entry: self.table.editions.index(entry.edition))
-        return {name: _grouped(sorted(own, key=outcome), outcome) for name, own in _grouped(tested, label).items()}
+    def tested(self, device: str, torch: str) -> list[Entry]:
+        """Its cells that ran there, whatever came of them."""
+        ran = (entry for outcomes in self.history.values() for entries in outcomes.values() for entry in entries)
+        return [entry for entry in ran if (entry.cell.device, entry.edition.torch) == (device, torch)]
 
     def _by_dtype(self, entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-        groups = _grouped(entries, lambda entry: entry.cell.dtype)
+        groups = grouped(entries, lambda entry: entry.cell.dtype)
         return {dtype: groups[dtype] for dtype in self.table.dtypes if dtype in groups}
 
 
@@ -201,11 +182,19 @@ class Refusal:
     """An error with which a kernel turns down dtypes that it need not take."""
 
     entries: list[Entry]
-    accepted: Entry | None  # the same dtypes under autocast
+    accepted: dict[Entry, list[Entry]]  # cells with the same dtypes under autocast, each with those that it answers
 
     @property
-    def dtypes(self) -> list[str]:
-        return list(dict.fromkeys(entry.cell.dtype for entry in self.entries))
+    def dtypes(self) -> dict[str, list[Entry]]:
+        return grouped(self.entries, lambda entry: entry.cell.dtype)
+
+    @property
+    def versions(self) -> dict[str, list[Entry]]:
+        return grouped(reversed(self.entries), lambda entry: entry.edition.label)
+
+    @property
+    def errors(self) -> dict[str, list[Entry]]:
+        return grouped(self.entries, lambda entry: str(entry.cell.refusal).partition("\n")[0])
 
 
 @lru_cache(maxsize=1)
@@ -228,30 +217,31 @@ def refusals_of(table: Table) -> list[Refusal]:
         ran = (other for other in others if other.edition is entry.edition and other.cell.ran)
         return [other for other in ran if not any(failure.raised for _, failure in other.cell.failures())]
 
+    def accepted(entries: list[Entry]) -> dict[Entry, list[Entry]]:
+        answers = grouped(entries, lambda entry: next(iter(under_autocast(entry)), None))
+        return {answer: own for answer, own in answers.items() if answer}
+
     refusing = (entry for entry in reversed(table.entries) if entry.cell.refusal)
-    groups = _grouped(refusing, lambda e: (e.cell.op, e.cell.kernel, e.cell.device, gist(str(e.cell.refusal))))
+    groups = grouped(refusing, lambda e: (e.cell.op, e.cell.kernel, e.cell.device, gist(str(e.cell.refusal))))
     ordered = sorted(groups.items(), key=lambda each: (each[0][1] != STOCK, each[0]))
-    return [Refusal(entries, next(iter(under_autocast(plainest(entries))), None)) for _, entries in ordered]
-
-
-def plainest(entries: Sequence[Entry]) -> Entry:
-    def oddness(entry: Entry) -> tuple[object, ...]:
-        cell = entry.cell
-        two_halves = cell.autocast != "off" and cell.dtype != "fp32" and cell.autocast not in cell.dtype
-        return cell.world_size, len(cell.faults()), two_halves, cell.id
-
-    return min(entries, key=oddness)
-
-
-def _grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
-    groups: dict[Key, list[Entry]] = {}
-    for entry in entries:
-        groups.setdefault(key(entry), []).append(entry)
-    return groups
+    return [Refusal(entries, accepted(entries)) for _, entries in ordered]
 
 
 def faultless(table: Table) -> list[str]:
-    """The ops and kernels that ran and never failed."""
-    ran = dict.fromkeys((entry.cell.op, entry.cell.kernel) for entry in table.entries if entry.cell.ran)
-    failed = {(entry.cell.op, entry.cell.kernel) for entry in table.entries if entry.cell.failing}
-    return [f"{op} · {kernel}" for op, kernel in sorted(ran) if (op, kernel) not in failed]
+    """The ops and kernels that ran and never failed, with the only devices of which that says anything."""
+    ran = grouped(
+        (entry for entry in table.entries if entry.cell.ran), lambda entry: (entry.cell.op, entry.cell.kernel)
+    )
+    return [
+        f"{op} · {kernel} (run on {', '.join(sorted({entry.cell.device for entry in entries}))})"
+        for (op, kernel), entries in sorted(ran.items())
+        if not any(entry.cell.failing for entry in entries)
+    ]
+
+
+def never_run(table: Table) -> dict[str, list[str]]:
+    """For each device, the ops that no kernel ran there."""
+    called = {(entry.cell.device, entry.cell.op) for entry in table.entries if was_called(entry.cell)}
+    ops = sorted({entry.cell.op for entry in table.entries})
+    missing = {device: [op for op in ops if (device, op) not in called] for device in table.devices}
+    return {device: own for device, own in missing.items() if own}

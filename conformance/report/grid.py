@@ -50,12 +50,17 @@ def was_called(cell: CellResult) -> bool:
 
 
 def why_idle(cells: Sequence[CellResult]) -> str:
-    """The kernels among `cells`, by the first clause of the reason why they did not run."""
+    """The kernels among `cells`, by the reason why they did not run."""
     kernels: dict[str, dict[str, None]] = {}
     for cell in cells:
-        reason = (cell.reason or "no reason recorded") if cell.status == "not_run" else "not for this device"
-        kernels.setdefault(reason.partition(";")[0], {})[cell.kernel] = None
+        kernels.setdefault(idle_reason(cell), {})[cell.kernel] = None
     return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in kernels.items())
+
+
+def idle_reason(cell: CellResult) -> str:
+    """Its first clause."""
+    reason = (cell.reason or "no reason recorded") if cell.status == "not_run" else "not for this device"
+    return reason.partition(";")[0]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
 """The ways in which people train, and the cells that a model meets in each."""
 
+from collections.abc import Set
+
+from conformance.report.table import Entry, Table
 from conformance.results.model import CellResult, OpNotes
 from conformance.spec.precision import NAMED
 
@@ -26,3 +29,13 @@ def recipes_of(cell: CellResult, op: OpNotes | None) -> list[str]:
         has_mode = cell.autocast == (recipe.autocast.name if recipe.autocast else "off")
         found += [name] * (has_mode and all(dtype in allowed[side] for side, dtype in sides.items()))
     return found
+
+
+def recipes_meeting(table: Table, entry: Entry, checks: Set[str]) -> list[str]:
+    """A fault that shows in plain fp32 needs no half dtype, so a recipe meets it unless its own cells say otherwise."""
+    if (entry.cell.dtype, entry.cell.autocast) != ("fp32", "off"):
+        return []
+    row = (other.cell for other in table.row_with(entry))
+    telling = (cell for cell in row if cell.status in ("pass", "unsupported") or checks & cell.checks.keys())
+    told = {name for cell in telling for name in recipes_of(cell, table.ops.get(cell.op))}
+    return [name for name in RECIPES if name not in told]

@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from conformance.report.escape import markdown, markdown_table, plain
 from conformance.report.grid import mark, ranks
-from conformance.report.table import Edition, Entry, Table
+from conformance.report.table import Edition, Entry, Table, grouped, plainest_first
 from conformance.results.model import Results, Timing, phases_at
 from conformance.results.record import count
 from conformance.spec.cell import STOCK
@@ -45,6 +45,15 @@ class SpeedRow:
     def shown(self) -> Entry:
         """The cell of the grid that it links to."""
         return self.entry.twin or self.entry
+
+    @property
+    def skipped(self) -> str:
+        """What its pass does not cover."""
+        skips = (*self.entry.cell.skips, *self.shown.cell.skips)
+        named = (
+            f"{each.name}={each.wanted}" if each.kind == "setting" else f"{each.kind} {each.name}" for each in skips
+        )
+        return ", ".join(dict.fromkeys(named))
 
     @property
     def may_be_best(self) -> bool:
@@ -113,6 +122,7 @@ class OpSpeed:
     device: str
     world_size: int
     sizes: list[SizeTable]
+    left_out: dict[str, list[Entry]]  # the kernels that were judged on this machine and version, and never timed
 
     @property
     def place(self) -> str:
@@ -127,8 +137,22 @@ def speeds_of(table: Table) -> list[OpSpeed]:
     groups: dict[tuple[Edition, str, str, int], list[Entry]] = {}
     for entry in (entry for entry in table.entries_and_copies if entry.cell.timings or entry.cell.not_timed):
         groups.setdefault((entry.edition, entry.cell.op, entry.cell.device, entry.cell.world_size), []).append(entry)
-    speeds = [OpSpeed(*key, list(_size_tables(entries))) for key, entries in groups.items()]
+    judged = grouped((entry for entry in table.entries if entry.cell.ran), _place)
+    speeds = [
+        OpSpeed(*key, list(_size_tables(own)), _left_out(judged.get(_place(own[0]), []), own))
+        for key, own in groups.items()
+    ]
     return sorted(speeds, key=lambda op_speed: (table.devices.index(op_speed.device), op_speed.world_size, op_speed.op))
+
+
+def _place(entry: Entry) -> tuple[object, ...]:
+    return entry.edition.torch, entry.edition.hardware, entry.cell.op, entry.cell.device, entry.cell.world_size
+
+
+def _left_out(judged: list[Entry], timed: list[Entry]) -> dict[str, list[Entry]]:
+    kernels = {entry.cell.kernel for entry in timed}
+    untimed = plainest_first(entry for entry in judged if entry.cell.kernel not in kernels)
+    return grouped(untimed, lambda entry: entry.cell.kernel)
 
 
 def _size_tables(entries: list[Entry]) -> Iterator[SizeTable]:
@@ -204,6 +228,8 @@ def as_markdown(table: Table) -> list[str]:
         blocks.append(f"### {markdown(f'{op_speed.op} · {op_speed.place}')}")
         blocks.append(markdown(f"torch {op_speed.edition.torch} on {op_speed.edition.hardware}: {at_size.shape}."))
         blocks.append(markdown_table(rows, _headers(op_speed.world_size)))
+        if op_speed.left_out:
+            blocks.append(markdown(f"Judged here, and not timed: {', '.join(op_speed.left_out)}."))
     return blocks
 
 
@@ -218,4 +244,5 @@ def _row(at_size: SizeTable, row: SpeedRow, verdict: str) -> list[str]:
         texts += [duration(timing), factor(timing.speedup)] if timing else ["", ""]
     memory = row.ranked.memory if row.ranked else None
     texts += [in_bytes(memory.peak_bytes), in_bytes(memory.saved_bytes)] if memory else ["", ""]
-    return [*texts, "; ".join(filter(None, ["best" * (row is at_size.best), at_size.oddity(row)]))]
+    best = "best" + (f", but it skipped {row.skipped}" if row.skipped else "") if row is at_size.best else ""
+    return [*texts, "; ".join(filter(None, [best, at_size.oddity(row)]))]

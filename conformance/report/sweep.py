@@ -1,28 +1,31 @@
 """The sweep's view: a row for each of PyTorch's operators, and a further one where a version differs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from textwrap import shorten
 
+from conformance.report.details import worst_error
 from conformance.report.diagnosis import explain
 from conformance.report.escape import markdown, markdown_table
 from conformance.report.gravity import Gravity
-from conformance.report.table import Edition, Entry, Table
-from conformance.results.model import Results
+from conformance.report.table import Edition, Entry, Table, grouped
+from conformance.results.model import CellResult, Results
 from conformance.results.record import count, times
 
 # Half inputs are enough under autocast: an operator that it lowers makes them of fp32 ones, and no other is affected.
 COLUMNS = (("fp16", "off"), ("bf16", "off"), ("fp16", "fp16"), ("bf16", "bf16"))
 HEADINGS = [dtype if mode == "off" else f"{mode} autocast" for dtype, mode in COLUMNS]
-_POLICIES = {"input": "left alone", "lower": "lowered", "fp32": "run in fp32", "promote": "promoted", None: ""}
+POLICIES = {"input": "left alone", "lower": "lowered", "fp32": "run in fp32", "promote": "promoted", None: ""}
+MIXED_POLICY = "autocast"  # the topic in a cell's `leads` that stands for `policy` where its samples differ
 
 
 @dataclass(eq=False)
 class OperatorRow:
     editions: list[Edition]  # those in which it is the same, the newest last
     cells: dict[tuple[str, str], Entry]  # of the newest
+    entries: list[Entry]  # of them all, the newest first
     is_changed: bool = False  # another row has the same operator
 
     @property
@@ -39,28 +42,67 @@ class OperatorRow:
 
     @property
     def policy(self) -> str:
-        return " or ".join(filter(None, dict.fromkeys(_POLICIES[each.cell.policy] for each in self.cells.values())))
+        return " or ".join(filter(None, dict.fromkeys(policy_of(each.cell) for each in self.cells.values())))
 
     @cached_property
     def gravity(self) -> Gravity | None:
-        sightings = [(entry.cell, *each) for entry in self.cells.values() for each in entry.cell.failures()]
-        return Gravity.of(sightings) if sightings else None
+        return _gravity(self.cells.values())
 
     @property
     def remark(self) -> str:
         cells = [entry.cell for entry in self.cells.values()]
         if failing := [cell for cell in cells if cell.failing]:
             known = dict.fromkeys(failure.known for cell in failing for _, failure in cell.failures())
-            check, _ = failing[0].failure_to_show()
-            seen = explain(failing[0], check, failing[0].checks[check].failures)[0]
-            return " ".join(each or f"{seen}." for each in known)
-        return shorten(next((cell.reason for cell in cells if cell.reason), ""), 200, placeholder="…")
+            return " ".join(each or _seen(failing[0]) for each in known)
+        return next(filter(None, map(_why_no_verdict, cells)), "")
 
-    def accuracy(self, check: str) -> str:
-        """The worst of its tensors and settings."""
-        checks = (entry.cell.checks[check] for entry in self.cells.values() if check in entry.cell.checks)
-        ratios = [each.whole for found in checks for each in found.measurements]
-        return "" if not ratios else "not finite" if None in ratios else times(max(each or 0 for each in ratios))
+    @property
+    def by_version(self) -> dict[str, list[Entry]]:
+        return grouped(reversed(self.entries), lambda entry: entry.edition.torch)
+
+    @property
+    def by_column(self) -> dict[tuple[str, str], list[Entry]]:
+        return grouped(self.entries, lambda entry: (entry.cell.dtype, entry.cell.autocast))
+
+    @property
+    def remarks(self) -> dict[tuple[str, str], list[Entry]]:
+        """How grave each cell's fault is and why, or why it has no verdict. The worst comes first."""
+        gravities = {each: _gravity([each]) for each in self.entries}
+
+        def order(entry: Entry) -> tuple[object, ...]:
+            return (0, gravity.order) if (gravity := gravities[entry]) else (1,)
+
+        def remark(entry: Entry) -> tuple[str, str]:
+            causes = dict.fromkeys(failure.known or _seen(entry.cell) for _, failure in entry.cell.failures())
+            return str(gravities[entry] or ""), " ".join(causes) or _why_no_verdict(entry.cell)
+
+        return {words: own for words, own in grouped(sorted(self.entries, key=order), remark).items() if any(words)}
+
+
+def _gravity(entries: Iterable[Entry]) -> Gravity | None:
+    sightings = [(entry.cell, *each) for entry in entries for each in entry.cell.failures()]
+    return Gravity.of(sightings) if sightings else None
+
+
+def _seen(cell: CellResult) -> str:
+    check, _ = cell.failure_to_show()
+    return f"{explain(cell, check, cell.checks[check].failures)[0]}."
+
+
+def _why_no_verdict(cell: CellResult) -> str:
+    return shorten(cell.reason or "", 200, placeholder="…")
+
+
+def accuracy(entry: Entry) -> str:
+    """Its worst tensor's error, forward or backward, as a multiple of the rounding floor."""
+    stopped = any(failure.fatal or failure.raised for _, failure in entry.cell.failures())
+    if stopped or not (worst := worst_error(entry)):
+        return ""
+    return "not finite" if worst[1].whole is None else times(worst[1].whole)
+
+
+def policy_of(cell: CellResult) -> str:
+    return cell.leads.get(MIXED_POLICY) or POLICIES[cell.policy]
 
 
 def rows_of(table: Table) -> list[OperatorRow]:
@@ -70,9 +112,11 @@ def rows_of(table: Table) -> list[OperatorRow]:
         cells[entry.cell.op, entry.edition][entry.cell.dtype, entry.cell.autocast] = entry
     by_op: dict[str, list[OperatorRow]] = defaultdict(list)
     for (op, edition), own in cells.items():
-        row, rows = OperatorRow([edition], own), by_op[op]
+        row, rows = OperatorRow([edition], own, [*own.values()]), by_op[op]
         if rows and (rows[-1].signs, rows[-1].policy) == (row.signs, row.policy):
-            row.editions[:0] = rows.pop().editions
+            older = rows.pop()
+            row.editions[:0] = older.editions
+            row.entries += older.entries
         rows.append(row)
 
     def order(rows: list[OperatorRow]) -> tuple[object, ...]:

@@ -3,20 +3,22 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from packaging.version import InvalidVersion, Version
 
-from conformance.report.gravity import SEVERITY_WORDS
-from conformance.report.grid import ranks, row_of, was_called, why_idle
+from conformance.report.gravity import SEVERITY_WORDS, Gravity
+from conformance.report.grid import idle_reason, ranks, row_of, was_called, why_idle
 from conformance.results.merge import setting
 from conformance.results.model import CellResult, Hardware, Results
 from conformance.spec import axes
 from conformance.spec.cell import STOCK
 from conformance.spec.severity import Severity
 
+Key = TypeVar("Key", bound=Hashable)
 # Each has a sign of its own, so that none is told by colour alone.
 STATES = {
     "pass": ("✓", "passes"),
@@ -30,7 +32,7 @@ STATES = {
     "error": ("error", "the suite failed"),
 }
 _FAILS: dict[Severity, tuple[str, str]] = {
-    "everyday": ("✗", "fails every day: on ordinary values at ordinary sizes"),
+    "everyday": ("✗", "fails on ordinary inputs: every day, or on the condition that its finding names"),
     "at_scale": ("◐", "fails at scale: on ordinary values, from some size on"),
     "extreme": ("○", "fails only at extremes: on huge, tiny, wholly masked or non-finite values"),
 }
@@ -44,6 +46,7 @@ class Edition:
     torch: str  # its version
     label: str = ""  # that, and whatever else sets it apart
     anchor: str = ""  # follows a cell's id in a link
+    is_of_older_suite: bool = False
 
     @property
     def hardware(self) -> Hardware:
@@ -78,9 +81,14 @@ class Entry:
             + "▲" * bool(self.changed_from)
         )
 
-    @property
+    @cached_property
     def meaning(self) -> str:
-        how = f" {SEVERITY_WORDS[self.cell.severity]}" if self.cell.severity else ""
+        cell = self.cell
+        how = f" {SEVERITY_WORDS[cell.severity]}" if cell.severity else ""
+        faults = (Gravity.of((cell, *each) for each in failures) for failures in cell.faults().values())
+        conditions = dict.fromkeys(each.when for each in faults if each.severity == "everyday")
+        if conditions and all(conditions):
+            how = f" when {', or when '.join(conditions)}"
         verb, semicolon, rest = STATES[self.state][1].partition(";")
         return verb + how + semicolon + rest
 
@@ -107,11 +115,20 @@ class Section:
     def title(self) -> str:
         return f"{self.device} · {ranks(self.world_size)}"
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for rows in self.kernels.values() for row in rows.values() for entry in row.values()]
+
     @cached_property
     def absence(self) -> str | None:
         """Why nothing here ran, if nothing did."""
-        cells = [entry.cell for rows in self.kernels.values() for row in rows.values() for entry in row.values()]
-        return why_idle(cells) if self.idle else None
+        return why_idle([entry.cell for entry in self.entries]) if self.idle else None
+
+    @property
+    def absent_kernels(self) -> dict[str, dict[str, list[Entry]]]:
+        """The same, by reason and kernel."""
+        by_reason = grouped(self.entries, lambda entry: idle_reason(entry.cell))
+        return {reason: grouped(own, lambda entry: entry.cell.kernel) for reason, own in by_reason.items()}
 
 
 class Table:
@@ -127,11 +144,12 @@ class Table:
                 cell.grade(self.ops[cell.op].severities)
         _find_twins(self.entries_and_copies)
         self.entries = [entry for entry in self.entries_and_copies if not entry.twin]
-        _name(self.editions, self.entries)
+        _name(self.editions, [*self.entries, *self.swept])
         _mark_changes([*self.entries, *self.swept])
         self.by_id: dict[str, list[Entry]] = defaultdict(list)
-        for entry in self.entries:
+        for entry in (*self.entries, *self.swept):
             self.by_id[entry.cell.id].append(entry)
+        self._rows = grouped(self.entries, lambda entry: (entry.edition, row_of(entry.cell)))
         self.dtypes = self._values("dtype", axes.DTYPES)
         self.autocasts = self._values("autocast", axes.AUTOCAST)
         self.devices = self._values("device", axes.DEVICES)
@@ -146,6 +164,10 @@ class Table:
         self.sections = sorted(
             sections.values(), key=lambda each: (each.idle, self.devices.index(each.device), each.world_size)
         )
+
+    def row_with(self, entry: Entry) -> list[Entry]:
+        """The cells that differ from it only in dtype and autocast."""
+        return self._rows[entry.edition, row_of(entry.cell)]
 
     @property
     def columns(self) -> list[tuple[str, str]]:
@@ -174,6 +196,27 @@ class Table:
         return [value for value in dict.fromkeys([*usual, *used]) if value in used]
 
 
+def grouped(entries: Iterable[Entry], key: Callable[[Entry], Key]) -> dict[Key, list[Entry]]:
+    groups: dict[Key, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(key(entry), []).append(entry)
+    return groups
+
+
+def plainest_first(entries: Iterable[Entry]) -> list[Entry]:
+    def oddness(entry: Entry) -> tuple[object, ...]:
+        cell = entry.cell
+        two_halves = cell.autocast != "off" and cell.dtype != "fp32" and cell.autocast not in cell.dtype
+        return cell.world_size, len(cell.faults()), two_halves, cell.id
+
+    return sorted(entries, key=oddness)
+
+
+def lineage(entry: Entry) -> tuple[object, ...]:
+    """Two entries that share this differ only in their packages' versions."""
+    return entry.cell.id, entry.edition.hardware, entry.edition.results.seed, entry.edition.results.suite_version
+
+
 def _entries(editions: Sequence[Edition]) -> list[Entry]:
     """Without the cells of a device that one machine lacked, where another has run on it."""
     used = {edition: {cell.device for cell in edition.results.cells if was_called(cell)} for edition in editions}
@@ -190,9 +233,9 @@ def _find_twins(entries: Sequence[Entry]) -> None:
     """`bench` judges its cells again, and looks for no workaround."""
     benchmarks = {entry.edition for entry in entries if entry.cell.timings}
     judged = (entry for entry in entries if entry.edition not in benchmarks and entry.cell.status != "not_run")
-    by_place = {(entry.cell.id, entry.edition.torch): entry for entry in judged}
+    by_place = {(entry.cell.id, entry.edition.torch, entry.edition.hardware): entry for entry in judged}
     for entry in (entry for entry in entries if entry.edition in benchmarks):
-        entry.twin = by_place.get((entry.cell.id, entry.edition.torch))
+        entry.twin = by_place.get((entry.cell.id, entry.edition.torch, entry.edition.hardware))
 
 
 def row_order(op: str, kernel: str) -> tuple[object, ...]:
@@ -232,7 +275,8 @@ def _name(editions: Sequence[Edition], entries: Sequence[Entry]) -> None:
         ]
         del own["suite version"]
         apart = [f"{key} {value}" for key, value in own.items() if any(rival.get(key) != value for rival in rivals)]
-        if _sortable(edition.results.suite_version) != newest_suite:
+        edition.is_of_older_suite = _sortable(edition.results.suite_version) != newest_suite
+        if edition.is_of_older_suite:
             apart.append(f"suite {edition.results.suite_version}")
         usual = machines[edition.hardware] > len(editions) / 2
         edition.label = ", ".join([edition.torch, *([] if usual else [_short_hardware(edition, machines)]), *apart])
@@ -254,7 +298,7 @@ def _mark_changes(entries: Sequence[Entry]) -> None:
     """Against the version before, with the same hardware, seed and suite: anything else is no change in torch."""
     latest: dict[tuple[object, ...], Entry] = {}
     for entry in (entry for entry in entries if entry.cell.status not in ("not_run", "error")):
-        key = (entry.cell.id, entry.edition.hardware, entry.edition.results.seed, entry.edition.results.suite_version)
+        key = lineage(entry)
         earlier, latest[key] = latest.get(key), entry
         if earlier and _outcome(earlier.cell) != _outcome(entry.cell):
             entry.changed_from = earlier

@@ -33,17 +33,24 @@ class Study:
         )
 
     @property
-    def layouts(self) -> dict[str, Chart]:
-        lines: dict[str, list[Series]] = {}
-        for run in self.runs:
-            points = [(step, loss) for step, loss in run.curve if loss is not None]
-            lines.setdefault(layout(run), []).append(Series(run.recipe, points))
-        return {name: Chart(series, "held-out loss by step", width=340) for name, series in lines.items()}
+    def runs_by_layout(self) -> dict[str, list[TrainingResult]]:
+        return {name: [run for run in self.runs if layout(run) == name] for name in map(layout, self.runs)}
 
     @property
-    def notes(self) -> list[str]:
-        told = (f"{run.recipe}: {note}" for run in self.runs for note in (run.known, run.reason, *run.notes) if note)
-        return list(dict.fromkeys(told))
+    def layouts(self) -> dict[str, Chart]:
+        def series(run: TrainingResult) -> Series:
+            return Series(run.recipe, [(step, loss) for step, loss in run.curve if loss is not None])
+
+        layouts = self.runs_by_layout.items()
+        return {name: Chart(list(map(series, runs)), "held-out loss by step", width=340) for name, runs in layouts}
+
+    @property
+    def notes(self) -> dict[str, list[TrainingResult]]:
+        notes: dict[str, list[TrainingResult]] = {}
+        for run in self.runs:
+            for note in filter(None, (run.known, run.reason, *run.notes)):
+                notes.setdefault(f"{run.recipe}: {note}", []).append(run)
+        return notes
 
 
 def studies_of(table: Table) -> list[Study]:

@@ -21,6 +21,7 @@ from conformance.deriving.op import Derivation
 from conformance.devices import device_named
 from conformance.isolation.worker import Worker
 from conformance.oracle.runs import CannotJudgeError
+from conformance.report.sweep import MIXED_POLICY, POLICIES
 from conformance.results.model import Verdict
 from conformance.spec.dtype_rule import Policy
 from conformance.spec.formats import NumberFormat
@@ -55,6 +56,11 @@ class Sample:
         """Of its largest floating-point tensor. With an empty one there is little to judge, so that counts as 0."""
         counts = [each.numel() for each in _tensors((self.args, self.kwargs)) if each.is_floating_point()]
         return max(counts, default=0) * all(counts)
+
+    @property
+    def names_a_dtype(self) -> bool:
+        """Its result then has that dtype, whatever autocast does."""
+        return any(isinstance(each, torch.dtype) for each in tree_leaves((self.args, self.kwargs)))
 
     def result(self, dtype: torch.dtype, autocast: NumberFormat | None = None) -> torch.dtype | Exception | None:
         """The dtype of its first tensor, if it returns one."""
@@ -98,19 +104,19 @@ def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
             refusal = raised(errors[0])
             yield Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
             return
-        policy = _policy(samples[0], autocast) if autocast else None
-        ops = _ops_of(name, long_sums=policy != "fp32" and not any(fnmatchcase(name, each) for each in _SAMPLES_ONLY))
+        in_fp32 = autocast is not None and _policy(samples[0], autocast) == "fp32"
+        ops = _ops_of(name, long_sums=not in_fp32 and not any(fnmatchcase(name, each) for each in _SAMPLES_ONLY))
     except CannotJudgeError as error:
         yield Verdict(status="not_run", reason=str(error))
         return
-    yield Verdict(status="not_run", policy=policy)
+    yield _under_autocast(name, autocast) if autocast else Verdict(status="not_run")
     for op in ops:
         yield from check_profiles(op_infos()[name].op, Task(op, terms), device_named("cpu"), Worker.current)
 
 
 @functools.lru_cache(maxsize=1)
-def _samples(name: str) -> list[Sample]:
-    """A spread of those with the most elements, the largest first."""
+def _usable_samples(name: str) -> list[Sample]:
+    """The largest first."""
     info = op_infos()[name]
     for pattern, reason in _NO_TRUTH.items():
         if fnmatchcase(name, pattern):
@@ -129,6 +135,13 @@ def _samples(name: str) -> list[Sample]:
         raise CannotJudgeError(f"in fp32 it raised {raised(in_fp32)}")
     if in_fp32 is None:
         raise CannotJudgeError("it returns no tensor")
+    return usable
+
+
+@functools.lru_cache(maxsize=1)
+def _samples(name: str) -> list[Sample]:
+    """A spread of those with the most elements, the largest first."""
+    usable = _usable_samples(name)
     usable = [each for each in usable if not each.tells_nothing] or usable
     larger = usable[: max(_MOST_SAMPLES, len(usable) // 2)]
     return larger[:: max(1, len(larger) // _MOST_SAMPLES)][:_MOST_SAMPLES]
@@ -158,10 +171,27 @@ def _ops_of(name: str, *, long_sums: bool) -> list[DerivedOp]:
     return ops
 
 
+def _under_autocast(name: str, half: NumberFormat) -> Verdict:
+    """An operator may call another kernel for each rank of input or each option, and autocast has a rule for each."""
+    dimensions: dict[Policy, set[int]] = {}
+    samples = _usable_samples(name)
+    for sample in [each for each in samples if not each.names_a_dtype] or samples:
+        if policy := _policy(sample, half):
+            dimensions.setdefault(policy, set()).add(_tensors((sample.args, sample.kwargs))[0].dim())
+    if len(dimensions) < 2:
+        return Verdict(status="not_run", policy=next(iter(dimensions), None))
+    if sum(map(len, dimensions.values())) > len(set().union(*dimensions.values())):
+        words = " or ".join(POLICIES[policy] for policy in sorted(dimensions)) + ", by its arguments"
+    else:
+        spelled = {policy: ", ".join(f"{each}-D" for each in sorted(own)) for policy, own in sorted(dimensions.items())}
+        words = "; ".join(f"{POLICIES[policy]} for {own} inputs" for policy, own in spelled.items())
+    return Verdict(status="not_run", leads={MIXED_POLICY: words})
+
+
 def _policy(sample: Sample, half: NumberFormat) -> Policy | None:
     """From the dtype that autocast makes of fp32 inputs, and of half ones."""
     if sample.result(torch.float32, half) == half.dtype != sample.result(torch.float32):
         return "lower"
-    if isinstance(under_autocast := sample.result(half.dtype, half), Exception):
+    if not isinstance(under_autocast := sample.result(half.dtype, half), torch.dtype):
         return None
     return "input" if under_autocast == sample.result(half.dtype) else "fp32"

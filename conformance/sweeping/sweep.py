@@ -72,5 +72,5 @@ def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
     verdict = decide(reports, refusing, (mishap.status, mishap.failure) if mishap else None)
     if verdict.status == "error":
         verdict.status = "not_run"
-    verdict.policy = so_far.policy
+    verdict.policy, verdict.leads = so_far.policy, verdict.leads | so_far.leads
     return verdict

@@ -27,4 +27,3 @@ addEventListener("keydown", (event) => {
     }
   }
 });
-placeTabStops();

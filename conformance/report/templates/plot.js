@@ -62,11 +62,12 @@ function glossary(op, errors, sizes) {
   return html("details", html("summary", "What each profile is"), html("dl", ...terms));
 }
 
-function plot({ op, errors, sizes, hidden }) {
+function plot({ op, errors, sizes, hidden, undrawn }) {
   const failingFirst = [...errors].sort(([, one], [, other]) => other.some(isOver) - one.some(isOver));
   const charts = html("div", ...failingFirst.map(([tensor, each]) => chart(tensor, each, sizes)));
   charts.className = "charts";
   const rule = `A profile is one test input. A sound kernel lands near 1×. The limit is ${facts.limits.whole}×, and ${facts.limits.part}× in a tensor's worst part: a row, single elements, or a bias.`;
   const leftOut = hidden.length ? [html("p", `Left out, since the kernel does not take their options: ${hidden.join(", ")}.`)] : [];
+  if (undrawn) leftOut.push(html("p", `Not drawn: ${undrawn} more tensors, with smaller errors.`));
   return [html("h3", "Error against the rounding floor, by profile"), html("p", rule), ...leftOut, glossary(op, errors, sizes), charts];
 }

@@ -1,33 +1,19 @@
 // The benchmark view shows one size at a time, and only the cells that the filters leave.
-const speedView = document.getElementById("speed");
-
-function showSize() {
-  const size = speedView.querySelector("#sizes :checked").value;
+function showTimings(speedView, { wanted, isKept }) {
+  const sizes = [...speedView.querySelectorAll("#sizes input")];
+  const chosen = sizes.find((each) => each.value === wanted.size) ?? sizes.find((each) => each.defaultChecked);
+  chosen.checked = true;
+  showParts(speedView.querySelectorAll("[data-of]"), isKept);
   for (const board of speedView.querySelectorAll(".board")) {
     const parts = [...board.querySelectorAll("[data-size]")];
-    const hasIt = parts.some((part) => part.dataset.size === size);
-    for (const part of parts) part.hidden = hasIt && part.dataset.size !== size;
+    const hasIt = parts.some((part) => part.dataset.size === chosen.value);
+    for (const part of parts) show(part, !hasIt || part.dataset.size === chosen.value);
   }
-}
-
-function showTimings(matched) {
-  for (const element of speedView.querySelectorAll("[data-cell]")) {
-    element.toggleAttribute("hidden", !matched.has(element.dataset.cell));
-  }
-  for (const winners of speedView.querySelectorAll(".winners")) {
-    winners.lastElementChild.hidden = false;
-    showOnlyFirst(winners.children);
-  }
+  for (const none of speedView.querySelectorAll(".winners > :last-child")) none.hidden = false;
+  showOnlyFirsts(speedView);
   for (const race of speedView.querySelectorAll(".race")) {
     const first = race.querySelector("tr:not([hidden]) .best");
-    for (const badge of race.querySelectorAll(".best")) badge.hidden = badge !== first;
+    for (const badge of race.querySelectorAll(".best")) show(badge, badge === first);
   }
-  for (const group of [...speedView.querySelectorAll(".board, .boards"), speedView]) {
-    group.hidden = !group.querySelector("tr[data-cell]:not([hidden])");
-  }
-}
-
-if (speedView) {
-  showSize();
-  speedView.addEventListener("change", showSize);
+  hideEmpty([...speedView.querySelectorAll(".boards"), speedView], ".board");
 }
