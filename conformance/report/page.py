@@ -34,6 +34,7 @@ def page_templates() -> Environment:
 def write_page(table: Table, path: Path) -> None:
     templates = page_templates()
     templates.filters["packed"] = _packed
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.globals.update(details=details, diagnosis=diagnosis, terminal=terminal, times=times, count=count)
     templates.globals.update(speed=speed, sweep=sweep, scatter=scatter, training=training)
     findings = findings_of(table)

@@ -33,10 +33,11 @@ function wantedNow() {
 
 function applyFilters() {
   if (shownQuery === location.search) return;
+  const isAsWritten = shownQuery === undefined && !location.search;
   shownQuery = location.search;
   chosen = selection(wantedNow());
   showFields(chosen.wanted);
-  showAnswer(chosen, showFindings(chosen));
+  showAnswer(chosen, isAsWritten ? findings.length : showFindings(chosen));
   showGaps(chosen);
   Object.keys(VIEWS).forEach(showView);
 }

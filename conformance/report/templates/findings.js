@@ -38,7 +38,7 @@ function showFinding(finding, isKept, chosen) {
 function addAside(finding, text) {
   const aside = finding.querySelector(".aside") ?? Object.assign(html("p"), { className: "aside" });
   aside.prepend(`${text} `);
-  finding.querySelector("div > p").after(aside);
+  (finding.querySelector(".when") ?? finding.querySelector("div > p")).after(aside);
 }
 
 // What became of it in one version.

@@ -1,18 +1,18 @@
 // The records that index.py describes, and the parts of the page that stand for them.
 const AXES = ["op", "kernel", "dtype", "autocast", "device", "world_size", "hardware"];
-let facts, records, cells;
+const facts = JSON.parse(document.getElementById("facts").textContent);
+const records = readRecords();
+const cells = records.filter((record) => record.kind === "cell");
 
-async function readRecords() {
-  facts = await unpack(document.getElementById("facts"));
+function readRecords() {
   const fields = Object.entries(facts.records);
-  records = facts.records.kind.chosen.map((_, number) => {
+  return facts.records.kind.chosen.map((_, number) => {
     const record = {};
     for (const [name, { values, chosen }] of fields) record[name] = values[chosen[number]];
     record.torch = facts.editions[record.edition].torch;
     record.hardware = facts.editions[record.edition].hardware;
     return record;
   });
-  cells = records.filter((record) => record.kind === "cell");
 }
 
 function idOf({ op, kernel, dtype, autocast, device, world_size }) {

@@ -27,9 +27,6 @@ async function unfoldBoard({ target }) {
 
 const parsed = new Promise((done) => addEventListener("DOMContentLoaded", done));
 const started = (async () => {
-  await readRecords();
-  const early = fields.filter((field) => field.value.trim()).map((field) => [field.name, field.value.trim()]);
-  if (!location.search) goTo(Object.fromEntries(early));
   applyFilters();
   listenToFilters();
   addEventListener("popstate", route);
