@@ -24,7 +24,7 @@ from conformance.checking.task import Task
 from conformance.checking.verdict import Terms
 from conformance.devices import device_named
 from conformance.matrix.expand import parse_filters
-from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.matrix.load import load_matrix, matrix_of_targets
 from conformance.oracle.cache import Cache
 from conformance.running.plan import Settings, make_plan
 from conformance.running.runner import Runner
@@ -66,7 +66,7 @@ class Lab:
             return [runner.run(cell) for cell in plan.cells[share]]
 
     def cells(self, op, target, supports=None, products=None, **settings):
-        return self.run(single_kernel_matrix(op, target, supports and json.dumps(supports), products), **settings)
+        return self.run(matrix_of_targets(op, [target], supports and json.dumps(supports), products), **settings)
 
     def cell(self, op, target, supports=None, **settings):
         (result,) = self.cells(

@@ -27,7 +27,7 @@ from conformance.devices.cpu import Cpu
 from conformance.isolation import launcher, pool
 from conformance.isolation.group import Group, GroupPlan, Outcome, Site
 from conformance.isolation.messages import Mishap, Request
-from conformance.matrix.load import load_matrix, single_kernel_matrix
+from conformance.matrix.load import load_matrix, matrix_of_targets
 from conformance.results.failure import Failure
 from conformance.running import capacity, survey
 from conformance.running.availability import Availability
@@ -127,7 +127,7 @@ def test_the_back_end_follows_the_number_of_gpus_and_is_recorded(monkeypatch, gp
 
 @pytest.mark.parametrize(("room", "workers", "warm"), [(100, 2, 2), (4, 1, 2), (3, 1, 1), (0, 1, 1)])
 def test_workers_fit_the_devices_memory(lab, room, workers, warm):
-    matrix = single_kernel_matrix("mse_loss", "torch.nn.functional:mse_loss", None)
+    matrix = matrix_of_targets("mse_loss", ["torch.nn.functional:mse_loss"], None)
     plan = replace(lab.plan(matrix, device="cpu"), rooms={"cpu": room})
     assert (capacity.workers(plan, 2), capacity.warm_groups(plan)) == (workers, warm)
 

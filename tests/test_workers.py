@@ -11,7 +11,7 @@ import pytest
 
 from conformance import memory
 from conformance.checking import checks
-from conformance.matrix.load import single_kernel_matrix
+from conformance.matrix.load import matrix_of_targets
 from conformance.results.files import cell_line
 from conformance.running.runner import Runner
 
@@ -72,7 +72,7 @@ def test_a_gradient_that_goes_round_ddp_fails_ranks(lab, project):
 def test_a_dead_or_hung_rank_costs_its_cell_only(lab, project, action, world_size, status, said, stack):
     target = project.norm(f"if x.dtype == torch.float16 and rank == {world_size - 1}:\n    {action}")
     plan = lab.plan(
-        single_kernel_matrix("layer_norm", target, json.dumps(ONLY_ONE)),
+        matrix_of_targets("layer_norm", [target], json.dumps(ONLY_ONE)),
         autocast="off",
         dtype="fp32,fp16,bf16",
         device="cpu",

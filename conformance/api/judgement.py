@@ -3,9 +3,15 @@
 import functools
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from torch import Tensor
+
+from conformance.checking.variant import Variant
+from conformance.deriving.operands import Operands
+from conformance.oracle.problem import Problem
 from conformance.report import escape
 from conformance.report.diagnosis import diagnose, resolution_in_words
 from conformance.results.failure import Failure
@@ -18,8 +24,33 @@ _FAR_OVER = 10_000  # times the budget
 Call = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]  # args, kwargs, and a module's state
 
 
-def _gone(*_: object) -> Call:
+def _gone(*_: object) -> Any:
     raise ValueError("a verdict that has been pickled no longer has its inputs")
+
+
+@dataclass(frozen=True)
+class Behind:
+    """The plainest input on which a failure was seen, and how the kernel was called on it."""
+
+    problem: Problem
+    variant: Variant
+    operands: Operands
+    failure_like: Callable[[Failure], Failure]  # as it shows on this input
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        problem, variant, tensors = self.problem, self.variant, {}
+        for name, value in problem.tensors.items():
+            where = "cpu" if name in self.operands.on_host else self.operands.device
+            laid = variant.lay_out(name, value.to(where)).detach()
+            tensors[name] = laid.requires_grad_(name in problem.differentiable and variant.expects_gradient(name))
+        return tensors
+
+    def call(self) -> Call:
+        operands, lent = self.operands, self.operands.state.kernel.lent
+        arguments = operands.arguments_at(self.problem.profile, self.tensors)
+        args, kwargs = operands.example.call(lambda *args, **kwargs: (args, kwargs), arguments)
+        return args, kwargs, {path: self.tensors[name].detach() for path, name in lent.items()}
 
 
 @dataclass(frozen=True)
@@ -67,25 +98,35 @@ class Setting:
     cell: CellResult
     # The one that decides comes first. The other costs a further run, so a pass leaves it until it is printed.
     by_floor: Callable[[], dict[str, Verdict]] = dict
-    call_behind: Callable[[Failure], Call] = _gone
+    behind: Callable[[Failure], AbstractContextManager[Behind]] = _gone
 
     def faults(self) -> Iterator[Fault]:
         cell = self.cell
         for check, each in cell.failures():
             told = (each.profile, each.tensor, cell.dtype, cell.autocast, each.message, each.severity, (*each.when,))
-            yield Fault(check, *told, functools.partial(self.call_behind, each))
+            yield Fault(check, *told, functools.partial(self._call_behind, each))
+
+    def _call_behind(self, failure: Failure) -> Call:
+        with self.behind(failure) as found:
+            return found.call()
 
     def settled(self) -> "Setting":
         """It then holds nothing of the user's."""
         return Setting(self.cell, functools.partial(dict, self.by_floor()))
 
-    def __str__(self) -> str:
+    def diagnosis(self) -> str:
         cell = self.cell
         title = f"{cell.kernel} · {cell.dtype} · autocast {cell.autocast} · {cell.device}"
         if not cell.ran:
             return f"NOT JUDGED {title}\n{textwrap.indent(str(cell.reason), '  ')}"
         title += f" · {resolution_in_words(cell.resolution)}" if cell.resolution is not None else ""
-        lines = [f"{cell.status.upper()} {title}", *(diagnose(cell, None).splitlines()[1:] if cell.failing else ())]
+        lines = diagnose(cell, None).splitlines()[1:] if cell.unexpected else ()
+        return "\n".join([f"{cell.status.upper()} {title}", *lines])
+
+    def __str__(self) -> str:
+        cell, lines = self.cell, [self.diagnosis()]
+        if not cell.ran:
+            return lines[0]
         told = [
             *(("floors", text) for text in self._floors()),
             *[("observed", ", ".join(cell.observations))] * bool(cell.observed),
@@ -146,7 +187,7 @@ class Judgement:
     """`ok` says whether the kernel passed in every setting. Print it for the diagnosis, and for what ran."""
 
     def __init__(self, settings: Sequence[Setting]) -> None:
-        self._settings = settings
+        self.settings = settings
         self.ok = all(each.cell.status == "pass" for each in settings)
         self.failures = sorted((it for each in settings for it in each.faults()), key=lambda it: not it.when)
         self.untried = list({str(it): it for each in settings for it in each.cell.untried}.values())
@@ -156,11 +197,18 @@ class Judgement:
         return self.ok
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_settings": [each.settled() for each in self._settings]}
+        return vars(self) | {"settings": [each.settled() for each in self.settings]}
+
+    def diagnosis(self) -> str:
+        """Without the lists of what ran. It is empty if there is nothing to complain of."""
+        wrong = [each for each in self._worst_first() if each.cell.status != "pass" and not each.cell.known]
+        return escape.plain("\n".join(each.diagnosis() for each in wrong))
+
+    def _worst_first(self) -> list[Setting]:
+        return sorted(self.settings, key=lambda each: (each.cell.status == "pass", rank(each.cell.severity)))
 
     def __str__(self) -> str:
-        self._settings = [each.settled() for each in self._settings]
-        worst_first = sorted(self._settings, key=lambda each: (each.cell.status == "pass", rank(each.cell.severity)))
-        return escape.plain("\n".join(map(str, worst_first))).replace("\N{NO-BREAK SPACE}", " ")
+        self.settings = [each.settled() for each in self.settings]
+        return escape.plain("\n".join(map(str, self._worst_first()))).replace("\N{NO-BREAK SPACE}", " ")
 
     __repr__ = __str__

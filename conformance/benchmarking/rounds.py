@@ -22,11 +22,12 @@ from conformance.loading import load_kernel, load_op, load_op_for
 from conformance.oracle.marks import Exact
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import call_reference
+from conformance.oracle.runs import CannotJudgeError
 from conformance.results.failure import Untimed
 from conformance.results.model import Footprint
 from conformance.running.handlers import Rank, on_this_machine
 from conformance.spec.cell import Source
-from conformance.spec.op import Op, Profile
+from conformance.spec.op import Op, OtherProblem, Profile
 from conformance.spec.precision import Precision
 from conformance.torch_state import allow_tf32, pin
 
@@ -64,7 +65,7 @@ class Rounds:
 
     def warm_up(self, timing: TimingJob, slowdown: float | None) -> Ready | Untimed:
         self._timing = timing
-        op = load_op(timing.job.op)
+        op = _at_its_real_size(load_op(timing.job.op), timing)
         profile = _sized_profile(op, timing)
         with self._working(kernel=False):
             self._control = self._control_for(op, profile)
@@ -75,7 +76,9 @@ class Rounds:
         if expected > _LONGEST_CALL:
             return Untimed(kind="too_slow", size=timing.size, phase=timing.phase, expected_seconds=round(expected, 3))
         if self._built_for != replace(timing, phase="forward"):
-            self._build(load_op_for(timing.job.op, timing.job.kernel, self._device.kind), profile)
+            self._build(
+                _at_its_real_size(load_op_for(timing.job.op, timing.job.kernel, self._device.kind), timing), profile
+            )
         with self._working(kernel=True):
             memory, seconds = self._warm(self._kernel)
         self._calls = [min(_MOST_CALLS, math.ceil(_BATCH_SECONDS / each)) for each in (seconds, control_seconds)]
@@ -170,6 +173,15 @@ class Rounds:
         finally:
             gc.enable()
         self._link.enter(None)
+
+
+def _at_its_real_size(op: Op, timing: TimingJob) -> Op:
+    """A problem that was shrunk is timed as it was written, where it was judged so."""
+    for profile in timing.job.terms.limits.profiles_of(op) if timing.job.cell.world_size == 1 else ():
+        with contextlib.suppress(CannotJudgeError):
+            if isinstance(profile, OtherProblem) and timing.job.terms.effort >= 1:
+                return profile.op()
+    return op
 
 
 def _sized_profile(op: Op, timing: TimingJob) -> Profile:

@@ -5,7 +5,8 @@ import copy
 import functools
 import gc
 import math
-from collections.abc import Collection, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,11 +33,12 @@ from conformance.checking.search.searching import profiles_named, search_after
 from conformance.checking.sharding import some_group
 from conformance.checking.task import Task
 from conformance.checking.trial import ProfileTrial, RunFailedError
+from conformance.checking.triton_kernels import TooManyProgramsError, most_programs
 from conformance.checking.variant import Variant
 from conformance.checking.verdict import ProfileReport, Terms, decide
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
-from conformance.oracle.expected import Expected, Oracle
+from conformance.oracle.expected import Expected
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key
@@ -44,18 +46,19 @@ from conformance.oracle.runs import CannotJudgeError
 from conformance.results.failure import Failure, Skip
 from conformance.results.model import CheckResult, Measurement, Verdict
 from conformance.spec.formats import FP32
-from conformance.spec.op import OtherProblem, Profile
+from conformance.spec.op import OtherProblem, Profile, SearchedProfile
+from conformance.spec.space import SEARCH, is_searched
 from conformance.torch_compat import never_falling_back_to_eager
 from conformance.torch_state import borrowed_state, pin
 
 _NOT_AT_ITS_SIZE = "the size that the kernel was written for did not run"
 
 
-def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True) -> Verdict:
+def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True, link: Link | None = None) -> Verdict:
     """Judge a live kernel in this process, and leave torch's state and the generators as they were."""
 
     def attempt(terms: Terms) -> Verdict:
-        return decide(list(check_profiles(kernel, replace(task, terms=terms), device, LocalLink())), terms)
+        return decide(list(check_profiles(kernel, replace(task, terms=terms), device, link or LocalLink())), terms)
 
     with borrowed_state([device.activate()]):
         verdict = attempt(task.terms)
@@ -63,6 +66,18 @@ def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True
         if verdict.failing and advise:
             advise_on(verdict, trouble_of(kernel, task, device.kind, verdict), task.terms, attempt)
     return verdict
+
+
+def is_interpreted(kernel: Any, task: Task, device: Device) -> bool:
+    """Whether it runs under Triton's interpreter."""
+    if "triton.runtime.interpreter" not in sys.modules:
+        return False
+    caller = Caller(kernel, device, LocalLink(), surround=task.surround, most_programs=0)
+    try:
+        caller.observe(task.problem(task.op.profiles[0], device.kind), {}, Variant())
+    except TooManyProgramsError:
+        return True
+    return False
 
 
 def input_behind(failure: Failure, kernel: Any, task: Task, device: Device) -> tuple[Problem, Variant]:
@@ -75,6 +90,16 @@ def input_behind(failure: Failure, kernel: Any, task: Task, device: Device) -> t
         return variant.pose(examiner.fair(profile, examiner.place)[0]), variant
     except (NeedsHostError, torch.OutOfMemoryError):
         return variant.pose(examiner.fair(profile, Place())[0]), variant
+
+
+def failure_on_its_input(kernel: Any, task: Task, device: Device, failure: Failure) -> Failure:
+    """That of a named profile has other figures on the input that it was shrunk to."""
+    if failure.input in (None, failure.profile):
+        return failure
+    inputs = (str(failure.input),)
+    terms = replace(task.terms, found=inputs, only_profiles=inputs, searches=False)
+    again = [each for _, each in check_kernel(kernel, replace(task, terms=terms), device, advise=False).failures()]
+    return min(again, key=lambda each: (each.label, each.kind) != (failure.label, failure.kind), default=failure)
 
 
 def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Trouble:
@@ -102,6 +127,8 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     pin()
     examiner = _Examiner(task, together)
     profiles = [*terms.limits.profiles_of(op), *profiles_named(terms.found, task, device.kind, examiner.place)]
+    if suspects := [] if terms.only_profiles else _suspects(task, profiles[1:], device.kind, examiner.place):
+        profiles[1:] = [*suspects, *(each for each in profiles[1:] if each not in suspects)]
     profiles.sort(key=lambda profile: profile.name != terms.first_profile)
     if terms.only_profiles:
         profiles = [profile for profile in profiles if profile.name in terms.only_profiles]
@@ -116,9 +143,11 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
                 takes_the_memory = isinstance(profile, OtherProblem) and link.world_size == 1
                 with memory.alone() if takes_the_memory else contextlib.nullcontext():
                     report = examiner.examine(profile, caller, is_first=profile is profiles[0])
+                if isinstance(profile, SearchedProfile) and profile in suspects and report.checks_failed:
+                    report = replace(report, when=profile.needs)
                 reports.append(report)
                 yield report
-                ends = bool(report.obstacle or (terms.remedy and _any_failed(report.checks)))
+                ends = bool(report.obstacle or (report.checks_failed and terms.stops_at(profile.name)))
             # Where the last rank ran the first profile alone, only it knows whether that ran.
             ends, examiner.first_ran = map(any, zip(*link.gather((ends, examiner.first_ran)), strict=True))
             if ends:
@@ -129,12 +158,23 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
             yield from search_after(reports, task, device.kind, link.world_size, examiner.place, examine)
 
 
+def _suspects(task: Task, named: Sequence[Profile], device: str, place: Place) -> list[Profile]:
+    """Those that failed last time. The example or the options may have changed since."""
+    names = task.terms.suspects
+    searched = [name for name in names if is_searched(name) and SEARCH not in task.terms.limits.skip_profiles]
+    with contextlib.suppress(CannotJudgeError):
+        found = [each for each in profiles_named(searched, task, device, place) if each.name in searched]
+        return [*found, *(each for each in named if each.name in names)]
+    return []
+
+
 class _Examiner:
     """Takes one profile after another through the checks."""
 
     def __init__(self, task: Task, together: Caller) -> None:
         self._task, self._device, self._link = task, together.device, together.link
         self.first_ran = self._has_own_draws = False
+        self._programs = 0  # that Triton's interpreter ran for the first profile
         self.idle: Collection[str] = ()  # the checks that are not to run
         self._noise: Mapping[Key, float] = {}
         self._resolutions: list[evidence.Resolutions] = []
@@ -167,6 +207,8 @@ class _Examiner:
             return report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
         if is_too_long(self._task.op, profile, self._task.terms.effort):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="the effort is too low for it")])
+        if profile.is_derived and self._programs:
+            caller = replace(caller, most_programs=most_programs(self._programs, self._task.terms.effort))
         try:
             require_affordable(profile, self._task, caller)
             return self._judge(profile, caller, place, is_first=is_first)
@@ -189,6 +231,7 @@ class _Examiner:
             skip = Skip(kind="profile", name=profile.name, refusal=refusal)
             return ProfileReport(profile.name, self._device.rank, skips=[skip], raised=True)
         if is_first:
+            self._programs = trial.first.launches.programs
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
         few_rows = self._few_rows(trial) if is_large and trial.first.complete and not trial.has_own_draws else None
         if profile.is_searched:
@@ -220,16 +263,12 @@ class _Examiner:
         self, profile: Profile, place: Place, link: Link | None = None, *, needs_floor: bool = False
     ) -> tuple[Problem, Expected | None]:
         draw = functools.partial(self._task.problem, device=self._device.kind, rank=self._device.rank, place=place)
-        return fair_problem(profile, draw, self._oracle_for(profile), link or self._link, needs_floor=needs_floor)
-
-    def _oracle_for(self, profile: Profile) -> Oracle:
-        """No other cell is likely to pose a searched input, so it is not cached."""
-        return Expected if profile.is_searched else self._task.oracle
+        return fair_problem(profile, draw, self._task.oracle, link or self._link, needs_floor=needs_floor)
 
     def _trial(self, profile: Profile, caller: Caller, place: Place, *, is_reported: bool) -> ProfileTrial:
         terms = self._task.terms
         problem, due = self.fair(profile, place, caller.link, needs_floor=is_reported or not terms.screens)
-        trial = ProfileTrial(caller, problem, due, self._oracle_for(profile), terms, is_reported=is_reported)
+        trial = ProfileTrial(caller, problem, due, self._task.oracle, terms, is_reported=is_reported)
         trial.negligible = self._noise if profile.is_searched else {}
         require_what_is_not_owed(trial)
         self._has_own_draws = trial.has_own_draws = self._has_own_draws or sampling.has_own_draws(trial)
@@ -293,7 +332,7 @@ def _run_checks(
             result = _run_check(name, check, trial, caller)
         if result:
             results[name] = result
-        if terms.remedy and name == "backward" and any(trial.gather(_any_failed(results))):
+        if (terms.stops_early or (terms.remedy and name == "backward")) and any(trial.gather(_any_failed(results))):
             break
     return results
 

@@ -15,6 +15,7 @@ from conformance.checking.link import Link
 from conformance.checking.raised import Breakdown
 from conformance.checking.sharding import Sharding
 from conformance.checking.subject import NotADropInError, Subject
+from conformance.checking.triton_kernels import Launches, TooManyProgramsError
 from conformance.checking.variant import Tensors, Variant
 from conformance.devices.base import Device
 from conformance.oracle.place import HOST
@@ -46,6 +47,7 @@ class Observation:
     overwritten: dict[str, str] = field(default_factory=dict)  # what the kernel wrote to, and in which phase
     detached: list[str] = field(default_factory=list)  # the outputs that have a gradient only in the reference
     stopped: Breakdown | None = None
+    launches: Launches = field(default_factory=Launches)
     complete: bool = False  # every rank got through forward and backward
 
     def differences(self, other: "Observation") -> dict[Key, int]:
@@ -113,6 +115,7 @@ class Caller:
     link: Link
     remedy: str | None = None  # the code of a workaround to call it through
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
+    most_programs: float = float("inf")  # in one launch under Triton's interpreter
 
     def observe(
         self,
@@ -124,6 +127,7 @@ class Caller:
     ) -> Observation:
         """`meanwhile` makes the other call of a variant that interrupts this one."""
         seen, where, stage = Observation(problem.tensors), self.device.activate(), stage or Stage()
+        seen.launches = Launches(getattr(variant, "configuration", 0), self.most_programs)
         sharding, whole, due_shapes = self.sharding(problem), problem, {n: each.shape for n, each in outlines.items()}
         problem, outlines = sharding.problem(whole), sharding.outlines(outlines)
         home = problem.place.device
@@ -164,6 +168,7 @@ class Caller:
                 variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
             seen.gradients = gradients_of(leaves, home)
+            upstream = {name: each for name, each in upstream.items() if name not in problem.writable}
             _note_overwritten(seen, "backward", handed | upstream, problem.tensors | due)
         seen.complete = self._all_ranks_go_on(seen)
         if seen.complete and variant.interrupts("backward"):
@@ -184,13 +189,14 @@ class Caller:
         self.link.enter(f"{phase} {how}".strip(), **place)
         try:
             self.surround()
-            yield
+            with seen.launches.watched():
+                yield
         except NotADropInError as error:
             seen.stopped = Breakdown(Failure(kind="not_a_drop_in", remark=str(error), **place))
         except Exception as error:
             # The oracle may have taken the room that the kernel lacks.
             is_crowded = isinstance(error, torch.OutOfMemoryError) and not problem.place.is_host
-            if is_crowded or _is_the_ops_own_typo(error, problem.op):
+            if is_crowded or isinstance(error, TooManyProgramsError) or _is_the_ops_own_typo(error, problem.op):
                 pin()
                 raise
             seen.stopped = Breakdown.of(error, phase=phase, how=how, **place)

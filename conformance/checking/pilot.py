@@ -5,6 +5,7 @@ A kernel that pads a short dimension to a whole block does far more work than th
 
 import contextlib
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,7 +39,7 @@ def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
     usual = task.op.sizes
     lengths = {size: profile.settings.get(size, length) for size, length in usual.items()}
     grown = [size for size, length in lengths.items() if length >= max(_SHORTEST, 2 * usual[size])]
-    is_alone = caller.device.kind == "cpu" and caller.link.world_size == 1
+    is_alone = caller.device.kind == "cpu" and caller.link.world_size == 1 and caller.most_programs == math.inf
     if not (profile.is_derived and is_alone and grown and any(lengths[size] < usual[size] for size in usual)):
         return
     size, pilot, elements = max(grown, key=lengths.__getitem__), copy.copy(profile), 0

@@ -52,6 +52,9 @@ for output in tree_leaves(result):
     if torch.is_tensor(output) and output.requires_grad:
         output.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
 return result"""
+_CLONED = _CONTIGUOUS.replace("torch.Tensor.contiguous", "lambda t: t.contiguous().clone()").replace(
+    "gradient.contiguous()", "gradient.contiguous().clone()"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +143,9 @@ def remedies(trouble: Trouble) -> Iterator[Workaround]:
     if "strided" in failed:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
         yield _remedy("contiguous", "with contiguous inputs and upstream gradients", _CONTIGUOUS, imports)
+    if "inputs_untouched" in failed:
+        imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
+        yield _remedy("clone_inputs", "with copies of its inputs and upstream gradients", _CLONED, imports)
     if "dtype" in failed:
         yield cast_result(trouble.input)
     if trouble.autocast and trouble.has_parameters and "backward" in failed:

@@ -77,10 +77,15 @@ def report_on(
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
         gaps=list(_gaps(trial, task.terms.limits)),
-        leads=dict(op.leads) if failed else {},
+        leads={**op.leads, **_configuration(trial)} if failed else {},
         outside_domain=[_outside_domain(trial, each) for result in results.values() for each in result.failures],
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
     )
+
+
+def _configuration(trial: ProfileTrial) -> dict[str, str]:
+    launches = trial.first.launches
+    return {"autotune": f"where no other configuration is named, it ran {launches}"} if launches.chosen else {}
 
 
 def _outside_domain(trial: ProfileTrial, failure: Failure) -> Mapping[str, str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from conformance.checking.verdict import Terms
 from conformance.oracle.expected import Expected, Oracle
+from conformance.oracle.kept import Kept
 from conformance.oracle.place import Place
 from conformance.oracle.problem import Problem
 from conformance.results.failure import Failure
@@ -21,26 +22,29 @@ class Task:
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
     world_size: int = 1  # the ranks that a sharded op's problem is drawn for
     cores: int = 1  # that the oracle may use
+    kept: Kept | None = None  # the problems that have been drawn
 
     def problem(self, profile: Profile, device: str, rank: int = 0, place: Place | None = None) -> Problem:
         if isinstance(profile, OtherProblem):
             op = replace(profile.op(), profiles=[Profile(""), profile])
-            return replace(self, op=op).problem(DerivedProfile(profile.name, finds=profile.finds), device, place=place)
+            return replace(self, op=op, kept=None).problem(
+                DerivedProfile(profile.name, finds=profile.finds), device, place=place
+            )
         fitted = self.terms.limits.fit(self.op, profile)
         if self.op.shards:
             fitted.settings["world_size"] = self.world_size
         if self.terms.reruns_once:
             fitted.rerun = profile.name == self.terms.limits.profiles_of(self.op)[0].name
-        problem = Problem.draw(
-            self.op,
-            fitted,
-            self.terms.precision,
-            device,
-            self.terms.seed,
-            rank * self.op.differs_by_rank(fitted),
-            place,
-        )
-        return replace(problem, backward=self.terms.limits.backward)
+        terms, own_rank = self.terms, rank * self.op.differs_by_rank(fitted)
+
+        def draw() -> Problem:
+            problem = Problem.draw(self.op, fitted, terms.precision, device, terms.seed, own_rank, place)
+            return replace(problem, backward=terms.limits.backward)
+
+        if self.kept is None:
+            return draw()
+        key = (id(self.op), terms.precision, terms.limits.backward, place, fitted.name, fitted.redraw, fitted.rerun)
+        return self.kept.problem((*key, repr(fitted.settings)), draw)
 
     def problem_behind(self, failure: Failure, device: str) -> Problem:
         named = (

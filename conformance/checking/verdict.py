@@ -38,12 +38,19 @@ class Terms:
     effort: float = 1.0
     searches: bool = True
     found: tuple[str, ...] = ()  # the inputs that an earlier search has found, which run as further profiles
+    stops_early: bool = False  # at the first failure
+    suspects: tuple[str, ...] = ()  # the inputs that run straight after the first, since they failed last time
+    stops_at_suspects: bool = False
     screens: bool = True  # off only to show that the screen changes no verdict
+
+    def stops_at(self, profile: str) -> bool:
+        """If that fails."""
+        return bool(self.remedy) or self.stops_early or (self.stops_at_suspects and profile in self.suspects)
 
     def after(self, verdict: Verdict) -> "Terms":
         """For judging the kernel again on what that has found, with no new search."""
         found = (each.input for _, each in verdict.failures() if each.input and each.input == each.profile)
-        return replace(self, searches=False, found=tuple(dict.fromkeys(found)))
+        return replace(self, searches=False, suspects=(), found=tuple(dict.fromkeys(found)))
 
 
 @dataclass(frozen=True)

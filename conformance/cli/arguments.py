@@ -63,7 +63,13 @@ def build_parser() -> Parser:
     for command in (check, bench):
         needed: dict[str, Any] = {"nargs": "?"} if command is bench else {}
         command.add_argument("op_name", metavar="OP", help="a built-in op, or a file with a reference", **needed)
-        command.add_argument("target", metavar="TARGET", help="file.py:name or package.module:name", **needed)
+        several = "; with several, those that pass are ranked by speed" * (command is check)
+        command.add_argument(
+            "target",
+            metavar="TARGET",
+            help=f"file.py:name or package.module:name{several}",
+            **(needed or {"nargs": "+"}),
+        )
         command.add_argument("--supports", metavar="YAML", help="the kernel's limits, such as '{dtypes: [fp16, bf16]}'")
         command.add_argument(
             "--products",
@@ -155,8 +161,7 @@ def build_parser() -> Parser:
     train.add_argument("--steps", metavar="N", type=_count, default=DEFAULT_STEPS, help="default: %(default)s")
     train.add_argument("--seed", type=int, default=0, help="seed of the weights and the batches (default: 0)")
     bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
-    bench.add_argument("--no-advice", action="store_true", default=True, help="always so; taken as `run` takes it")
-    bench.set_defaults(no_isolate=False, quick=False, engine=[])
+    bench.set_defaults(no_advice=True, no_isolate=False, quick=False, engine=[])
 
     audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
     audit.add_argument(

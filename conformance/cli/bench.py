@@ -10,7 +10,7 @@ from conformance.cli.progress import ProgressBar
 from conformance.cli.run import open_journal, run_matrix
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster, supervises
-from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
+from conformance.matrix.load import Matrix, load_matrix, matrix_of_targets
 from conformance.matrix.schema import Selector
 from conformance.results.model import CellResult, Results
 from conformance.running.drive import drive
@@ -29,7 +29,7 @@ def execute(arguments: Namespace) -> int:
     matrix = _matrix(arguments)
     if matrix.built_in and not (arguments.dtype or arguments.autocast):
         matrix = replace(matrix, file=matrix.file.model_copy(update={"exclude": _UNUSUAL}))
-    status = run_matrix(matrix, arguments, _judge_and_time)
+    status = run_matrix(matrix, arguments, judge_and_time)
     if (kept := arguments.out / BENCHMARK_JSON).exists() and supervises():
         print(f"pytest-benchmark's own results are in {kept}")
     return status
@@ -44,12 +44,13 @@ def _matrix(arguments: Namespace) -> Matrix:
         raise UsageError(f"give a kernel after the op, or write --op {arguments.op_name} for the matrix's kernels")
     if arguments.matrix:
         raise UsageError("give either OP TARGET or --matrix")
-    return single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports, arguments.products)
+    return matrix_of_targets(arguments.op_name, [arguments.target], arguments.supports, arguments.products)
 
 
-def _judge_and_time(
-    plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None
+def judge_and_time(
+    plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None, *, to_rank: bool = False
 ) -> tuple[Results, bool]:
+    """To rank them, only the kernels that pass throughout are timed, on one rank and at one size."""
     offered = {size for sizes in plan.bench_sizes.values() for size in sizes}
     if missing := [size for size in arguments.size if size not in offered]:
         raise UsageError(f"--size {missing[0]}: no selected op has that size in its bench_sizes")
@@ -70,8 +71,15 @@ def _judge_and_time(
         remaining = [cell for cell in plan.cells if cell.id in recorder.waiting and cell.id not in verdicts]
         progress.begin(len(remaining))
         interrupted = drive(replace(plan, cells=remaining, settled={}), arguments.workers, judged, cluster)
+        sizes = ["typical"] if to_rank and "typical" in offered else arguments.size
+        if to_rank:
+            failing = {each.kernel for each in verdicts.values() if each.failing or each.status == "error"}
+            for each in [
+                each for each in verdicts.values() if interrupted or each.kernel in failing or each.world_size > 1
+            ]:
+                recorder.add(verdicts.pop(each.id))
         if not interrupted:
             progress.begin(len(verdicts), "timed")
-            with contextlib.closing(Timer(plan, arguments.size, arguments.threads, cluster)) as timer:
+            with contextlib.closing(Timer(plan, sizes, arguments.threads, cluster)) as timer:
                 interrupted = time_cells(plan, timer, verdicts, timed, arguments.out)
     return recorder.results, interrupted

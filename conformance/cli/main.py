@@ -13,7 +13,7 @@ from conformance.cli.arguments import build_parser
 from conformance.cli.streams import forgiving_streams
 from conformance.errors import UsageError
 
-_MODULES = {"check": "run", "list": "listing"}
+_MODULES = {"list": "listing"}
 _WITH_WORKERS = ("run", "check", "list", "bench", "train", "sweep")
 _WRITING_RESULTS = ("run", "check", "bench", "train", "sweep")
 _BRIEF = ("gate", "report")

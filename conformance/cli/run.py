@@ -1,4 +1,4 @@
-"""`conformance run` and `conformance check`."""
+"""`conformance run`, and what `check` and `bench` share with it."""
 
 import functools
 import sys
@@ -16,7 +16,7 @@ from conformance.isolation.cluster import Cluster, under_torchrun
 from conformance.matrix.catalog import built_in_names
 from conformance.matrix.expand import parse_filters, select_axes
 from conformance.matrix.known_issues import KnownIssue, stale_issues, strangers
-from conformance.matrix.load import Matrix, load_matrix, single_kernel_matrix
+from conformance.matrix.load import Matrix, load_matrix
 from conformance.report.page import write_page
 from conformance.report.table import Table
 from conformance.report.terminal import say, show_results
@@ -34,22 +34,19 @@ from conformance.running.tested import require_tested
 
 # Runs a plan's cells, and returns their results and whether it was interrupted.
 Work = Callable[[Plan, Namespace, ProgressBar, Cluster | None], tuple[Results, bool]]
+Epilogue = Callable[[Console, Results], None]
 
 
 def execute(arguments: Namespace) -> int:
-    if arguments.command == "check":
-        matrix = single_kernel_matrix(arguments.op_name, arguments.target, arguments.supports, arguments.products)
-    else:
-        matrix = load_matrix(arguments.matrix)
-    return run_matrix(matrix, arguments, _judge)
+    return run_matrix(load_matrix(arguments.matrix), arguments, judge)
 
 
-def run_matrix(matrix: Matrix, arguments: Namespace, work: Work) -> int:
-    run = functools.partial(_run, matrix, arguments, work)
+def run_matrix(matrix: Matrix, arguments: Namespace, work: Work, epilogue: Epilogue = lambda *_: None) -> int:
+    run = functools.partial(_run, matrix, arguments, work, epilogue)
     return take_part(matrix, run, arguments.launcher) if under_torchrun() else run(None)
 
 
-def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | None) -> int:
+def _run(matrix: Matrix, arguments: Namespace, work: Work, epilogue: Epilogue, cluster: Cluster | None) -> int:
     filters, out = parse_filters({axis: getattr(arguments, axis) for axis in FILTERS}), arguments.out
     if arguments.quick:
         if filters.world_size not in (None, [1]) or arguments.engine or 1 not in select_axes(matrix, filters)[3]:
@@ -80,6 +77,7 @@ def _run(matrix: Matrix, arguments: Namespace, work: Work, cluster: Cluster | No
 
     console = Console()
     show_results(console, results, out, built_in_names())
+    epilogue(console, results)
     if interrupted:
         say(console, f"Wrote the finished cells to {out / RESULTS}. Add --resume to run the rest.")
         return 130
@@ -109,7 +107,7 @@ def open_journal(plan: Plan, arguments: Namespace) -> tuple[Journal, list[CellRe
     return journal, reused
 
 
-def _judge(plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None) -> tuple[Results, bool]:
+def judge(plan: Plan, arguments: Namespace, progress: ProgressBar, cluster: Cluster | None) -> tuple[Results, bool]:
     journal, reused = open_journal(plan, arguments)
     with Recorder(plan, arguments.out, reused) as recorder:
 

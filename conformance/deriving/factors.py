@@ -39,6 +39,7 @@ def chosen_sizes(choices: Mapping[str, Any], sizes: Mapping[str, int], operands:
 
 
 def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Space:
+    torch.default_generator.manual_seed(0)  # so that it does not depend on what ran before
     found = [
         *_sizes(op, operands, choices),
         *_lone_axes(operands, probe),

@@ -1,7 +1,7 @@
 """A plain reference and an example, as an op."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from conformance.deriving.calls import Calls
 from conformance.deriving.derived_op import DerivedOp
 from conformance.deriving.dimensions import Dimension, Finder, leading_dimensions
 from conformance.deriving.drawing import draw
-from conformance.deriving.example import Plain
+from conformance.deriving.example import BadExampleError, Plain
 from conformance.deriving.factors import check_choices, chosen_sizes, space_around
 from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
@@ -233,7 +233,7 @@ class Derivation:
             random=len(plain.draws),
             seeds=operands.seeds(),
             few_rows=few_rows,
-            in_place=[*op.in_place, *uncompared],
+            in_place=[*op.in_place, *uncompared, *_upstream_of(operands.spent_upstream, calls.results)],
             notes=[*self._plain.notes, *caveats.notes(operands, effects, uncompared)],
             gaps=dict(caveats.gaps(operands, effects)),
             leads=dict(caveats.leads(operands, effects)),
@@ -254,6 +254,16 @@ class Derivation:
             for name in lacking
             if not (state.operands[name].is_floating_point() and state.reference.paths[name] in saved)
         ]
+
+
+def _upstream_of(given: Sequence[int | str], results: Collection[str]) -> Iterator[str]:
+    """`output.grad` stands for those of all the results. A name that this example lacks may suit another."""
+    for name in map(str, given):
+        if not name.startswith("output"):
+            raise BadExampleError(
+                f"in_place: {name!r} is no upstream gradient; write 'output.grad' or 'output[0].grad'"
+            )
+        yield from (f"{each}.grad" for each in results if each.startswith(name.removesuffix(".grad")))
 
 
 def with_long_sizes(op: Op) -> Op:

@@ -48,7 +48,9 @@ class Operands:
         self.example = example = self._example_at(self.declared_sizes)
         self._made: dict[tuple[int, ...], Example] = {}  # by declared sizes, for the arguments that are no tensors
         self.outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
-        self.declared_in_place = self.outputs | example.operands_under("in_place", plain.in_place, self._callables)
+        self.spent_upstream = [each for each in plain.in_place if str(each).endswith(".grad")]  # it may overwrite these
+        arguments = [each for each in plain.in_place if each not in self.spent_upstream]
+        self.declared_in_place = self.outputs | example.operands_under("in_place", arguments, self._callables)
         self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
         self.fills_scores = False  # whether the first free operand may be masked with -inf
         self.unchecked: set[int] = set()  # the lengths that go into an operator which runs as it is

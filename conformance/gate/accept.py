@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from conformance.matrix.known_issues import is_a_test
 from conformance.report.diagnosis import explain
 from conformance.results.failure import Failure, gist
 from conformance.results.model import CellResult
@@ -45,7 +46,13 @@ def entries_for(cells: Sequence[CellResult], reason: str | None) -> list[dict[st
     for cell in cells:
         for each in (Sighting(cell, check, failure) for check, failure in cell.failures() if failure.known is None):
             families[each.family].append(each)
-    return [entry for family in families.values() for fault in _faults(family) for entry in _entries(fault, reason)]
+    alike: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for family in families.values():
+        for entry in (entry for fault in _faults(family) for entry in _entries(fault, reason)):
+            test = entry["op"].partition("[")[0] if is_a_test(entry["op"]) else entry["op"]
+            alike[repr({**entry, "op": test, "reason": ""})].append(entry)
+    # The parameters of one test share an entry.
+    return [same[0] | {"op": _unwrapped(tuple(dict.fromkeys(each["op"] for each in same)))} for same in alike.values()]
 
 
 def _faults(family: list[Sighting]) -> list[Fault]:

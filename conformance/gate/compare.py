@@ -54,7 +54,8 @@ def compare(
         found = _differences(before.get(name), after.get(name), shared[cell.op])
         changes += [Change(cell, kind, detail) for kind, detail in found]
     slower, speed_notes = compare_speed(base, new, slowdown)
-    objections = [] if new.complete else ["NEW is incomplete: its run stopped early. Finish it with --resume."]
+    way = "Run all the tests." if new.known_issues else "Finish it with --resume."
+    objections = [] if new.complete else [f"NEW is incomplete: its run stopped early. {way}"]
     objections += [
         f"--require {device}: no {device} cell ran in NEW."
         for device in required
@@ -184,14 +185,21 @@ def _changed_dtypes(old: CellResult, new: CellResult) -> Iterator[str]:
 def _lost_coverage(old: CellResult, new: CellResult, shared: Shared) -> list[str]:
     """A kernel must not get past the gate by narrowing its `supports`, nor an op by dropping a profile."""
     checks, profiles = _skipped(new, "check"), _skipped(new, "profile")
+    refusals = {skip.name: skip.refusal for skip in new.skips if skip.refusal}
     if shared.checks is None and new.status == "pass":
         checks |= old.checks.keys() - new.checks.keys()
         profiles |= {name for name in old.profiles.keys() - new.profiles.keys() if not is_searched(name)}
     lost = [f"check {name}" for name in old.checks if name in checks - _skipped(old, "check")]
-    lost += [f"profile {name}" for name in old.profiles if name in profiles - _skipped(old, "profile")]
+    lost += [
+        f"profile {name}" + (f", on which it raises {refusals[name]}" if name in refusals else "")
+        for name in old.profiles
+        if name in profiles - _skipped(old, "profile")
+    ]
     if old.searched and old.status == new.status == "pass":
         now = new.searched.inputs if new.searched else 0
         lost += [f"{old.searched.inputs - now} inputs of the search"] * (2 * now < old.searched.inputs)
+    if old.searched and new.searched:
+        lost += [f"{level}, which it refuses" for level in new.searched.refused if level in old.searched.taken]
     if old.status in ("pass", "fail"):
         never_tested = set() if shared.checks is None else _newly_asked_for(old, new)
         lost += sorted(_given_up(new) - _given_up(old) - never_tested)

@@ -22,10 +22,13 @@ class Kernel:
     built_in: bool = False
     on_request: bool = False  # runs only when --kernel names it
     products: str | None = None
+    is_a_candidate: bool = False  # one of many, so that it fails alone if it does not load
 
     @property
     def tenant(self) -> tuple[str, str] | None:
         """Kernels from different modules never share a process, since importing one may patch torch."""
+        if self.is_a_candidate and self.source:
+            return self.source.folder, self.source.target
         is_only_torch = self.built_in and not self.requires
         return None if is_only_torch or not self.source else (self.source.folder, self.source.module)
 

@@ -1,5 +1,6 @@
 """Known-issues files: which failures the exit status forgives."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -70,6 +71,20 @@ class KnownIssue:
     def packages(self) -> list[str]:
         return [key for key in self.entry.when if key not in _FLAGS + _HARDWARE]
 
+    @property
+    def of_tests(self) -> bool:
+        return any(map(is_a_test, self.entry.op))
+
+    def selects(self, cell: CellResult) -> bool:
+        """A test's id stands for all its assertions, and without its parameters for all of those."""
+        test = re.sub(r" #\d+$", "", cell.op)
+        names = {test, test.partition("[")[0]} - {cell.op} if is_a_test(test) else set()
+        return self.entry.selects(
+            cell.model_copy(update={"op": op})
+            if (op := next((it for it in self.entry.op if it in names), None))
+            else cell
+        )
+
     def without_ops(self, ops: Collection[str]) -> "KnownIssue":
         return replace(self, entry=self.entry.model_copy(update={"op": [op for op in self.entry.op if op not in ops]}))
 
@@ -81,7 +96,7 @@ class KnownIssue:
         # A crash or a hang is forgiven only by an entry that says so.
         status = cell.status if failure.fatal else "fail"
         return (
-            entry.selects(cell)
+            self.selects(cell)
             and status in (entry.status or ["fail"])
             and check in (entry.check or [check])
             and _matches(failure.profile, entry.profile)
@@ -94,13 +109,17 @@ class KnownIssue:
         )
 
 
+def is_a_test(op: str) -> bool:
+    return "::" in op
+
+
 def read_known_issues(path: Path, op_names: Sequence[str] | None, *, built_in: bool) -> list[KnownIssue]:
     """Without `op_names`, an entry may name any op."""
     document = Document.read(path)
     entries = document.validate(list[Entry], empty=[])
     for index, entry in enumerate(entries):
         for op in entry.op:
-            if op_names is not None and op not in op_names:
+            if op_names is not None and op not in op_names and not is_a_test(op):
                 raise document.error((index, "op"), unknown("op", op, op_names))
     name = f"built-in {path.relative_to(cases.FOLDER)}" if built_in else document.name
     return [KnownIssue(entry, f"{name}:{document.lines[index,]}", built_in) for index, entry in enumerate(entries)]
@@ -141,14 +160,14 @@ def stale_issues(issues: Iterable[KnownIssue], cells: Sequence[CellResult]) -> l
     return [
         issue
         for issue in issues
-        if any(cell.status in ("pass", "fail") and issue.entry.selects(cell) for cell in cells)
+        if any(cell.status in ("pass", "fail") and issue.selects(cell) for cell in cells)
         and not any(issue.covers(cell, *failure) for cell in cells for failure in cell.failures())
     ]
 
 
 def strangers(issues: Iterable[KnownIssue], kernels: Sequence[Kernel]) -> Iterator[tuple[KnownIssue, str]]:
     """The user's entries that name a kernel which the matrix lacks for their ops, each with a hint."""
-    for issue in (issue for issue in issues if not issue.built_in):
+    for issue in (issue for issue in issues if not (issue.built_in or issue.of_tests)):
         names = [kernel.name for kernel in kernels if kernel.op in issue.entry.op]
         for name in (name for name in issue.entry.kernel if name not in names):
             yield issue, f"the matrix has no {' or '.join(issue.entry.op)} kernel {name!r}{suggestion(name, names)}"

@@ -1,7 +1,8 @@
 """Reading a matrix, and checking every name that can be checked without importing anything."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,16 +72,22 @@ def load_matrix(path: Path | None, *, known_issues_may_be_absent: bool = False) 
     return Matrix(str(path), file, ops, kernels, known_issues, built_in)
 
 
-def single_kernel_matrix(op: str, target: str, supports: str | None, products: str | None = None) -> Matrix:
-    """The matrix of `conformance check OP TARGET`."""
+def matrix_of_targets(op: str, targets: Sequence[str], supports: str | None, products: str | None = None) -> Matrix:
+    """That of `conformance check OP TARGET...`. A kernel goes by its whole target where its own name is taken."""
     name, op_file = op_source(op, Path.cwd(), "OP")
     limits = Document.parse("--supports", supports or "").validate(Supports, empty={})
-    source = target_source(target, Path.cwd(), "TARGET")
-    kernel_name = target.rpartition(":")[2]
-    kernel = Kernel(
-        target if kernel_name == STOCK else kernel_name, name, source, (), (), limits, "--supports", products=products
-    )
-    return Matrix("the default matrix", MatrixFile(), {name: op_file}, [kernel], [], built_in=True)
+    names = {target: target.rpartition(":")[2] for target in targets}
+    taken = Counter([STOCK, *names.values()])
+    kernels = [
+        Kernel(
+            *(target if taken[own] > 1 else own, name, target_source(target, Path.cwd(), "TARGET"), (), ()),
+            *(limits, "--supports"),
+            products=products,
+            is_a_candidate=len(names) > 1,
+        )
+        for target, own in names.items()
+    ]
+    return Matrix("the default matrix", MatrixFile(), {name: op_file}, kernels, [], built_in=True)
 
 
 def _require_known(

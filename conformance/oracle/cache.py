@@ -41,10 +41,12 @@ class Cache:
         self.others_follow = True  # kernels in other processes, which will meet the same problems
 
     def expected(self, problem: Problem, op_name: str = "") -> Expected:
+        if problem.profile.is_searched:  # no other cell is likely to pose it
+            return Expected(problem)
         self._forget_beyond(room := self._memory - _PER_ELEMENT * problem.elements)
         if not problem.place.is_host or (room < 0 and self._folder is None):  # a digest would be for nothing
             return Expected(problem)
-        return _Cached(problem, _fingerprint(problem, op_name), self)
+        return _Cached(problem, fingerprint(problem, op_name), self)
 
     def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: _SMALL) -> Value:
         value: Value
@@ -100,7 +102,7 @@ class _Cached(Expected):
         def as_arrays() -> Dues:  # which are far quicker to pickle
             return _converted(super(_Cached, self).dues, Tensor, Tensor.numpy)
 
-        return _converted(self._cache.get(self._fingerprint, as_arrays, _size), numpy.ndarray, torch.from_numpy)
+        return _converted(self._cache.get(self._fingerprint, as_arrays, size_of), numpy.ndarray, torch.from_numpy)
 
     @property
     def has_floor(self) -> bool:
@@ -122,11 +124,11 @@ def _converted(dues: Dues, kind: type, convert: Callable[[Any], Any]) -> Dues:
     }
 
 
-def _size(dues: Dues) -> int:
+def size_of(dues: Dues) -> int:
     return sum(getattr(each, "nbytes", 0) for due in dues.values() for each in vars(due).values())
 
 
-def _fingerprint(problem: Problem, op_name: str) -> str:
+def fingerprint(problem: Problem, op_name: str) -> str:
     """A hash of everything that the truth and the floor depend on."""
     upstream = (problem.loss_scale, problem.repeated_upstream, problem.backward, problem.chance, problem.closely)
     rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.operands])

@@ -52,7 +52,7 @@ class Summary:
 class Expected:
     def __init__(self, problem: Problem) -> None:
         """It raises CannotJudgeError if the reference fails. So may anything that needs the floor."""
-        self.problem = problem
+        self.problem, self._is_floor_required = problem, False
         self.summary = self.fact("summary", self._summarise)
 
     @cached_property
@@ -67,7 +67,7 @@ class Expected:
 
     @property
     def has_floor(self) -> bool:
-        return "dues" in vars(self)
+        return self._is_floor_required or "dues" in vars(self)
 
     def errors(self, results: Results, scale: float, *, screens: bool) -> dict[Key, Error]:
         """The gradients are `scale` times those of the problem. With `screens`, only a suspect gets the floor."""
@@ -83,15 +83,18 @@ class Expected:
 
     def require_floor(self) -> None:
         self.fact("floor", lambda: bool(self.dues))
+        self._is_floor_required = True
 
     def unsettled(self) -> list[str]:
         """The outputs whose size a near tie can change."""
         if not self.summary.decides:
             return []
+        self.require_floor()
         return self.fact("unsettled", lambda: [name for (_, name), due in self.dues.items() if due.unsettled])
 
     def resolutions(self) -> dict[Key, float | None]:
         working = self.problem.allowance.working[0]
+        self.require_floor()
         return self.fact("decoys", lambda: {key: resolution(due, working) for key, due in self.dues.items()})
 
     def fact(self, question: object, find_out: Callable[[], Value]) -> Value:

@@ -107,6 +107,11 @@ class Problem:
     def elements(self) -> int:
         return sum(each.numel() for each in self.tensors.values())
 
+    @property
+    def nbytes(self) -> int:
+        """With upstream gradients that are as large."""
+        return sum(each.nbytes for each in self.tensors.values()) + 4 * self.elements
+
     def named(self, *roles: str) -> list[str]:
         return [name for name, operand in self.operands.items() if operand.role in roles]
 

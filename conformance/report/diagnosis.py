@@ -16,6 +16,7 @@ from conformance.spec.axes import processes
 from conformance.spec.budget import WHOLLY_WRONG
 
 _MOST_LINES_PER_CHECK = 4
+_FIRST_LINES = 4
 _MOST_NAMES = 4
 
 
@@ -25,16 +26,20 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
     if cell.status == "error":
         return f"{heading}\n{textwrap.indent((cell.reason or '').rstrip(), '  ')}"
     failures = [(name, failure) for name, failure in cell.failures() if failure.known is None]
-    lines = []
-    for name in dict.fromkeys(name for name, _ in failures):
-        told = explain(cell, name, [failure for check, failure in failures if check == name])
-        lines += [(name, text) for text in told[:_MOST_LINES_PER_CHECK]]
-        if len(told) > _MOST_LINES_PER_CHECK:
-            lines.append((name, f"and {len(told) - _MOST_LINES_PER_CHECK} more"))
+    told = {name: explain(cell, name, [each for check, each in failures if check == name]) for name, _ in failures}
+    for texts in (texts for texts in told.values() if len(texts) > _MOST_LINES_PER_CHECK):
+        texts[_MOST_LINES_PER_CHECK:] = [f"and {len(texts) - _MOST_LINES_PER_CHECK} more"]
+    # Each check's worst comes first, and the rest after what explains them.
+    sentences = [(name, texts[0]) for name, texts in told.items()]
+    sentences += [(name, text) for name, texts in told.items() for text in texts[1:]]
+    lines = sentences[:_FIRST_LINES]
     lines += [("when", text) for text in dict.fromkeys(when_in_words(each) for _, each in failures if each.when)]
     lines += [("severity", text) for text in [str(Gravity.of((cell, *each) for each in failures))] if text]
     lines += [(topic, textwrap.fill(text, 100)) for topic, text in cell.leads.items() if failures]
     lines += [("likely", hint) for hint in _hints(cell, failures)[:2]]
+    if cell.repro:
+        lines.append(("repro", shlex.join(["python", str((out or Path()) / cell.repro)])))
+    lines += sentences[_FIRST_LINES:]
     if detail := next((failure.detail for _, failure in reversed(failures) if failure.detail), None):
         lines.append(("stack", textwrap.dedent(detail).rstrip()))
     if cell.accepted_options:
@@ -54,8 +59,6 @@ def diagnose(cell: CellResult, out: Path | None) -> str:
         if cure:
             code = "\n".join(line for line in cure.code.splitlines() if line)
             lines.append((label, f"{lead}{cure.description}:\n{textwrap.indent(code, '  ')}"))
-    if cell.repro:
-        lines.append(("repro", shlex.join(["python", str((out or Path()) / cell.repro)])))
     width = max(9, *(len(label) for label, _ in lines))
     indent = "\n" + " " * (width + 3)
     return "\n".join([heading, *(f"  {label:<{width}} {indent.join(text.splitlines())}" for label, text in lines)])

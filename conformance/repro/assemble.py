@@ -19,7 +19,7 @@ from conformance.loading import import_source
 from conformance.repro import script
 from conformance.repro.case import Case
 from conformance.repro.excerpt import Excerpt, NotLiftableError, OpExcerpt, top_level
-from conformance.repro.files import SIGNATURE
+from conformance.repro.files import heading
 from conformance.repro.simplify import Simplifier, literal
 from conformance.results.model import CellResult
 from conformance.spec.cell import Source
@@ -61,8 +61,7 @@ def repro_script(
     ]
     env = env | ({"CPU_NUM_DEVICES": str(case.world_size)} if case.world_size > case.ranks else {})
     head = [
-        # Users' text starts on line 3, where Python no longer looks for an encoding.
-        *(SIGNATURE, "#", _comment(cell.title), _comment(failure.message)),
+        heading(cell.title, failure.message),
         *_imports(
             [*frame.imports, "from types import SimpleNamespace", *["import torch_xla"] * (cell.device == "xla")], env
         ),
@@ -80,7 +79,7 @@ def rerun_script(cell: CellResult, op: Source, arguments: list[str], env: dict[s
     axes = {"dtype": cell.dtype, "autocast": cell.autocast, "device": cell.device, "world-size": cell.world_size}
     command = ["-m", "conformance", "check", op.target, *arguments, *(f"--{n}={value}" for n, value in axes.items())]
     lines = [
-        *(SIGNATURE, "#", _comment(cell.title), _comment(cell.failure_to_show()[1].message)),
+        heading(cell.title, cell.failure_to_show()[1].message),
         "import os, subprocess, sys, tempfile",
         f"\narguments = {command!r}",
         "with tempfile.TemporaryDirectory() as out:",
@@ -118,11 +117,6 @@ def _imports(lines: Iterable[str], env: Mapping[str, str]) -> list[str]:
     modules = sorted(line.split()[1] for line in every - {*ours} if line.startswith("import"))
     names = sorted(line for line in every - {*ours} if line.startswith("from"))
     return [f"import {', '.join(modules)}", *names, *[f"os.environ.update({env!r})"] * bool(env), *ours]
-
-
-def _comment(text: str) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    return textwrap.fill(printable, 118, initial_indent="# ", subsequent_indent="# ")
 
 
 def kernel_import(source: Source) -> str:

@@ -89,6 +89,8 @@ class Searched(Record):
     inputs: NonNegativeInt
     pairs: NonNegativeInt  # of levels, that met in one of them
     possible_pairs: NonNegativeInt
+    taken: list[str] = []  # the sizes, options and layouts that ran
+    refused: list[str] = []  # and those on which the kernel raised
 
 
 class KnownAs(Record):
@@ -361,6 +363,7 @@ class Results(Record):
     suite_version: str
     seed: int
     complete: bool
+    known_issues: str | None = None  # in a run of pytest: the file that holds them, seen from the results' folder
     partial: bool = False  # only the everyday profiles ran
     shard: Shard | None = None
     environment: Environment

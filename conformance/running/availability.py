@@ -11,6 +11,7 @@ from conformance.isolation.launcher import Env, Launcher
 from conformance.isolation.messages import Request
 from conformance.matrix import expand
 from conformance.matrix.kernel import Kernel, OpSummary
+from conformance.results.failure import Failure
 from conformance.results.model import Verdict
 from conformance.running.jobs import group_plan
 from conformance.spec.cell import Cell, Source
@@ -51,7 +52,7 @@ class Availability:
         missing = self._ask("requires", "missing_packages", kernels)
         self._missing = {(kernel.op, kernel.name): why for kernel, why in zip(kernels, missing, strict=True)}
         self._devices: dict[tuple[Env, str], DeviceSummary] = {}
-        self._load_failures: dict[tuple[str, str], str | None] = {}
+        self._load_failures: dict[tuple[str, str], str | UsageError | None] = {}
         self.rooms: dict[str, int] = {}  # how many processes fit on each device that sets a limit
 
     def settle(self, cell: Cell, kernel: Kernel, op: OpSummary) -> Verdict | None:
@@ -74,7 +75,14 @@ class Availability:
         if set(op.profiles) <= set(kernel.limits_on(cell.device).skip_profiles):
             return Verdict(status="unsupported", reason="its supports skips every profile")
         # Asked last: a kernel for a device that is absent often cannot even be imported.
-        absence = self._load_failure(kernel)
+        try:
+            absence = self._load_failure(kernel)
+        except UsageError as error:
+            if not kernel.is_a_candidate:
+                raise
+            failure = Failure(kind="not_a_drop_in", remark=str(error), severity="everyday")
+            (verdict := Verdict(status="fail", severity="everyday")).add_failure("runs", failure)
+            return verdict
         return Verdict(status="not_run", reason=absence) if absence else None
 
     def _device(self, kind: str, env: Env) -> DeviceSummary:
@@ -88,5 +96,10 @@ class Availability:
         if (key := (kernel.op, kernel.name)) not in self._load_failures:
             op = self._sources[kernel.op]
             place = (kernel.source or op).place
-            self._load_failures[key] = self._ask(place, "kernel_absence", kernel, op, env=kernel.env)
-        return self._load_failures[key]
+            try:
+                self._load_failures[key] = self._ask(place, "kernel_absence", kernel, op, env=kernel.env)
+            except UsageError as error:
+                self._load_failures[key] = error
+        if isinstance(found := self._load_failures[key], UsageError):
+            raise found
+        return found

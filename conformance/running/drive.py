@@ -55,7 +55,7 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
     if not plan.cells:
         return False
     workers = 0 if cluster else capacity.workers(plan, workers)
-    arguments = [str(plan.scratch / "pytest"), "-p", "conformance.plugin"]
+    arguments = [str(plan.scratch / "pytest"), "-p", "amp_conformance_plugin"]
     arguments += ["-qq", "--no-summary", "--tb=native"]  # the command tells of each failure itself
     if plan.settings.isolate and workers:
         arguments += ["-p", "xdist.plugin", "-n", str(workers), "--dist", "worksteal"]

@@ -123,7 +123,9 @@ class NothingTestedGuard:
 def _plan_from_options(config: pytest.Config) -> Plan:
     out = config.cache.mkdir("conformance") if hasattr(config, "cache") else None
     timeout = config.getoption("conformance_timeout") or DEFAULT_TIMEOUT
-    settings = Settings(config.getoption("conformance_seed"), timeout, out=out)
+    settings = Settings(
+        config.getoption("conformance_seed"), timeout, out=out, effort=config.getoption("conformance_effort")
+    )
     try:
         matrix = load_matrix(Path(config.getoption("conformance_matrix")))
         launcher = new_launcher()

@@ -8,6 +8,7 @@ from typing import Literal
 from conformance.checking import sampling
 from conformance.checking.checks import (
     autograd_modes,
+    autotuned,
     basic,
     batches,
     between_calls,
@@ -40,7 +41,12 @@ class Check:
         """Whether it must run on the whole of a large example."""
         if self.judge is loss_scale.judge:  # long sums overflow under a scale
             return FP16 in trial.problem.allowance.working
-        return self.needs == "nothing" or self.judge in (basic.backward, basic.inputs_untouched, traits.repeatable)
+        return self.needs == "nothing" or self.judge in (
+            basic.backward,
+            basic.inputs_untouched,
+            traits.repeatable,
+            autotuned.judge,
+        )
 
     def applies(self, trial: ProfileTrial) -> bool:
         # That a kernel has no backward pass is said once.
@@ -80,6 +86,7 @@ ACROSS_CALLS = {
     "between_calls": Check(between_calls.judge),
     "other_batches": Check(batches.other_batches),
     "nan_and_inf": Check(nan_and_inf.judge),
+    "autotuned": Check(autotuned.judge, "a complete run"),
 }
 PROMISED = {
     "repeatable": Check(traits.repeatable, "a complete run"),

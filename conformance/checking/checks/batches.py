@@ -97,7 +97,10 @@ def other_batches(trial: ProfileTrial) -> Records | None:
     if not (found := _batch_of(trial)):
         return None
     copies = min(math.ceil(_CROWD / found.rows), _MOST_IN_A_CROWD // _largest(trial, found))
-    variants = [Split(**vars(found)), *[Crowded(**vars(found), copies=copies)] * (copies > 1)]
+    variants = [
+        Split(**vars(found)),
+        *[Crowded(**vars(found), copies=copies)] * (copies > 1 and not trial.first.launches.programs),
+    ]
     if not all(trial.gather(_rows_are_independent(trial, variants[0]))):
         return None
     records: Records = []

@@ -160,9 +160,16 @@ def _a_value_of(tensor: Tensor) -> Any:
     return 1 if tensor.is_floating_point() or tensor.is_complex() else tensor.max()
 
 
+def _changed(before: Problem, after: Problem) -> dict[str, Tensor]:
+    return {name: each for name, each in after.tensors.items() if each is not before.tensors[name]}
+
+
 def judge(trial: ProfileTrial) -> Records | None:
     called = Called.of(trial.profile)
-    problem = called.pose(trial.problem)
+    problem = trial.problem
+    if trial.due and (fill := called.memory.get("unread")):
+        values = trial.due.fact(("garbage", fill), lambda: _changed(trial.problem, called.pose(trial.problem)))
+        problem = problem.with_values(values) if values else problem
     try:
         seen = trial.run_variant(called, problem)
     except RunFailedError as error:

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from conformance.checking.search.pairs import Pairs, Point
 from conformance.checking.search.shrinking import shrunk
@@ -59,6 +60,7 @@ class Search:
         self._pairs = Pairs(self._combined, self._work, self._most, random.Random(derive_seed(task.terms.seed, SEARCH)))
         self._spent, self._runs, self._inputs, self._refusals = 0.0, 0, 0, 0
         self._refused_lengths: set[Level] = set()
+        self._refused: list[str] = []
         self._checks: set[str] = set()
         self._closest: tuple[float, Point] = 0.0, {}
         self._failures: dict[str, ProfileReport] = {}
@@ -195,6 +197,7 @@ class Search:
         self._left_out.setdefault(level.factor, {})[level.name] = (
             f"the kernel raised {skip.refusal}" if skip.refusal else str(skip.reason)
         )
+        self._refused += [str(level)] * bool(skip.refusal)
         self._pairs.replace(level, None)
         factor = next(each for each in self._space.factors if each.name == level.factor)
         if factor.kind == "size" and not factor.is_asked_for and (skip.refusal or not self._reference_takes(point)):
@@ -287,10 +290,13 @@ class Search:
             untried["pairs"] = (
                 f"{possible - met:,} of {possible:,} pairs of levels never met in one input; raise effort"
             )
+        limited = {each.name for each in self._space.factors if each.kind in ("size", "option", "layout")}
+        taken = {str(level) for level, uses in self._pairs.uses.items() if uses and level.factor in limited}
+        tried: dict[str, Any] = {"taken": sorted(taken), "refused": sorted({*self._refused} - taken)}
         return ProfileReport(
             SEARCH,
             0,
             checks={name: CheckResult(status="pass") for name in sorted(self._checks)},
-            searched=Searched(inputs=self._inputs, pairs=met, possible_pairs=possible),
+            searched=Searched(inputs=self._inputs, pairs=met, possible_pairs=possible, **tried),
             untried=untried,
         )

@@ -6,7 +6,6 @@ from typing import Any
 
 from conformance.checking.search import calls
 from conformance.checking.task import Task
-from conformance.oracle.expected import Expected
 from conformance.oracle.place import NeedsHostError, Place
 from conformance.oracle.unread import has_idle_elements
 from conformance.spec.op import Op, Profile, SearchedProfile
@@ -23,13 +22,13 @@ def space_of(task: Task, device: str, place: Place) -> Space:
         return space
     try:
         first = task.problem(SearchedProfile(space.base, ()), device, place=place)
-        outlines = Expected(first).summary.outlines
+        outlines = (expected := task.oracle(first)).summary.outlines
     except NeedsHostError:
         return space_of(task, device, Place())
     roots = {name: each for name, each in outlines.items() if each.has_gradient}
     # Unless an argument says what is in use, an unread element is one of the data, such as the last key, and no NaN.
     is_told = op.has_lengths or not all(each.is_floating_point() for each in first.tensors.values())
-    is_idle = has_idle_elements(first)
+    is_idle = expected.fact("has idle elements", lambda: has_idle_elements(first))
     garbage = ["large", "nan"] if is_told or (is_idle and op.written(first.operands)) else ["large"] * is_idle
     factors = [
         *(each for each in space.factors if each.kind != "gradient" or task.terms.limits.backward),

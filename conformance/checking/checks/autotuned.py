@@ -1,0 +1,35 @@
+"""Each configuration of a kernel under `triton.autotune`, and not only the one that would win today."""
+
+from dataclasses import dataclass
+
+from conformance.checking.checks.rerun import new_faults
+from conformance.checking.trial import ProfileTrial, Records, RunFailedError
+from conformance.checking.variant import Variant
+
+
+@dataclass
+class Configured(Variant):
+    configuration: int
+    words: str = ""
+
+    def describe(self) -> str:
+        return f"with {self.words or f'configuration {self.configuration}'}"
+
+
+def judge(trial: ProfileTrial) -> Records | None:
+    """On the example and at each other size. The plain call has had the first."""
+    is_resized = not trial.problem.op.sizes.items() <= trial.profile.settings.items()
+    choices = max(trial.gather(trial.first.launches.choices))
+    if choices < 2 or not (trial.profile.rerun or is_resized):
+        return None
+    records: Records = []
+    for number in range(1, choices):
+        try:
+            seen = trial.run_variant(Configured(number))
+            records += new_faults(trial, seen, Configured(number, str(seen.launches)))
+        except RunFailedError as error:
+            words = Configured(number, str(error.seen.launches)).describe()
+            records += [
+                each.model_copy(update={"message": f"{words}, {each.message}"}) for each in error.seen.breakdowns
+            ]
+    return records
