@@ -119,13 +119,17 @@ def op_infos() -> dict[str, Any]:
     return {".".join(filter(None, [each.name, each.variant_test_name])): each for each in op_db}
 
 
+# Newer versions can tell a switch that inherits its value from one that was set to it.
+_AS_IT_WAS_SET = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
+
+
 def fp32_precision(switch: tuple[str, str]) -> str:
     """Of a library and an operation. The public attributes do not reach every one."""
-    return torch._C._get_fp32_precision_getter(*switch)
+    return torch._C._get_fp32_precision_getter(*switch, **_AS_IT_WAS_SET)
 
 
 def set_fp32_precision(switch: tuple[str, str], precision: str) -> None:
-    torch._C._set_fp32_precision_setter(*switch, precision)
+    torch._C._set_fp32_precision_setter(*switch, precision, **_AS_IT_WAS_SET)
 
 
 def allow_tf32_in_cudnn(allowed: bool) -> None:

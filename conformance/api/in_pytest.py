@@ -75,8 +75,9 @@ class _Asserting:
         crashed.end("crash", Failure(kind="crash", remark="the process that ran this assertion died"))
         self._note_in_flight(test, crashed)
         suspects = self._cache.get(_key(cell.id), []) if self._cache else []
-        # A record must be whole, and a known issue may have been added since.
-        return replace(terms, suspects=tuple(suspects), stops_at_suspects=not (self._folder or self._issues))
+        # A record must be whole, and a known fault must not hide a new one.
+        must_be_whole = self._folder or any(issue.selects(crashed) for issue in self._issues)
+        return replace(terms, suspects=tuple(suspects), stops_at_suspects=not must_be_whole)
 
     def _record(self, test: pytest.Item, name: str, setting: Setting) -> None:
         cell = setting.cell

@@ -127,7 +127,7 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     pin()
     examiner = _Examiner(task, together)
     profiles = [*terms.limits.profiles_of(op), *profiles_named(terms.found, task, device.kind, examiner.place)]
-    if suspects := [] if terms.only_profiles else _suspects(task, profiles[1:], device.kind, examiner.place):
+    if suspects := _suspects(task, profiles[1:], device.kind, examiner.place) if terms.stops_at_suspects else []:
         profiles[1:] = [*suspects, *(each for each in profiles[1:] if each not in suspects)]
     profiles.sort(key=lambda profile: profile.name != terms.first_profile)
     if terms.only_profiles:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
+import numpy
+
 from conformance.oracle.runs import CannotJudgeError
 
 INTERPRETED_EFFORT = 0.02
@@ -36,6 +38,7 @@ class Launches:
                 undo.callback(setattr, tuning.Autotuner, "run", run := tuning.Autotuner.run)
                 tuning.Autotuner.run = lambda tuner, *args, **kwargs: self._run_tuned(run, tuner, args, kwargs)
             if interpreting:
+                undo.enter_context(numpy.errstate(all="ignore"))  # a GPU does not warn of NaN either
                 builder = interpreting.InterpreterBuilder
                 undo.callback(setattr, builder, "set_grid_dim", set_grid := builder.set_grid_dim)
                 builder.set_grid_dim = lambda own, *grid: set_grid(own, *self._counted(grid))

@@ -39,8 +39,8 @@ class Terms:
     searches: bool = True
     found: tuple[str, ...] = ()  # the inputs that an earlier search has found, which run as further profiles
     stops_early: bool = False  # at the first failure
-    suspects: tuple[str, ...] = ()  # the inputs that run straight after the first, since they failed last time
-    stops_at_suspects: bool = False
+    suspects: tuple[str, ...] = ()  # the inputs that failed last time, with which the search starts
+    stops_at_suspects: bool = False  # they run straight after the first profile, and a failure ends it
     screens: bool = True  # off only to show that the screen changes no verdict
 
     def stops_at(self, profile: str) -> bool:
@@ -50,7 +50,7 @@ class Terms:
     def after(self, verdict: Verdict) -> "Terms":
         """For judging the kernel again on what that has found, with no new search."""
         found = (each.input for _, each in verdict.failures() if each.input and each.input == each.profile)
-        return replace(self, searches=False, suspects=(), found=tuple(dict.fromkeys(found)))
+        return replace(self, searches=False, suspects=(), stops_at_suspects=False, found=tuple(dict.fromkeys(found)))
 
 
 @dataclass(frozen=True)

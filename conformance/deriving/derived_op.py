@@ -37,7 +37,7 @@ class DerivedOp(Op):
     leads: Mapping[str, str] = field(default_factory=dict)
     dropped: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
-    to_allow_writes: str = "name it in in_place"
+    to_allow_writes: str = "pass in_place=[{name!r}]"
 
     def for_kernel(self, load: Callable[[], Any], device: str) -> Op:
         """Its operands depend on what it shares with the kernel, and its dtypes on the device."""

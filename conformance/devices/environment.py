@@ -25,7 +25,7 @@ def describe_environment(packages: Sequence[str]) -> Environment:
         native_fp16=onednn_has("fp16"),
         native_bf16=onednn_has("bf16"),
         gpu=_gpu_name(),
-        tf32="tf32" in TF32.read().switches.values(),
+        tf32=not {"tf32", "default"}.isdisjoint(TF32.read().switches.values()),
         threads=torch.get_num_threads(),
     )
 

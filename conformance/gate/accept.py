@@ -100,12 +100,24 @@ def _entries(fault: Fault, reason: str | None) -> Iterator[dict[str, Any]]:
             "check": tuple(dict.fromkeys(each.check for each in inside)),
             "status": first.status,
             # Where a kernel runs out of time varies.
-            "profile": () if first.status == "timeout" else _patterns(each.failure.profile for each in inside),
+            "profile": ()
+            if first.status == "timeout" or _is_of_any_input(inside)
+            else _patterns(each.failure.profile for each in inside),
             "tensor": _patterns(each.failure.tensor for each in inside),
             "error": first.error,
             "reason": reason or _reason(inside),
         }
         yield {key: _unwrapped(value) for key, value in fields.items() if value}
+
+
+def _is_of_any_input(fault: Fault) -> bool:
+    """A test's inputs change with its effort. Such a fault does not depend on them, if the example shows it."""
+    return any(
+        is_a_test(each.cell.op)
+        and each.failure.kind in ("overwritten", "wrong_dtype", "silent_cast", "no_gradient")
+        and each.failure.profile == next(iter(each.cell.profiles), None)
+        for each in fault
+    )
 
 
 def _patterns(names: Iterable[str | None]) -> tuple[str, ...]:

@@ -45,6 +45,7 @@ def known_issues(config: pytest.Config) -> tuple[list[KnownIssue], Environment]:
         each for each in (read_known_issues(file, None, built_in=False) if file.exists() else ()) if each.of_tests
     ]
     environment = describe_environment(sorted({name for each in issues for name in each.packages}))
+    environment.tf32, environment.threads = False, 1  # as each assertion pins them
     return [each for each in issues if each.holds_in(environment)], environment
 
 

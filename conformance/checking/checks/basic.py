@@ -1,5 +1,7 @@
 """The checks on the first run: it finishes, with the right dtypes and values, and spoils nothing."""
 
+import re
+
 from conformance.checking.observation import Observation
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Variant
@@ -32,9 +34,18 @@ def backward(trial: ProfileTrial) -> Records | None:
 def inputs_untouched(trial: ProfileTrial) -> Records:
     likely = f"it works in place; if that is meant, {trial.problem.op.to_allow_writes}"
     return [
-        trial.failure("overwritten", variant, tensor=name, phase=phase, likely=likely)
+        trial.failure(
+            "overwritten", variant, tensor=name, phase=phase, likely=likely.format(name=_as_an_argument(name, trial))
+        )
         for name, (phase, variant) in trial.overwrites.items()
     ]
+
+
+def _as_an_argument(name: str, trial: ProfileTrial) -> str | int:
+    """An upstream gradient goes by its own name."""
+    if position := re.match(r"args\[(\d+)\]", name):
+        return int(position[1])
+    return re.split(r"[.[]", name)[0] if name in trial.problem.operands else name
 
 
 def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Records:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.checking.search.pairs import Pairs, Point
-from conformance.checking.search.shrinking import shrunk
+from conformance.checking.search.shrinking import point_named, shrunk
 from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport
 from conformance.deriving.profiles import MOST_WORK
@@ -16,7 +16,7 @@ from conformance.oracle.place import Place
 from conformance.oracle.problem import derive_seed
 from conformance.results.model import CheckResult, Searched
 from conformance.spec.op import Profile, SearchedProfile
-from conformance.spec.space import SEARCH, Factor, Level, Space, size_level
+from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level
 from conformance.torch_compat import graphs_compiled
 
 # Work is counted in the elements that the reference's forward pass makes. These are for an effort of 1.
@@ -69,6 +69,8 @@ class Search:
     def explore(self) -> Iterator[ProfileReport]:
         """The failing input, if there is one, and then what was tried."""
         try:
+            for name in filter(is_searched, self._task.terms.suspects):
+                self._try(point_named(name, self._task.op, self._space))
             self._find_tied_sizes()
             self._try_alone_what_must_be()
             self._try_pairs()
