@@ -120,7 +120,7 @@ def op_infos() -> dict[str, Any]:
 
 
 # Newer versions can tell a switch that inherits its value from one that was set to it.
-_AS_IT_WAS_SET = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
+_AS_IT_WAS_SET: dict[str, Any] = {"raw": True} if hasattr(torch.backends, "_get_fp32_precision_state") else {}
 
 
 def fp32_precision(switch: tuple[str, str]) -> str:

@@ -77,15 +77,17 @@ def report_on(
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
         gaps=list(_gaps(trial, task.terms.limits)),
-        leads={**op.leads, **_configuration(trial)} if failed else {},
+        leads=_leads(trial, is_first=is_first) if failed else {},
         outside_domain=[_outside_domain(trial, each) for result in results.values() for each in result.failures],
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
     )
 
 
-def _configuration(trial: ProfileTrial) -> dict[str, str]:
-    launches = trial.first.launches
-    return {"autotune": f"where no other configuration is named, it ran {launches}"} if launches.chosen else {}
+def _leads(trial: ProfileTrial, *, is_first: bool) -> dict[str, str]:
+    leads = {topic: text for topic, text in trial.problem.op.leads.items() if is_first or topic != "example"}
+    if (launches := trial.first.launches).chosen:
+        leads["autotune"] = f"where no other configuration is named, it ran {launches}"
+    return leads
 
 
 def _outside_domain(trial: ProfileTrial, failure: Failure) -> Mapping[str, str]:

@@ -36,9 +36,9 @@ def gaps(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
 
 def leads(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
     if differences := operands.state.differences:
-        cure = ". If its weights are quantised, give the reference the dequantised ones, as docs/quantised.md shows"
-        own = f"the kernel ran on its own state, which is not the reference's: {_listed(differences, '; ')}"
-        yield "state", own + cure * bool(operands.state.unshared)
+        yield "state", f"the kernel ran on its own state, which is not the reference's: {_listed(differences, '; ')}"
+        if operands.state.unshared:
+            yield "example", "if its weights are quantised, give the reference the dequantised ones (docs/quantised.md)"
     held = {*operands.declared_in_place, *operands.state.operands}
     if undeclared := [name for name in effects.written if name not in held]:
         yield (
