@@ -22,7 +22,7 @@ def advise_on(
     onsets: bool = True,
 ) -> None:
     """It is written into `failed`. `try_remedy` may be a quicker way to judge the whole cell under one."""
-    terms = terms.after(failed)
+    terms = replace(terms.after(failed), reports_figures=False)
     failed.accepted_options = fewest_options(
         failed.accepted_options, terms.limits, lambda limits: attempt(replace(terms, limits=limits))
     )

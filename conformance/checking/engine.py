@@ -24,7 +24,7 @@ from conformance.checking.fairness import (
     require_settled_shapes,
     require_what_is_not_owed,
 )
-from conformance.checking.link import Aside, Link, LocalLink
+from conformance.checking.link import Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.pilot import require_affordable
 from conformance.checking.remedies import Trouble
@@ -123,9 +123,9 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
 def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Iterator[ProfileReport]:
     """One rank's part. With a remedy, it stops at the first failure."""
     op, terms = task.op, task.terms
-    together = Caller(kernel, device, link, terms.remedy, task.surround)
+    caller = Caller(kernel, device, link, terms.remedy, task.surround)
     pin()
-    examiner = _Examiner(task, together)
+    examiner = _Examiner(task, caller)
     profiles = [*terms.limits.profiles_of(op), *profiles_named(terms.found, task, device.kind, examiner.place)]
     if suspects := _suspects(task, profiles[1:], device.kind, examiner.place) if terms.stops_at_suspects else []:
         profiles[1:] = [*suspects, *(each for each in profiles[1:] if each not in suspects)]
@@ -135,26 +135,24 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
     if Allowance(terms.precision, op.dtypes, device.kind).working == (FP32,):
         # Partial sums that cancel cost any order of summation in fp32 more than the floor allows.
         profiles = [profile for profile in profiles if not profile.upstream_swings] or profiles
+    if terms.only_among_ranks:
+        heavy = [profile for profile in profiles if not op.is_light(terms.limits.fit(op, profile))]
+        profiles = [profile for profile in profiles if profile not in heavy[1:]]
     reports = []
     with some_group(device) if op.shards else contextlib.nullcontext(), never_falling_back_to_eager():
         for profile in profiles:
-            caller, ends = together if op.is_light(terms.limits.fit(op, profile)) else _alone(together, terms), False
-            if caller:
-                takes_the_memory = isinstance(profile, OtherProblem) and link.world_size == 1
-                with memory.alone() if takes_the_memory else contextlib.nullcontext():
-                    report = examiner.examine(profile, caller, is_first=profile is profiles[0])
-                if isinstance(profile, SearchedProfile) and profile in suspects and report.checks_failed:
-                    report = replace(report, when=profile.needs)
-                reports.append(report)
-                yield report
-                ends = bool(report.obstacle or (report.checks_failed and terms.stops_at(profile.name)))
-            # Where the last rank ran the first profile alone, only it knows whether that ran.
-            ends, examiner.first_ran = map(any, zip(*link.gather((ends, examiner.first_ran)), strict=True))
-            if ends:
+            takes_the_memory = isinstance(profile, OtherProblem) and link.world_size == 1
+            with memory.alone() if takes_the_memory else contextlib.nullcontext():
+                report = examiner.examine(profile, caller, is_first=profile is profiles[0])
+            if isinstance(profile, SearchedProfile) and profile in suspects and report.checks_failed:
+                report = replace(report, when=profile.needs)
+            reports.append(report)
+            yield report
+            if any(link.gather(bool(report.obstacle or (report.checks_failed and terms.stops_at(profile.name))))):
                 return
         if terms.searches and not terms.only_profiles:
             examiner.idle = {name for each in reports for name in each.checks_failed} - checks.OF_THE_PLAIN_CALL.keys()
-            examine = functools.partial(examiner.examine, caller=together, is_first=False)
+            examine = functools.partial(examiner.examine, caller=caller, is_first=False)
             yield from search_after(reports, task, device.kind, link.world_size, examiner.place, examine)
 
 
@@ -171,8 +169,8 @@ def _suspects(task: Task, named: Sequence[Profile], device: str, place: Place) -
 class _Examiner:
     """Takes one profile after another through the checks."""
 
-    def __init__(self, task: Task, together: Caller) -> None:
-        self._task, self._device, self._link = task, together.device, together.link
+    def __init__(self, task: Task, caller: Caller) -> None:
+        self._task, self._device, self._link = task, caller.device, caller.link
         self.first_ran = self._has_own_draws = False
         self._programs = 0  # that Triton's interpreter ran for the first profile
         self.idle: Collection[str] = ()  # the checks that are not to run
@@ -259,15 +257,13 @@ class _Examiner:
         self._resolutions.append(_resolutions(few_rows if few_rows and is_screened else trial))
         return replace(found, resolutions=self._resolutions[-1])
 
-    def fair(
-        self, profile: Profile, place: Place, link: Link | None = None, *, needs_floor: bool = False
-    ) -> tuple[Problem, Expected | None]:
+    def fair(self, profile: Profile, place: Place, *, needs_floor: bool = False) -> tuple[Problem, Expected | None]:
         draw = functools.partial(self._task.problem, device=self._device.kind, rank=self._device.rank, place=place)
-        return fair_problem(profile, draw, self._task.oracle, link or self._link, needs_floor=needs_floor)
+        return fair_problem(profile, draw, self._task.oracle, self._link, needs_floor=needs_floor)
 
     def _trial(self, profile: Profile, caller: Caller, place: Place, *, is_reported: bool) -> ProfileTrial:
         terms = self._task.terms
-        problem, due = self.fair(profile, place, caller.link, needs_floor=is_reported or not terms.screens)
+        problem, due = self.fair(profile, place, needs_floor=is_reported or not terms.screens)
         trial = ProfileTrial(caller, problem, due, self._task.oracle, terms, is_reported=is_reported)
         trial.negligible = self._noise if profile.is_searched else {}
         require_what_is_not_owed(trial)
@@ -304,18 +300,11 @@ def _resolutions(trial: ProfileTrial) -> evidence.Resolutions:
     }
 
 
-def _alone(caller: Caller, terms: Terms) -> Caller | None:
-    """For work that needs no other rank. None on a rank that leaves it to the last one."""
-    if not terms.works_alone or caller.link.world_size == 1:
-        return caller
-    return replace(caller, link=Aside(caller.link)) if caller.device.rank == caller.link.world_size - 1 else None
-
-
 def _run_checks(
     trial: ProfileTrial, few_rows: ProfileTrial | None, terms: Terms, failed: Collection[str]
 ) -> dict[str, CheckResult]:
-    together, results = trial.caller, dict[str, CheckResult]()
-    idle = {*failed, *checks.ENGINES} - set(terms.engines if together.link.world_size > 1 else ())
+    results: dict[str, CheckResult] = {}
+    idle = {*failed, *checks.ENGINES} - set(terms.engines if trial.caller.link.world_size > 1 else ())
     idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
     if terms.only_checks:
         idle |= checks.for_op(trial.problem.op).keys() - {"runs", *terms.only_checks}
@@ -323,13 +312,12 @@ def _run_checks(
         idle |= {"ranks", "other_batches", "batch_invariant", "past_int32", *checks.ENGINES}
     table = checks.for_searched(trial.profile) if trial.profile.is_searched else checks.for_op(trial.problem.op)
     for name, check in (checks.for_sampled() if trial.has_own_draws else table).items():
-        caller = together if check.on_every_rank else _alone(together, terms)
-        if name in terms.limits.skip_checks or name in idle or caller is None:
+        if name in terms.limits.skip_checks or name in idle or (terms.only_among_ranks and not check.on_every_rank):
             continue
         on_few_rows = few_rows is not None and not check.size_matters(trial)
-        result = _run_check(name, check, few_rows if few_rows and on_few_rows else trial, caller)
-        if on_few_rows and any(caller.link.gather(bool(result and result.failures))):  # the example must bear it out
-            result = _run_check(name, check, trial, caller)
+        result = _run_check(name, check, few_rows if few_rows and on_few_rows else trial)
+        if on_few_rows and any(trial.gather(bool(result and result.failures))):  # the example must bear it out
+            result = _run_check(name, check, trial)
         if result:
             results[name] = result
         if (terms.stops_early or (terms.remedy and name == "backward")) and any(trial.gather(_any_failed(results))):
@@ -341,14 +329,13 @@ def _any_failed(results: Mapping[str, CheckResult]) -> bool:
     return any(result.failures for result in results.values())
 
 
-def _run_check(name: str, check: checks.Check, trial: ProfileTrial, caller: Caller) -> CheckResult | None:
-    together, trial.check, trial.caller = trial.caller, name, caller
+def _run_check(name: str, check: checks.Check, trial: ProfileTrial) -> CheckResult | None:
+    trial.check = name
     try:
         records = check.judge(trial) if check.applies(trial) else None
     except RunFailedError as error:
         # With no breakdown, it was another rank that failed, and that rank reports it.
         records = [*error.seen.breakdowns] or None
-    trial.caller = together
     if records is None:
         return None
     failures = [record for record in records if isinstance(record, Failure)]

@@ -44,8 +44,6 @@ def report_on(
         notes.append(
             f"TRITON_F32_DEFAULT is {chosen}, so Triton's dot may have another precision where that is not set"
         )
-    if task.terms.works_alone and trial.caller.link.world_size > 1:
-        notes.append("the last rank alone ran the heavy profiles, and the checks that need no other rank")
     skips = [
         *_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]),
         *(skip for each in trials for skip in each.skips),

@@ -32,8 +32,7 @@ class Terms:
     only_profiles: tuple[str, ...] = ()  # if not all
     only_checks: tuple[str, ...] = ()  # likewise
     reruns_once: bool = False  # the checks that run the kernel again use the first profile alone
-    # It is known not to talk to other ranks, so the last rank alone can do the work that needs no others.
-    works_alone: bool = False
+    only_among_ranks: bool = False  # what a further rank cannot change has been judged on one
     reports_figures: bool = True  # of every profile, and not only of the first and of those that fail
     effort: float = 1.0
     searches: bool = True
@@ -164,9 +163,9 @@ def _leads(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, str]]:
 
 
 def _profiles(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, ProfileResult]]:
-    """As the lowest rank that ran each one saw it, in the order in which the last rank ran them."""
+    """As the lowest rank that ran each one saw it."""
     firsts = {report.profile: report for report in reversed(reports) if report.result}
-    for name in dict.fromkeys(each.profile for each in sorted(reports, key=lambda each: -each.rank)):
+    for name in dict.fromkeys(each.profile for each in reports):
         if (report := firsts.get(name)) and report.result:
             given_up = {skip.name: skip.wanted for skip in report.skips if skip.kind == "setting"}
             yield report.profile, report.result.model_copy(update={"given_up": given_up})

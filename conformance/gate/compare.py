@@ -167,7 +167,7 @@ def _symptom(check: str, failure: Failure, shared: Shared) -> tuple[object, ...]
         return check, failure.signal, failure.raised and failure.raised.type
     place = (check, failure.profile, failure.tensor, failure.rank)
     if shared.checks is not None:  # another version of the suite may class it otherwise
-        return *place, failure.raised and gist(str(failure.raised))
+        return *place[:-1], failure.raised and gist(str(failure.raised))
     return *place, failure.variant, *failure.cause
 
 

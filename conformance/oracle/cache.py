@@ -2,8 +2,8 @@
 
 import contextlib
 import hashlib
-import os
-import pickle
+import operator
+import sqlite3
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -11,8 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import diskcache
 import numpy
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from conformance.oracle.compare import Error
@@ -28,68 +30,42 @@ _ON_DISK = 2**29
 _LARGEST_FILE = 2**26
 _WORTH_WRITING = 2**22  # bytes for each second that they took, if no other kernel is to read them
 _SMALL = 4096
-_SLACK = 2**24  # what a process may add to the folder before it looks at the total
 
 
 class Cache:
     """A process's recent results. With a folder, it shares them with the other processes of a run."""
 
     def __init__(self, folder: Path | None = None, memory: int = _IN_MEMORY) -> None:
-        self._folder, self._memory = folder, memory
-        self._recent: dict[str, tuple[Any, int]] = {}  # with their sizes, the least recently used first
-        self._held = self._unaccounted = 0
+        self._recent: LRUCache[str, tuple[Any, int]] = LRUCache(memory, getsizeof=operator.itemgetter(1))
+        self._disk = diskcache.Cache(folder, size_limit=_ON_DISK, sqlite_synchronous=0) if folder else None
         self.others_follow = True  # kernels in other processes, which will meet the same problems
 
     def expected(self, problem: Problem, op_name: str = "") -> Expected:
-        if problem.profile.is_searched:  # no other cell is likely to pose it
-            return Expected(problem)
-        self._forget_beyond(room := self._memory - _PER_ELEMENT * problem.elements)
-        if not problem.place.is_host or (room < 0 and self._folder is None):  # a digest would be for nothing
+        room = self._recent.maxsize - _PER_ELEMENT * problem.elements
+        while self._recent.currsize > max(room, 0):
+            self._recent.popitem()
+        # No other cell is likely to pose a searched input.
+        if problem.profile.is_searched or not problem.place.is_host or (room < 0 and self._disk is None):
             return Expected(problem)
         return _Cached(problem, fingerprint(problem, op_name), self)
 
     def get(self, key: str, compute: Callable[[], Value], size: Callable[[Value], int] = lambda _: _SMALL) -> Value:
         value: Value
         if key in self._recent:
-            value, _ = self._recent[key] = self._recent.pop(key)
+            value, _ = self._recent[key]
             return value
-        stored, started = self._read(key), time.process_time()
-        value = compute() if stored is None else stored
-        taken = size(value)
+        stored, started = None if self._disk is None else self._disk.get(key), time.process_time()
+        taken = size(value := compute() if stored is None else stored)
         is_dear = taken <= max(_SMALL, _WORTH_WRITING * (time.process_time() - started))
-        if stored is None and (is_dear or self.others_follow):
-            self._write(key, value, taken)
-        if taken <= self._memory // 2:
+        if stored is None and self._disk is not None and taken <= _LARGEST_FILE and (is_dear or self.others_follow):
+            with contextlib.suppress(OSError, sqlite3.OperationalError, diskcache.Timeout):  # it only costs time
+                self._disk[key] = value
+        if taken <= self._recent.maxsize // 2:
             self._recent[key] = value, taken
-            self._held += taken
-        self._forget_beyond(self._memory)
         return value
 
     def __contains__(self, key: str) -> bool:
-        return key in self._recent or (self._folder is not None and (self._folder / key).exists())
-
-    def _forget_beyond(self, room: int) -> None:
-        while self._held > max(room, 0):
-            self._held -= self._recent.pop(next(iter(self._recent)))[1]
-
-    def _read(self, key: str) -> Any:
-        if self._folder is None:
-            return None
-        with contextlib.suppress(FileNotFoundError), (self._folder / key).open("rb") as file:
-            return pickle.load(file)
-
-    def _write(self, key: str, value: object, size: int) -> None:
-        if self._folder is None or size > _LARGEST_FILE:
-            return
-        # A full disk, or another process evicting the same file, only costs time.
-        with contextlib.suppress(OSError):
-            self._unaccounted += size
-            if self._unaccounted > _SLACK:
-                self._unaccounted = 0
-                _make_room(self._folder)
-            with (draft := self._folder / f"{key}.{os.getpid()}").open("wb") as file:
-                pickle.dump(value, file, protocol=5)  # which copies no array
-            draft.replace(self._folder / key)
+        return key in self._recent or (self._disk is not None and key in self._disk)
 
 
 class _Cached(Expected):
@@ -154,12 +130,3 @@ def _digest(facts: object, tensors: Iterable[Tensor]) -> str:
         digest.update(f"{tensor.dtype} {tensor.shape}".encode())
         digest.update(tensor.contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _make_room(folder: Path) -> None:
-    entries = sorted(os.scandir(folder), key=lambda entry: entry.stat().st_mtime)
-    excess = sum(entry.stat().st_size for entry in entries) - _ON_DISK
-    while excess > 0:
-        oldest = entries.pop(0)
-        excess -= oldest.stat().st_size
-        Path(oldest.path).unlink()

@@ -26,7 +26,7 @@ _MARKS = {"pass": "ok", "fail": "FAIL", "crash": "CRASH", "timeout": "HANG", "un
 
 def mark(cell: CellResult) -> str:
     text = _MARKS.get(cell.status, "ERROR")
-    text = text.lower() if cell.known else "ok*" if text == "ok" and cell.skipped else text
+    text = text.lower() if cell.known else "ok*" if text == "ok" and cell.skips else text
     return text + _SUFFIXES.get(cell.severity or "", ("",))[0]
 
 

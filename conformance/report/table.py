@@ -70,7 +70,7 @@ class Entry:
     def state(self) -> str:
         if self.cell.status == "fail" and self.cell.workaround:
             return "workaround"
-        return "partial" if self.cell.status == "pass" and self.cell.skipped else self.cell.status
+        return "partial" if self.cell.status == "pass" and self.cell.skips else self.cell.status
 
     @property
     def sign(self) -> str:

@@ -11,8 +11,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    computed_field,
-    model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
 
@@ -146,18 +144,6 @@ class Verdict(Record):
     workaround: Workaround | None = None
     accepted_options: dict[str, list[Any]] = {}  # the `supports.options` that would spare it its failures
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_derived_text(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if name not in ("skipped", "untimed")}
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def skipped(self) -> list[str]:
-        return [skip.message for skip in self.skips]
-
     @property
     def observations(self) -> list[str]:
         return [words[self.observed[trait]] for trait, words in TRAIT_WORDS.items() if trait in self.observed]
@@ -190,7 +176,7 @@ class Verdict(Record):
         self.severity = worst(failure.severity for _, failure in self.failures())
 
     def measurement(self, check: str, failure: Failure) -> Measurement | None:
-        place = (failure.profile, failure.tensor, failure.rank)
+        place = (failure.profile, failure.tensor, failure.rank or 0)
         return next((m for m in self.checks[check].measurements if (m.profile, m.tensor, m.rank) == place), None)
 
     def budget_used(self, check: str, failure: Failure) -> float:
@@ -254,11 +240,6 @@ class CellResult(Verdict, _Axes):
     @classmethod
     def of(cls, cell: Cell, verdict: Verdict) -> "CellResult":
         return cls(id=cell.id, **asdict(cell), **dict(verdict))
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def untimed(self) -> dict[str, str]:
-        return {f"{each.size} {each.phase}": each.message for each in self.not_timed}
 
     @property
     def unexpected(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from conformance import memory
+from conformance.checking.autocast import changes_nothing
 from conformance.checking.engine import check_profiles, trouble_of
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.raised import raised
@@ -80,6 +81,12 @@ def check_cell(job: CellJob) -> Iterator[ProfileReport | dict[str, str]]:
     for source in filter(None, (job.op, job.kernel)):
         Rank.current.watcher.note_packages_around(source)
     yield Rank.current.watcher.answers()
+
+
+def ignores_autocast(job: CellJob) -> bool:
+    pin()
+    task = task_of(job := on_this_machine(job))
+    return changes_nothing(load_kernel(job.kernel, task.op), task, Rank.current.device)
 
 
 def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, str] | None:

@@ -27,6 +27,7 @@ class CellJob:
     quick: bool = False
     tenant: object = None  # kernels share a process only if this is the same
     others_follow: bool = True  # kernels of the same op, in other processes
+    may_share: bool = False  # its kernel is known neither to talk to other ranks nor to ask about autocast
 
     @property
     def flags(self) -> list[str]:

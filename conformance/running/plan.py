@@ -65,18 +65,17 @@ class Plan:
         kernel, settings = self.kernels[cell.op, cell.kernel], self.settings
         op, limits = self.ops[cell.op], kernel.limits_on(cell.device)
         # A user's op file may name any function as its stock kernel.
-        works_alone = kernel.built_in and is_built_in(op) and cell.op not in self.sharded_ops
+        may_share = kernel.built_in and is_built_in(op) and cell.op not in self.sharded_ops and cell.device != "xla"
         terms = Terms(
             replace(cell.precision, products=kernel.products),
             limits,
             settings.seed,
             settings.engines,
             kernel.built_in,
-            works_alone=works_alone,
             effort=settings.effort,
             searches=settings.searches,
         )
-        place = (kernel.tenant, cell.op not in self.lone_ops)
+        place = (kernel.tenant, cell.op not in self.lone_ops, may_share)
         return CellJob(cell, op, kernel.source, kernel.env, terms, settings.sizes, settings.quick, *place)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.checking.advice import advise_on
-from conformance.checking.verdict import ProfileReport, Terms, decide
+from conformance.checking.verdict import Terms, decide
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
 from conformance.isolation.group import Site
@@ -19,6 +19,7 @@ from conformance.results.privacy import anonymise
 from conformance.running.capacity import warm_groups
 from conformance.running.jobs import CellJob, handler_request
 from conformance.running.plan import Plan
+from conformance.running.sharing import Examiner, reports_in
 from conformance.spec.cell import Cell
 
 
@@ -26,6 +27,7 @@ class Runner:
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
         self.plan = plan
         self._pool = Pool(Site(plan.servers, plan.scratch, cluster), plan.settings.timeout, warm_groups(plan))
+        self._examiner = Examiner(self._pool, {*plan.cells})
         self._remedied: dict[tuple[Cell, str | None], Status] = {}
 
     def run(self, cell: Cell) -> CellResult:
@@ -48,8 +50,8 @@ class Runner:
         self._pool.close()
 
     def _check(self, job: CellJob) -> CellResult:
-        outcome = self._pool.request(job.group, handler_request("check_cell", job))
-        reports, mishap = [item for item in outcome.items if isinstance(item, ProfileReport)], outcome.mishap
+        outcome = self._examiner.outcome(job)
+        reports, mishap = reports_in(outcome), outcome.mishap
         if mishap and mishap.status == "error":
             failure = mishap.failure
             where = f' on profile "{failure.profile}"' if failure.profile else ""

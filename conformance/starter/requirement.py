@@ -1,13 +1,13 @@
 """How a CI job gets this very version of the suite. It is not on PyPI, where its name may be a stranger's."""
 
-import base64
-import hashlib
 import importlib.metadata
-import io
 import json
+import tempfile
 import zipfile
 from pathlib import Path
 from urllib.parse import urlsplit
+
+from wheel.wheelfile import WheelFile
 
 from conformance import cases
 from conformance.errors import UsageError
@@ -37,14 +37,11 @@ def own_wheel() -> tuple[str, bytes]:
                 files[f"{prefix}/{path.relative_to(folder)}"] = path.read_bytes()
     for name in ("METADATA", "WHEEL", "entry_points.txt"):
         files[f"{stem}.dist-info/{name}"] = (installed.read_text(name) or "").encode()
-    record = f"{stem}.dist-info/RECORD"
-    lines = [f"{name},sha256={_checksum(content)},{len(content)}" for name, content in files.items()]
-    files[record] = "\n".join([*lines, f"{record},,", ""]).encode()
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as wheel:
-        for name, content in files.items():
-            wheel.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return f"{stem}-py3-none-any.whl", archive.getvalue()
+    with tempfile.TemporaryDirectory() as scratch:
+        with WheelFile(path := Path(scratch, f"{stem}-py3-none-any.whl"), "w") as wheel:
+            for name, content in files.items():
+                wheel.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+        return path.name, path.read_bytes()
 
 
 def _distribution() -> importlib.metadata.Distribution:
@@ -52,7 +49,3 @@ def _distribution() -> importlib.metadata.Distribution:
         return importlib.metadata.distribution(_DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
         raise UsageError(f"init needs {_DISTRIBUTION} installed with pip, to tell CI how to install it") from None
-
-
-def _checksum(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

@@ -35,7 +35,7 @@ class Check:
     judge: Callable[[ProfileTrial], Records | None]
     needs: Literal["nothing", "a complete run", "a rerun profile", "a searched input"] = "a rerun profile"
     of_gradients: bool = False
-    on_every_rank: bool = False  # even for a kernel that works alone
+    on_every_rank: bool = False  # a further rank can change its outcome
 
     def size_matters(self, trial: ProfileTrial) -> bool:
         """Whether it must run on the whole of a large example."""
