@@ -16,7 +16,7 @@ from torch import nn
 
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.deriving.profiles import REAL_SIZE
 from conformance.devices import device_named
 from conformance.errors import UsageError
@@ -97,12 +97,12 @@ def verdicts(path, precision):
     op, oracle = load_op(Source(str(path), ".", "problem")), Cache(memory=2**32).expected
 
     def judge(make, *only):
-        kernel, terms = (
+        kernel, config = (
             make(op.control()),
-            Terms(precision, Limits(skip_profiles=[REAL_SIZE]), only_profiles=only, searches=False),
+            CheckConfig(precision, Limits(skip_profiles=[REAL_SIZE]), only_profiles=only, searches=False),
         )
         return check_kernel(
-            kernel, Task(op.for_kernel(kernel, "cpu"), terms, oracle), device_named("cpu"), advise=False
+            kernel, Task(op.for_kernel(kernel, "cpu"), config, oracle), device_named("cpu"), advise=False
         )
 
     for name, make in CANDIDATES.items():

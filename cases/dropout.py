@@ -29,10 +29,10 @@ def dropped(run: Run) -> Tensor:
 def gains(p: Profile, run: Run) -> tuple[float, float, float]:
     """The gain that was applied, and the least and most that are right: 1 / (1 - p), to one eps of the dtype."""
     x, y = run.inputs["input"], run.outputs["output"]
-    due, eps = 1 / (1 - rate(p)) if rate(p) < 1 else 1.0, torch.finfo(x.dtype).eps
-    applied = (y.double() / x)[y != 0].mean().item() if y.any() else due
+    expected, eps = 1 / (1 - rate(p)) if rate(p) < 1 else 1.0, torch.finfo(x.dtype).eps
+    applied = (y.double() / x)[y != 0].mean().item() if y.any() else expected
     slack = eps * (2 if x.dtype == torch.float32 else 1)  # in fp32, p and 1 - p are themselves rounded
-    return applied, due * (1 - slack), due * (1 + slack)
+    return applied, expected * (1 - slack), expected * (1 + slack)
 
 
 def recover(p: Profile, run: Run) -> dict[str, Tensor]:
@@ -50,10 +50,12 @@ def check_gain(trial: Trial) -> list[str]:
 
 def check_mask(trial: Trial) -> list[str]:
     """The rate is `p`, for `p` from 0 through 0.001 to 1, and nothing is dropped in eval mode."""
-    mask, due = dropped(trial.first), rate(trial.profile)
+    mask, expected = dropped(trial.first), rate(trial.profile)
     count = int(mask.sum())
-    if improbable_count(torch.tensor(count), mask.numel(), due):
-        return [f"it drops {count:,} of {mask.numel():,} elements, a rate of {count / mask.numel():.4g}; due {due:g}"]
+    if improbable_count(torch.tensor(count), mask.numel(), expected):
+        return [
+            f"it drops {count:,} of {mask.numel():,} elements, a rate of {count / mask.numel():.4g}; due {expected:g}"
+        ]
     return []
 
 

@@ -39,11 +39,11 @@ def is_bloated() -> bool:
 
 def worker_to_kill(pids: Iterable[int]) -> int | None:
     """The one to kill before memory runs out, since the system might then kill others with it."""
-    held = {pid: _resident(pid) for pid in pids}
-    largest = max(held, key=held.__getitem__, default=None)
-    if largest is None or held[largest] < total() / 4:
+    resident = {pid: _resident(pid) for pid in pids}
+    largest = max(resident, key=resident.__getitem__, default=None)
+    if largest is None or resident[largest] < total() / 4:
         return None
-    left = min(psutil.virtual_memory().available, total() - held[largest])
+    left = min(psutil.virtual_memory().available, total() - resident[largest])
     return largest if left < total() / 10 else None
 
 

@@ -56,9 +56,9 @@ class Fp32Products:
     @classmethod
     def read(cls) -> "Fp32Products":
         """An older switch raises when it disagrees with the newer ones, so those are cleared meanwhile."""
-        shown, own = {each: fp32_precision(each) for each in _SWITCHES}, {}
+        effective, own = {each: fp32_precision(each) for each in _SWITCHES}, {}
         for each in _SWITCHES:
-            own[each] = shown[each] if fp32_precision(each) == shown[each] else "none"
+            own[each] = effective[each] if fp32_precision(each) == effective[each] else "none"
             set_fp32_precision(each, "none")
         try:
             cudnn = _backends.cudnn.allow_tf32

@@ -15,7 +15,7 @@ from torch import nn
 from conformance import verify
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.devices import device_named
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
@@ -122,8 +122,8 @@ def test_a_reference_that_needs_the_cpu_gets_it():
 @pytest.mark.parametrize("name", ["layer_norm", "cross_entropy", "attention", "embedding"])
 def test_a_built_in_op_is_judged_there(name):
     op, stock = op_named(name), {"attention": F.scaled_dot_product_attention}.get(name) or getattr(F, name)
-    terms = Terms(Precision(), Limits(**light_profiles_of(name)), only_profiles=(op.profiles[0].name,))
-    verdict = check_kernel(stock, Task(op, terms), device_named(DEVICE.type), advise=False)
+    config = CheckConfig(Precision(), Limits(**light_profiles_of(name)), only_profiles=(op.profiles[0].name,))
+    verdict = check_kernel(stock, Task(op, config), device_named(DEVICE.type), advise=False)
     assert (verdict.checks["backward"].status, ON_THE_CPU in str(verdict.notes)) == ("pass", False)
 
 

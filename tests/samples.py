@@ -85,7 +85,7 @@ def reworded(results):
 
     def reword(fields):
         if "workaround" in fields:
-            fields |= {"skipped": [next(NONSENSE)], "untimed": {"x": next(NONSENSE)}, "notes": [next(NONSENSE)]}
+            fields |= {"notes": [next(NONSENSE)]}
         return fields | {key: next(NONSENSE) for key in ("message", "reason", "remark", "likely") if fields.get(key)}
 
     with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,7 @@ from conformance.checking import checks
 from conformance.checking.engine import check_profiles
 from conformance.checking.link import LocalLink
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.devices import device_named
 from conformance.matrix.expand import parse_filters
 from conformance.matrix.load import load_matrix, matrix_of_targets
@@ -45,7 +45,7 @@ ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles
 
 
 def problem_of(op, precision, seed=0, profile=None):
-    return Task(op, Terms(precision, seed=seed)).problem(profile or op.profiles[0], "cpu")
+    return Task(op, CheckConfig(precision, seed=seed)).problem(profile or op.profiles[0], "cpu")
 
 
 class Lab:
@@ -184,11 +184,11 @@ def profile_that_catches(specimen):
     op, device = op_named(specimen.op), device_named("cpu")
     others = [name for name in checks.for_op(op) if name != specimen.check]
     limits = Limits(skip_checks=[] if specimen.check in checks.OF_ALL_RUNS else others)
-    terms = Terms(
+    config = CheckConfig(
         replace(Precision.named(specimen.dtype, specimen.autocast), products=specimen.products),
         limits,
     )
-    task = Task(op, terms, functools.partial(_REFERENCES.expected, op_name=specimen.op))
+    task = Task(op, config, functools.partial(_REFERENCES.expected, op_name=specimen.op))
     with borrowed_state([]):
         for report in check_profiles(pkgutil.resolve_name(specimen.target), task, device, LocalLink()):
             if specimen.check in report.checks and report.checks[specimen.check].failures:

@@ -20,7 +20,7 @@ from conformance.checking.checks.ranks import under_ddp
 from conformance.checking.engine import check_kernel
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.devices import device_named
 from conformance.devices.accelerator import Accelerator
 from conformance.devices.cpu import Cpu
@@ -62,7 +62,9 @@ def pretend(project, monkeypatch):
 
     def judge(body):
         kernel = runpy.run_path(project.norm(body).rpartition(":")[0])["norm"]
-        return check_kernel(kernel, Task(layer_norm.OP, Terms(limits=LIGHT)), Pretender("cpu", Seat()), advise=False)
+        return check_kernel(
+            kernel, Task(layer_norm.OP, CheckConfig(limits=LIGHT)), Pretender("cpu", Seat()), advise=False
+        )
 
     return judge
 

@@ -162,3 +162,8 @@ def test_the_math_back_end_cures_stock_attention(lab, project):
     if not cell.failing:
         pytest.skip("this release of PyTorch does not have the fault")
     assert cell.workaround.name == "math_backend"
+
+
+def test_a_workaround_does_not_turn_a_refusal_of_pytorchs_into_a_failure(lab, tmp_path):
+    (cell,) = lab.stock("vocab_parallel_cross_entropy", dtype="fp16", autocast="off", out=tmp_path)
+    assert ([each.name for each in cell.skips if each.refusal], cell.workaround.name) == (["smoothed"], "fp32")

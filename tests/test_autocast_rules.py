@@ -46,7 +46,7 @@ def test_each_device_has_its_own_rules(device, due):
 
 def test_the_floor_is_tighter_where_the_device_stays_in_fp32():
     def floor(device):
-        return expected(lambda x: (x.exp() + 50) - 50, device, "bf16").dues["output", "output"].variance.mean().sqrt()
+        return expected(lambda x: (x.exp() + 50) - 50, device, "bf16").floor["output", "output"].variance.mean().sqrt()
 
     assert floor("cpu") > 5 * floor("cuda")
 

@@ -30,6 +30,10 @@ def spend(seconds):
 """
 
 
+def why_untimed(cell, size, phase):
+    return next(each["message"] for each in cell["not_timed"] if (each["size"], each["phase"]) == (size, phase))
+
+
 def bench(project, target, *flags):
     process = project.run("bench", "layer_norm", target, *ONE_CELL, *flags)
     return process, project.results("reports/latest/bench")["cells"]
@@ -74,7 +78,7 @@ def test_trouble_at_a_benchmarks_size_costs_its_cell_alone(project, mishap, stat
     assert (process.returncode, alone["status"], len(alone["timings"])) == (1, "pass", 4)
     assert (paired["status"], [each["size"] for each in paired["timings"]]) == (status, ["small"])
     assert said in paired["reason"]
-    assert "typical size" in paired["untimed"]["typical step"]
+    assert "typical size" in why_untimed(paired, "typical", "step")
 
 
 def test_a_size_that_is_too_slow_or_too_large_is_left_out_and_is_no_failure(project):
@@ -86,10 +90,10 @@ def test_a_size_that_is_too_slow_or_too_large_is_left_out_and_is_no_failure(proj
     target = project.norm(body, FAKE_CLOCK)
     process, (cell,) = bench(project, target, "--world-size=1")
     assert {each["size"] for each in cell["timings"]} == {"small"}
-    assert "--size typical" in cell["untimed"]["typical forward"]
+    assert "--size typical" in why_untimed(cell, "typical", "forward")
     process, (cell,) = bench(project, target, "--world-size=1", "--size=typical,large", "--resume")
     assert (process.returncode, {each["size"] for each in cell["timings"]}) == (0, {"typical"})
-    assert "no room" in cell["untimed"]["large forward"]
+    assert "no room" in why_untimed(cell, "large", "forward")
 
 
 def test_an_op_with_no_stock_kernel_and_no_sizes_is_timed_against_its_reference(project):

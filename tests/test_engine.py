@@ -15,7 +15,7 @@ from conformance import torch_state
 from conformance.cases import mse_loss
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.devices import device_named
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
@@ -26,8 +26,8 @@ pytestmark = pytest.mark.quick
 
 
 def checked(kernel, dtype="fp16"):
-    terms = Terms(Precision.named(dtype), Limits(skip_profiles=["million"]))
-    return check_kernel(kernel, Task(mse_loss.OP, terms), device_named("cpu"))
+    config = CheckConfig(Precision.named(dtype), Limits(skip_profiles=["million"]))
+    return check_kernel(kernel, Task(mse_loss.OP, config), device_named("cpu"))
 
 
 def sound(input, target, reduction):

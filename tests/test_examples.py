@@ -18,7 +18,7 @@ EXAMPLES = ROOT / "docs/examples"
 def test_a_users_op_gets_every_general_check_and_a_wrapped_kernel_passes_in_part(lab):
     wrapped, own = lab.run(load_matrix(EXAMPLES / "matrix.yaml"), dtype="fp16+fp32", autocast="fp16", world_size=2)
     assert (wrapped.status, own.status) == ("pass", "pass")
-    assert "profile many_rows" in wrapped.skipped
+    assert "profile many_rows" in [each.message for each in wrapped.skips]
     assert set(own.checks) == {*checks.GENERAL, *checks.OF_ALL_RUNS, "between_calls", "nan_and_inf"}
 
 
@@ -79,7 +79,7 @@ def test_the_library_names_no_op():
     # The default of `init`, and the names of torch's own functions.
     assert found == {
         "cases/__init__.py",
-        "auditing/chance.py",
+        "auditing/seeding.py",
         "auditing/sites.py",
         "oracle/operators.py",
         "oracle/reference.py",

@@ -17,7 +17,7 @@ from conformance import DtypeRule, Profile, cases
 from conformance.cases import layer_norm, rnnt_loss, rope, varlen_attention
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.devices import device_named
 from conformance.loading import load_op
 from conformance.matrix.expand import check_supports
@@ -225,7 +225,7 @@ def test_apex_casting_down_under_autocast_is_a_known_issue(dtype, autocast, know
         return F.layer_norm(x, shape, weight, bias, eps).to(low)
 
     as_on_cuda = replace(layer_norm.OP, dtypes=DtypeRule(autocast={"cpu": layer_norm.OP.dtypes.autocast["cuda"]}))
-    task = Task(as_on_cuda, Terms(Precision.named(dtype, autocast), Limits(**ONLY_ONE)))
+    task = Task(as_on_cuda, CheckConfig(Precision.named(dtype, autocast), Limits(**ONLY_ONE)))
     verdict = check_kernel(like_apex, task, device_named("cpu"), advise=False)
     cell = CellResult.of(Cell("layer_norm", "apex", dtype, autocast, "cuda", 1), verdict)
     mark_known(cell, CATALOG.known_issues)

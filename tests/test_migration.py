@@ -92,4 +92,5 @@ def test_the_fields_of_what_was_left_out(migrated):
         ("setting", "width", "8", None),
     ]
     assert [(each.kind, each.phase) for each in cell.not_timed] == [("too_slow", "forward"), ("failed", "step")]
-    assert (cell.skipped, cell.untimed, cell.ruled_out, cell.fallbacks) == (skipped, untimed, "device", ["aten::x"])
+    assert [each.message for each in (*cell.skips, *cell.not_timed)] == [*skipped, *untimed.values()]
+    assert (cell.ruled_out, cell.fallbacks) == ("device", ["aten::x"])

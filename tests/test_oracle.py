@@ -14,8 +14,8 @@ from conformance.cases import _masks, rnnt_loss
 from conformance.checking.subject import Subject
 from conformance.loading import load_kernel
 from conformance.oracle.compare import compare
-from conformance.oracle.due import Due
 from conformance.oracle.expected import Expected
+from conformance.oracle.expected_tensor import ExpectedTensor
 from conformance.oracle.marks import Exact
 from conformance.oracle.reference import evaluate
 from conformance.oracle.totals import one_rounding
@@ -78,7 +78,7 @@ def test_references_agree_with_stock_pytorch_in_fp64(name):
         for (kind, tensor), value in reference.items():
             # Stock PyTorch's backward is wrong on those rows, in any dtype.
             if kind == "output" or profile.name != "rows_at_min":
-                got = outputs[tensor] if kind == "output" else (inputs | subject.held)[tensor].grad
+                got = outputs[tensor] if kind == "output" else (inputs | subject.state)[tensor].grad
                 torch.testing.assert_close(value, got, rtol=1e-6, atol=1e-6, msg=f"{profile.name}: {tensor}")
 
 
@@ -112,26 +112,26 @@ def test_an_unknown_dtype_gets_no_floor():
 
 @pytest.mark.parametrize("half", [FP16, BF16], ids=lambda each: each.name)
 def test_rounding_the_truth_once_is_about_the_floor(half):
-    for due in Expected(problem_of(OPS["layer_norm"], Profile("typical"), half)).dues.values():
-        assert 0.3 < compare(half.round(due.truth), due, math.inf).whole < 1.3
+    for expected in Expected(problem_of(OPS["layer_norm"], Profile("typical"), half)).floor.values():
+        assert 0.3 < compare(half.round(expected.truth), expected, math.inf).whole < 1.3
 
 
 @pytest.mark.parametrize("half", [FP16, BF16], ids=lambda each: each.name)
 def test_the_audits_floor_is_the_sum_of_the_oracles(half):
-    due = Expected(problem_of(OPS["dropout"], Profile("typical"), half)).dues["output", "output"]
-    summed = one_rounding(due.truth, due.truth.square().sum().item(), half)
-    assert math.sqrt(summed) == pytest.approx(due.variance.sum().sqrt().item(), rel=0.1)
+    expected = Expected(problem_of(OPS["dropout"], Profile("typical"), half)).floor["output", "output"]
+    summed = one_rounding(expected.truth, expected.truth.square().sum().item(), half)
+    assert math.sqrt(summed) == pytest.approx(expected.variance.sum().sqrt().item(), rel=0.1)
 
 
-def due_of(truth):
+def expected_of(truth):
     truth = torch.as_tensor(truth, dtype=torch.float64)
-    return Due(truth, torch.ones_like(truth), truth.float())
+    return ExpectedTensor(truth, torch.ones_like(truth), truth.float())
 
 
 def test_one_bad_row_fails_although_the_whole_is_within_budget():
     got = torch.zeros(1000, 32)
     got[-1] = 9
-    error = compare(got, due_of(torch.zeros(1000, 32)), math.inf)
+    error = compare(got, expected_of(torch.zeros(1000, 32)), math.inf)
     assert (round(error.whole, 2), error.part) == (0.28, 9)
     assert error.budget_used > 1
     assert error.worst.index == [999, 0]
@@ -151,7 +151,7 @@ def test_one_bad_row_fails_although_the_whole_is_within_budget():
     ],
 )
 def test_inf_is_right_only_where_the_truth_does_not_fit(got, truth, passes):
-    assert (compare(torch.tensor([got, 1.0]), due_of([truth, 1.0]), 65504).budget_used <= 1) == passes
+    assert (compare(torch.tensor([got, 1.0]), expected_of([truth, 1.0]), 65504).budget_used <= 1) == passes
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.3, 0.5, 0.9])
@@ -173,5 +173,5 @@ def test_one_of_very_many_elements_may_be_further_off_where_formulas_cancel_diff
     truth = torch.ones(1000, 64, dtype=torch.float64)
     got = truth.clone()
     got[5, 5] += times * 1e-3
-    due = Due(truth, torch.full_like(truth, 1e-6), may_cancel=may_cancel)
-    assert (compare(got, due, largest=1e38).budget_used <= 1) == passes
+    expected = ExpectedTensor(truth, torch.full_like(truth, 1e-6), may_cancel=may_cancel)
+    assert (compare(got, expected, largest=1e38).budget_used <= 1) == passes

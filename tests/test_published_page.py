@@ -81,7 +81,7 @@ def cells():
             told.link, told.is_swept = f"{cell['id']}@{torch}", cell["kernel"] == "torch_opinfo"
             told.causes, told.codes = {each["known"] for each in failures}, {each["code"] for each in cures}
             told.is_foreign = cell.get("ruled_out") == "device"  # left out if its machine lacked that device
-            told.is_timed = bool(cell.get("timings") or cell.get("untimed"))
+            told.is_timed = bool(cell.get("timings") or cell.get("not_timed") or cell.get("untimed"))
             found.append(told)
     for cell in found:
         cell.recipes = recipes_of(cell, ops.get(cell.op))

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from conformance import assert_conforms, verify
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.deriving.example import Plain
 from conformance.deriving.op import Derivation
 from conformance.devices import device_named
 from conformance.oracle import expected, place
-from conformance.oracle.chance import HUGE, drawn
 from conformance.oracle.compare import compare
+from conformance.oracle.random_tensors import HUGE, drawn
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
@@ -67,8 +67,8 @@ def test_the_screen_changes_no_verdict(reference, fault, exponent, dtype, is_fus
         result = reference(x * (1 + size * (fault == "strided" and not x.is_contiguous())), *rest)
         return FAULTS[fault](result, size) if torch.is_tensor(result) else result
 
-    def outcome(terms):
-        verdict = check_kernel(kernel, Task(op, terms), device_named("cpu"), advise=False)
+    def outcome(config):
+        verdict = check_kernel(kernel, Task(op, config), device_named("cpu"), advise=False)
         return verdict.status, verdict.resolution, [(check, each.message) for check, each in verdict.failures()]
 
     torch.manual_seed(seed)
@@ -76,8 +76,8 @@ def test_the_screen_changes_no_verdict(reference, fault, exponent, dtype, is_fus
     size, kernel = 2**exponent * max(precision.inputs.eps, 2**-19), rounding_once(faulty) if is_fused else faulty
     op = Derivation(Plain(reference, [randn(*shape) for shape in REFERENCES[reference]], stress=seed % 2), kernel).op()
     limits = Limits(skip_checks=["nan_and_inf", "checkpoint", "frozen"])
-    terms = Terms(precision, limits, seed, only_profiles=SHORT, reports_figures=False)
-    assert outcome(terms) == outcome(replace(terms, screens=False))
+    config = CheckConfig(precision, limits, seed, only_profiles=SHORT, reports_figures=False)
+    assert outcome(config) == outcome(replace(config, screens=False))
 
 
 @seeded(150)
@@ -92,7 +92,7 @@ def test_no_error_is_smaller_against_the_screen_than_against_the_floor(name, dty
     due = expected.Expected(problem_of(op_named(name), precision))
     for key, screen in due.screen.items():
         got = FAULTS[fault](screen.truth, 2**exponent * precision.inputs.eps).to(precision.inputs.dtype)
-        screened, judged = (compare(got, each, math.inf) for each in (screen, due.dues[key]))
+        screened, judged = (compare(got, each, math.inf) for each in (screen, due.floor[key]))
         assert (screened.whole >= judged.whole, screened.budget_used > 1 or judged.budget_used <= 1) == (True, True)
 
 
@@ -198,7 +198,7 @@ def test_the_number_of_cores_changes_no_verdict():
     st.sampled_from([3, 30, 300, math.inf]),
 )
 def test_the_size_of_the_pieces_changes_no_error(shape, at, miss):
-    due = expected.Expected(problem_of(Derivation(Plain(torch.sin, [randn(*shape)])).op(), Precision())).dues[
+    due = expected.Expected(problem_of(Derivation(Plain(torch.sin, [randn(*shape)])).op(), Precision())).floor[
         "output", "output"
     ]
     got = due.truth.float()

@@ -96,9 +96,9 @@ def test_what_supports_rules_out_is_never_called(lab, project):
     }
     ruled_out, partial = lab.cells("layer_norm", target, supports, dtype="fp32,bf16", autocast="off", world_size=1)
     assert (ruled_out.status, partial.status) == ("unsupported", "pass")
-    assert {"profile tall", "check grad_dtype", "bias=False (ran with True)", "width=8 (ran with 64)"} <= set(
-        partial.skipped
-    )
+    assert {"profile tall", "check grad_dtype", "bias=False (ran with True)", "width=8 (ran with 64)"} <= {
+        each.message for each in partial.skips
+    }
     assert "grad_dtype" not in partial.checks
 
 

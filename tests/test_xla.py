@@ -112,9 +112,9 @@ def sums_are_kept_in_half():
 
 
 def a_narrow_product_loses_small_terms():
-    terms, ones = torch.full((2, 131080), 2e-8), torch.ones(131080, 2)
-    terms[:, 0] = 1
-    return ((on_xla(terms) @ on_xla(ones)) == 1).all()  # due 1.0026
+    config, ones = torch.full((2, 131080), 2e-8), torch.ones(131080, 2)
+    config[:, 0] = 1
+    return ((on_xla(config) @ on_xla(ones)) == 1).all()  # due 1.0026
 
 
 def log_softmax_sums_its_gradient_in_half():

@@ -17,7 +17,7 @@ from conformance.api.judgement import Setting
 from conformance.api.options import listed
 from conformance.api.progress import Progress
 from conformance.api.saving import save_repro
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.matrix.known_issues import mark_known
 from conformance.repro.files import repro_path
 from conformance.results.failure import Failure
@@ -70,14 +70,14 @@ class _Asserting:
         self._note_in_flight(item)
         return report
 
-    def _before(self, test: pytest.Item, name: str, cell: Cell, terms: Terms) -> Terms:
+    def _before(self, test: pytest.Item, name: str, cell: Cell, config: CheckConfig) -> CheckConfig:
         crashed = CellResult.of(cell := replace(cell, op=name), Verdict(status="pass"))
         crashed.end("crash", Failure(kind="crash", remark="the process that ran this assertion died"))
         self._note_in_flight(test, crashed)
         suspects = self._cache.get(_key(cell.id), []) if self._cache else []
         # A record must be whole, and a known fault must not hide a new one.
         must_be_whole = self._folder or any(issue.selects(crashed) for issue in self._issues)
-        return replace(terms, suspects=tuple(suspects), stops_at_suspects=not must_be_whole)
+        return replace(config, suspects=tuple(suspects), stops_at_suspects=not must_be_whole)
 
     def _record(self, test: pytest.Item, name: str, setting: Setting) -> None:
         cell = setting.cell

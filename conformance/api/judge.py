@@ -16,7 +16,7 @@ from conformance.api.progress import Progress
 from conformance.checking.engine import check_kernel, failure_on_its_input, input_behind, is_interpreted
 from conformance.checking.task import Task
 from conformance.checking.triton_kernels import INTERPRETED_EFFORT
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.deriving.example import Plain, signature_of
 from conformance.deriving.modules import module_of
 from conformance.deriving.op import Derivation
@@ -46,7 +46,7 @@ class Occasion:
 
     progress: Callable[[str], Progress] = Progress
     effort: float = 1.0  # a further factor
-    before: Callable[[Cell, Terms], Terms] = lambda cell, terms: terms
+    before: Callable[[Cell, CheckConfig], CheckConfig] = lambda cell, config: config
 
 
 class Judge:
@@ -87,7 +87,7 @@ class Judge:
             raise AssertionError(verdict.diagnosis())
 
     def _judgement(
-        self, kernel: Any, kept: Kept, occasion: Occasion, *, has_only_results: bool = False, **terms: Any
+        self, kernel: Any, kept: Kept, occasion: Occasion, *, has_only_results: bool = False, **config: Any
     ) -> Judgement:
         require_callable("kernel", kernel)
         options, reference, cores = self._options, self._plain.reference, torch.get_num_threads()
@@ -106,19 +106,21 @@ class Judge:
                 raise ValueError(
                     "a result alone is judged in the example's own dtypes, for a kernel that writes nothing"
                 )
-            limits, stock, terms["only_profiles"] = replace(limits, backward=False), None, (op.profiles[0].name,)
-        task = Task(op, Terms(limits=limits, seed=options.seed, reports_figures=False, **terms), kept.expected, stock)
+            limits, stock, config["only_profiles"] = replace(limits, backward=False), None, (op.profiles[0].name,)
+        task = Task(
+            op, CheckConfig(limits=limits, seed=options.seed, reports_figures=False, **config), kept.expected, stock
+        )
         task = replace(task, surround=self._surround, cores=cores, kept=kept if _is_shared(kernel, reference) else None)
         device, found = device_named(where.type, Seat(local_rank=where.index or 0)), list[Setting]()
         with self._session(derivation), occasion.progress(_name(kernel)) as progress:
             for cell in cells:
-                own = replace(task.terms, precision=replace(cell.precision, products=options.products))
+                own = replace(task.config, precision=replace(cell.precision, products=options.products))
                 usual = options.effort or (
-                    INTERPRETED_EFFORT if is_interpreted(kernel, replace(task, terms=own), device) else 1
+                    INTERPRETED_EFFORT if is_interpreted(kernel, replace(task, config=own), device) else 1
                 )
                 own = occasion.before(cell, replace(own, effort=usual * occasion.effort))
-                found.append(self._setting(kernel, replace(task, terms=own), cell, device, derivation, progress))
-                if task.terms.stops_early and found[-1].cell.failing:
+                found.append(self._setting(kernel, replace(task, config=own), cell, device, derivation, progress))
+                if task.config.stops_early and found[-1].cell.failing:
                     break
         return Judgement(found)
 
@@ -152,10 +154,10 @@ class Judge:
     def _setting(
         self, kernel: Any, task: Task, cell: Cell, device: Device, derivation: Derivation, progress: Progress
     ) -> Setting:
-        verdict = check_kernel(kernel, task, device, advise=not task.terms.stops_early, link=progress)
+        verdict = check_kernel(kernel, task, device, advise=not task.config.stops_early, link=progress)
         measured = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
         worst = sorted(measured, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
-        shown = {*worst, *(name for name in list(verdict.profiles)[:1] if name in measured)}
+        reported = {*worst, *(name for name in list(verdict.profiles)[:1] if name in measured)}
         task = replace(task, kept=None, oracle=Expected)
 
         @contextlib.contextmanager
@@ -165,13 +167,13 @@ class Judge:
                 yield Behind(*input_behind(failure, kernel, task, device), derivation.operands, alike)
 
         def by_floor() -> dict[str, Verdict]:
-            if not (verdict.ran and shown) or task.terms.stops_early:
+            if not (verdict.ran and reported) or task.config.stops_early:
                 return {}
             other = replace(task.op, floor="fused" if task.op.floor == "stepwise" else "stepwise", few_rows={})  # type: ignore[call-arg]
-            only: dict[str, Any] = {"only_profiles": (*shown,), "only_checks": ("forward", "backward")}
-            terms = replace(task.terms.after(verdict), reports_figures=True, **only)
+            only: dict[str, Any] = {"only_profiles": (*reported,), "only_checks": ("forward", "backward")}
+            config = replace(task.config.after(verdict), reports_figures=True, **only)
             with self._session(derivation):
-                second = check_kernel(kernel, replace(task, op=other, terms=terms, stock=None), device, advise=False)
+                second = check_kernel(kernel, replace(task, op=other, config=config, stock=None), device, advise=False)
             return {task.op.floor: verdict, other.floor: second}
 
         setting = Setting(CellResult.of(cell, verdict), by_floor)

@@ -159,8 +159,8 @@ class Setting:
     def _profiles(self) -> list[str]:
         example, named = next(iter(self.cell.profiles.values())).sizes, []
         for index, (name, each) in enumerate(self.cell.profiles.items()):
-            shown = each.sizes and (not index or each.sizes != example)
-            named.append(name + (f"\N{NO-BREAK SPACE}({'×'.join(map(str, each.sizes.values()))})" if shown else ""))
+            differs = each.sizes and (not index or each.sizes != example)
+            named.append(name + (f"\N{NO-BREAK SPACE}({'×'.join(map(str, each.sizes.values()))})" if differs else ""))
         return named
 
     def _left_out(self) -> list[str]:

@@ -52,8 +52,8 @@ def _why(entry: Entry, use: Use, errors: Sequence[OwnError]) -> str | None:
     for name in (name for name, share in shares.items() if share >= 1):
         return f"has {name} = {use.measures[name]:,.0f}, and it starts at {entry.starts_at[name]:,}"
     accused = [error for error in errors if error.verdict in ACCUSING and _may_come_from(error, use)]
-    shown = any(set(entry.check or ()) & (_OF_GRADIENTS if each.in_backward else {"forward"}) for each in accused)
-    return "is accused of such an error" if shown and max(shares.values(), default=1) >= _NEARLY else None
+    is_accused = any(set(entry.check or ()) & (_OF_GRADIENTS if each.in_backward else {"forward"}) for each in accused)
+    return "is accused of such an error" if is_accused and max(shares.values(), default=1) >= _NEARLY else None
 
 
 def _may_come_from(error: OwnError, use: Use) -> bool:

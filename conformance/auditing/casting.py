@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from conformance.auditing.chance import without_fused_dropout
 from conformance.auditing.nested import tensors_in
+from conformance.auditing.seeding import without_fused_dropout
 from conformance.auditing.step import Step
 from conformance.borrowing import borrowed
 from conformance.spec.formats import BF16, FP16, FP32
@@ -39,9 +39,9 @@ class Casting:
         # The half dtype of most of the weights, if any has one.
         self.half, self.formats = _commonest_half([(precision.weights.dtype, 1)]), precision.working
         if precision.as_is:
-            held = [*self.originals.values(), *tensors_in(step.arguments).values()]
-            self.half = _commonest_half((tensor.dtype, tensor.numel()) for tensor in held)
-            in_play = {self.autocast, *(tensor.dtype for tensor in held)}
+            stored = [*self.originals.values(), *tensors_in(step.arguments).values()]
+            self.half = _commonest_half((tensor.dtype, tensor.numel()) for tensor in stored)
+            in_play = {self.autocast, *(tensor.dtype for tensor in stored)}
             self.formats = tuple(half for half in (BF16, FP16) if half.dtype in in_play) or (FP32,)
 
     def input_dtype(self, given: torch.dtype) -> torch.dtype:

@@ -12,7 +12,7 @@ from conformance.auditing.gauge import SUSPECT, Reading
 from conformance.auditing.run import Call
 from conformance.auditing.sites import Site, Trace
 from conformance.auditing.step import Step
-from conformance.checking.remedies import Trouble, in_fp32, other_back_ends
+from conformance.checking.remedies import Symptoms, in_fp32, other_back_ends
 from conformance.results.audit import CALLS_IN_FP32, LOSS, Culprit
 from conformance.results.model import Workaround
 from conformance.templating import templates_of
@@ -83,7 +83,7 @@ class CureFinder:
             any(True for _ in self._step.module_named(call.key.name).buffers()),
         )
         return in_fp32(
-            Trouble(device=self._step.device.type, is_module=not is_loss, is_loss=is_loss, has_buffers=has_buffers)
+            Symptoms(device=self._step.device.type, is_module=not is_loss, is_loss=is_loss, has_buffers=has_buffers)
         )
 
 

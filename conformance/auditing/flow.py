@@ -42,14 +42,18 @@ class Flow(Run):
         self.first_not_finite: Sighting | None = None
 
     def passed(self, call: Call, side: str, value: Any) -> None:
-        due, found = tensors_in(self._baseline.values.get((call.key, side))), []
+        expected, found = tensors_in(self._baseline.values.get((call.key, side))), []
         for path, tensor in tensors_in(value).items():
             if side == "in":
                 origin = call.parent.name if call.parent else "(input)"
-                self.look(origin, "forward", f"what it passes to {label(call.key.name)}", tensor, due.get(path))
+                self.look(origin, "forward", f"what it passes to {label(call.key.name)}", tensor, expected.get(path))
             else:
-                self.look(call.key.name, "forward", "its output", tensor, due.get(path))
-                found += [squares(tensor, due[path])] if path in due and due[path].shape == tensor.shape else []
+                self.look(call.key.name, "forward", "its output", tensor, expected.get(path))
+                found += (
+                    [squares(tensor, expected[path])]
+                    if path in expected and expected[path].shape == tensor.shape
+                    else []
+                )
         if found:
             self.output_errors[call.key] = relative(found)
 
@@ -64,14 +68,14 @@ class Flow(Run):
                 self.peaks.see(spot.name, "forward", tensor)
 
     def flowed_back(self, call: Call, path: Path, gradient: Tensor) -> None:
-        due = self._baseline.upstream.get((call.key, path))
+        expected = self._baseline.upstream.get((call.key, path))
         if path[0] == "in":
-            self.look(call.key.name, "backward", "its input's gradient", gradient, due)
+            self.look(call.key.name, "backward", "its input's gradient", gradient, expected)
             return
         origin = call.parent.name if call.parent else LOSS
-        self.look(origin, "backward", f"the gradient that it passes to {label(call.key.name)}", gradient, due)
-        if due is not None and due.shape == gradient.shape:
-            error = relative([squares(gradient, due, self.loss_scale)])
+        self.look(origin, "backward", f"the gradient that it passes to {label(call.key.name)}", gradient, expected)
+        if expected is not None and expected.shape == gradient.shape:
+            error = relative([squares(gradient, expected, self.loss_scale)])
             self.gradient_errors[call.key] = max(error, self.gradient_errors.get(call.key, 0))
 
     def look_at_gradients(self) -> None:
@@ -80,9 +84,9 @@ class Flow(Run):
             owner, _, attribute = name.rpartition(".")
             self.look(owner, "backward", f"{attribute}.grad", gradient, self._baseline.gradients.get(name))
 
-    def look(self, name: str, phase: str, what: str, tensor: Tensor, due: Tensor | None) -> None:
+    def look(self, name: str, phase: str, what: str, tensor: Tensor, expected: Tensor | None) -> None:
         self.peaks.see(name, phase, tensor, self.loss_scale if phase == "backward" else 1)
-        if self.first_not_finite is None and (seen := self._sighting(name, phase, what, tensor, due)):
+        if self.first_not_finite is None and (seen := self._sighting(name, phase, what, tensor, expected)):
             self.first_not_finite = (self._among_weights(name) if phase == "forward" else None) or seen
 
     def _among_weights(self, name: str) -> Sighting | None:
@@ -95,15 +99,15 @@ class Flow(Run):
         )
         return next(filter(None, sightings), None)
 
-    def _sighting(self, name: str, phase: str, what: str, tensor: Tensor, due: Tensor | None) -> Sighting | None:
+    def _sighting(self, name: str, phase: str, what: str, tensor: Tensor, expected: Tensor | None) -> Sighting | None:
         if math.isfinite(tensor.detach().sum()):
             return None
         tensor, in_fp32_too = tensor.detach().to_dense(), False
         wrong = tensor.isnan() | tensor.isposinf()  # -inf is how masks are written
-        if due is not None and due.shape == tensor.shape:
-            wrong |= tensor.isneginf() & ~is_fill(due := due.detach().to_dense())
-            in_fp32_too = not bool(due[wrong].isfinite().all())
+        if expected is not None and expected.shape == tensor.shape:
+            wrong |= tensor.isneginf() & ~is_fill(expected := expected.detach().to_dense())
+            in_fp32_too = not bool(expected[wrong].isfinite().all())
             if in_fp32_too and self._baseline.is_finite:  # the model means it
-                wrong, in_fp32_too = wrong & due.isfinite(), False
+                wrong, in_fp32_too = wrong & expected.isfinite(), False
         kind = "inf" if tensor[wrong].isinf().any() else "NaN"
         return Sighting(name, phase, what, kind, tensor.dtype, in_fp32_too) if wrong.any() else None

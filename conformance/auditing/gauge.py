@@ -54,13 +54,19 @@ class Gauge:
     def __init__(
         self,
         attempt: Callable[[Manner], Results | None],
-        due: Results,
+        expected: Results,
         draw: Manner,
         formats: Sequence[NumberFormat],
         most_draws: int,
     ) -> None:
-        self.due, self.draw, self._attempt, self._formats, self._most_draws = due, draw, attempt, formats, most_draws
-        self._missed, self._draws, self._tries = dict.fromkeys(due, 0.0), 0, 0
+        self.expected, self.draw, self._attempt, self._formats, self._most_draws = (
+            expected,
+            draw,
+            attempt,
+            formats,
+            most_draws,
+        )
+        self._missed, self._draws, self._tries = dict.fromkeys(expected, 0.0), 0, 0
 
     def read(self, manner: Manner, limit: float = LIMIT) -> Reading | None:
         """None if the call cannot be replayed so."""
@@ -70,7 +76,7 @@ class Gauge:
     def before_draws(self, got: Results, manner: Manner) -> Reading:
         sums = self._sums(got)
         stored = {
-            name: sum(one_rounding(self.due[name], norm, each) for each in self._formats)
+            name: sum(one_rounding(self.expected[name], norm, each) for each in self._formats)
             for name, (_, norm) in sums.items()
         }
         return Reading(self, manner, sums, stored)
@@ -94,4 +100,6 @@ class Gauge:
 
     def _sums(self, got: Results) -> Sums:
         # None is autograd's way to say zero.
-        return {name: squares(got[name] if name in got else torch.zeros_like(it), it) for name, it in self.due.items()}
+        return {
+            name: squares(got[name] if name in got else torch.zeros_like(it), it) for name, it in self.expected.items()
+        }

@@ -17,11 +17,11 @@ def notes_on_model(casting: Casting, recipe: str, *, is_compiled: bool) -> Itera
     stored = casting.originals
     halves = [name for name, tensor in stored.items() if tensor.dtype in HALVES]
     if halves and (changed := [name for name, each in stored.items() if casting.dtype_of(each) != each.dtype]):
-        held = " and ".join(dict.fromkeys(dtype_name(tensor.dtype) for tensor in stored.values()))
+        stored_in = " and ".join(dict.fromkeys(dtype_name(tensor.dtype) for tensor in stored.values()))
         before, after = (dtype_name(each) for each in (stored[changed[0]].dtype, casting.dtype_of(stored[changed[0]])))
         as_is = f"as-is-autocast-{dtype_name(casting.autocast)}" if casting.autocast else "as-is"
         yield (
-            f"The model is in {held}, and the recipe {recipe} casts {count(len(changed), 'tensor')} of it, such as"
+            f"The model is in {stored_in}, and the recipe {recipe} casts {count(len(changed), 'tensor')} of it, such as"
             f" {changed[0]} from {before} to {after}. To audit the model that you gave, use the recipe {as_is}."
         )
     if buffers := [name for name in halves if not isinstance(stored[name], nn.Parameter)]:

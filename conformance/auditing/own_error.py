@@ -71,29 +71,29 @@ class Judge:
             return OwnError("not_judged", reason="it does not run in fp32, so it has no reference")
         try:
             replay = Replay(self._evidence, key, self._in_recipe)
-            got, due = replay.run(), self._run(key, self._exact)
+            got, expected = replay.run(), self._run(key, self._exact)
         except DivergedError as error:
             return OwnError("not_judged", reason=f"replayed alone, {error}")
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             return OwnError("not_judged", reason=f"replayed alone, it raised {type(error).__name__}: {error}"[:300])
-        if not self._fp32.run.is_finite and any(each.to_dense().isnan().any() for each in due.values()):
+        if not self._fp32.run.is_finite and any(each.to_dense().isnan().any() for each in expected.values()):
             return OwnError("not_judged", reason="it has NaN in fp32 too")
-        return self._judge(key, got, due, replay.given_too_much) if due else OwnError("sound")
+        return self._judge(key, got, expected, replay.given_too_much) if expected else OwnError("sound")
 
-    def _judge(self, key: Key, got: Results, due: Results, given_too_much: bool) -> OwnError:
-        reading = self._gauge(key, due, self._shaken).before_draws(got, self._in_recipe)
+    def _judge(self, key: Key, got: Results, expected: Results, given_too_much: bool) -> OwnError:
+        reading = self._gauge(key, expected, self._shaken).before_draws(got, self._in_recipe)
         if lost := [name for name, (error, _) in reading.sums.items() if math.isinf(error)]:
             return self._not_finite(key, lost[0], reading, given_too_much)
         error = self._with_half_state(key, reading) or self._with_culprits(key, reading)
         if not error.times_floor and self._flow.calls[key].children:
             return OwnError("sound")  # it only hands tensors on
         if error.verdict == "sound" and reading.at_most > SUSPECT:
-            costs = filter(None, (self._cost_of_rounding(key, name, due) for name in self._rounded_in(key)))
+            costs = filter(None, (self._cost_of_rounding(key, name, expected) for name in self._rounded_in(key)))
             error = max([error, *costs], key=lambda each: each.times_floor)
         # A result with no gradient, such as a rotary table, spoils the gradients that it later multiplies.
-        unweighed = [name for name in due if name[0] == "gradient" or name[1] not in self._baseline.upstream]
+        unweighed = [name for name in expected if name[0] == "gradient" or name[1] not in self._baseline.upstream]
         return replace(
             error,
             forward_harm=sum(self._harm(name, tensor) for name, tensor in got.items() if name[0] == "output"),
@@ -105,7 +105,7 @@ class Judge:
             return OwnError("not_judged", reason="what it is given does not fit in fp16")
         limit = min(each.largest for each in self._formats)
         rounded = next((each for each in self._rounded_in(key) if largest(self._originals[each]) > limit), None)
-        too_large = rounded or largest(reading.gauge.due[name]) > limit
+        too_large = rounded or largest(reading.gauge.expected[name]) > limit
         if too_large and not self._mixed.run.first_not_finite:
             return OwnError("not_judged", reason="it overflows on fp32's values, though not in the real run")
         error = OwnError("overflows" if too_large else "inaccurate", math.inf, math.inf, _describe(key, name))
@@ -154,8 +154,8 @@ class Judge:
         # Code that names a half dtype has the fault in fp32 too.
         if trace.with_children or self._has_half_in_fp32(key):
             exact = exact.patched(key.name, calls_in_fp32(trace.widenable, self._baseline.step.device.type))
-        due = self._attempt(key, exact)
-        return self._gauge(key, due, replace(exact, operand=self._shake), _DRAWS_FOR_STATE) if due else None
+        expected = self._attempt(key, exact)
+        return self._gauge(key, expected, replace(exact, operand=self._shake), _DRAWS_FOR_STATE) if expected else None
 
     def _past_ties(self, key: Key, reading: Reading) -> Reading:
         """A flipped near tie is no fault, and must not hide one by raising the floor."""
@@ -164,7 +164,7 @@ class Judge:
         ties, gauge = Ties(), reading.gauge
         if not (self._attempt(key, replace(self._exact, choices=ties.noting)) and ties.deciders):
             return reading
-        steady = self._gauge(key, gauge.due, replace(gauge.draw, choices=ties.drawing))
+        steady = self._gauge(key, gauge.expected, replace(gauge.draw, choices=ties.drawing))
         steady.draw_up_to(ties.DRAWS)
         if reading.times_floor > SUSPECT:
             eps = self._formats[0].eps if reading.manner.like is self._flow else 0
@@ -176,17 +176,17 @@ class Judge:
                 return max(reading, forced, key=_times_floor)
         return reading
 
-    def _cost_of_rounding(self, key: Key, name: str, due: Results) -> OwnError | None:
+    def _cost_of_rounding(self, key: Key, name: str, expected: Results) -> OwnError | None:
         """Of one parameter or buffer, against the floor of all the other operands."""
         alone = replace(self._exact, weights={each: it for each, it in self._exact.weights.items() if each != name})
         others = replace(self._shaken, weights={**self._shaken.weights, name: self._exact.weights[name]})
-        if not (reading := self._gauge(key, due, others).read(alone)):
+        if not (reading := self._gauge(key, expected, others).read(alone)):
             return None
         reading = self._past_ties(key, reading) if reading.times_floor > SUSPECT else reading
         return replace(_error(key, reading), rounded=name)
 
-    def _gauge(self, key: Key, due: Results, draw: Manner, most_draws: int = MOST_DRAWS) -> Gauge:
-        return Gauge(functools.partial(self._attempt, key), due, draw, self._formats, most_draws)
+    def _gauge(self, key: Key, expected: Results, draw: Manner, most_draws: int = MOST_DRAWS) -> Gauge:
+        return Gauge(functools.partial(self._attempt, key), expected, draw, self._formats, most_draws)
 
     def _cure(self, key: Key, reading: Reading) -> Cure:
         trace = self._trace(key)
@@ -229,11 +229,11 @@ class Judge:
     def _harm(self, name: Name, got: Tensor) -> float:
         """Against the fp32 run itself, so that rounding the operands counts too."""
         assert isinstance(name[1], tuple)
-        due, gradient = self._baseline.value_at(*name[1]), self._baseline.upstream.get(name[1])
+        expected, gradient = self._baseline.value_at(*name[1]), self._baseline.upstream.get(name[1])
         if gradient is None:
-            return 0.0 if self._baseline.upstream else min(1.0, relative([squares(got, due)])) ** 2
+            return 0.0 if self._baseline.upstream else min(1.0, relative([squares(got, expected)])) ** 2
         scale = self._mixed.run.loss_scale / self._evidence.loss_scale
-        harm = (got.float() - due).mul_(gradient).nan_to_num_(0, 0, 0)
+        harm = (got.float() - expected).mul_(gradient).nan_to_num_(0, 0, 0)
         return squares(harm, torch.zeros_like(harm))[0] / scale**2
 
 

@@ -41,7 +41,7 @@ def _describe(flow: Flow, calls: list[Call], order: int, worst: OwnError, errors
         return finite(max((table[call.key] for call in calls if call.key in table), default=None))
 
     name, judged = calls[0].key.name, worst.verdict != "not_judged"
-    held = dict(flow.step.module_named(name).named_parameters(name, recurse=False))
+    parameters = dict(flow.step.module_named(name).named_parameters(name, recurse=False))
     return ModuleAudit(
         name=name,
         type=flow.step.type_of(name),
@@ -57,11 +57,13 @@ def _describe(flow: Flow, calls: list[Call], order: int, worst: OwnError, errors
         gradient_error=accumulated(flow.gradient_errors),
         dtypes=Dtypes(
             inputs=flowing("dtypes", "in"),
-            parameters=names(each.dtype for each in held.values()),
+            parameters=names(each.dtype for each in parameters.values()),
             outputs=flowing("dtypes", "out"),
             output_gradients=flowing("gradient_dtypes", "out"),
             input_gradients=flowing("gradient_dtypes", "in"),
-            parameter_gradients=names(flow.gradient_dtypes[each] for each in held if each in flow.gradient_dtypes),
+            parameter_gradients=names(
+                flow.gradient_dtypes[each] for each in parameters if each in flow.gradient_dtypes
+            ),
         ),
         rounded=worst.rounded,
         workaround=worst.cure.workaround,

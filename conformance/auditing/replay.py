@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from conformance.auditing.baseline import Baseline
 from conformance.auditing.casting import HALVES, like
-from conformance.auditing.chance import is_random
 from conformance.auditing.nested import Path, rebuild, swap, tensors_in
 from conformance.auditing.run import Run
+from conformance.auditing.seeding import is_random
 from conformance.auditing.watch import Arguments, Key, Patch, Watch
 from conformance.borrowing import borrowed
 from conformance.oracle.rounding import fitted
@@ -155,11 +155,11 @@ class Replay(Watch):
         return result.masked_fill(is_fill(self._baseline.value_at(*place)) & (result <= MASKED), -torch.inf)
 
     def _collect(self, key: Key, side: str, value: Any) -> None:
-        due = tensors_in(self._baseline.values[key, side])
+        expected = tensors_in(self._baseline.values[key, side])
         for path, tensor in tensors_in(value).items():
-            if path in due and tensor.shape != due[path].shape:
+            if path in expected and tensor.shape != expected[path].shape:
                 raise DivergedError("its shapes differ from those in fp32")
-            if path in due:
+            if path in expected:
                 self._results[key, (side, *path)] = tensor.clone()
 
     def _gradients(self) -> Results:

@@ -207,5 +207,5 @@ class Run(Watch):
         """A module's own code, with the dtypes of its arguments, of its children's results and of its parameters."""
         sides = [(call, "in"), *((self.calls[child], "out") for child in call.children)]
         met = [dtype for each, side in sides for path, dtype in each.dtypes.items() if path[0] == side]
-        held = list(self.step.module_named(call.key.name).parameters(recurse=False))
-        return Spot(call.key.name, None, (*met, *float_dtypes(held)))
+        parameters = list(self.step.module_named(call.key.name).parameters(recurse=False))
+        return Spot(call.key.name, None, (*met, *float_dtypes(parameters)))

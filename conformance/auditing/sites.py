@@ -13,7 +13,7 @@ from torch import Tensor
 
 from conformance.auditing.callers import calling_frame, custom_forwards, custom_function, is_the_suites
 from conformance.auditing.casting import HALVES
-from conformance.auditing.chance import call_repeatably
+from conformance.auditing.seeding import call_repeatably
 from conformance.auditing.watch import Arguments, floats_in, name_of
 from conformance.results.audit import Culprit
 from conformance.results.privacy import anonymous

@@ -48,8 +48,8 @@ class Step(nn.Module):
 
     def stored(self) -> dict[str, Tensor]:
         """The floating-point parameters and buffers that the model holds now."""
-        held = (*self.model.named_parameters(), *self.model.named_buffers())
-        return {name: tensor for name, tensor in held if tensor.is_floating_point()}
+        state = (*self.model.named_parameters(), *self.model.named_buffers())
+        return {name: tensor for name, tensor in state if tensor.is_floating_point()}
 
     def module_named(self, name: str) -> nn.Module:
         return self._modules_by_name[name]

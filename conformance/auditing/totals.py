@@ -13,11 +13,13 @@ def total_error(run: Run, baseline: Baseline, loss_scale: float) -> TotalError:
     if run.breakdown or run.loss is None or not baseline.is_finite:
         return TotalError(output=None, gradient=None, has_gradient=bool(baseline.gradients))
     outputs = [
-        relative([squares(run.outputs[path], due)]) for path, due in baseline.outputs.items() if path in run.outputs
+        relative([squares(run.outputs[path], expected)])
+        for path, expected in baseline.outputs.items()
+        if path in run.outputs
     ]
     gradients = (
-        squares(run.gradients[name] if name in run.gradients else due * 0, due, loss_scale)
-        for name, due in baseline.gradients.items()
+        squares(run.gradients[name] if name in run.gradients else expected * 0, expected, loss_scale)
+        for name, expected in baseline.gradients.items()
     )
     output = max(outputs, default=0.0) if run.loss.isfinite() else math.inf
     gradient = finite(relative(gradients)) if baseline.gradients else None
@@ -25,12 +27,12 @@ def total_error(run: Run, baseline: Baseline, loss_scale: float) -> TotalError:
 
 
 def underflow_share(run: Run, baseline: Run) -> float:
-    lost = due = 0
+    lost = expected = 0
     for name in (name for name in baseline.gradients if name in run.gradients):
         present = baseline.gradients[name].to_dense() != 0
-        due += int(present.count_nonzero())
+        expected += int(present.count_nonzero())
         lost += int(present.logical_and_(run.gradients[name].to_dense() == 0).count_nonzero())
-    return lost / due if due else 0.0
+    return lost / expected if expected else 0.0
 
 
 def finite(value: float | None) -> float | None:

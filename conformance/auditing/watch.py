@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from conformance import torch_compat
-from conformance.auditing.chance import call_repeatably, reseed
+from conformance.auditing.seeding import call_repeatably, reseed
 from conformance.auditing.step import Step
 from conformance.checking.remedies import compile_remedy
 from conformance.results.model import Workaround

@@ -12,7 +12,7 @@ from conformance.auditing.run import Breakdown, Call, Run
 from conformance.auditing.step import Step
 from conformance.auditing.watch import Patch, name_of
 from conformance.checking.raised import raised
-from conformance.checking.remedies import Trouble, cast_result, in_half, remedies
+from conformance.checking.remedies import Symptoms, cast_result, in_half, remedies
 from conformance.results.audit import LOSS, Raise, label
 from conformance.results.privacy import anonymous
 from conformance.spec.formats import dtype_name
@@ -82,7 +82,7 @@ def _changes(
         # Better to end the fp32 where it begins, as after a norm with fp32 weights, than to let it spread.
         yield [*places, (stuck, Patch(_alike(step, widening[-1].key.name), None, cast_result()))]
     for around, holders in _places_to_wrap(stuck, step):
-        trouble = Trouble(
+        symptoms = Symptoms(
             failed={"runs"},
             device=step.device.type,
             autocast=stuck.autocast is not None,
@@ -93,7 +93,7 @@ def _changes(
             has_parameters=any(True for _ in module.parameters()),
             has_buffers=any(True for _ in module.buffers()),
         )
-        for remedy in (*remedies(trouble), in_half("torch.float16", trouble), in_half("torch.bfloat16", trouble)):
+        for remedy in (*remedies(symptoms), in_half("torch.float16", symptoms), in_half("torch.bfloat16", symptoms)):
             yield [*places, (stuck, Patch(frozenset([stuck.spot.name]), around, remedy, holders))]
 
 

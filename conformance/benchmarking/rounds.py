@@ -132,7 +132,7 @@ class Rounds:
         self._built_for = replace(self._timing, phase="forward")
 
     def _problem(self, op: Op, profile: Profile, precision: Precision) -> Problem:
-        return Problem.draw(op, profile, precision, self._device.kind, self._timing.job.terms.seed, self._device.rank)
+        return Problem.draw(op, profile, precision, self._device.kind, self._timing.job.config.seed, self._device.rank)
 
     def _warm(self, timed: TimedKernel) -> tuple[Footprint, float]:
         phase = self._timing.phase
@@ -157,7 +157,7 @@ class Rounds:
         timing = self._timing
         how = f"at the benchmark's {timing.size} size"
         pin()
-        if kernel and timing.job.terms.precision.products == "tf32":
+        if kernel and timing.job.config.precision.products == "tf32":
             allow_tf32()
         torch.set_num_threads(timing.threads)
         self._link.enter(f"{timing.phase} {how}" if kernel else None)
@@ -177,15 +177,15 @@ class Rounds:
 
 def _at_its_real_size(op: Op, timing: TimingJob) -> Op:
     """A problem that was shrunk is timed as it was written, where it was judged so."""
-    for profile in timing.job.terms.limits.profiles_of(op) if timing.job.cell.world_size == 1 else ():
+    for profile in timing.job.config.limits.profiles_of(op) if timing.job.cell.world_size == 1 else ():
         with contextlib.suppress(CannotJudgeError):
-            if isinstance(profile, OtherProblem) and timing.job.terms.effort >= 1:
+            if isinstance(profile, OtherProblem) and timing.job.config.effort >= 1:
                 return profile.op()
     return op
 
 
 def _sized_profile(op: Op, timing: TimingJob) -> Profile:
-    limits = timing.job.terms.limits
+    limits = timing.job.config.limits
     plainest, sizes = limits.profiles_of(op)[0], dict(op.bench_sizes.get(timing.size, {}))
     if sizes and timing.job.cell.device != "cpu":
         sizes[next(iter(sizes))] *= _ACCELERATOR_BATCHES

@@ -29,7 +29,7 @@ class Recording(Subject):
         return functools.partial(self._record, kernel)
 
     def holds(self, tensor: Tensor) -> bool:
-        return any(tensor is each for each in self.held.values())
+        return any(tensor is each for each in self.state.values())
 
     def _record(self, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         def kept(tensor: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class TimedKernel:
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             seconds = self.seconds(phase, functools.partial(self._device.watch_memory, peaks.append))
-        resident = {storage_id(each) for each in (*self._subject.held.values(), *self._leaves)}
+        resident = {storage_id(each) for each in (*self._subject.state.values(), *self._leaves)}
         saved_bytes = None if phase == "forward" else sum(saved[key] for key in saved.keys() - resident)
         return Footprint(peak_bytes=max(peaks, default=None), saved_bytes=saved_bytes), seconds
 

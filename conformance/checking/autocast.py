@@ -20,8 +20,8 @@ def changes_nothing(kernel: Any, task: Task, device: Device) -> bool:
 
     Autocast goes by operators and dtypes, and those profiles have all of the op's options.
     """
-    op, terms, caller = task.op, task.terms, Caller(kernel, device, LocalLink(), task.terms.remedy, task.surround)
-    without = replace(task, terms=replace(terms, precision=replace(terms.precision, autocast=None)))
+    op, config, caller = task.op, task.config, Caller(kernel, device, LocalLink(), task.config.remedy, task.surround)
+    without = replace(task, config=replace(config, precision=replace(config.precision, autocast=None)))
 
     def allowed(problem: Problem) -> object:
         rounded = [may_be_rounded(problem, name) for name in problem.operands]
@@ -38,7 +38,7 @@ def changes_nothing(kernel: Any, task: Task, device: Device) -> bool:
             work.add(counted.counting.elements)
         return all(each.complete for each in seen) and seen[0].repeats(seen[1]) and len(work) == 1
 
-    light = (each for each in terms.limits.profiles_of(op) if op.is_light(terms.limits.fit(op, each)))
+    light = (each for each in config.limits.profiles_of(op) if op.is_light(config.limits.fit(op, each)))
     with contextlib.suppress(Exception):  # the cell's own run will show what is wrong
         return all(is_the_same([each.problem(profile, device.kind) for each in (task, without)]) for profile in light)
     return False

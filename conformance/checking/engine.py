@@ -27,7 +27,7 @@ from conformance.checking.fairness import (
 from conformance.checking.link import Link, LocalLink
 from conformance.checking.observation import Caller
 from conformance.checking.pilot import require_affordable
-from conformance.checking.remedies import Trouble
+from conformance.checking.remedies import Symptoms
 from conformance.checking.reporting import report_on
 from conformance.checking.search.searching import profiles_named, search_after
 from conformance.checking.sharding import some_group
@@ -35,7 +35,7 @@ from conformance.checking.task import Task
 from conformance.checking.trial import ProfileTrial, RunFailedError
 from conformance.checking.triton_kernels import TooManyProgramsError, most_programs
 from conformance.checking.variant import Variant
-from conformance.checking.verdict import ProfileReport, Terms, decide
+from conformance.checking.verdict import CheckConfig, ProfileReport, decide
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
 from conformance.oracle.expected import Expected
@@ -57,14 +57,14 @@ _NOT_AT_ITS_SIZE = "the size that the kernel was written for did not run"
 def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True, link: Link | None = None) -> Verdict:
     """Judge a live kernel in this process, and leave torch's state and the generators as they were."""
 
-    def attempt(terms: Terms) -> Verdict:
-        return decide(list(check_profiles(kernel, replace(task, terms=terms), device, link or LocalLink())), terms)
+    def attempt(config: CheckConfig) -> Verdict:
+        return decide(list(check_profiles(kernel, replace(task, config=config), device, link or LocalLink())), config)
 
     with borrowed_state([device.activate()]):
-        verdict = attempt(task.terms)
+        verdict = attempt(task.config)
         verdict.grade({each.name: task.op.severity_of(each) for each in task.op.profiles})
         if verdict.failing and advise:
-            advise_on(verdict, trouble_of(kernel, task, device.kind, verdict), task.terms, attempt)
+            advise_on(verdict, symptoms_of(kernel, task, device.kind, verdict), task.config, attempt)
     return verdict
 
 
@@ -97,14 +97,14 @@ def failure_on_its_input(kernel: Any, task: Task, device: Device, failure: Failu
     if failure.input in (None, failure.profile):
         return failure
     inputs = (str(failure.input),)
-    terms = replace(task.terms, found=inputs, only_profiles=inputs, searches=False)
-    again = [each for _, each in check_kernel(kernel, replace(task, terms=terms), device, advise=False).failures()]
+    config = replace(task.config, found=inputs, only_profiles=inputs, searches=False)
+    again = [each for _, each in check_kernel(kernel, replace(task, config=config), device, advise=False).failures()]
     return min(again, key=lambda each: (each.label, each.kind) != (failure.label, failure.kind), default=failure)
 
 
-def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Trouble:
-    problem, precision = task.problem_behind(verdict.failure_to_show()[1], device), task.terms.precision
-    return Trouble(
+def symptoms_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Symptoms:
+    problem, precision = task.problem_behind(verdict.failure_to_show()[1], device), task.config.precision
+    return Symptoms(
         failed={name for name, _ in verdict.failures()},
         device=device,
         autocast=precision.autocast is not None,
@@ -122,22 +122,23 @@ def trouble_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Troubl
 
 def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Iterator[ProfileReport]:
     """One rank's part. With a remedy, it stops at the first failure."""
-    op, terms = task.op, task.terms
-    caller = Caller(kernel, device, link, terms.remedy, task.surround)
+    op, config = task.op, task.config
+    caller = Caller(kernel, device, link, config.remedy, task.surround)
     pin()
     examiner = _Examiner(task, caller)
-    profiles = [*terms.limits.profiles_of(op), *profiles_named(terms.found, task, device.kind, examiner.place)]
-    if suspects := _suspects(task, profiles[1:], device.kind, examiner.place) if terms.stops_at_suspects else []:
+    profiles = [*config.limits.profiles_of(op), *profiles_named(config.found, task, device.kind, examiner.place)]
+    if suspects := _suspects(task, profiles[1:], device.kind, examiner.place) if config.stops_at_suspects else []:
         profiles[1:] = [*suspects, *(each for each in profiles[1:] if each not in suspects)]
-    profiles.sort(key=lambda profile: profile.name != terms.first_profile)
-    if terms.only_profiles:
-        profiles = [profile for profile in profiles if profile.name in terms.only_profiles]
-    if Allowance(terms.precision, op.dtypes, device.kind).working == (FP32,):
+    profiles.sort(key=lambda profile: profile.name != config.first_profile)
+    if config.only_profiles:
+        profiles = [profile for profile in profiles if profile.name in config.only_profiles]
+    if Allowance(config.precision, op.dtypes, device.kind).working == (FP32,):
         # Partial sums that cancel cost any order of summation in fp32 more than the floor allows.
         profiles = [profile for profile in profiles if not profile.upstream_swings] or profiles
-    if terms.only_among_ranks:
-        heavy = [profile for profile in profiles if not op.is_light(terms.limits.fit(op, profile))]
-        profiles = [profile for profile in profiles if profile not in heavy[1:]]
+    if config.only_among_ranks:
+        heavy = [profile for profile in profiles if not op.is_light(config.limits.fit(op, profile))]
+        largest = max(heavy, key=op.volume, default=None)
+        profiles = [profile for profile in profiles if profile is largest or profile not in heavy]
     reports = []
     with some_group(device) if op.shards else contextlib.nullcontext(), never_falling_back_to_eager():
         for profile in profiles:
@@ -148,9 +149,9 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
                 report = replace(report, when=profile.needs)
             reports.append(report)
             yield report
-            if any(link.gather(bool(report.obstacle or (report.checks_failed and terms.stops_at(profile.name))))):
+            if any(link.gather(bool(report.obstacle or (report.checks_failed and config.stops_at(profile.name))))):
                 return
-        if terms.searches and not terms.only_profiles:
+        if config.searches and not config.only_profiles:
             examiner.idle = {name for each in reports for name in each.checks_failed} - checks.OF_THE_PLAIN_CALL.keys()
             examine = functools.partial(examiner.examine, caller=caller, is_first=False)
             yield from search_after(reports, task, device.kind, link.world_size, examiner.place, examine)
@@ -158,8 +159,8 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
 
 def _suspects(task: Task, named: Sequence[Profile], device: str, place: Place) -> list[Profile]:
     """Those that failed last time. The example or the options may have changed since."""
-    names = task.terms.suspects
-    searched = [name for name in names if is_searched(name) and SEARCH not in task.terms.limits.skip_profiles]
+    names = task.config.suspects
+    searched = [name for name in names if is_searched(name) and SEARCH not in task.config.limits.skip_profiles]
     with contextlib.suppress(CannotJudgeError):
         found = [each for each in profiles_named(searched, task, device, place) if each.name in searched]
         return [*found, *(each for each in named if each.name in names)]
@@ -201,12 +202,12 @@ class _Examiner:
         self._link.enter(None, profile=profile.name)
         self._device.take_fallbacks()
         report = functools.partial(ProfileReport, profile.name, self._device.rank)
-        if outgrows(self._task.op, profile, self._task.terms.limits):
+        if outgrows(self._task.op, profile, self._task.config.limits):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
-        if is_too_long(self._task.op, profile, self._task.terms.effort):
+        if is_too_long(self._task.op, profile, self._task.config.effort):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="the effort is too low for it")])
         if profile.is_derived and self._programs:
-            caller = replace(caller, most_programs=most_programs(self._programs, self._task.terms.effort))
+            caller = replace(caller, most_programs=most_programs(self._programs, self._task.config.effort))
         try:
             require_affordable(profile, self._task, caller)
             return self._judge(profile, caller, place, is_first=is_first)
@@ -217,12 +218,12 @@ class _Examiner:
             return report(skips=[Skip(kind="profile", name=profile.name, reason=reason)])
 
     def _judge(self, profile: Profile, caller: Caller, place: Place, *, is_first: bool) -> ProfileReport:
-        task, op, terms = self._task, self._task.op, self._task.terms
+        task, op, config = self._task, self._task.op, self._task.config
         if isinstance(profile, OtherProblem) and self._link.world_size > 1:
             raise CannotJudgeError("it runs only at world size 1")
         is_large = bool(op.few_rows) and profile.name == op.profiles[0].name
-        is_reported = (terms.reports_figures and not (profile.is_searched and terms.searches)) or (
-            is_first and not is_large and not terms.remedy
+        is_reported = (config.reports_figures and not (profile.is_searched and config.searches)) or (
+            is_first and not is_large and not config.remedy
         )
         trial = self._trial(profile, caller, place, is_reported=is_reported)
         if (self.first_ran or op.is_shrunk) and (refusal := refused_shape(trial)):
@@ -234,19 +235,19 @@ class _Examiner:
         few_rows = self._few_rows(trial) if is_large and trial.first.complete and not trial.has_own_draws else None
         if profile.is_searched:
             require_an_overflow_of_its_own(trial)
-        elif profile.name == op.profiles[0].name and (terms.searches or terms.found):
+        elif profile.name == op.profiles[0].name and (config.searches or config.found):
             self._noise = (few_rows or trial).noise_of_fp32()
-        results = _run_checks(trial, few_rows, terms, self.idle)
+        results = _run_checks(trial, few_rows, config, self.idle)
         if trial.refusal:
             skip = Skip(kind="profile", name=profile.name, refusal=trial.refusal)
             return ProfileReport(profile.name, self._device.rank, skips=[skip], raised=True)
-        if _any_failed(results) and trial.due:
-            trial.due.require_floor()  # it may show that the input was unfair
+        if _any_failed(results) and trial.expected:
+            trial.expected.require_floor()  # it may show that the input was unfair
         found = report_on(trial, few_rows, task, results, profile, is_first=is_first)
         # Other profiles can make up for an example on which a decoy passes.
         known = evidence.combined(self._resolutions)
         if (
-            terms.remedy
+            config.remedy
             or profile.is_searched
             or trial.has_own_draws
             or not trial.first.complete
@@ -262,9 +263,9 @@ class _Examiner:
         return fair_problem(profile, draw, self._task.oracle, self._link, needs_floor=needs_floor)
 
     def _trial(self, profile: Profile, caller: Caller, place: Place, *, is_reported: bool) -> ProfileTrial:
-        terms = self._task.terms
-        problem, due = self.fair(profile, place, needs_floor=is_reported or not terms.screens)
-        trial = ProfileTrial(caller, problem, due, self._task.oracle, terms, is_reported=is_reported)
+        config = self._task.config
+        problem, expected = self.fair(profile, place, needs_floor=is_reported or not config.screens)
+        trial = ProfileTrial(caller, problem, expected, self._task.oracle, config, is_reported=is_reported)
         trial.negligible = self._noise if profile.is_searched else {}
         require_what_is_not_owed(trial)
         self._has_own_draws = trial.has_own_draws = self._has_own_draws or sampling.has_own_draws(trial)
@@ -294,25 +295,25 @@ def _is_wrong(trial: ProfileTrial) -> bool:
 
 def _resolutions(trial: ProfileTrial) -> evidence.Resolutions:
     """Gradients that underflow are judged under a loss scale."""
-    found = trial.first_due.resolutions()
+    found = trial.first_expected.resolutions()
     return {
         key: each for key, each in found.items() if not (key[0] == "gradient" and trial.underflows and each == math.inf)
     }
 
 
 def _run_checks(
-    trial: ProfileTrial, few_rows: ProfileTrial | None, terms: Terms, failed: Collection[str]
+    trial: ProfileTrial, few_rows: ProfileTrial | None, config: CheckConfig, failed: Collection[str]
 ) -> dict[str, CheckResult]:
     results: dict[str, CheckResult] = {}
-    idle = {*failed, *checks.ENGINES} - set(terms.engines if trial.caller.link.world_size > 1 else ())
-    idle |= checks.PROMISED.keys() - {*terms.limits.promises, *trial.problem.op.checks}
-    if terms.only_checks:
-        idle |= checks.for_op(trial.problem.op).keys() - {"runs", *terms.only_checks}
+    idle = {*failed, *checks.ENGINES} - set(config.engines if trial.caller.link.world_size > 1 else ())
+    idle |= checks.PROMISED.keys() - {*config.limits.promises, *trial.problem.op.checks}
+    if config.only_checks:
+        idle |= checks.for_op(trial.problem.op).keys() - {"runs", *config.only_checks}
     if trial.problem.op.shards:  # its ranks share out the tensors, and not the batch
         idle |= {"ranks", "other_batches", "batch_invariant", "past_int32", *checks.ENGINES}
     table = checks.for_searched(trial.profile) if trial.profile.is_searched else checks.for_op(trial.problem.op)
     for name, check in (checks.for_sampled() if trial.has_own_draws else table).items():
-        if name in terms.limits.skip_checks or name in idle or (terms.only_among_ranks and not check.on_every_rank):
+        if name in config.limits.skip_checks or name in idle or (config.only_among_ranks and not check.on_every_rank):
             continue
         on_few_rows = few_rows is not None and not check.size_matters(trial)
         result = _run_check(name, check, few_rows if few_rows and on_few_rows else trial)
@@ -320,7 +321,7 @@ def _run_checks(
             result = _run_check(name, check, trial)
         if result:
             results[name] = result
-        if (terms.stops_early or (terms.remedy and name == "backward")) and any(trial.gather(_any_failed(results))):
+        if (config.stops_early or (config.remedy and name == "backward")) and any(trial.gather(_any_failed(results))):
             break
     return results
 

@@ -32,25 +32,25 @@ def fair_problem(
 ) -> tuple[Problem, Expected | None]:
     """A derived profile gets milder until it is fair on every rank. If its truth is not finite, it is drawn again."""
 
-    def expected(problem: Problem) -> Expected | None:
+    def expect(problem: Problem) -> Expected | None:
         if problem.op.recover:
             return None
-        due = oracle(problem)
+        expected = oracle(problem)
         if needs_floor:
-            due.require_floor()
+            expected.require_floor()
         elif profile.milder:  # a pass of the screen must not stand in for the milder input that is due
-            due.require_first_draw()
-        return due
+            expected.require_first_draw()
+        return expected
 
     if not profile.is_derived:
-        return (problem := draw(profile)), expected(problem)
+        return (problem := draw(profile)), expect(problem)
     attempts = [({}, profile.redraw), *((each, 0) for each in profile.milder)]
     for settings, redraw in attempts:
         milder, obstacle, is_unlucky = copy.copy(profile), None, False
         milder.settings, milder.redraw = {**profile.settings, **settings}, redraw
         try:
             problem = _drawn(draw, milder)
-            due = expected(problem)
+            expected = expect(problem)
         except CannotJudgeError as error:
             obstacle, is_unlucky = str(error), isinstance(error, NotFiniteError) and _has_new_values(problem)
         except Exception as error:
@@ -59,7 +59,7 @@ def fair_problem(
             obstacle = f"the reference raised {type(error).__name__}: {error}"
         obstacles, unlucky = zip(*link.gather((obstacle, is_unlucky)), strict=True)
         if not (obstacle := next(filter(None, obstacles), None)):
-            return problem, due
+            return problem, expected
         if any(unlucky) and (settings, redraw) == attempts[-1] and redraw < _MOST_REDRAWS and not profile.is_searched:
             attempts.append((settings, redraw + 1))
     raise CannotJudgeError(obstacle)
@@ -151,12 +151,14 @@ def require_an_overflow_of_its_own(trial: ProfileTrial) -> None:
 
 def require_settled_shapes(trial: ProfileTrial) -> None:
     """A value within rounding of a threshold may add or drop an element, and so move all that follow it."""
-    if trial.due is None:
+    if trial.expected is None:
         return
     wrong = [name for (kind, name), error in trial.first_errors.items() if kind == "output" and error.budget_used > 1]
     wrong = list(trial.first.outputs) if trial.first.misshapen else wrong
-    unsettled = [name for name in wrong if name in trial.due.unsettled()]
-    explained = [has_about_the_same_elements(trial.first.outputs[n], trial.due.dues["output", n]) for n in unsettled]
+    unsettled = [name for name in wrong if name in trial.expected.unsettled()]
+    explained = [
+        has_about_the_same_elements(trial.first.outputs[n], trial.expected.floor["output", n]) for n in unsettled
+    ]
     if any(trial.gather(bool(explained) and all(explained))):
         raise CannotJudgeError(
             f"which elements {', '.join(unsettled) or 'a result'} has depends on values that lie within rounding of"

@@ -13,7 +13,7 @@ class Link(Protocol):
     def enter(self, activity: str | None, **blame: Any) -> None:
         """Say what the kernel is doing, if anything. `blame` has the fields of the failure if the rank dies there."""
 
-    def gather(self, value: Value, trouble: Failure | None = None) -> list[Value]:
+    def gather(self, value: Value, breakdown: Failure | None = None) -> list[Value]:
         """Every rank's `value`. `trouble` is what has just gone wrong on this one."""
 
 
@@ -25,7 +25,7 @@ class LocalLink:
     def enter(self, activity: str | None, **blame: Any) -> None:
         """There is nobody to tell."""
 
-    def gather(self, value: Value, trouble: Failure | None = None) -> list[Value]:
+    def gather(self, value: Value, breakdown: Failure | None = None) -> list[Value]:
         return [value]
 
 

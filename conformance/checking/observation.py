@@ -99,7 +99,7 @@ class Stage:
             with torch.no_grad():
                 for name, tensor in [*self.fed.items(), *self.inputs.items()]:
                     tensor.copy_(problem.tensors[name]).grad = None
-        every = self.fed | self.subject.held
+        every = self.fed | self.subject.state
         leaves = {name: every[name].requires_grad_(variant.requires_grad(name)) for name in problem.differentiable}
         self.inputs = {n: self.inputs[n] if n in self.inputs else variant.lay_out(n, t) for n, t in self.fed.items()}
         self._histories = {name: each.grad_fn for name, each in self.inputs.items()}
@@ -128,7 +128,11 @@ class Caller:
         """`meanwhile` makes the other call of a variant that interrupts this one."""
         seen, where, stage = Observation(problem.tensors), self.device.activate(), stage or Stage()
         seen.launches = Launches(getattr(variant, "configuration", 0), self.most_programs)
-        sharding, whole, due_shapes = self.sharding(problem), problem, {n: each.shape for n, each in outlines.items()}
+        sharding, whole, expected_shapes = (
+            self.sharding(problem),
+            problem,
+            {n: each.shape for n, each in outlines.items()},
+        )
         problem, outlines = sharding.problem(whole), sharding.outlines(outlines)
         home = problem.place.device
         place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
@@ -138,13 +142,13 @@ class Caller:
             inputs = stage.inputs
             forward = variant.prepare(subject, inputs, leaves)
             if not problem.op.recover:  # it is to draw what the reference drew
-                self.device.seed(problem.seed + problem.chance)
+                self.device.seed(problem.seed + problem.seed_offset)
             with problem.allowance.precision.autocasting(self.device.kind):
                 outputs = forward(inputs)
             self.device.synchronize()
             seen.outputs = _copy_outputs(outputs, outlines, home)
             seen.misshapen = list(_misshapen(outputs, outlines, where, place))
-            handed = {name: (subject.held | inputs)[name] for name in problem.operands if name not in problem.writable}
+            handed = {name: (subject.state | inputs)[name] for name in problem.operands if name not in problem.writable}
             _note_overwritten(seen, "forward", handed, problem.tensors)
         if not self._all_ranks_go_on(seen):
             return replace(seen, outputs={}) if sharding.dims else seen
@@ -154,22 +158,24 @@ class Caller:
             seen.outputs = _copy_outputs(outputs, outlines, home)
         seen.outputs = sharding.joined(seen.outputs)
         roots = {
-            name: outputs[name] for name, due in outlines.items() if due.has_gradient and outputs[name].requires_grad
+            name: outputs[name]
+            for name, expected in outlines.items()
+            if expected.has_gradient and outputs[name].requires_grad
         }
-        seen.detached = [name for name, due in outlines.items() if due.has_gradient and name not in roots]
+        seen.detached = [name for name, expected in outlines.items() if expected.has_gradient and name not in roots]
         roots.pop(problem.profile.settings.get("unused_output", ""), None)
-        due = {
-            f"{name}.grad": sharding.shard(name, whole.upstream(name, due_shapes[name])).to(root.dtype)
+        expected = {
+            f"{name}.grad": sharding.shard(name, whole.upstream(name, expected_shapes[name])).to(root.dtype)
             for name, root in roots.items()
         }
-        upstream = {name: gradient.to(where, copy=True) for name, gradient in due.items()}
+        upstream = {name: gradient.to(where, copy=True) for name, gradient in expected.items()}
         with charged("backward"):
             if roots:
                 variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
             seen.gradients = gradients_of(leaves, home)
             upstream = {name: each for name, each in upstream.items() if name not in problem.writable}
-            _note_overwritten(seen, "backward", handed | upstream, problem.tensors | due)
+            _note_overwritten(seen, "backward", handed | upstream, problem.tensors | expected)
         seen.complete = self._all_ranks_go_on(seen)
         if seen.complete and variant.interrupts("backward"):
             meanwhile()
@@ -207,8 +213,8 @@ class Caller:
 
     def _all_ranks_go_on(self, seen: Observation) -> bool:
         """Ranks stop together, or the rest would wait in a collective for ever."""
-        trouble = next(iter(seen.breakdowns), None)
-        return all(self.link.gather(trouble is None, trouble))
+        breakdown = next(iter(seen.breakdowns), None)
+        return all(self.link.gather(breakdown is None, breakdown))
 
 
 def snapshot(tensor: Tensor, home: torch.device = HOST) -> Tensor:
@@ -239,9 +245,9 @@ def _is_the_ops_own_typo(error: Exception, op: Op) -> bool:
 
 def _note_overwritten(seen: Observation, phase: str, now: Tensors, before: Tensors) -> None:
     for name, tensor in now.items():
-        held = tensor.detach().to(before[name].device)
+        after = tensor.detach().to(before[name].device)
         # A device may itself round what is put on it.
-        if not equal(held, before[name]) and not _alike(held, before[name].to(tensor.device).to(held.device)):
+        if not equal(after, before[name]) and not _alike(after, before[name].to(tensor.device).to(after.device)):
             seen.overwritten.setdefault(name, phase)
 
 
@@ -259,11 +265,11 @@ def _copy_outputs(outputs: Mapping[str, Any], outlines: Outlines, home: torch.de
 def _misshapen(
     outputs: Tensors, outlines: Outlines, device: torch.device, place: Mapping[str, Any]
 ) -> Iterator[Failure]:
-    for name, due in outlines.items():
-        output, shape, failure = outputs[name], due.shape, functools.partial(Failure, tensor=name, **place)
+    for name, expected in outlines.items():
+        output, shape, failure = outputs[name], expected.shape, functools.partial(Failure, tensor=name, **place)
         if output.shape != shape:
             yield failure(kind="wrong_shape", got=str(list(output.shape)), due=str(list(shape)))
         elif output.device != device:
             yield failure(kind="wrong_device", got=str(output.device), due=str(device))
-        elif due.dtype.is_floating_point and not output.is_floating_point():
+        elif expected.dtype.is_floating_point and not output.is_floating_point():
             yield failure(kind="not_floating", got=str(output.dtype), due="floating-point values")

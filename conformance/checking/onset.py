@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.results.failure import Failure
 from conformance.results.model import Verdict
 
 _CLOSE_ENOUGH = 1.5  # the failing length, over the passing one
 
 
-def find_onsets(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
+def find_onsets(failed: Verdict, config: CheckConfig, attempt: Callable[[CheckConfig], Verdict]) -> None:
     """Set `starts_at`. For each fault and size, it searches on the shortest profile that fails."""
     for failures in failed.faults().values():
         if any(each.severity == "everyday" or each.fatal for _, each in failures):
@@ -24,19 +24,24 @@ def find_onsets(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdic
                 and (longest := failed.longest_size(failure.profile))
             ):
                 size, length = longest
-                if size not in terms.limits.sizes and length < shortest.get(size, (math.inf,))[0]:
+                if size not in config.limits.sizes and length < shortest.get(size, (math.inf,))[0]:
                     shortest[size] = length, check, failure
         for size, (length, check, failure) in shortest.items():
             usual = next(iter(failed.profiles.values())).sizes[size]
-            probe = replace(terms, only_profiles=(str(failure.profile),), only_checks=(check,))
+            probe = replace(config, only_profiles=(str(failure.profile),), only_checks=(check,))
             failure.starts_at = {size: _bisected(size, usual, length, failure, probe, attempt)}
 
 
 def _bisected(
-    size: str, passing: int, failing: int, failure: Failure, terms: Terms, attempt: Callable[[Terms], Verdict]
+    size: str,
+    passing: int,
+    failing: int,
+    failure: Failure,
+    config: CheckConfig,
+    attempt: Callable[[CheckConfig], Verdict],
 ) -> int:
     while failing > _CLOSE_ENOUGH * passing and passing < (length := _between(passing, failing)) < failing:
-        verdict = attempt(replace(terms, limits=replace(terms.limits, sizes={**terms.limits.sizes, size: [length]})))
+        verdict = attempt(replace(config, limits=replace(config.limits, sizes={**config.limits.sizes, size: [length]})))
         raised = {each.raised is not None for _, each in verdict.failures()}
         if failure.profile not in verdict.profiles or raised - {failure.raised is not None}:
             break  # the op or the kernel does not take this length

@@ -47,5 +47,5 @@ def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
     with contextlib.suppress(Exception):  # the input itself will show what is wrong
         caller.observe(replace(task.problem(pilot, "cpu"), backward=False), {}, counted := Counted())
         elements = counted.counting.elements * lengths[size] // short
-    if elements > (_MOST_SEARCHED if profile.is_searched else _MOST_NAMED) * max(1, task.terms.effort):
+    if elements > (_MOST_SEARCHED if profile.is_searched else _MOST_NAMED) * max(1, task.config.effort):
         raise CannotJudgeError("it costs the kernel far more than the reference; raise effort")

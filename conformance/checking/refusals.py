@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from conformance.checking.raised import ACCIDENTS, is_from_a_raise_statement, last_instruction
+from conformance.checking.remedies import REMEDY_FILE
 from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.loading import is_users
 from conformance.torch_compat import operator_in
@@ -79,7 +80,9 @@ def _is_refusal(error: Exception, callees: Mapping[tuple[FrameType, int], Any]) 
     authors = [
         index
         for index, frame in enumerate(frames)
-        if is_users(frame.f_code.co_filename) and _package(frame) not in _TENSOR_LIBRARIES
+        if (file := frame.f_code.co_filename) != REMEDY_FILE
+        and is_users(file)
+        and _package(frame) not in _TENSOR_LIBRARIES
     ]
     if not authors:  # the kernel is PyTorch's own, or its signature lacks an option
         return not isinstance(error, IndexError)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.results.model import Verdict, Workaround
 from conformance.spec.precision import Precision
 
@@ -27,6 +27,7 @@ _TF32 = (
     " Triton's dot uses TF32 on NVIDIA's GPUs and on AMD's gfx942, unless input_precision or "
     "TRITON_F32_DEFAULT says ieee"
 )
+REMEDY_FILE = "<workaround>"  # in a traceback
 _CALL = "return kernel(*args, **kwargs)"
 MASTER_WEIGHTS = """\
 weights = list(args[0])
@@ -58,7 +59,7 @@ _CLONED = _CONTIGUOUS.replace("torch.Tensor.contiguous", "lambda t: t.contiguous
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trouble:
+class Symptoms:
     """What failed, and in which setting."""
 
     failed: Collection[str] = ()  # checks
@@ -83,12 +84,12 @@ class Trouble:
 
 
 def find_workaround(
-    trouble: Trouble, failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]
+    symptoms: Symptoms, failed: Verdict, config: CheckConfig, attempt: Callable[[CheckConfig], Verdict]
 ) -> Workaround | None:
     """The first remedy under which everything passes."""
     first_profile = failed.failure_to_show()[1].profile
-    for remedy in remedies(trouble):
-        status = attempt(replace(terms, remedy=remedy.code, first_profile=first_profile)).status
+    for remedy in remedies(symptoms):
+        status = attempt(replace(config, remedy=remedy.code, first_profile=first_profile)).status
         if status == "pass":
             return remedy
         if status == "timeout":
@@ -97,21 +98,23 @@ def find_workaround(
     return None
 
 
-def cure_single_faults(trouble: Trouble, failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
+def cure_single_faults(
+    symptoms: Symptoms, failed: Verdict, config: CheckConfig, attempt: Callable[[CheckConfig], Verdict]
+) -> None:
     """Where no remedy cures the whole cell, one may still cure one of its faults."""
     if failed.workaround or failed.status != "fail" or len(faults := failed.faults()) < 2:
         return
     for failures in faults.values():
         checks = tuple({"forward", *(check for check, _ in failures)})
         profiles = tuple(dict.fromkeys(each.profile for _, each in failures if each.profile))
-        narrowed = replace(terms, only_profiles=profiles, only_checks=checks)
-        cures = (each for each in remedies(trouble) if attempt(replace(narrowed, remedy=each.code)).status == "pass")
+        narrowed = replace(config, only_profiles=profiles, only_checks=checks)
+        cures = (each for each in remedies(symptoms) if attempt(replace(narrowed, remedy=each.code)).status == "pass")
         failures[0][1].workaround = next(cures, None) if profiles else None
 
 
-def blame_tf32(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict]) -> None:
+def blame_tf32(failed: Verdict, config: CheckConfig, attempt: Callable[[CheckConfig], Verdict]) -> None:
     """Say so if a kernel is wrong in fp32 by no more than TF32 products are."""
-    precision, failures = terms.precision, [failure for _, failure in failed.failures()]
+    precision, failures = config.precision, [failure for _, failure in failed.failures()]
     errors = [
         each.relative
         for check in failed.checks.values()
@@ -121,7 +124,7 @@ def blame_tf32(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict
     is_slight = _LEAST_OF_TF32 < max((each or 0 for each in errors), default=0) < _MOST_OF_TF32
     if precision != Precision() or not is_slight or any(each.kind != "wrong_values" for each in failures):
         return
-    if attempt(replace(terms, precision=Precision(products="tf32"))).status == "pass":
+    if attempt(replace(config, precision=Precision(products="tf32"))).status == "pass":
         for failure in failures:
             failure.likely = _TF32
 
@@ -130,15 +133,15 @@ def blame_tf32(failed: Verdict, terms: Terms, attempt: Callable[[Terms], Verdict
 def compile_remedy(code: str) -> Any:
     """A workaround is run from the very text that is shown to the user."""
     namespace: dict[str, Any] = {}
-    exec(compile(code, "<workaround>", "exec"), namespace)
+    exec(compile(code, REMEDY_FILE, "exec"), namespace)
     return namespace["safely"]
 
 
-def remedies(trouble: Trouble) -> Iterator[Workaround]:
+def remedies(symptoms: Symptoms) -> Iterator[Workaround]:
     """Those that could bear on it."""
-    failed, device = trouble.failed, repr(trouble.device)
-    if trouble.is_optimizer:
-        yield in_fp32(trouble)
+    failed, device = symptoms.failed, repr(symptoms.device)
+    if symptoms.is_optimizer:
+        yield in_fp32(symptoms)
         return
     if "strided" in failed:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
@@ -147,20 +150,20 @@ def remedies(trouble: Trouble) -> Iterator[Workaround]:
         imports = "from torch.utils._pytree import tree_leaves, tree_map_only\n"
         yield _remedy("clone_inputs", "with copies of its inputs and upstream gradients", _CLONED, imports)
     if "dtype" in failed:
-        yield cast_result(trouble.input)
-    if trouble.autocast and trouble.has_parameters and "backward" in failed:
+        yield cast_result(symptoms.input)
+    if symptoms.autocast and symptoms.has_parameters and "backward" in failed:
         block = f"torch.autocast({device}, torch.get_autocast_dtype({device}), cache_enabled=False)"
         yield _remedy("cache_off", "with autocast's weight cache off", f"with {block}:\n    {_CALL}", "")
-    if trouble.mixed:
-        body = f"{_call_in(f'{trouble.input}.dtype', trouble)}\nreturn result"
+    if symptoms.mixed:
+        body = f"{_call_in(f'{symptoms.input}.dtype', symptoms)}\nreturn result"
         yield _remedy("cast_parameters", "with its parameters cast to the input's dtype", body)
-    *libraries, attention = other_back_ends(trouble.device)
+    *libraries, attention = other_back_ends(symptoms.device)
     yield from libraries
-    if trouble.autocast and "runs" in failed:
-        body = f"{_call_in(f'torch.get_autocast_dtype({device})', trouble)}\n{_cast_back(trouble)}"
+    if symptoms.autocast and "runs" in failed:
+        body = f"{_call_in(f'torch.get_autocast_dtype({device})', symptoms)}\n{_cast_back(symptoms)}"
         yield _remedy("cast_in_and_out", "when cast to the autocast dtype and back", body)
-    if trouble.autocast or trouble.half:
-        yield in_fp32(trouble)
+    if symptoms.autocast or symptoms.half:
+        yield in_fp32(symptoms)
     yield attention
 
 
@@ -178,35 +181,35 @@ def cast_result(like: str = "first_input(args, kwargs)") -> Workaround:
     return _remedy("cast_result", "with its result cast to the input's dtype", body)
 
 
-def in_fp32(trouble: Trouble) -> Workaround:
-    if trouble.is_optimizer:
+def in_fp32(symptoms: Symptoms) -> Workaround:
+    if symptoms.is_optimizer:
         return _remedy("master_weights", "on fp32 master weights, with contiguous gradients", MASTER_WEIGHTS, "")
-    call = textwrap.indent(_call_in("torch.float32", trouble), "    ")
-    device = repr(trouble.device) if trouble.device else f"{trouble.input}.device.type"
-    body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(trouble)}"
+    call = textwrap.indent(_call_in("torch.float32", symptoms), "    ")
+    device = repr(symptoms.device) if symptoms.device else f"{symptoms.input}.device.type"
+    body = f"with torch.autocast({device}, enabled=False):\n{call}\n{_cast_back(symptoms)}"
     return _remedy("fp32", "when run in fp32 with autocast disabled", body)
 
 
-def _cast_back(trouble: Trouble) -> str:
-    return "return result" if trouble.is_loss else f"return cast(result, {trouble.input}.dtype)"
+def _cast_back(symptoms: Symptoms) -> str:
+    return "return result" if symptoms.is_loss else f"return cast(result, {symptoms.input}.dtype)"
 
 
-def in_half(dtype: str, trouble: Trouble) -> Workaround:
+def in_half(dtype: str, symptoms: Symptoms) -> Workaround:
     """For a kernel that takes one half dtype and nothing else."""
-    body = f"{_call_in(dtype, trouble)}\nreturn cast(result, {trouble.input}.dtype)"
+    body = f"{_call_in(dtype, symptoms)}\nreturn cast(result, {symptoms.input}.dtype)"
     return _remedy("half", f"when cast to {dtype} and back", body)
 
 
-def _call_in(dtype: str, trouble: Trouble) -> str:
+def _call_in(dtype: str, symptoms: Symptoms) -> str:
     as_function = "result = kernel(*cast(args, dtype), **cast(kwargs, dtype))"
     as_module = [
         # Not state_dict(), which makes FSDP2 shard the parameters again.
         "state = cast(dict([*kernel.named_parameters(), *kernel.named_buffers()]), dtype)",
         "result = torch.func.functional_call(kernel, state, cast(args, dtype), cast(kwargs, dtype))",
-        *["for name, buffer in kernel.named_buffers():", "    buffer.data.copy_(state[name])"] * trouble.has_buffers,
+        *["for name, buffer in kernel.named_buffers():", "    buffer.data.copy_(state[name])"] * symptoms.has_buffers,
     ]
-    lines = as_module if trouble.is_module else [as_function]
-    if trouble.may_be_module and not trouble.is_module:
+    lines = as_module if symptoms.is_module else [as_function]
+    if symptoms.may_be_module and not symptoms.is_module:
         branch = (f"    {line}" for line in as_module)
         lines = ["if isinstance(kernel, torch.nn.Module):", *branch, "else:", f"    {as_function}"]
     return "\n".join([f"dtype = {dtype}", *lines])

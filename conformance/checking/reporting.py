@@ -32,13 +32,13 @@ def report_on(
     fallbacks, failed = device.take_fallbacks(), any(each.failures for each in results.values())
     observed = {trait: not failures for each in reversed(trials) for trait, failures in each.differences.items()}
     # A sharded op's stock kernel needs every rank, and DTensor takes seconds to refuse a device.
-    if is_first and device.rank == 0 and not op.shards and task.stock is not None and not task.terms.remedy:
+    if is_first and device.rank == 0 and not op.shards and task.stock is not None and not task.config.remedy:
         only_stock = compare_with_stock(trials[-1], task.stock)
         observed |= {} if only_stock is None else {"only_stock": only_stock}
     notes = [f"ranks on {device.seat.machines} machines"] * (device.seat.machines > 1) + device.notes()
-    if products := task.terms.precision.products:
+    if products := task.config.precision.products:
         notes.append(f"the floor counts products in {products}")
-    for name in trial.due.summary.unwidened if trial.due else ():
+    for name in trial.expected.summary.unwidened if trial.expected else ():
         notes.append(f"{name} does not run in fp64, so it ran as it is, and the truth has its rounding")
     if chosen := os.environ.get("TRITON_F32_DEFAULT"):
         notes.append(
@@ -48,7 +48,7 @@ def report_on(
         *_given_up(wanted_settings(op, wanted), trial.profile, [*op.sizes, *op.options]),
         *(skip for each in trials for skip in each.skips),
     ]
-    if not task.terms.limits.backward:
+    if not task.config.limits.backward:
         skips.append(Skip(kind="check", name="backward", reason="the kernel is declared forward-only"))
     elif not trial.true_gradients and is_first:
         notes.append("nothing has a gradient, so only the forward pass is judged")
@@ -74,7 +74,7 @@ def report_on(
         cost=sampling.COST if trial.has_own_draws else 1,
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
-        gaps=list(_gaps(trial, task.terms.limits)),
+        gaps=list(_gaps(trial, task.config.limits)),
         leads=_leads(trial, is_first=is_first) if failed else {},
         outside_domain=[_outside_domain(trial, each) for result in results.values() for each in result.failures],
         options={name: settings[name] for name in op.options if isinstance(settings[name], str | int | float | None)},
@@ -100,7 +100,7 @@ def _given_up(wanted: Mapping[str, Any], fitted: Profile, limited: Iterable[str]
 
 
 def _gaps(trial: ProfileTrial, limits: Limits) -> Iterator[str]:
-    op, void = trial.problem.op, trial.due.summary.void if trial.due and trial.profile.rerun else ()
+    op, void = trial.problem.op, trial.expected.summary.void if trial.expected and trial.profile.rerun else ()
     for kind, name in void:
         label = name if kind == "output" else f"{name}.grad"
         yield f'on "{trial.profile.name}", the reference\'s {label} has no finite element, so a wrong one would pass'

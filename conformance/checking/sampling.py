@@ -47,16 +47,20 @@ def has_own_draws(trial: ProfileTrial) -> bool:
     if not any(trial.gather(is_wrong or trial.profile.rerun)):
         return False
     truths, results = [], []
-    for other in (replace(problem, chance=problem.chance + each) for each in range(1 + _OTHER_SEEDS)):
+    for other in (replace(problem, seed_offset=problem.seed_offset + each) for each in range(1 + _OTHER_SEEDS)):
         seen = trial.caller.observe(other, trial.outlines, Variant())
         truth = widened_truth(replace(other, backward=False))[2].values
         if seen.complete and all(truth["output", name].shape == each.shape for name, each in seen.outputs.items()):
             results.append(torch.cat([each.double().flatten() for each in seen.outputs.values()]))
             truths.append(torch.cat([truth["output", name].double().flatten() for name in seen.outputs]))
-    due, got = (
+    expected, got = (
         torch.stack(each or [torch.zeros(1)]).diff(dim=0).nan_to_num(0, 0, 0).flatten() for each in (truths, results)
     )
-    is_same = due.dot(got) > policy.SAME_DRAW * due.norm() * got.norm() if due.any() else not (is_wrong or got.any())
+    is_same = (
+        expected.dot(got) > policy.SAME_DRAW * expected.norm() * got.norm()
+        if expected.any()
+        else not (is_wrong or got.any())
+    )
     return any(trial.gather(not is_same))
 
 
@@ -167,14 +171,14 @@ class _Sampler:
     @functools.cached_property
     def _nudged(self) -> list[Problem]:
         """Two imagined sound kernels, which settle each near tie in opposite ways."""
-        rounds = bool(self._trial.due and self._trial.due.summary.has_halves)
+        rounds = bool(self._trial.expected and self._trial.expected.summary.has_halves)
         return [self._in_fp32(sign * max(_NUDGE, self._roundoff * rounds)) for sign in (1, -1)]
 
     def _in_fp32(self, nudge: float) -> Problem:
-        chance, values = torch.Generator().manual_seed(self._problem.seed), {}
+        generator, values = torch.Generator().manual_seed(self._problem.seed), {}
         for name, tensor in self._problem.tensors.items():
             if takes_any_dtype(tensor):
-                noise = torch.rand(tensor.shape, generator=chance).mul_(2).sub_(1).to(tensor.device)
+                noise = torch.rand(tensor.shape, generator=generator).mul_(2).sub_(1).to(tensor.device)
                 values[name] = tensor.float() * (1 + nudge * noise)
                 # Tiny scores are all tied, once their exponentials are taken.
                 values[name] += noise * (nudge and nudge / abs(nudge) * _NUDGE) * (tensor < 0).any()

@@ -47,8 +47,10 @@ class Sharding:
         shards = self.link.gather({name: own[name] for name in self.dims if name in own})
         joined = dict(own)
         for name in dict.fromkeys(name for each in shards for name in each):
-            due = operands[name].tensor_split(len(shards), self.dims[name]) if operands else ()
-            parts = [each[name] if name in each else torch.zeros_like(due[rank]) for rank, each in enumerate(shards)]
+            expected = operands[name].tensor_split(len(shards), self.dims[name]) if operands else ()
+            parts = [
+                each[name] if name in each else torch.zeros_like(expected[rank]) for rank, each in enumerate(shards)
+            ]
             joined[name] = torch.cat(parts, self.dims[name])
         return joined
 

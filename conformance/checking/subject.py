@@ -23,7 +23,7 @@ class Subject(nn.Module):
         super().__init__()
         self.remedy = remedy
         self.problem = problem
-        self.held: dict[str, Tensor] = {}  # parameters and buffers, by operand name
+        self.state: dict[str, Tensor] = {}  # parameters and buffers, by operand name
         self.module: nn.Module | None = None
         self._kernel: Callable[[], Any] = lambda: kernel  # as an attribute, a module would become a part of this one
         if problem.op.build_module and problem.op.is_module(kernel):
@@ -31,8 +31,8 @@ class Subject(nn.Module):
             return
         for name in problem.named("parameter", "buffer"):
             value = problem.tensors[name].to(device, copy=True)
-            self.held[name] = nn.Parameter(value, problem.backward) if name in problem.named("parameter") else value
-        self.owned = nn.ParameterList(self.held[name] for name in problem.named("parameter"))
+            self.state[name] = nn.Parameter(value, problem.backward) if name in problem.named("parameter") else value
+        self.owned = nn.ParameterList(self.state[name] for name in problem.named("parameter"))
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Any]:
         return {name: comparable(each) for name, each in self._call(inputs).items()}
@@ -41,7 +41,7 @@ class Subject(nn.Module):
         op, profile, buffers = self.problem.op, self.problem.profile, self.problem.named("buffer")
         if self.module is None:
             parameters = dict(zip(self.problem.named("parameter"), self.owned, strict=True))  # FSDP swaps them
-            return op.call(self._kernel(), self.reach, profile, {**inputs, **self.held, **parameters}, buffers)
+            return op.call(self._kernel(), self.reach, profile, {**inputs, **self.state, **parameters}, buffers)
         module = self.reach(self.module)
         returned = op.call_module(module, profile, **inputs) if op.call_module else module(*inputs.values())
         now = dict(self.module.named_buffers())  # it may have rebound a buffer rather than updated it
@@ -49,7 +49,7 @@ class Subject(nn.Module):
 
     def resume(self, inputs: Mapping[str, Tensor]) -> None:
         """After another call of the kernel, which may be one instance of a module for both."""
-        self.problem.op.lend(self._kernel(), {**inputs, **self.held})
+        self.problem.op.lend(self._kernel(), {**inputs, **self.state})
 
     @torch.no_grad()
     def update(self, problem: Problem) -> None:
@@ -57,8 +57,8 @@ class Subject(nn.Module):
         self.problem = problem
         for name in problem.named("parameter", "buffer"):
             if name in problem.writable and self.module is not None:
-                self.held[name] = _find(name, "buffer", dict(self.module.named_buffers()))
-            self.held[name].copy_(problem.tensors[name]).grad = None
+                self.state[name] = _find(name, "buffer", dict(self.module.named_buffers()))
+            self.state[name].copy_(problem.tensors[name]).grad = None
 
     def reach(self, kernel: Any) -> Any:
         """What the op calls in the kernel's place."""
@@ -75,7 +75,7 @@ class Subject(nn.Module):
             tensor = _find(name, operand.role, parameters if operand.role == "parameter" else buffers)
             if tensor.shape != operand.value.shape:
                 raise NotADropInError(f"its {name} has shape {list(tensor.shape)}, due {list(operand.value.shape)}")
-            self.held[name] = tensor.copy_(operand.value).requires_grad_(name in self.problem.differentiable)
+            self.state[name] = tensor.copy_(operand.value).requires_grad_(name in self.problem.differentiable)
 
 
 def _find(name: str, role: str, tensors: Mapping[str, Tensor]) -> Tensor:

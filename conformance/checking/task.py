@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.oracle.expected import Expected, Oracle
 from conformance.oracle.kept import Kept
 from conformance.oracle.place import Place
@@ -16,7 +16,7 @@ from conformance.spec.op import DerivedProfile, Op, OtherProblem, Profile
 @dataclass(frozen=True)
 class Task:
     op: Op
-    terms: Terms = field(default_factory=Terms)
+    config: CheckConfig = field(default_factory=CheckConfig)
     oracle: Oracle = Expected
     stock: Any = None  # the kernel that this one stands in for
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
@@ -30,20 +30,20 @@ class Task:
             return replace(self, op=op, kept=None).problem(
                 DerivedProfile(profile.name, finds=profile.finds), device, place=place
             )
-        fitted = self.terms.limits.fit(self.op, profile)
+        fitted = self.config.limits.fit(self.op, profile)
         if self.op.shards:
             fitted.settings["world_size"] = self.world_size
-        if self.terms.reruns_once:
-            fitted.rerun = profile.name == self.terms.limits.profiles_of(self.op)[0].name
-        terms, own_rank = self.terms, rank * self.op.differs_by_rank(fitted)
+        if self.config.reruns_once:
+            fitted.rerun = profile.name == self.config.limits.profiles_of(self.op)[0].name
+        config, own_rank = self.config, rank * self.op.differs_by_rank(fitted)
 
         def draw() -> Problem:
-            problem = Problem.draw(self.op, fitted, terms.precision, device, terms.seed, own_rank, place)
-            return replace(problem, backward=terms.limits.backward)
+            problem = Problem.draw(self.op, fitted, config.precision, device, config.seed, own_rank, place)
+            return replace(problem, backward=config.limits.backward)
 
         if self.kept is None:
             return draw()
-        key = (id(self.op), terms.precision, terms.limits.backward, place, fitted.name, fitted.redraw, fitted.rerun)
+        key = (id(self.op), config.precision, config.limits.backward, place, fitted.name, fitted.redraw, fitted.rerun)
         return self.kept.problem((*key, repr(fitted.settings)), draw)
 
     def problem_behind(self, failure: Failure, device: str) -> Problem:

@@ -11,7 +11,7 @@ from torch import Tensor
 from conformance.checking.observation import Caller, Observation, Outlines, equal
 from conformance.checking.refusals import Traced, is_declined_by_a_compiler
 from conformance.checking.variant import Replaced, Variant
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.oracle.compare import Error
 from conformance.oracle.expected import Expected, Magnitude, Oracle, Summary
 from conformance.oracle.marks import Exact
@@ -39,11 +39,24 @@ class RunFailedError(Exception):
 
 class ProfileTrial:
     def __init__(
-        self, caller: Caller, problem: Problem, due: Expected | None, oracle: Oracle, terms: Terms, *, is_reported: bool
+        self,
+        caller: Caller,
+        problem: Problem,
+        expected: Expected | None,
+        oracle: Oracle,
+        config: CheckConfig,
+        *,
+        is_reported: bool,
     ) -> None:
         """`due` is None for an op whose reference needs what the kernel drew. Reported figures need the floor."""
-        self.caller, self.problem, self.oracle, self.due, self.limits = caller, problem, oracle, due, terms.limits
-        self._screens, self._is_reported = terms.screens, is_reported
+        self.caller, self.problem, self.oracle, self.expected, self.limits = (
+            caller,
+            problem,
+            oracle,
+            expected,
+            config.limits,
+        )
+        self._screens, self._is_reported = config.screens, is_reported
         self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at
         self.overwrites: dict[str, tuple[str, Variant]] = {}  # each tensor that a run wrote to, and in which phase
         self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
@@ -55,10 +68,10 @@ class ProfileTrial:
         self.sampled: list[Failure] | None = None  # what its distribution then shows
         self.check = ""  # the one under way
         self.negligible: Mapping[Key, float] = {}  # errors up to these sizes do not count
-        summary = due.summary if due else _summary_in_fp32(problem)
+        summary = expected.summary if expected else _summary_in_fp32(problem)
         self.outlines, self.true_gradients = summary.outlines, summary.gradients
         self.largest_step = summary.largest_step
-        caller.device.seed(problem.seed + problem.chance)
+        caller.device.seed(problem.seed + problem.seed_offset)
         self.first = caller.observe(problem, self.outlines, Variant())
         self._note_overwrites(self.first, Variant())
         self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
@@ -136,20 +149,22 @@ class ProfileTrial:
         if all(error.budget_used <= problem.profile.times_budget for error in errors.values()):
             return errors
         if any(error.bound.part == "element" for error in errors.values()):
-            finer["closely"] = True
+            finer["per_element"] = True
         if any(error.size <= policy.FEW_ELEMENTS and 1 < error.budget_used < _NARROWLY for error in errors.values()):
             finer["draws"] = policy.DRAWS**2
         return self._compared(seen, repeated, replace(problem, **finer), screens=False) if finer else errors
 
     def _compared(self, seen: Observation, repeated: set[Key], problem: Problem, *, screens: bool) -> dict[Key, Error]:
-        allowance, results, (due, scale) = problem.allowance, {}, self._due_for(problem, seen)
-        for name in due.summary.outlines:
+        allowance, results, (expected, scale) = problem.allowance, {}, self._expected_for(problem, seen)
+        for name in expected.summary.outlines:
             results["output", name] = seen.outputs[name], allowance.largest_output(seen.outputs[name].dtype)
-        for name in due.summary.gradients if seen.complete else ():
+        for name in expected.summary.gradients if seen.complete else ():
             operand = problem.tensors[name]
             got = seen.gradients[name] if name in seen.gradients else torch.zeros_like(operand)  # as autograd has it
             results["gradient", name] = got, allowance.largest_gradient(operand.dtype)
-        errors = due.errors({key: each for key, each in results.items() if key not in repeated}, scale, screens=screens)
+        errors = expected.errors(
+            {key: each for key, each in results.items() if key not in repeated}, scale, screens=screens
+        )
         self.notes += [setback for each in errors.values() for setback in each.setbacks]
         nothing = Error(0.0, 0.0, 0.0, 0.0, is_screened=True)
         return {key: nothing if self._is_noise(key, each) else each for key, each in errors.items()}
@@ -187,19 +202,19 @@ class ProfileTrial:
             found |= {("gradient", name) for name, got, before in both if _same(got, before, scale)}
         return found
 
-    def _due_for(self, problem: Problem, seen: Observation) -> tuple[Expected, float]:
+    def _expected_for(self, problem: Problem, seen: Observation) -> tuple[Expected, float]:
         """With the factor by which its gradients are to be scaled."""
         if recover := problem.op.recover:
             return self.oracle(problem.with_values(recover(problem.profile, seen))), 1
         # Backward is linear in the upstream gradient, and so is the floor until gradients are subnormal.
-        if self.due and (problem is self.problem or (problem.loss_scale != 1 and not self.underflows)):
-            is_finer = problem.closely or problem.draws != self.problem.draws
-            return self.oracle(replace(problem, loss_scale=1.0)) if is_finer else self.due, problem.loss_scale
+        if self.expected and (problem is self.problem or (problem.loss_scale != 1 and not self.underflows)):
+            is_finer = problem.per_element or problem.draws != self.problem.draws
+            return self.oracle(replace(problem, loss_scale=1.0)) if is_finer else self.expected, problem.loss_scale
         return self.oracle(problem), 1
 
     @cached_property
-    def first_due(self) -> Expected:
-        return self._due_for(self.problem, self.first)[0]
+    def first_expected(self) -> Expected:
+        return self._expected_for(self.problem, self.first)[0]
 
     @cached_property
     def underflows(self) -> bool:
@@ -228,7 +243,7 @@ class ProfileTrial:
             phase="forward" if key[0] == "output" else "backward",
             tensor=key[1],
             got=_figure(error.worst.got),
-            due=_figure(error.worst.due),
+            due=_figure(error.worst.expected),
             at=error.worst.index,
             remark=f"{count:,} of {error.size:,} elements" if count else None,
             times_floor=extent if error.finer else error.part if error.bound.elements else error.whole,

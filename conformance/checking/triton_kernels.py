@@ -60,8 +60,8 @@ class Launches:
         configs = list(tuner.prune_configs(kwargs))
         self.choices, start = max(self.choices, len(configs)), self.number % len(configs)
         for config in (in_turn := configs[start:] + configs[:start]):
-            tuner.configs, shown = [config], config.all_kwargs().items()
-            self.chosen[tuner.base_fn.__name__] = ", ".join(f"{name}: {value}" for name, value in shown)
+            tuner.configs, settings = [config], config.all_kwargs().items()
+            self.chosen[tuner.base_fn.__name__] = ", ".join(f"{name}: {value}" for name, value in settings)
             try:
                 return run(tuner, *args, **kwargs)
             except Exception as error:

@@ -19,7 +19,7 @@ _NOT_TRIED = "no profile that ran suits it; a check of batches needs independent
 
 
 @dataclass(frozen=True)
-class Terms:
+class CheckConfig:
     """How a kernel is to be checked, whatever its op."""
 
     precision: Precision = field(default_factory=Precision)
@@ -46,7 +46,7 @@ class Terms:
         """If that fails."""
         return bool(self.remedy) or self.stops_early or (self.stops_at_suspects and profile in self.suspects)
 
-    def after(self, verdict: Verdict) -> "Terms":
+    def after(self, verdict: Verdict) -> "CheckConfig":
         """For judging the kernel again on what that has found, with no new search."""
         found = (each.input for _, each in verdict.failures() if each.input and each.input == each.profile)
         return replace(self, searches=False, suspects=(), stops_at_suspects=False, found=tuple(dict.fromkeys(found)))
@@ -83,13 +83,15 @@ class ProfileReport:
         return {name for name, each in self.checks.items() if each.failures}
 
 
-def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status, Failure] | None = None) -> Verdict:
+def decide(
+    reports: Sequence[ProfileReport], config: CheckConfig, ending: tuple[Status, Failure] | None = None
+) -> Verdict:
     """`ending` is what stopped the ranks before their last report, if anything did."""
-    reports, limits = sorted(reports, key=lambda report: report.rank), terms.limits
+    reports, limits = sorted(reports, key=lambda report: report.rank), config.limits
     if obstacle := next((report.obstacle for report in reports if report.obstacle), None):
         return Verdict(status="error", reason=obstacle)
     ran = [report for report in reports if report.result]
-    refusals = _legitimate_refusals(ran, terms)
+    refusals = _legitimate_refusals(ran, config)
     accepted = [report for report in ran if report.profile not in refusals]
     skips = [
         *(Skip(kind="profile", name=name) for name in limits.skip_profiles),
@@ -128,10 +130,10 @@ def decide(reports: Sequence[ProfileReport], terms: Terms, ending: tuple[Status,
         result.leads = dict(_leads(accepted))
         if "ranks" not in limits.skip_checks:
             _blame_ranks(result)
-    elif refusals and not any(report.uses_b or not terms.precision.mixed for report in accepted):
+    elif refusals and not any(report.uses_b or not config.precision.mixed for report in accepted):
         refusal = next(iter(refusals.values())).refusal
         return Verdict(status="unsupported", reason=f"forward raised {refusal}", refusal=refusal)
-    elif not terms.remedy:
+    elif not config.remedy:
         tried_decoys = [each.resolutions for each in accepted if each.resolutions is not None]
         found, gaps = evidence.combined(tried_decoys), [gap for each in accepted for gap in each.gaps]
         if not accepted and reports:
@@ -171,12 +173,12 @@ def _profiles(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, ProfileRe
             yield report.profile, report.result.model_copy(update={"given_up": given_up})
 
 
-def _legitimate_refusals(reports: Sequence[ProfileReport], terms: Terms) -> dict[str, Skip]:
+def _legitimate_refusals(reports: Sequence[ProfileReport], config: CheckConfig) -> dict[str, Skip]:
     """The profiles that every rank turned down and was entitled to. A refusal is no cure, so a remedy has none."""
-    precision = terms.precision
-    if precision.autocast or terms.remedy:
+    precision = config.precision
+    if precision.autocast or config.remedy:
         return {}
-    any_half = terms.may_refuse_half and (precision.inputs != FP32 or precision.mixed)
+    any_half = config.may_refuse_half and (precision.inputs != FP32 or precision.mixed)
     accepted_somewhere = {report.profile for report in reports if not report.refusal}
     return {
         report.profile: Skip(kind="profile", name=report.profile, refusal=report.refusal)

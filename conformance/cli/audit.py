@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 
 from conformance.auditing.auditor import audit_step
-from conformance.auditing.chance import reseed
+from conformance.auditing.seeding import reseed
 from conformance.auditing.step import BadModelError, Step, checked_step
 from conformance.errors import UsageError
 from conformance.loading import load_target

@@ -145,8 +145,8 @@ class Calls:
     def _reachable(self, holder: Holder, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Looked up afresh, since a callee may rebind a tensor rather than update it."""
         state = state_of(holder.module) if holder.module is not None else {}
-        held = {name: state[path] for name, path in holder.paths.items() if path in state}
-        return self._operands.example.leaves_of(arguments) | held
+        weights = {name: state[path] for name, path in holder.paths.items() if path in state}
+        return self._operands.example.leaves_of(arguments) | weights
 
 
 def _is_result(value: Any) -> bool:

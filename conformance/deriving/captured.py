@@ -32,14 +32,14 @@ def finder_of_captured(operands: Iterable[Tensor]) -> Callable[[Iterable[Any]], 
 
 def names_in_closure(function: Any) -> dict[Tensor, str]:
     """The tensors that it can be seen to close over, as its code names them."""
-    held: dict[str, Any] = {}
+    captured: dict[str, Any] = {}
     if isinstance(function, functools.partial):
-        held = dict(function.keywords)
+        captured = dict(function.keywords)
     elif inspect.isfunction(function):
         with contextlib.suppress(ValueError):  # a cell that is still empty
             closure = inspect.getclosurevars(function)
-            held = {**closure.globals, **closure.nonlocals}
-    return {each: path for name, value in held.items() for path, each in tensors_in(value, name).items()}
+            captured = {**closure.globals, **closure.nonlocals}
+    return {each: path for name, value in captured.items() for path, each in tensors_in(value, name).items()}
 
 
 class Gradients:

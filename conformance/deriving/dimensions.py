@@ -168,10 +168,10 @@ def _axes_by_length(tensors: Mapping[str, Tensor]) -> dict[int, list[Axis]]:
 
 def locked_lengths(tensors: Mapping[str, Tensor], fixed: Collection[str]) -> set[int]:
     """A table's rows can be repeated, but its columns often mirror each other."""
-    held = [tensors[name] for name in fixed if name in tensors]
+    tables = [tensors[name] for name in fixed if name in tensors]
     lengths = {length for tensor in tensors.values() for length in tensor.shape}
-    locked = {each.shape[-1] for each in held if each.dim() > 1}
-    for offsets in (each for each in held if is_offsets(each, lengths)):
+    locked = {each.shape[-1] for each in tables if each.dim() > 1}
+    for offsets in (each for each in tables if is_offsets(each, lengths)):
         locked |= {len(offsets), len(offsets) - 1, int(offsets[-1])}
     return locked
 

@@ -12,7 +12,7 @@ from conformance.deriving import levels, values
 from conformance.deriving.integers import Shapes, lost_orders
 from conformance.deriving.operands import Operands
 from conformance.deriving.values import Stress
-from conformance.oracle import chance
+from conformance.oracle import random_tensors
 from conformance.oracle.runs import CannotJudgeError
 from conformance.spec.op import Operand, Profile
 
@@ -28,7 +28,9 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         if name in operands.float8:
             tensor = tensor.to(where).float()
         if name in operands.outputs or (name in operands.in_place and not tensor.isfinite().all()):
-            tensor = chance.drawn(torch.rand, tensor.shape, where).to(tensor.dtype)  # it may never have been written to
+            tensor = random_tensors.drawn(torch.rand, tensor.shape, where).to(
+                tensor.dtype
+            )  # it may never have been written to
         if name in example.tensors and not operands.declared_sizes:
             tensor = _resized(operands, name, tensor, shapes, p)
         if name in operands.indices and changes_integers:

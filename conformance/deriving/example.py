@@ -86,8 +86,10 @@ class Example:
     @cached_property
     def in_modules(self) -> set[str]:
         """The operands that are parameters or buffers of a module among the arguments."""
-        held = {id(each) for module in modules_in(dict(self.arguments)) for each in tensors_in(module, "").values()}
-        return {name for name, each in self.tensors.items() if id(each) in held}
+        in_modules = {
+            id(each) for module in modules_in(dict(self.arguments)) for each in tensors_in(module, "").values()
+        }
+        return {name for name, each in self.tensors.items() if id(each) in in_modules}
 
     def arguments_with(self, tensors: Mapping[str, Tensor], numbers: Mapping[int, int]) -> dict[str, Any]:
         """With `tensors` in the place of its own, and with `numbers` mapping each whole number that has changed."""

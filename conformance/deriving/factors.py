@@ -52,10 +52,12 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
     ]
     factors = [each for each in found if isinstance(each, Factor)]
     untried = dict(each for each in found if not isinstance(each, Factor))
-    shown = {name: functools.partial(_first_length, operands, each) for name, each in operands.dimensions.items()}
+    true_lengths = {
+        name: functools.partial(_first_length, operands, each) for name, each in operands.dimensions.items()
+    }
     flat = [name for name in operands.given if operands.is_learned(name) and is_constant(operands.given[name])]
     words = f"the values of {' and '.join(flat)} are not all equal" if flat else Space.base_words
-    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, shown)
+    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, true_lengths)
 
 
 def _first_length(operands: Operands, dimension: Dimension, size: int) -> int:
@@ -160,7 +162,7 @@ def _floats(operands: Operands, probe: Probe) -> Found:
             continue
         if name in operands.float8 and operands.declared_sizes and not operands.fixed:
             continue
-        if reason := _why_held(operands, name, tensor.detach()):
+        if reason := _why_fixed(operands, name, tensor.detach()):
             yield name, reason
         elif unread and name in operands.buffers:
             yield name, f"the reference ignores {unread[0]}, which may have to agree with the other buffers"
@@ -201,7 +203,7 @@ def _quantised(operands: Operands) -> Found:
         yield Factor(factor, "values", made)
 
 
-def _why_held(operands: Operands, name: str, tensor: Tensor) -> str | None:
+def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:
     is_flat = is_constant(tensor.float())
     if name in operands.state.fixed:
         return "the kernel and the reference do not share it, so it keeps its values; pass it as an argument"

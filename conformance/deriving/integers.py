@@ -58,16 +58,19 @@ class Offsets:
         shares = own[torch.arange(length - self.starts_at_zero, device=own.device) % len(own)]
         return offsets if (length, *totals) == (len(offsets), int(offsets[-1])) else self._cut(offsets, shares, *totals)
 
-    def at_level(self, offsets: Tensor, level: str, chance: torch.Generator) -> Tensor:
-        """Offsets that get the same `chance` are cut alike."""
+    def at_level(self, offsets: Tensor, level: str, generator: torch.Generator) -> Tensor:
+        """Offsets that get the same `generator` are cut alike."""
         count, total = len(self.segments(offsets)), int(offsets[-1])
-        shares, place = torch.rand(count, generator=chance) + 0.01, int(torch.randint(count, (), generator=chance))
+        shares, place = (
+            torch.rand(count, generator=generator) + 0.01,
+            int(torch.randint(count, (), generator=generator)),
+        )
         if level == "uneven":
             shares = torch.full((count,), 1e-9).index_fill(0, torch.tensor(place), 1)
         elif level == "equal":
             shares = torch.ones(count)
         elif level == "empty" and count > 1:
-            shares[torch.rand(count, generator=chance) < 0.25] = shares[place] = 0
+            shares[torch.rand(count, generator=generator) < 0.25] = shares[place] = 0
             shares[place - 1] = 1
         return self._cut(offsets, shares.to(offsets.device), total)
 

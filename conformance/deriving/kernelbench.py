@@ -39,8 +39,11 @@ def shrunk_problem(module: ModuleType) -> Plain:
         try:
             namespace, changes = _executed(tree, module, shrink)
             with torch.device("meta"):
-                held = [*namespace["get_inputs"](), *namespace["Model"](*namespace["get_init_inputs"]()).parameters()]
-            if sum(each.numel() for each in held if torch.is_tensor(each)) > _MOST_ELEMENTS:
+                operands = [
+                    *namespace["get_inputs"](),
+                    *namespace["Model"](*namespace["get_init_inputs"]()).parameters(),
+                ]
+            if sum(each.numel() for each in operands if torch.is_tensor(each)) > _MOST_ELEMENTS:
                 continue
             plain = _built(namespace)
             if _work(plain.reference, plain.args) <= _MOST_WORK:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from conformance.deriving.values import Stress, is_filled, stressed, uniform, varied
-from conformance.oracle import chance
+from conformance.oracle import random_tensors
 from conformance.spec.severity import Severity
 from conformance.spec.space import TIES
 
@@ -41,7 +41,7 @@ def _outliers(t: Tensor) -> Tensor:
 
 
 def _heavy_tails(t: Tensor) -> Tensor:
-    return t * chance.drawn(torch.randn, t.shape, t.device).clamp_(-4, 4).mul_(1.25).exp_()
+    return t * random_tensors.drawn(torch.randn, t.shape, t.device).clamp_(-4, 4).mul_(1.25).exp_()
 
 
 def _ties(t: Tensor) -> Tensor:
@@ -162,10 +162,10 @@ def mask_at(shape: torch.Size, level: str) -> Tensor:
     return (torch.rand((*shape[:-1], 1) if level == "rows" else shape) < share).expand(shape)
 
 
-def lengths_at(lengths: Tensor, level: str, most: int, chance: torch.Generator) -> Tensor:
+def lengths_at(lengths: Tensor, level: str, most: int, generator: torch.Generator) -> Tensor:
     """None becomes 0, which few kernels are meant for."""
-    drawn = (torch.rand(lengths.shape, generator=chance) * most).ceil()
+    drawn = (torch.rand(lengths.shape, generator=generator) * most).ceil()
     if level == "blocks":
-        drawn = (drawn / 16).round().clamp(min=1) * 16 + torch.randint(2, lengths.shape, generator=chance)
+        drawn = (drawn / 16).round().clamp(min=1) * 16 + torch.randint(2, lengths.shape, generator=generator)
     drawn = torch.full_like(drawn, {"full": most, "one": 1}[level]) if level in ("full", "one") else drawn
     return torch.where(lengths < 0, lengths, drawn.clamp(1, most).to(lengths))

@@ -91,10 +91,10 @@ class Operands:
 
     def standing_for(self, leaf: Tensor) -> str | None:
         """The operand that takes a captured tensor's gradient. Captured tensors with equal values share one."""
-        held = self.state.operands
-        fixed = [name for name in held if name in self.state.fixed and held[name].requires_grad]
-        same = [name for name in held if held[name] is leaf]
-        equal = (name for name in fixed if has_same_values(held[name], leaf))
+        weights = self.state.operands
+        fixed = [name for name in weights if name in self.state.fixed and weights[name].requires_grad]
+        same = [name for name in weights if weights[name] is leaf]
+        equal = (name for name in fixed if has_same_values(weights[name], leaf))
         return self.state.gradient_from.get(leaf) or next(iter(same), None) or next(equal, None)
 
     def _state(self) -> State:

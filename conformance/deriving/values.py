@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from conformance.oracle import chance
+from conformance.oracle import random_tensors
 
 _MOST_LEVELS = 3  # a tensor with no more distinct values is a mask or a label
 _MOST_SAMPLES = 2**14
@@ -93,7 +93,7 @@ def varied(parameter: Tensor, *, even_alone: bool = False) -> Tensor:
     level = parameter.float().flatten()[0]
     if level:
         return level * (0.5 + uniform(parameter, parameter.shape))
-    return 0.5 * chance.drawn(torch.randn, parameter.shape, parameter.device)
+    return 0.5 * random_tensors.drawn(torch.randn, parameter.shape, parameter.device)
 
 
 def stressed(tensor: Tensor, stress: Stress) -> Tensor:
@@ -178,7 +178,7 @@ def normalised(tensor: Tensor, kind: Kind) -> Tensor:
 
 
 def uniform(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return chance.drawn(torch.rand, shape, like.device)
+    return random_tensors.drawn(torch.rand, shape, like.device)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -123,18 +123,18 @@ class Supervision:
             worker.limit_output()
         self._read_stages()
         in_kernel = [rank for rank, stage in enumerate(self.stages) if stage.activity]
-        troubled = [rank for rank, gather in self.gathered.items() if gather.trouble] if in_kernel else []
+        troubled = [rank for rank, gather in self.gathered.items() if gather.breakdown] if in_kernel else []
         clock = "kernel" if in_kernel else "suite"
         self.spent[clock] += now - self.last_look
         self.grace_left -= now - self.last_look if troubled else 0
         self.last_look = now
         overdue = self.spent[clock] >= self.limits[clock]
         if troubled and (overdue or self.grace_left <= 0):
-            trouble = self.gathered[troubled[0]].trouble
-            assert trouble is not None
-            trouble.message += f"; that left rank {in_kernel[0]} waiting"
-            trouble.detail = self._stacks(in_kernel)
-            return Mishap("fail", trouble)
+            breakdown = self.gathered[troubled[0]].breakdown
+            assert breakdown is not None
+            breakdown.message += f"; that left rank {in_kernel[0]} waiting"
+            breakdown.detail = self._stacks(in_kernel)
+            return Mishap("fail", breakdown)
         if overdue:
             ranks = in_kernel or list(range(len(self.workers)))
             remark = f"was still running after {self.limits[clock]:g} s"

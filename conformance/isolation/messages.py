@@ -45,7 +45,7 @@ class Stage:
 @dataclass(frozen=True)
 class Gather:
     payload: bytes
-    trouble: Failure | None  # what has just gone wrong on this rank
+    breakdown: Failure | None  # what has just gone wrong on this rank
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,11 @@ class Worker:
     def enter(self, activity: str | None, **blame: Any) -> None:
         self._show(Stage(activity, blame))
 
-    def gather(self, value: Value, trouble: Failure | None = None) -> list[Value]:
+    def gather(self, value: Value, breakdown: Failure | None = None) -> list[Value]:
         """Through the supervisor, which still works when a kernel has wrecked the process group."""
         if self.world_size == 1:
             return [value]
-        self._line.send(Gather(pickle.dumps(value), trouble))
+        self._line.send(Gather(pickle.dumps(value), breakdown))
         return [pickle.loads(payload) for payload in self._line.recv()]
 
     def answer(self, request: Request) -> Done | Mishap:

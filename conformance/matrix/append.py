@@ -29,9 +29,9 @@ def appended(path: Path, more: list[Any] | dict[str, Any]) -> bytes:
         addition = "\n" * (text[:at][-1:] not in ("", "\n")) + textwrap.indent("\n".join(blocks), " " * indent)
     addition = addition.replace("\n", "\r\n" if "\r\n" in text else "\n")
     edited = (text[:at] + addition + text[at:]).encode(encoding)
-    due = [*before, *more] if isinstance(more, list) else {**before, **more}
+    expected = [*before, *more] if isinstance(more, list) else {**before, **more}
     try:
-        if Document.parse(str(path), edited).data == due:
+        if Document.parse(str(path), edited).data == expected:
             return edited
     except UsageError:
         pass

@@ -10,7 +10,7 @@ from torch import Tensor
 from conformance.spec import policy
 from conformance.spec.formats import NumberFormat
 
-Bias = Literal["shift", "swell"]  # the mean error, and the mean error away from zero
+Bias = Literal["shift", "outward"]  # the mean error, and the mean error away from zero
 _MOST_ELEMENTS = 2**17
 
 
@@ -26,7 +26,7 @@ def sample(tensor: Tensor) -> Tensor | None:
 def biases(got: Tensor, truth: Tensor) -> dict[Bias, Tensor]:
     """For each, the errors whose mean it is."""
     errors = (got - truth).nan_to_num_(0, 0, 0)
-    return {"shift": errors, "swell": errors * truth.sign().nan_to_num_(0)}
+    return {"shift": errors, "outward": errors * truth.sign().nan_to_num_(0)}
 
 
 def sound_bias(
@@ -40,7 +40,7 @@ def sound_bias(
     stored = coarsest.round(truth)  # equal values err alike
     means = [{kind: it.mean().item() for kind, it in biases(each, truth).items()} for each in (stored, *drawn)]
     seen = max(abs(mean) for each in means for mean in each.values())
-    outwards = max(each["swell"] for each in means) if only_shrinks else seen
+    outwards = max(each["outward"] for each in means) if only_shrinks else seen
     general, away = (max(policy.BIAS_LIMIT * roundoff, policy.BIAS_OVER_DRAWS * each) for each in (seen, outwards))
     return general + has_constant * roundoff, away + has_constant * roundoff
 

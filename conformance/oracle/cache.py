@@ -19,7 +19,7 @@ from torch import Tensor
 
 from conformance.oracle.compare import Error
 from conformance.oracle.expected import Expected, Results, Value
-from conformance.oracle.floor import Dues
+from conformance.oracle.floor import ExpectedTensors
 from conformance.oracle.marks import may_be_rounded
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key
@@ -74,9 +74,9 @@ class _Cached(Expected):
         super().__init__(problem)
 
     @cached_property
-    def dues(self) -> Dues:
-        def as_arrays() -> Dues:  # which are far quicker to pickle
-            return _converted(super(_Cached, self).dues, Tensor, Tensor.numpy)
+    def floor(self) -> ExpectedTensors:
+        def as_arrays() -> ExpectedTensors:  # which are far quicker to pickle
+            return _converted(super(_Cached, self).floor, Tensor, Tensor.numpy)
 
         return _converted(self._cache.get(self._fingerprint, as_arrays, size_of), numpy.ndarray, torch.from_numpy)
 
@@ -93,20 +93,28 @@ class _Cached(Expected):
         return self._cache.get(_digest((self._fingerprint, question), ()), find_out)
 
 
-def _converted(dues: Dues, kind: type, convert: Callable[[Any], Any]) -> Dues:
+def _converted(floor: ExpectedTensors, kind: type, convert: Callable[[Any], Any]) -> ExpectedTensors:
     return {
-        key: replace(due, **{name: convert(value) for name, value in vars(due).items() if isinstance(value, kind)})
-        for key, due in dues.items()
+        key: replace(
+            expected, **{name: convert(value) for name, value in vars(expected).items() if isinstance(value, kind)}
+        )
+        for key, expected in floor.items()
     }
 
 
-def size_of(dues: Dues) -> int:
-    return sum(getattr(each, "nbytes", 0) for due in dues.values() for each in vars(due).values())
+def size_of(floor: ExpectedTensors) -> int:
+    return sum(getattr(each, "nbytes", 0) for expected in floor.values() for each in vars(expected).values())
 
 
 def fingerprint(problem: Problem, op_name: str) -> str:
     """A hash of everything that the truth and the floor depend on."""
-    upstream = (problem.loss_scale, problem.repeated_upstream, problem.backward, problem.chance, problem.closely)
+    upstream = (
+        problem.loss_scale,
+        problem.repeated_upstream,
+        problem.backward,
+        problem.seed_offset,
+        problem.per_element,
+    )
     rounding = (problem.allowance.working, [may_be_rounded(problem, name) for name in problem.operands])
     op_name += problem.allowance.precision.products or ""
     if problem.op.shows_dtypes:  # and the autocast

@@ -7,7 +7,7 @@ import numpy
 from torch import Tensor
 
 from conformance.oracle.bias import biases, by_chance, sample
-from conformance.oracle.due import Due, LastRounding
+from conformance.oracle.expected_tensor import ExpectedTensor, LastRounding
 from conformance.oracle.misses import Misses, Outliers
 from conformance.oracle.place import pieces
 from conformance.spec import policy
@@ -17,7 +17,7 @@ from conformance.spec.budget import Bound, budget_used
 @dataclass(frozen=True)
 class Element:
     got: float
-    due: float
+    expected: float
     index: list[int]
 
 
@@ -42,30 +42,32 @@ class Error:
         return budget_used(self.whole, self.part)
 
 
-def compare(got: Tensor, due: Due, largest: float, scale: float = 1) -> Error:
+def compare(got: Tensor, expected: ExpectedTensor, largest: float, scale: float = 1) -> Error:
     """Judge `got` / `scale`. It may be inf only where it would reach `largest`."""
-    error = _measure(Misses(got, due, largest / scale, scale)) if got.numel() else Error(0.0, 0.0, 0.0, 0.0)
-    error = replace(error, size=got.numel(), is_screened=isinstance(due.variance, LastRounding), setbacks=due.setbacks)
-    if error.budget_used > 1 and any((part.abs() * scale >= largest).any() for (part,) in pieces(due.truth)):
+    error = _measure(Misses(got, expected, largest / scale, scale)) if got.numel() else Error(0.0, 0.0, 0.0, 0.0)
+    error = replace(
+        error, size=got.numel(), is_screened=isinstance(expected.variance, LastRounding), setbacks=expected.setbacks
+    )
+    if error.budget_used > 1 and any((part.abs() * scale >= largest).any() for (part,) in pieces(expected.truth)):
         return replace(error, bound=replace(error.bound, overflows_at=largest))
     return error
 
 
-def budget_used_by_rows(got: Tensor, due: Due) -> float:
+def budget_used_by_rows(got: Tensor, expected: ExpectedTensor) -> float:
     """Of a finite result, without the tests of single elements and of bias, and without finding the worst."""
-    misses = Misses(got, due, math.inf, 1)
+    misses = Misses(got, expected, math.inf, 1)
     if not misses.mean_variance > 0:
         return 0.0
     worst_row = (misses.row_squares / misses.row_variances).amax()
     return budget_used(math.sqrt(misses.mean_square / misses.mean_variance), math.sqrt(worst_row))
 
 
-def has_about_the_same_elements(got: Tensor, due: Due) -> bool:
+def has_about_the_same_elements(got: Tensor, expected: ExpectedTensor) -> bool:
     """For a result whose size near ties can change: in number and in their total magnitude."""
-    spare = policy.SIZE_OVER_DRAWS * due.unsettled
-    own, true = (each.to(due.truth).nan_to_num(0, 0, 0).abs() for each in (got, due.truth))
+    spare = policy.SIZE_OVER_DRAWS * expected.unsettled
+    own, true = (each.to(expected.truth).nan_to_num(0, 0, 0).abs() for each in (got, expected.truth))
     largest = max(each.max().item() if each.numel() else 0 for each in (own, true))
-    rounding = policy.WHOLE_LIMIT * due.variance_in(slice(None)).sqrt().sum()
+    rounding = policy.WHOLE_LIMIT * expected.variance_in(slice(None)).sqrt().sum()
     is_as_large = (own.sum() - true.sum()).abs() <= spare * largest + rounding
     return abs(own.numel() - true.numel()) <= spare and bool(is_as_large)
 
@@ -85,7 +87,10 @@ def _measure(misses: Misses) -> Error:
         row, size = int(by_row.argmax()), misses.row_size
         start = min(row * size, misses.got.numel() - size)
         bound = Bound(scale * policy.PART_LIMIT * math.sqrt(misses.row_variances[row]), (start, start + size))
-    return replace(found, worst=_element(misses, _worst_place(misses)), bound=bound)
+    worst = _worst_place(misses)
+    if misses.expected.is_exact:  # other elements may rightly differ, at a tie
+        bound = Bound(0.0, (worst, worst + 1))
+    return replace(found, worst=_element(misses, worst), bound=bound)
 
 
 def _worst_place(misses: Misses) -> int:
@@ -97,12 +102,12 @@ def _worst_place(misses: Misses) -> int:
 
 
 def _not_finite(misses: Misses, rest: float) -> Error:
-    due, places, total, count = misses.due, [], 0.0, 0
+    expected, places, total, count = misses.expected, [], 0.0, 0
     for piece in misses.pieces():
         if piece.not_finite is not None and piece.not_finite.any():
             places.append(piece.span.start + int(piece.not_finite.int().argmax()))
-        variance = due.variance_in(piece.span)
-        overflows = due.truth.view(-1)[piece.span].abs() + policy.PART_LIMIT * variance.sqrt() >= misses.largest
+        variance = expected.variance_in(piece.span)
+        overflows = expected.truth.view(-1)[piece.span].abs() + policy.PART_LIMIT * variance.sqrt() >= misses.largest
         total, count = total + variance.masked_fill(overflows, 0).sum().item(), count + int((~overflows).sum())
     bound = Bound(misses.scale * policy.WHOLE_LIMIT * math.sqrt(total / max(count, 1)))
     first = _element(misses, places[0])
@@ -113,15 +118,17 @@ def _wrong_element(found: Error, misses: Misses) -> Error | None:
     """Several elements that are far off for themselves, or else one that is for its row too."""
     if (outliers := misses.outliers()) is None:
         return None
-    got, due = misses.got, misses.due
+    got, expected = misses.got, misses.expected
     for_the_row = outliers.floors.maximum(misses.row_variances[outliers.places // misses.row_size])
     # Where formulas cancel differently, only the elements that are lost altogether count for themselves.
     own = (
-        outliers.floors.where(got.reshape(-1)[outliers.places] == 0, for_the_row) if due.may_cancel else outliers.floors
+        outliers.floors.where(got.reshape(-1)[outliers.places] == 0, for_the_row)
+        if expected.may_cancel
+        else outliers.floors
     )
     excused = got.numel() // policy.ELEMENTS_PER_EXCUSE
-    tail = policy.HEAVY_TAIL if due.may_cancel and excused else 1
-    excused += 0 if due.kinks is None else int(due.kinks.count_nonzero())
+    tail = policy.HEAVY_TAIL if expected.may_cancel and excused else 1
+    excused += 0 if expected.kinks is None else int(expected.kinks.count_nonzero())
     return _over_the_limit(found, misses, replace(outliers, floors=own), excused) or _over_the_limit(
         found, misses, replace(outliers, floors=tail**2 * for_the_row), 0
     )
@@ -143,14 +150,14 @@ def _over_the_limit(found: Error, misses: Misses, outliers: Outliers, excused: i
 
 
 def _wrong_bias(found: Error, misses: Misses) -> Error | None:
-    due = misses.due
-    if due.bias is None or (rows := sample(misses.got)) is None or (truth := sample(due.truth)) is None:
+    expected = misses.expected
+    if expected.bias is None or (rows := sample(misses.got)) is None or (truth := sample(expected.truth)) is None:
         return None
     rows = rows / misses.scale
-    if due.kinks is not None and (kinks := sample(due.kinks)) is not None:
+    if expected.kinks is not None and (kinks := sample(expected.kinks)) is not None:
         rows = rows.where(kinks == 0, truth)
     for kind, errors in biases(rows, truth).items():
-        sound = due.bias[kind == "swell" and errors.mean().item() > 0]
+        sound = expected.bias[kind == "outward" and errors.mean().item() > 0]
         if (bias := abs(errors.mean().item())) > sound and bias > (limit := max(sound, by_chance(errors))):
             magnitude = truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item()
             return replace(
@@ -164,7 +171,7 @@ def _wrong_bias(found: Error, misses: Misses) -> Error | None:
 
 
 def _element(misses: Misses, place: int) -> Element:
-    got, due = misses.got, misses.due
+    got, expected = misses.got, misses.expected
     index = tuple(int(each) for each in numpy.unravel_index(place, got.shape))
-    true = due.truth[index].item() * misses.scale if due.integers is None else due.integers[index].item()
+    true = expected.truth[index].item() * misses.scale if expected.integers is None else expected.integers[index].item()
     return Element(got[index].item(), true, [*index])

@@ -32,25 +32,25 @@ class _OnlyProducts(Widening):
 class Disturbance(Exact):
     """Moves each operand and upstream gradient by one rounding."""
 
-    def __init__(self, problem: Problem, shown: Precision | None, *, multiplies_codes: bool) -> None:
-        self._chance = torch.Generator().manual_seed(derive_seed(problem.seed, "elements"))
+    def __init__(self, problem: Problem, nominal: Precision | None, *, multiplies_codes: bool) -> None:
+        self._generator = torch.Generator().manual_seed(derive_seed(problem.seed, "elements"))
         products = problem.allowance.precision.products or ("fp8" if multiplies_codes else None)
         narrow = [PRODUCTS[products]] if products else []
         self._roundoffs = max(map(rounding_as_jitter, [*problem.allowance.working, *narrow]))
         # Each rank may store its own part of a product.
         may_round = narrow or problem.op.shards or any(may_be_rounded(problem, name) for name in problem.operands)
-        self._spares_matrices = not may_round and _is_bare_product(problem, shown)
+        self._spares_matrices = not may_round and _is_bare_product(problem, nominal)
 
     def jitter(self, value: Tensor) -> Tensor:
         is_spared = self._spares_matrices and sum(length > 1 for length in value.shape) > 1
-        return shake(value, self._roundoffs, self._chance) if value.is_floating_point() and not is_spared else value
+        return shake(value, self._roundoffs, self._generator) if value.is_floating_point() and not is_spared else value
 
     def operand(self, name: str, value: Tensor) -> Tensor:
         return self.jitter(value)
 
 
-def _is_bare_product(problem: Problem, shown: Precision | None) -> bool:
+def _is_bare_product(problem: Problem, nominal: Precision | None) -> bool:
     """A product of matrices, plus a bias. No sound kernel rounds on the way to that."""
     mode = _OnlyProducts(torch.float32, problem.allowance.device)
-    evaluate_widened(replace(problem, backward=False), mode, shown)
+    evaluate_widened(replace(problem, backward=False), mode, nominal)
     return mode.has_product and not mode.has_more

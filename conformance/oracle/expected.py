@@ -1,4 +1,4 @@
-"""What is due for one problem. Its tensors are worked out only when something needs them."""
+"""What is expected for one problem. Its tensors are worked out only when something needs them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from conformance.oracle.compare import Error, compare
 from conformance.oracle.decoys import resolution
-from conformance.oracle.floor import Dues, floor_of, screen_of
+from conformance.oracle.floor import ExpectedTensors, floor_of, screen_of
 from conformance.oracle.place import pieces
 from conformance.oracle.problem import Problem
 from conformance.oracle.quantisers import codes_and_scales, settled, zero_scale
@@ -56,18 +56,18 @@ class Expected:
         self.summary = self.fact("summary", self._summarise)
 
     @cached_property
-    def screen(self) -> Dues:
+    def screen(self) -> ExpectedTensors:
         return screen_of(self._runs)
 
     @cached_property
-    def dues(self) -> Dues:
-        dues = floor_of(self._runs, self.screen)
+    def floor(self) -> ExpectedTensors:
+        floor = floor_of(self._runs, self.screen)
         del self._runs  # it holds what each decision rests on
-        return dues
+        return floor
 
     @property
     def has_floor(self) -> bool:
-        return self._is_floor_required or "dues" in vars(self)
+        return self._is_floor_required or "floor" in vars(self)
 
     def errors(self, results: Results, scale: float, *, screens: bool) -> dict[Key, Error]:
         """The gradients are `scale` times those of the problem. With `screens`, only a suspect gets the floor."""
@@ -75,14 +75,14 @@ class Expected:
             errors = self._compared(results, scale, self.screen)
             if all(each.budget_used <= self.problem.profile.times_budget for each in errors.values()):
                 return errors
-        return self._compared(results, scale, self.dues)
+        return self._compared(results, scale, self.floor)
 
     def require_first_draw(self) -> None:
         """Raises CannotJudgeError if the problem is unfair in a way that the truth does not show."""
         self.fact("first draw", lambda: self.has_floor or self._runs.has_marks or bool(self._runs.first_draw))
 
     def require_floor(self) -> None:
-        self.fact("floor", lambda: bool(self.dues))
+        self.fact("floor", lambda: bool(self.floor))
         self._is_floor_required = True
 
     def unsettled(self) -> list[str]:
@@ -90,12 +90,14 @@ class Expected:
         if not self.summary.decides:
             return []
         self.require_floor()
-        return self.fact("unsettled", lambda: [name for (_, name), due in self.dues.items() if due.unsettled])
+        return self.fact(
+            "unsettled", lambda: [name for (_, name), expected in self.floor.items() if expected.unsettled]
+        )
 
     def resolutions(self) -> dict[Key, float | None]:
         working = self.problem.allowance.working[0]
         self.require_floor()
-        return self.fact("decoys", lambda: {key: resolution(due, working) for key, due in self.dues.items()})
+        return self.fact("decoys", lambda: {key: resolution(expected, working) for key, expected in self.floor.items()})
 
     def fact(self, question: object, find_out: Callable[[], Value]) -> Value:
         """Something else about the reference on this problem. `question` has a repr that tells it from others."""
@@ -105,21 +107,21 @@ class Expected:
     def _runs(self) -> Runs:
         return runs_of(self.problem)
 
-    def _compared(self, results: Results, scale: float, dues: Dues) -> dict[Key, Error]:
+    def _compared(self, results: Results, scale: float, floor: ExpectedTensors) -> dict[Key, Error]:
         results, errors = dict(results), dict[Key, Error]()
         codes, scales = codes_and_scales(self.summary.outlines)
         if len(scales) == 1 and {key := ("output", scales[0]), of_codes := ("output", str(codes))} <= results.keys():
             got, largest = results[key]
-            results[key] = settled(got, dues[key].truth, results[of_codes][0], dues[of_codes].truth), largest
+            results[key] = settled(got, floor[key].truth, results[of_codes][0], floor[of_codes].truth), largest
         with self.problem.place.on_all_cores(self.problem.elements):
             for key, (got, largest) in results.items():
-                errors[key] = compare(got, dues[key], largest, scale if key[0] == "gradient" else 1)
+                errors[key] = compare(got, floor[key], largest, scale if key[0] == "gradient" else 1)
                 if key[0] == "output" and key[1] in scales and errors[key].budget_used <= 1:
-                    errors[key] = zero_scale(got, dues[key].truth) or errors[key]
+                    errors[key] = zero_scale(got, floor[key].truth) or errors[key]
         return errors
 
     def _summarise(self) -> Summary:
-        seen, truths = self._runs.seen, {key: due.truth for key, due in self.screen.items()}
+        seen, truths = self._runs.seen, {key: expected.truth for key, expected in self.screen.items()}
         with self.problem.place.on_all_cores(self.problem.elements):
             return Summary(
                 self._runs.truth.outlines,

@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 
 from conformance.oracle.bias import sample, sound_bias
-from conformance.oracle.chance import HUGE
-from conformance.oracle.due import Due, LastRounding
+from conformance.oracle.expected_tensor import ExpectedTensor, LastRounding
 from conformance.oracle.marks import Exact, jitter_width
 from conformance.oracle.place import pieces, spans
 from conformance.oracle.quantisers import codes_and_scales
+from conformance.oracle.random_tensors import HUGE
 from conformance.oracle.reference import Key, evaluate
 from conformance.oracle.rounding import jitter_variance
 from conformance.oracle.runs import Runs, Values
 from conformance.spec import policy
 from conformance.spec.formats import E8M0, FORMATS, FP32, NumberFormat, dtype_name, is_narrow
 
-Dues = dict[Key, Due]
+ExpectedTensors = dict[Key, ExpectedTensor]
 
 
-def screen_of(runs: Runs) -> Dues:
+def screen_of(runs: Runs) -> ExpectedTensors:
     """It needs only the truth. Each of its limits is at most the floor's, so what passes here passes there."""
     problem, truth, screen = runs.problem, runs.truth, {}
     roundoffs = _roundoffs(runs) if runs.has_marks else jitter_width(problem)
     for (kind, name), value in truth.values.items():
         formats = _stored_in(runs, (kind, name))
-        screen[kind, name] = Due(
+        screen[kind, name] = ExpectedTensor(
             value.double().contiguous(),
             LastRounding(formats, 1 if value.dim() else policy.SCALAR_ROUNDINGS, roundoffs),
             outline=truth.outlines[name] if kind == "output" else None,
@@ -40,11 +40,11 @@ def screen_of(runs: Runs) -> Dues:
     return screen
 
 
-def floor_of(runs: Runs, screen: Dues) -> Dues:
+def floor_of(runs: Runs, screen: ExpectedTensors) -> ExpectedTensors:
     """The screen, with the misses of the imagined sound kernels added."""
-    problem, truth, seen = runs.problem, {key: due.truth for key, due in screen.items()}, runs.seen
-    variances = {key: _stored(due) for key, due in screen.items()}
-    samples: dict[Key, list[Tensor]] = {key: [] for key, due in screen.items() if due.bias is not None}
+    problem, truth, seen = runs.problem, {key: expected.truth for key, expected in screen.items()}, runs.seen
+    variances = {key: _stored(expected) for key, expected in screen.items()}
+    samples: dict[Key, list[Tensor]] = {key: [] for key, expected in screen.items() if expected.bias is not None}
 
     def sampled(draw: Values) -> Values:
         for key, taken in samples.items():
@@ -59,7 +59,7 @@ def floor_of(runs: Runs, screen: Dues) -> Dues:
     kinks, disturbed, fp32 = sides.kinks(variances), _disturbed(runs, truth), _in_fp32(runs)
     return {
         key: replace(
-            due,
+            expected,
             variance=variances[key],
             fp32=fp32.get(key),
             kinks=kinks.get(key),
@@ -69,7 +69,7 @@ def floor_of(runs: Runs, screen: Dues) -> Dues:
             unsettled=sides.unsettled[key],
             setbacks=(*runs.setbacks,),
         )
-        for key, due in screen.items()
+        for key, expected in screen.items()
     }
 
 
@@ -115,13 +115,13 @@ def _stored_in(runs: Runs, key: Key) -> Collection[NumberFormat]:
     return {*working, *[own] * (own.digits < FP32.digits)}
 
 
-def _stored(due: Due) -> Tensor:
+def _stored(expected: ExpectedTensor) -> Tensor:
     # Only for ordinary values does fp32 hold the squares of their errors.
-    truth = due.truth
-    is_narrow = truth.numel() > HUGE and due.integers is None and 1e-5 < max(map(abs, truth.aminmax())) < 1e12
+    truth = expected.truth
+    is_narrow = truth.numel() > HUGE and expected.integers is None and 1e-5 < max(map(abs, truth.aminmax())) < 1e12
     variance = torch.empty_like(truth, dtype=torch.float32 if is_narrow else torch.float64)
     for span in spans(truth):
-        variance.view(-1)[span] = due.variance_in(span)
+        variance.view(-1)[span] = expected.variance_in(span)
     return variance
 
 
@@ -153,7 +153,7 @@ def _in_fp32(runs: Runs) -> Values:
 
 
 def _disturbed(runs: Runs, truth: Values) -> Values:
-    if not runs.problem.closely:
+    if not runs.problem.per_element:
         return {}
     # Another formula may be off by fp32's own error in the terms that cancel.
     spread = {

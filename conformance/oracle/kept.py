@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance.oracle.cache import fingerprint, size_of
 from conformance.oracle.expected import Expected, Value
-from conformance.oracle.floor import Dues
+from conformance.oracle.floor import ExpectedTensors
 from conformance.oracle.problem import Problem
 from conformance.oracle.runs import CannotJudgeError
 
@@ -29,7 +29,7 @@ class Kept:
         if not self._is_wanted(problem):
             return Expected(problem)
         if id(problem.operands) in self._drawn:
-            how = (problem.loss_scale, problem.backward, problem.chance, problem.closely, problem.draws)
+            how = (problem.loss_scale, problem.backward, problem.seed_offset, problem.per_element, problem.draws)
             return _KeptExpected(problem, (id(problem.operands), *how, problem.repeated_upstream), self)
         if problem.place.is_host and problem.nbytes < self._room:
             return _KeptExpected(problem, fingerprint(problem, ""), self)
@@ -66,12 +66,12 @@ class _KeptExpected(Expected):
         super().__init__(problem)
 
     @cached_property
-    def screen(self) -> Dues:
+    def screen(self) -> ExpectedTensors:
         return self._kept.get((self._key, "screen"), lambda: super(_KeptExpected, self).screen, size_of)
 
     @cached_property
-    def dues(self) -> Dues:
-        return self._kept.get((self._key, "dues"), lambda: super(_KeptExpected, self).dues, size_of)
+    def floor(self) -> ExpectedTensors:
+        return self._kept.get((self._key, "floor"), lambda: super(_KeptExpected, self).floor, size_of)
 
     def fact(self, question: object, find_out: Callable[[], Value]) -> Value:
         found: Value = self._kept.get((self._key, repr(question)), find_out, _size_of_a_fact)

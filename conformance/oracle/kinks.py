@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.oracle.chance import drawn
 from conformance.oracle.operators import (
     COMPARISONS,
     EQUALITIES,
@@ -24,6 +23,7 @@ from conformance.oracle.operators import (
     STAIRS,
     Traits,
 )
+from conformance.oracle.random_tensors import drawn
 from conformance.oracle.rounding import UNIT_ROUNDOFF
 from conformance.oracle.ties import Selections
 from conformance.oracle.widening import Wide, Widening
@@ -99,7 +99,7 @@ class Truth(Deciding):
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
         if self.in_backward and result.dtype == torch.float16 and result.numel():
-            extremes = [abs(each.item()) for each in result.held.aminmax()]
+            extremes = [abs(each.item()) for each in result.wide_data.aminmax()]
             self.largest_step = max([self.largest_step, *filter(math.isfinite, extremes)])
 
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
@@ -129,7 +129,7 @@ class OtherSide(Deciding):
 
     def __init__(self, device: str, deciders: list[Decider], seed: int, number: int) -> None:
         super().__init__(torch.float32, device, deciders)
-        self._chance, self._direction = torch.Generator().manual_seed(seed + number // 2), (-1) ** number
+        self._generator, self._direction = torch.Generator().manual_seed(seed + number // 2), (-1) ** number
 
     def decide(self, decider: Decider, value: Tensor, traits: Traits, live: bool) -> Tensor:
         if traits.name in EQUALITIES:
@@ -152,7 +152,7 @@ class OtherSide(Deciding):
         return (lots == lots.amax(dims, keepdim=True)) & (near | equal)
 
     def _noise(self, like: Tensor) -> Tensor:
-        return drawn(torch.rand, like.shape, like.device, self._chance).mul_(2).sub_(1).mul_(self._direction)
+        return drawn(torch.rand, like.shape, like.device, self._generator).mul_(2).sub_(1).mul_(self._direction)
 
 
 def new_deciders(operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> list[Decider]:

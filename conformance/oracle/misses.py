@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.oracle.due import Due
+from conformance.oracle.expected_tensor import ExpectedTensor
 from conformance.oracle.place import spans
 from conformance.oracle.rounding import jitter_variance
 from conformance.spec import policy
@@ -34,8 +34,8 @@ class Outliers:
 class Misses:
     """Of `got` / `scale`, which may be inf only where it would reach `largest`."""
 
-    def __init__(self, got: Tensor, due: Due, largest: float, scale: float) -> None:
-        self.got, self.due, self.largest, self.scale = got.to(due.truth.device), due, largest, scale
+    def __init__(self, got: Tensor, expected: ExpectedTensor, largest: float, scale: float) -> None:
+        self.got, self.expected, self.largest, self.scale = got.to(expected.truth.device), expected, largest, scale
         self._flat = self.got.reshape(-1)
         self.row_size = size = _row_size(got)
         self.not_finite = 0
@@ -66,54 +66,56 @@ class Misses:
 
     def _spans(self) -> list[slice]:
         """Each holds whole rows. What kinks and ties forgive is reckoned over the whole tensor."""
-        due, count = self.due, len(self._flat)
-        parts = spans(due.truth, self.row_size) if due.kinks is None and not due.ties else [slice(0, count)]
+        expected, count = self.expected, len(self._flat)
+        parts = (
+            spans(expected.truth, self.row_size) if expected.kinks is None and not expected.ties else [slice(0, count)]
+        )
         if count - parts[-1].start < self.row_size:
             parts[-2:] = [slice(parts[-2].start, count)]
         return parts
 
     def squared(self, piece: Piece) -> Tensor:
         """Its errors' squares, less what kinks and ties forgive. It uses the piece up."""
-        squared, due = piece.error.square_(), self.due
-        if due.ties and due.integers is not None and not self.got.is_floating_point():
+        squared, expected = piece.error.square_(), self.expected
+        if expected.ties and expected.integers is not None and not self.got.is_floating_point():
             self._forgive_ties_(squared)
-        elif due.kinks is not None:
-            self._forgive_kinks_(squared, piece.variance, due.kinks.reshape(-1))
+        elif expected.kinks is not None:
+            self._forgive_kinks_(squared, piece.variance, expected.kinks.reshape(-1))
         return squared
 
     def _piece(self, span: slice) -> Piece:
-        due, got = self.due, self._flat[span]
-        truth, variance = due.truth.view(-1)[span], due.variance_in(span)
-        if due.integers is not None and not got.is_floating_point():
-            return Piece(span, (got.long() - due.integers.view(-1)[span]).double(), variance, None)
+        expected, got = self.expected, self._flat[span]
+        truth, variance = expected.truth.view(-1)[span], expected.variance_in(span)
+        if expected.integers is not None and not got.is_floating_point():
+            return Piece(span, (got.long() - expected.integers.view(-1)[span]).double(), variance, None)
         error = got.to(torch.float64, copy=True)
         error = (error if self.scale == 1 else error.div_(self.scale)).sub_(truth)
         if math.isfinite(error.sum()):
             return Piece(span, error, variance, None)
         got, overflows = got.double(), truth.abs() + policy.PART_LIMIT * variance.sqrt() >= self.largest
-        overflows &= not due.is_exact  # a quantiser that saturates means it
+        overflows &= not expected.is_exact  # a quantiser that saturates means it
         excused = truth.isnan() | (got == truth) | (overflows & got.isinf() & (got.sign() == truth.sign()))
         wrong = ~error.isfinite() & ~excused
         return Piece(span, error.masked_fill_(excused | wrong, 0), variance.masked_fill(excused | wrong, 0), wrong)
 
     def _plain_errors(self, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
         """Two sums of squares and the largest error, against the reference in fp32 if there is one."""
-        miss, reference = piece.error, self.due.truth.view(-1)[piece.span]
-        if self.due.fp32 is not None:
-            plain = self.due.fp32.reshape(-1)[piece.span].to(reference)
+        miss, reference = piece.error, self.expected.truth.view(-1)[piece.span]
+        if self.expected.fp32 is not None:
+            plain = self.expected.fp32.reshape(-1)[piece.span].to(reference)
             miss, reference = (miss + (reference - plain)).nan_to_num_(0, 0, 0), plain
-        if piece.not_finite is not None or self.due.fp32 is not None:
+        if piece.not_finite is not None or self.expected.fp32 is not None:
             reference = reference.nan_to_num(0, 0, 0)
         least, most = miss.aminmax()
         return miss.dot(miss), reference.dot(reference), torch.maximum(-least, most)
 
     def _outliers(self, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
-        due, limit, squared = self.due, policy.ELEMENT_LIMIT**2, self.squared(piece)
+        expected, limit, squared = self.expected, policy.ELEMENT_LIMIT**2, self.squared(piece)
         places = (squared > limit * piece.variance).nonzero().flatten()
-        wider = [each.reshape(-1)[piece.span] for each in (due.kinks, due.disturbed) if each is not None]
+        wider = [each.reshape(-1)[piece.span] for each in (expected.kinks, expected.disturbed) if each is not None]
         floors = torch.stack([each[places].double() for each in (piece.variance, *wider)]).amax(0)
         # Another formula in fp32 may be off by a roundoff of the large elements.
-        large = _row_means(due.truth.view(-1)[piece.span].nan_to_num(0, 0, 0).square_(), self.row_size)
+        large = _row_means(expected.truth.view(-1)[piece.span].nan_to_num(0, 0, 0).square_(), self.row_size)
         floors += jitter_variance(policy.FP32_JITTER) * large[places // self.row_size]
         kept = squared[places] > limit * floors
         return places[kept] + piece.span.start, squared[places[kept]], floors[kept]
@@ -122,24 +124,24 @@ class Misses:
         """Shrink each squared error by what a kink adds to its floor. The other elements keep their tight one."""
         own = variance.clamp(min=variance.mean())
         # Where most elements feel some kink, a few draws say little about which.
-        share = 0 if self.due.is_exact else int(kinks.count_nonzero()) / len(kinks)
+        share = 0 if self.expected.is_exact else int(kinks.count_nonzero()) / len(kinks)
         squared.mul_(own / (own + kinks + kinks.mean() * share**2))
         strays = squared.topk(self._stray_count(kinks))
         squared[strays.indices[strays.values <= policy.PART_LIMIT**2 * kinks.max()]] = 0
 
     def _forgive_ties_(self, squared: Tensor) -> None:
-        due = self.due
-        assert due.ties is not None
-        assert due.integers is not None
-        kinks = torch.zeros_like(due.truth) if due.kinks is None else due.kinks
-        possible, right, may_stray = due.ties.judge(self.got.long(), due.integers, kinks > 0)
+        expected = self.expected
+        assert expected.ties is not None
+        assert expected.integers is not None
+        kinks = torch.zeros_like(expected.truth) if expected.kinks is None else expected.kinks
+        possible, right, may_stray = expected.ties.judge(self.got.long(), expected.integers, kinks > 0)
         squared.masked_fill_(right, 0)
         if may_stray:
             squared[(possible & (squared > 0)).nonzero().flatten()[: self._stray_count(kinks)]] = 0
 
     def _stray_count(self, kinks: Tensor) -> int:
         """Of three near-equal values, the draws may never have picked the one that the kernel did."""
-        share = policy.STRAY_INTEGERS if self.due.is_exact else policy.STRAY_VALUES
+        share = policy.STRAY_INTEGERS if self.expected.is_exact else policy.STRAY_VALUES
         return math.ceil(min(int(kinks.count_nonzero()) * share, kinks.numel() * policy.MOST_STRAYS))
 
 

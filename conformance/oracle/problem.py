@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from conformance.oracle.allowance import Allowance
-from conformance.oracle.chance import HUGE, drawn
 from conformance.oracle.place import Place
+from conformance.oracle.random_tensors import HUGE, drawn
 from conformance.oracle.rounding import fitted
 from conformance.spec import policy
 from conformance.spec.op import Op, Operand, Profile
@@ -51,9 +51,9 @@ class Problem:
     seed: int
     loss_scale: float = 1.0  # a power of two
     backward: bool = True
-    chance: int = 1  # added to `seed` for the random numbers that the op itself draws
+    seed_offset: int = 1  # added to `seed` for the random numbers that the op itself draws
     repeated_upstream: bool = False  # the same along its first dimension, so that it can be an expanded tensor
-    closely: bool = False  # its floor is to be fit for single elements, which costs more
+    per_element: bool = False  # its floor is to be fit for single elements, which costs more
     draws: int = field(default_factory=lambda: policy.DRAWS)  # the imagined sound kernels behind its floor
     place: Place = field(default_factory=Place)  # where its tensors are
     _upstreams: dict[object, Tensor] = field(default_factory=dict)  # shared with the problems that are made from it
@@ -90,7 +90,7 @@ class Problem:
 
     def reseeded(self, number: int) -> "Problem":
         """With other random numbers, also where an argument is their seed."""
-        problem, profile = replace(self, chance=self.chance + number), copy.copy(self.profile)
+        problem, profile = replace(self, seed_offset=self.seed_offset + number), copy.copy(self.profile)
         profile.settings = dict(profile.settings)
         for name in self.op.seeds:
             if name in self.tensors:
@@ -161,13 +161,13 @@ class Problem:
 
 
 def draw_upstream(seed: int, shape: Sequence[int], recipe: Upstream) -> Tensor:
-    chance = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
     if not shape:  # a scalar stays away from 0 and 1, which would hide a gradient that is dropped or ignored
-        gradient = torch.rand((), generator=chance) + 1.5
+        gradient = torch.rand((), generator=generator) + 1.5
     elif recipe.is_huge:
-        gradient = drawn(torch.randn, shape, torch.device(recipe.device), chance).add_(recipe.mean)
+        gradient = drawn(torch.randn, shape, torch.device(recipe.device), generator).add_(recipe.mean)
     else:
-        gradient = torch.randn(shape, generator=chance) + recipe.mean
+        gradient = torch.randn(shape, generator=generator) + recipe.mean
     if recipe.swings and max(shape, default=0) > 1024:  # the second and the last quarter change sign
         for quarter in gradient.tensor_split(4, shape.index(max(shape)))[1::2]:
             quarter.neg_()

@@ -36,5 +36,5 @@ def zero_scale(scale: Tensor, truth: Tensor) -> Error | None:
         return None
     at = int(is_lost.flatten().int().argmax())
     worst = Element(0.0, truth.flatten()[at].item(), is_lost.nonzero()[0].tolist())
-    bound = Bound(worst.due / 2, (at, at + 1))
-    return Error(math.inf, math.inf, 1.0, worst.due, worst, bound=bound, size=scale.numel())
+    bound = Bound(worst.expected / 2, (at, at + 1))
+    return Error(math.inf, math.inf, 1.0, worst.expected, worst, bound=bound, size=scale.numel())

@@ -105,13 +105,13 @@ def evaluate_in_batch(problem: Problem, count: int, generator: torch.Generator) 
 
 
 def evaluate_widened(
-    problem: Problem, mode: Widening, shown: Precision | None, before: Callable[[str, Tensor], None] | None = None
+    problem: Problem, mode: Widening, nominal: Precision | None, before: Callable[[str, Tensor], None] | None = None
 ) -> Evaluation:
     """The operands show the dtype of `shown`'s inputs, or without it their own.
 
     `before` gets each of them, and each upstream gradient as `NAME.grad`.
     """
-    dtype, precision = (shown.inputs.dtype, shown) if shown else (None, problem.allowance.precision)
+    dtype, precision = (nominal.inputs.dtype, nominal) if nominal else (None, problem.allowance.precision)
     operands, mode.home = {}, problem.place.device
     for name, tensor in problem.tensors.items():
         operands[name] = mode.widen(
@@ -122,7 +122,7 @@ def evaluate_widened(
     leaves = {name: operands[name].requires_grad_() for name in problem.differentiable}
     if not problem.op.recover:  # it is to draw what the kernel draws
         is_present = mode.device != "cpu" and any(each.type == mode.device for each in present_devices())
-        seed_generators(problem.seed + problem.chance, [torch.device(mode.device)] * is_present)
+        seed_generators(problem.seed + problem.seed_offset, [torch.device(mode.device)] * is_present)
     with problem.place.or_the_host(), plain_operators(), mode:
         operands |= {name: leaves[name].clone() for name in problem.writable if name in leaves}
         with _autocasting(precision, problem.allowance.device):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from conformance.oracle.chance import drawn
+from conformance.oracle.random_tensors import drawn
 
 UNIT_ROUNDOFF = 2.0**-24  # of fp32
 

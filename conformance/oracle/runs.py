@@ -47,8 +47,8 @@ class Runs:
 
     has_marks = False
 
-    def __init__(self, problem: Problem, seen: Truth, shown: Precision | None, truth: Evaluation) -> None:
-        self.problem, self.seen, self.truth, self._shown = problem, seen, truth, shown
+    def __init__(self, problem: Problem, seen: Truth, nominal: Precision | None, truth: Evaluation) -> None:
+        self.problem, self.seen, self.truth, self._nominal = problem, seen, truth, nominal
         self._seed = derive_seed(problem.seed, "draws")
         self._must_fit = problem.profile.is_derived and problem.loss_scale == 1
         self.setbacks: list[str] = []
@@ -92,7 +92,7 @@ class Runs:
 
     def disturbed(self, count: int) -> Iterator[Values]:
         """With each operand and upstream gradient moved by one rounding."""
-        disturbance = Disturbance(self.problem, self._shown, multiplies_codes=not self.seen.rounds_codes)
+        disturbance = Disturbance(self.problem, self._nominal, multiplies_codes=not self.seen.rounds_codes)
         return self._that_finish([functools.partial(self._with, disturbance)] * count)
 
     def _with(self, disturbance: Disturbance) -> Evaluation:
@@ -103,7 +103,7 @@ class Runs:
 
     def _evaluate(self, mode: Widening, before: Callable[[str, Tensor], None] | None = None) -> Evaluation:
         mode.rounds_codes = self.seen.rounds_codes
-        return evaluate_widened(self.problem, mode, self._shown, before)
+        return evaluate_widened(self.problem, mode, self._nominal, before)
 
     def _that_finish(self, runs: Iterable[Callable[[], Evaluation]]) -> Iterator[Values]:
         """A reference may refuse values that were disturbed, or be unable to go on from another choice at a tie."""
@@ -164,13 +164,13 @@ def widened_truth(
 ) -> tuple[Truth, Precision | None, Evaluation]:
     """With the dtypes that the reference is shown: the cell's if it takes them, or else one for all its tensors."""
     inputs, errors = problem.allowance.precision.inputs, []
-    for shown in (None, Precision(inputs, inputs), Precision()) if problem.op.shows_dtypes else (Precision(),):
+    for nominal in (None, Precision(inputs, inputs), Precision()) if problem.op.shows_dtypes else (Precision(),):
         try:
-            truth = evaluate_widened(problem, mode := Truth(problem.allowance.device), shown, before)
+            truth = evaluate_widened(problem, mode := Truth(problem.allowance.device), nominal, before)
             if mode.multiplies_codes:  # sound kernels quantise the operands of a product at scales of their own
                 (mode := Truth(problem.allowance.device)).rounds_codes = False
-                truth = evaluate_widened(problem, mode, shown, before)
-            return mode, shown, truth
+                truth = evaluate_widened(problem, mode, nominal, before)
+            return mode, nominal, truth
         except NeedsHostError:
             raise
         except Exception as error:

@@ -12,7 +12,8 @@ from torch import Tensor
 def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any = None, *more: Any, **_: Any) -> Any:
     """With a scale for each tensor or for each row. Those of blocks have a layout that depends on the device."""
     if not all(
-        each.numel() == 1 or each.shape == due for each, due in ((scale_a, (len(a), 1)), (scale_b, b[:1].shape))
+        each.numel() == 1 or each.shape == expected
+        for each, expected in ((scale_a, (len(a), 1)), (scale_b, b[:1].shape))
     ):
         raise NotImplementedError("scales for blocks")
     if any(map(torch.is_tensor, more)):

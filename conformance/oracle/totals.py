@@ -16,15 +16,15 @@ _MEAN_SPACING = 0.736  # the root mean square of ulp(x) / (eps × x), over manti
 _CHUNK = 2**18  # elements, which then stay in the processor's cache
 
 
-def squares(got: Tensor, due: Tensor, scale: float = 1) -> tuple[float, float]:
+def squares(got: Tensor, expected: Tensor, scale: float = 1) -> tuple[float, float]:
     """The sums of squares of `got / scale - due` and of `due`. The first is inf if `got` is wrongly not finite."""
-    if got.shape != due.shape:
+    if got.shape != expected.shape:
         return math.inf, 0.0
-    got, due = (each.detach().to_dense().reshape(-1) for each in (got, due))
-    wide = torch.promote_types(due.dtype, torch.float32)
+    got, expected = (each.detach().to_dense().reshape(-1) for each in (got, expected))
+    wide = torch.promote_types(expected.dtype, torch.float32)
     step = _CHUNK if got.is_cpu else 2**26
     error = norm = 0.0
-    for one, other in zip(got.split(step), due.split(step), strict=True):
+    for one, other in zip(got.split(step), expected.split(step), strict=True):
         one, other = one.to(wide), other.to(wide)
         miss = torch.sub(other, one, alpha=1 / scale)
         sums = torch.stack([miss.dot(miss), other.dot(other)]).tolist()
@@ -34,10 +34,10 @@ def squares(got: Tensor, due: Tensor, scale: float = 1) -> tuple[float, float]:
     return error, norm
 
 
-def _careful_squares(got: Tensor, due: Tensor) -> list[float]:
-    counted = due.isfinite() & ~(is_fill(due) & (got <= MASKED))
-    error = (got - due)[counted].square().sum().item()
-    return [error if math.isfinite(error) else math.inf, due[counted].square().sum().item()]
+def _careful_squares(got: Tensor, expected: Tensor) -> list[float]:
+    counted = expected.isfinite() & ~(is_fill(expected) & (got <= MASKED))
+    error = (got - expected)[counted].square().sum().item()
+    return [error if math.isfinite(error) else math.inf, expected[counted].square().sum().item()]
 
 
 def is_fill(values: Tensor) -> Tensor:
@@ -51,9 +51,9 @@ def relative(pairs: Iterable[tuple[float, float]]) -> float:
     return math.sqrt(error / norm) if norm and error else math.inf if error else 0.0
 
 
-def one_rounding(due: Tensor, norm: float, working: NumberFormat) -> float:
+def one_rounding(expected: Tensor, norm: float, working: NumberFormat) -> float:
     """The sum of the terms that the screen gives each element of `due`, from their `norm`."""
-    may_be_subnormal = int(due.detach().to_dense().count_nonzero()) if working == FP16 else due.numel()
+    may_be_subnormal = int(expected.detach().to_dense().count_nonzero()) if working == FP16 else expected.numel()
     spacings = (
         norm * (_MEAN_SPACING * working.eps) ** 2 + may_be_subnormal * (working.smallest_normal * working.eps) ** 2
     )

@@ -64,14 +64,14 @@ class Origin:
 
 
 class Wide(HollowTensor):
-    def __init__(self, held: Tensor, dtype: torch.dtype, origin: Origin) -> None:
-        self.held, self.origin = held, origin
+    def __init__(self, wide_data: Tensor, dtype: torch.dtype, origin: Origin) -> None:
+        self.wide_data, self.origin = wide_data, origin
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return repr(self.held)
+        return repr(self.wide_data)
 
     def tolist(self) -> Any:
-        return self.held.tolist()
+        return self.wide_data.tolist()
 
     def data_ptr(self) -> NoReturn:
         raise RuntimeError("only PyTorch's own operators can be given its tensors")
@@ -95,11 +95,11 @@ class Widening(TorchDispatchMode):
         self.unwidened: dict[str, set[int]] = {}  # the operators that ran as they are, with their tensors' lengths
         self._write_backs: dict[int, Callable[[], object]] = {}  # by the memory of a view of bits
 
-    def widen(self, tensor: Tensor, shown: torch.dtype | None = None, *, live: bool = False) -> Tensor:
+    def widen(self, tensor: Tensor, nominal: torch.dtype | None = None, *, live: bool = False) -> Tensor:
         if not _is_inexact(tensor.dtype):
             return tensor.to(self.home, copy=True)
-        held = tensor.detach().to_dense().to(self.home, self._wide(tensor.dtype), copy=True)
-        return Wide(held, shown or tensor.dtype, Origin(given=True, live=live))
+        wide_data = tensor.detach().to_dense().to(self.home, self._wide(tensor.dtype), copy=True)
+        return Wide(wide_data, nominal or tensor.dtype, Origin(given=True, live=live))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -111,7 +111,7 @@ class Widening(TorchDispatchMode):
             set_active_modes(modes)
 
     def entering(self, traits: Traits, tensor: Wide, operands: Sequence[Wide], *, written: bool) -> Tensor:
-        return tensor.held
+        return tensor.wide_data
 
     def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
         return operator(*args, **kwargs)
@@ -121,10 +121,10 @@ class Widening(TorchDispatchMode):
 
     def encoding(self, tensor: Wide) -> Tensor:
         """The values that are cast to float8."""
-        return tensor.held
+        return tensor.wide_data
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
-        """It may change `result.held` in place."""
+        """It may change `result.wide_data` in place."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits, given, operands = traits_of(operator), (args, kwargs or {}), list[Wide]()
@@ -156,20 +156,20 @@ class Widening(TorchDispatchMode):
         if traits.name == "view" and isinstance(args[1], torch.dtype) and (operands or asked_for):
             return self._bits(args[0], given[0][1])
 
-        def held(value: Any) -> Any:
+        def wide_data(value: Any) -> Any:
             if not isinstance(value, Wide):
                 return value
             return self.entering(traits, value, operands, written=any(value is each for each in written))
 
-        shown = asked_for[0] if asked_for else _shown_dtype(traits, operands)
+        nominal = asked_for[0] if asked_for else _nominal_dtype(traits, operands)
         widely = functools.partial(
-            self._result, operator, traits, _map(held, args), _map(held, kwargs), operands, shown
+            self._result, operator, traits, _map(wide_data, args), _map(wide_data, kwargs), operands, nominal
         )
         result, dtypes = self._widely_or_as_it_is(operator, widely, (args, kwargs), asked_for)
         if not operands:
             self.on_integers(operator, traits, args, kwargs, result)
         if not written:
-            return self._wrap(traits, result, operands, shown, dtypes)
+            return self._wrap(traits, result, operands, nominal, dtypes)
         on_the_host = {}
         for (at, name), target in zip(traits.written, written, strict=True):
             original = given[1][name] if name in given[1] else given[0][at]
@@ -180,10 +180,10 @@ class Widening(TorchDispatchMode):
                 self._write_backs.get(storage_id(narrow(target)), tuple)()
         if traits.changes_shape:
             return return_and_correct_aliasing(operator, args, kwargs, written[0])
-        originals = {id(t.held) if isinstance(t, Wide) else id(t): t for t in written} | on_the_host
+        originals = {id(t.wide_data) if isinstance(t, Wide) else id(t): t for t in written} | on_the_host
         return _map(
             lambda each: (
-                originals.get(id(each)) if id(each) in originals else self._wrap(traits, each, operands, shown)
+                originals.get(id(each)) if id(each) in originals else self._wrap(traits, each, operands, nominal)
             ),
             result,
         )
@@ -193,7 +193,7 @@ class Widening(TorchDispatchMode):
         real = source
         if isinstance(source, Wide):
             is_exact = source.origin.given or is_narrow(source.dtype)
-            real = (source.held if is_exact else self._encoded(source.held, source.dtype)).to(source.dtype)
+            real = (source.wide_data if is_exact else self._encoded(source.wide_data, source.dtype)).to(source.dtype)
         view = self.widen(real.view(dtype))
         self._write_backs[storage_id(narrow(view))] = lambda: narrow(source).copy_(
             narrow(view).to(dtype).view(source.dtype)
@@ -210,7 +210,7 @@ class Widening(TorchDispatchMode):
             self.leaving(traits, result, operands, is_statistic=is_statistic)
         elif any(each.dtype != result.dtype for each in operands) or not (operands and traits.exact):
             self.has_codes |= result.dtype != E8M0.dtype
-            result.held.copy_(self._encoded(self.encoding(result), result.dtype))
+            result.wide_data.copy_(self._encoded(self.encoding(result), result.dtype))
             result.origin.rounded = True
 
     def _widely_or_as_it_is(
@@ -225,7 +225,7 @@ class Widening(TorchDispatchMode):
                 errors.append(error)
         dtypes = iter(asked_for)
 
-        def as_shown(value: Any) -> Any:
+        def in_nominal_dtype(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return narrow(value).to(value.dtype, copy=True)
             return next(dtypes) if isinstance(value, torch.dtype) and _is_inexact(value) else value
@@ -233,7 +233,7 @@ class Widening(TorchDispatchMode):
         def written(args: Any, kwargs: Any) -> list[Tensor]:
             return _tensors([kwargs[name] if name in kwargs else args[at : at + 1] for at, name in traits.written])
 
-        real_call = _map(as_shown, call)
+        real_call = _map(in_nominal_dtype, call)
         try:
             if self.home != HOST and not self.in_backward:
                 require_safe_on_a_device(traits.name, real_call[0])
@@ -242,14 +242,14 @@ class Widening(TorchDispatchMode):
             if errors:
                 raise errors[0] from None
             return widely(), []
-        due, targets = [*_tensors(real), *written(*real_call)], [*map(narrow, written(*call))]
-        shown = [each.dtype for each in _tensors(real) if _is_inexact(each.dtype)]
+        expected, targets = [*_tensors(real), *written(*real_call)], [*map(narrow, written(*call))]
+        nominal = [each.dtype for each in _tensors(real) if _is_inexact(each.dtype)]
         with contextlib.suppress(Exception):
             wide = None if errors else widely()
             if not errors and all(
-                _is_widened(*pair, self.dtype) for pair in zip([*_tensors(wide), *targets], due, strict=True)
+                _is_widened(*pair, self.dtype) for pair in zip([*_tensors(wide), *targets], expected, strict=True)
             ):
-                return wide, shown
+                return wide, nominal
         lengths = (length for each in _tensors(real_call) for length in each.shape)
         self.unwidened.setdefault(str(operator.overloadpacket), set()).update(lengths)
         for target, value in zip(targets, written(*real_call), strict=True):
@@ -257,7 +257,7 @@ class Widening(TorchDispatchMode):
         originals = {id(value): target for target, value in zip(targets, written(*real_call), strict=True)}
         return _map(
             lambda each: originals.get(id(each), narrow(self.widen(each))) if isinstance(each, Tensor) else each, real
-        ), shown
+        ), nominal
 
     def _result(
         self,
@@ -266,7 +266,7 @@ class Widening(TorchDispatchMode):
         args: list[Any],
         kwargs: dict[str, Any],
         operands: list[Wide],
-        shown: torch.dtype,
+        nominal: torch.dtype,
     ) -> Any:
         self.work += COST_OF_A_CALL + (
             args[0].numel() * math.prod(args[0].shape[-1:]) if traits.name in PAIRWISE else 0
@@ -274,7 +274,7 @@ class Widening(TorchDispatchMode):
         if self.home != HOST and not self.in_backward:
             require_safe_on_a_device(traits.name, args)
         if traits.random:
-            return self._random(operator, traits, args, kwargs, shown)
+            return self._random(operator, traits, args, kwargs, nominal)
         operator = SPELLED_OUT.get(traits.name, operator)
         self.multiplies_codes |= self.has_codes and not self.in_backward and is_matrix_product(traits.name)
         for at in PROBABILITIES.get(traits.name, ()) if self.dtype != torch.float64 else ():
@@ -295,15 +295,15 @@ class Widening(TorchDispatchMode):
             torch.set_default_dtype(torch.float32)
 
     def _random(
-        self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], shown: torch.dtype
+        self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], nominal: torch.dtype
     ) -> Any:
         """In the dtype and on the device where a kernel would draw them, since both change the numbers."""
 
         def real(value: Any) -> Any:
             if isinstance(value, Tensor):
-                return value.to(self.device, shown if value.is_floating_point() else value.dtype, copy=True)
+                return value.to(self.device, nominal if value.is_floating_point() else value.dtype, copy=True)
             return (
-                shown
+                nominal
                 if value is self.dtype
                 else torch.device(self.device)
                 if isinstance(value, torch.device)
@@ -320,32 +320,35 @@ class Widening(TorchDispatchMode):
         return _map(lambda each: each.to(self.dtype) if each.is_floating_point() else each, drawn)
 
     def _wrap(
-        self, traits: Traits, result: Any, operands: list[Wide], shown: torch.dtype, known: Sequence[torch.dtype] = ()
+        self, traits: Traits, result: Any, operands: list[Wide], nominal: torch.dtype, known: Sequence[torch.dtype] = ()
     ) -> Any:
         count, dtypes = 0, iter(known)
 
-        def wrap(held: Any) -> Any:
+        def wrap(wide_data: Any) -> Any:
             nonlocal count
-            if not isinstance(held, Tensor):
-                return held
+            if not isinstance(wide_data, Tensor):
+                return wide_data
             count += 1
-            if held.layout != torch.strided:  # as an embedding's gradient may be
-                held = held.to_dense()
-            self.work += 0 if traits.is_view else held.numel()
-            if not _is_inexact(held.dtype):
-                return held
-            held = held.to(self.home)
+            if wide_data.layout != torch.strided:  # as an embedding's gradient may be
+                wide_data = wide_data.to_dense()
+            self.work += 0 if traits.is_view else wide_data.numel()
+            if not _is_inexact(wide_data.dtype):
+                return wide_data
+            wide_data = wide_data.to(self.home)
             dtype = next(dtypes, None) or (
-                shown
-                if held.is_complex() == shown.is_complex
+                nominal
+                if wide_data.is_complex() == nominal.is_complex
                 else torch.complex64
-                if held.is_complex()
+                if wide_data.is_complex()
                 else torch.float32
             )
             if traits.is_view and operands:
-                return Wide(held, dtype, operands[0].origin)
+                return Wide(wide_data, dtype, operands[0].origin)
             self.halves += dtype.itemsize == 2
-            wide, is_statistic = Wide(held, dtype, _origin(traits, operands)), traits.saves_statistics and count > 1
+            wide, is_statistic = (
+                Wide(wide_data, dtype, _origin(traits, operands)),
+                traits.saves_statistics and count > 1,
+            )
             wide.origin.statistic |= is_statistic
             self._finish(traits, wide, operands, is_statistic=is_statistic)
             return wide
@@ -355,13 +358,15 @@ class Widening(TorchDispatchMode):
     def _note_written(self, traits: Traits, original: Any, target: Any, operands: list[Wide]) -> None:
         if not isinstance(target, Wide) or traits.changes_shape:
             return
-        if target.shape != target.held.shape:
-            raise RuntimeError(f"its out= tensor has the shape {list(target.shape)}, due {list(target.held.shape)}")
+        if target.shape != target.wide_data.shape:
+            raise RuntimeError(
+                f"its out= tensor has the shape {list(target.shape)}, due {list(target.wide_data.shape)}"
+            )
         vars(target.origin).update(vars(_origin(traits, operands)))
         self.work += target.numel()
         self._finish(traits, target, operands, is_statistic=False)
         if original is not target:
-            original.copy_(target.held)
+            original.copy_(target.wide_data)
 
     def _wide(self, dtype: torch.dtype) -> torch.dtype:
         return self.dtype.to_complex() if dtype.is_complex else self.dtype
@@ -369,7 +374,7 @@ class Widening(TorchDispatchMode):
 
 def narrow(tensor: Tensor) -> Tensor:
     """The values that a tensor holds, as an ordinary one."""
-    return tensor.held if isinstance(tensor, Wide) else tensor.detach()
+    return tensor.wide_data if isinstance(tensor, Wide) else tensor.detach()
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
@@ -404,7 +409,7 @@ def _placement(traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[bool,
     return meet, dtype is not None and _is_inexact(dtype)
 
 
-def _shown_dtype(traits: Traits, operands: Sequence[Wide]) -> torch.dtype:
+def _nominal_dtype(traits: Traits, operands: Sequence[Wide]) -> torch.dtype:
     if not operands:
         return torch.float32
     if not traits.promotes:

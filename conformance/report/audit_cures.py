@@ -24,7 +24,7 @@ class Cures:
     def of_raise(self, each: Raise) -> tuple[str, str]:
         if each.workaround is None:
             return "None of the workarounds gets the model through.", ""
-        name, code = self._shown(each.workaround, each.modules)
+        name, code = self._listing(each.workaround, each.modules)
         passes = f"It passes {each.workaround.description}, and the audit went on so."
         if each.modules and each.module not in each.modules:
             passes = f"The audit went on by calling {each.apply_to} {each.workaround.description}."
@@ -36,14 +36,14 @@ class Cures:
             if module.accused and module.workaround:
                 cured[module.workaround.code].append((module, module.workaround))
         for (first, workaround), *others in cured.values():
-            name, code = self._shown(workaround, [first.name, *(other.name for other, _ in others)])
+            name, code = self._listing(workaround, [first.name, *(other.name for other, _ in others)])
             who, verb = label(first.name), "are" if others else "is"
             who += f" and {count(len(others), 'other module')}" if others else ""
             at = f", at {cured_ratio(first)}" if first.cured_times_floor is not None and not others else ""
             use = "Make that change in the source, or use" if workaround.name == CALLS_IN_FP32 else "Use"
             yield f"Replayed {workaround.description}, {who} {verb} sound{at}. {use} {name}{':' if code else '.'}", code
 
-    def _shown(self, workaround: Workaround, modules: Sequence[str]) -> tuple[str, str]:
+    def _listing(self, workaround: Workaround, modules: Sequence[str]) -> tuple[str, str]:
         is_new = workaround.code not in self._names
         name = self._names.setdefault(workaround.code, f"safely_{len(self._names) + 1}" if self._names else "safely")
         parts = [workaround.code.replace("def safely(", f"def {name}(")] if is_new else []

@@ -45,8 +45,8 @@ def _chart(audit: AuditRecord, modules: list[ModuleAudit]) -> Chart | None:
     callers = {module.parent for module in modules}
 
     def points(field: str, *, innermost: bool) -> list[tuple[float, float]]:
-        shown = (each for each in modules if not (innermost and each.name in callers))
-        return [(each.order, value) for each in shown if (value := getattr(each, field))]
+        plotted = (each for each in modules if not (innermost and each.name in callers))
+        return [(each.order, value) for each in plotted if (value := getattr(each, field))]
 
     series = [
         Series("output, with what it inherits", points("output_error", innermost=True)),

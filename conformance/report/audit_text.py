@@ -42,17 +42,17 @@ def as_text(audit: AuditRecord) -> Iterator[tuple[str, str]]:
         yield from ((words, "yellow"), (_code(code), ""))
     if cured := cured_in_words(audit):
         yield cured, ""
-    shown = [each for each in audit.modules if each.verdict != "not_judged"]
-    shown = shown[: max(_ROWS, min(3 * _ROWS, sum(each.accused for each in shown)))]
-    if shown:
+    listed = [each for each in audit.modules if each.verdict != "not_judged"]
+    listed = listed[: max(_ROWS, min(3 * _ROWS, sum(each.accused for each in listed)))]
+    if listed:
         rows = [
             [
                 *(plain(label(each.name)), plain(each.type), dtype_flow(each)),
                 *(ratio(each), own_error(each), peaks(each), each.verdict),
             ]
-            for each in shown
+            for each in listed
         ]
-        yield f"\nThe worst {len(shown)} of {count(len(audit.modules), 'module')}, by their own error:", "bold"
+        yield f"\nThe worst {len(listed)} of {count(len(audit.modules), 'module')}, by their own error:", "bold"
         headers = ["module", "type", "dtypes", "× floor", "own error", "peak, gradient's", "verdict"]
         yield tabulate(rows, headers, disable_numparse=True) + "\n", ""
     for cell in audit.cells:
@@ -192,8 +192,8 @@ def peaks(module: ModuleAudit) -> str:
 
 def dtype_flow(module: ModuleAudit) -> str:
     dtypes = module.dtypes
-    held = f" ({', '.join(dtypes.parameters)})" if dtypes.parameters else ""
-    return f"{', '.join(dtypes.inputs)}{held} → {', '.join(dtypes.outputs)}".strip()
+    weights = f" ({', '.join(dtypes.parameters)})" if dtypes.parameters else ""
+    return f"{', '.join(dtypes.inputs)}{weights} → {', '.join(dtypes.outputs)}".strip()
 
 
 def _not_finite_in_words(seen: FirstNotFinite) -> str:

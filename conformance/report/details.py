@@ -72,8 +72,8 @@ def bulk(entry: Entry, op: OpNotes | None) -> dict[str, Any]:
     """What the page's script draws below the text of a cell."""
     cell = entry.cell
     hidden = _without_their_point(cell, op)
-    shown = {name: [e for e in errors if e.profile not in hidden] for name, errors in errors_by_tensor(cell).items()}
-    charts = {tensor: errors for tensor, errors in shown.items() if errors}
+    visible = {name: [e for e in errors if e.profile not in hidden] for name, errors in errors_by_tensor(cell).items()}
+    charts = {tensor: errors for tensor, errors in visible.items() if errors}
     worst = set(sorted(charts, key=lambda tensor: -max(each.budget_used for each in charts[tensor]))[:_MOST_CHARTS])
     return {
         "op": cell.op,

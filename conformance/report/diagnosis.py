@@ -89,7 +89,7 @@ def group_alike(cells: Sequence[CellResult]) -> list[list[CellResult]]:
         checks = frozenset((name, _gist_of(failure) if name == "runs" else None) for name, failure in failures)
         key = (cell.op, cell.kernel, cell.status, checks)
         symptoms: set[object] = {(name, each.profile, each.tensor, each.kind) for name, each in failures}
-        if group := next((members for at, shown, members in groups if at == key and symptoms <= shown), None):
+        if group := next((members for at, covered, members in groups if at == key and symptoms <= covered), None):
             group.append(cell)
         else:
             groups.append((key, symptoms, [cell]))

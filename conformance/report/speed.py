@@ -39,17 +39,17 @@ class SpeedRow:
 
     @property
     def sound(self) -> bool:
-        return self.entry.cell.status == self.shown.cell.status == "pass"
+        return self.entry.cell.status == self.headline.cell.status == "pass"
 
     @property
-    def shown(self) -> Entry:
+    def headline(self) -> Entry:
         """The cell of the grid that it links to."""
         return self.entry.twin or self.entry
 
     @property
     def skipped(self) -> str:
         """What its pass does not cover."""
-        skips = (*self.entry.cell.skips, *self.shown.cell.skips)
+        skips = (*self.entry.cell.skips, *self.headline.cell.skips)
         named = (
             f"{each.name}={each.wanted}" if each.kind == "setting" else f"{each.kind} {each.name}" for each in skips
         )
@@ -224,7 +224,7 @@ def as_markdown(table: Table) -> list[str]:
     blocks = ["## Speed", f"{_EXPLANATION} These are the typical sizes; the page has all."] if speeds else []
     for op_speed in (op_speed for op_speed in speeds if op_speed.typical.threads):
         at_size = op_speed.typical
-        rows = [list(map(markdown, _row(at_size, each, each.shown.sign))) for each in at_size.rows if each.timings]
+        rows = [list(map(markdown, _row(at_size, each, each.headline.sign))) for each in at_size.rows if each.timings]
         blocks.append(f"### {markdown(f'{op_speed.op} · {op_speed.place}')}")
         blocks.append(markdown(f"torch {op_speed.edition.torch} on {op_speed.edition.hardware}: {at_size.shape}."))
         blocks.append(markdown_table(rows, _headers(op_speed.world_size)))

@@ -163,11 +163,11 @@ def as_text(results: Results) -> Iterator[tuple[str, str]]:
 def as_markdown(table: Table) -> list[str]:
     if not (rows := rows_of(table)):
         return []
-    shown = [
+    listed = [
         [row.op, ", ".join(row.versions), *row.signs, row.policy, str(row.gravity or ""), row.remark]
         for row in rows
         if row.gravity or row.is_changed
     ]
     headers = ["Operator", "torch", *HEADINGS, "Autocast", "Severity", "Remark"]
     lead = " ".join([*summaries(rows), "These fail or have changed; the page has all."])
-    return ["## Every operator", markdown(lead), markdown_table([list(map(markdown, row)) for row in shown], headers)]
+    return ["## Every operator", markdown(lead), markdown_table([list(map(markdown, row)) for row in listed], headers)]

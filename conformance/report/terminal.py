@@ -47,25 +47,25 @@ def show_results(console: Console, results: Results, out: Path | None, built_in:
         for pattern, style in _COLOURS.items():
             table.highlight_regex(rf"(?<= )({pattern})[\^~]?(?=\s)", style)
         console.print(table, soft_wrap=True)
-    shown = [cell for grid in drawn for cell in grid.cells]
+    visible = [cell for grid in drawn for cell in grid.cells]
     absent: dict[str | None, dict[str, None]] = {}
     for cell in (cell for cell in results.cells if cell.status == "not_run"):
         absent.setdefault(cell.reason, {})[cell.kernel] = None
     for reason, kernels in absent.items():
         say(console, f"Not run for {', '.join(kernels)}: {reason}", "dim")
-    fallbacks = dict.fromkeys((cell.op, cell.kernel, operator) for cell in shown for operator in cell.fallbacks)
+    fallbacks = dict.fromkeys((cell.op, cell.kernel, operator) for cell in visible for operator in cell.fallbacks)
     for op, kernel, operator in fallbacks:
         say(console, f"{op} · {kernel}: {operator} falls back to the CPU", "dim")
-    for line in _observations([cell for cell in shown if cell.kernel not in built_in]):
+    for line in _observations([cell for cell in visible if cell.kernel not in built_in]):
         say(console, line)
-    for line in _passes([cell for cell in shown if cell.kernel not in built_in and cell.status == "pass"]):
+    for line in _passes([cell for cell in visible if cell.kernel not in built_in and cell.status == "pass"]):
         say(console, line)
-    refusals = {(c.op, c.kernel): c for c in shown if c.status == "unsupported" and c.kernel not in built_in}
+    refusals = {(c.op, c.kernel): c for c in visible if c.status == "unsupported" and c.kernel not in built_in}
     for cell in refusals.values():
         say(console, f"{cell.id}, for one, is unsupported: {cell.reason}", "dim")
-    if shown:
+    if visible:
         say(console, "Columns: dtype, then autocast. A dot means that there is no such cell.", "dim")
-    say(console, "   ".join(f"{text} = {meaning}" for text, meaning in legend(shown).items()) + "\n", "dim")
+    say(console, "   ".join(f"{text} = {meaning}" for text, meaning in legend(visible).items()) + "\n", "dim")
     for title, table_text, left_out in speed.as_text(results):
         say(console, title, "bold")
         say(console, table_text)

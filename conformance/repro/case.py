@@ -65,7 +65,7 @@ class Case:
         self.of_gradient, self.bound = failure.phase == "backward", failure.bound is not None
         bound = failure.bound or Bound()
         self.limit, self.elements, self.overflows_at = float(f"{bound.limit:.3g}"), bound.elements, bound.overflows_at
-        self.bias = bound.part if bound.part in ("shift", "swell") else None
+        self.bias = bound.part if bound.part in ("shift", "outward") else None
         self.label, self.allowed = (f"{failure.label}:", []) if self.bound else _fact_at_issue(failure, problem)
 
 
@@ -102,5 +102,5 @@ def _held_as(kernel: object, problem: Problem) -> dict[str, str]:
         subject = Subject(kernel, problem, torch.device("cpu"))
         if subject.module is not None:
             known = {id(tensor): path for path, tensor in subject.module.state_dict(keep_vars=True).items()}
-            paths = {name: known[id(tensor)] for name, tensor in subject.held.items()}
+            paths = {name: known[id(tensor)] for name, tensor in subject.state.items()}
     return paths

@@ -47,7 +47,7 @@ def is_within(got: Tensor, expected: Tensor, bound: dict[str, Any]) -> bool:
     )
     overflows = got.isinf() & (got.sign() * expected >= (bound["overflows_at"] or torch.inf))
     errors = (got - expected).masked_fill(overflows | expected.isnan() | (got == expected), 0)
-    means = {"shift": errors.mean(), "swell": (errors * expected.sign().nan_to_num()).mean()}
+    means = {"shift": errors.mean(), "outward": (errors * expected.sign().nan_to_num()).mean()}
     error, worst = means.get(bound["part"], errors.square().mean().sqrt()).abs(), errors.abs().argmax()
     print(f"got {got[worst]:.7g}, due {expected[worst]:.7g} at its worst")
     print(f"error {error:.3g}; rounding allows {bound['limit']:.3g}")

@@ -185,7 +185,7 @@ def main(rank: int) -> bool:
             torch_xla.manual_seed(case.seed + 1)
     result = run(tensors, rank)
     if case.reduces and case.bound:
-        result.gradients |= {name: variant.own.get(name, first.gradients.get(name)) for name in variant.held}
+        result.gradients |= {name: variant.own.get(name, first.gradients.get(name)) for name in variant.state}
     if case.kind == "own_check":
         return passes_own_check(tensors, rank, result)
     elif case.reduced:
@@ -226,10 +226,10 @@ def are_the_same(first: SimpleNamespace, result: SimpleNamespace) -> bool:
 
 
 def reduction_is_right(rank: int, result: SimpleNamespace) -> bool:
-    got, due = variant.reduced(case.tensor), result.gradients[case.tensor].double() / case.ranks
-    torch.distributed.all_reduce(due)
-    got = torch.zeros_like(due) if got is None else got.cpu()
-    return is_within_bound(rank, got, due)
+    got, expected = variant.reduced(case.tensor), result.gradients[case.tensor].double() / case.ranks
+    torch.distributed.all_reduce(expected)
+    got = torch.zeros_like(expected) if got is None else got.cpu()
+    return is_within_bound(rank, got, expected)
 
 
 def values_are_right(tensors: Tensors, rank: int, result: SimpleNamespace) -> bool:
@@ -243,27 +243,27 @@ def values_are_right(tensors: Tensors, rank: int, result: SimpleNamespace) -> bo
     true = true if isinstance(true, dict) else {"output": true}
     if case.of_gradient:
         total: Any = sum((t * upstream(name, t, rank)).sum() for name, t in true.items() if name not in tensors)
-        (due,) = torch.autograd.grad(total, exact[case.tensor], materialize_grads=True)
-        got = result.gradients.get(case.tensor, torch.zeros_like(due))
+        (expected,) = torch.autograd.grad(total, exact[case.tensor], materialize_grads=True)
+        got = result.gradients.get(case.tensor, torch.zeros_like(expected))
     else:
-        got, due = result.outputs[case.tensor], true[case.tensor].detach()
-    return is_within_bound(rank, got, due)
+        got, expected = result.outputs[case.tensor].double(), true[case.tensor].detach().double()
+    return is_within_bound(rank, got, expected)
 
 
-def is_within_bound(rank: int, got: Tensor, due: Tensor) -> bool:
+def is_within_bound(rank: int, got: Tensor, expected: Tensor) -> bool:
     if case.elements:
-        got, due = got.flatten()[slice(*case.elements)], due.flatten()[slice(*case.elements)]
+        got, expected = got.flatten()[slice(*case.elements)], expected.flatten()[slice(*case.elements)]
     else:
-        got, due = got.flatten(), due.flatten()
+        got, expected = got.flatten(), expected.flatten()
     errors = (
-        torch.where(got.isinf() & (got.sign() * due >= case.overflows_at), 0, got - due)
+        torch.where(got.isinf() & (got.sign() * expected >= case.overflows_at), 0, got - expected)
         if case.overflows_at
-        else got - due
+        else got - expected
     )
     worst, error = errors.abs().argmax(), errors.square().mean().sqrt().item()
-    print(case.label, f"got {got[worst]:.7g}, due {due[worst]:.7g} at its worst")
+    print(case.label, f"got {got[worst]:.7g}, due {expected[worst]:.7g} at its worst")
     if case.bias:
-        error = abs((errors * due.sign() if case.bias == "swell" else errors).nan_to_num(0, 0, 0).mean().item())
+        error = abs((errors * expected.sign() if case.bias == "outward" else errors).nan_to_num(0, 0, 0).mean().item())
         print(f"bias {error:.3g}; rounding allows", case.limit)
     else:
         print(f"root-mean-square error {error:.3g}; rounding allows", case.limit)

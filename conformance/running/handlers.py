@@ -12,10 +12,10 @@ import torch
 
 from conformance import memory
 from conformance.checking.autocast import changes_nothing
-from conformance.checking.engine import check_profiles, trouble_of
+from conformance.checking.engine import check_profiles, symptoms_of
 from conformance.checking.observation import DeviceLostError
 from conformance.checking.raised import raised
-from conformance.checking.remedies import Trouble
+from conformance.checking.remedies import Symptoms
 from conformance.checking.search.searching import profiles_named
 from conformance.checking.sharding import on_loopback
 from conformance.checking.task import Task
@@ -89,13 +89,13 @@ def ignores_autocast(job: CellJob) -> bool:
     return changes_nothing(load_kernel(job.kernel, task.op), task, Rank.current.device)
 
 
-def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, str] | None:
+def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Symptoms, str] | None:
     """What the search for a workaround needs to know, and the repro script. It does not call the kernel."""
     if Rank.current.device.rank:
         return None
     pin()
     task = task_of(job)
-    found = profiles_named(task.terms.after(result).found, task, job.cell.device, Place())
+    found = profiles_named(task.config.after(result).found, task, job.cell.device, Place())
     task = replace(task, op=replace(task.op, profiles=[*task.op.profiles, *found]))
     kernel = load_kernel(job.kernel, task.op)
     try:
@@ -103,21 +103,21 @@ def advise(job: CellJob, result: CellResult, timeout: float) -> tuple[Trouble, s
     except NotLiftableError:
         target = job.kernel.target if job.kernel else str(task.op.stock)
         script = rerun_script(result, job.op, [target, *job.flags, f"--timeout={timeout:g}"], dict(job.env))
-    return trouble_of(kernel, task, job.cell.device, result), script
+    return symptoms_of(kernel, task, job.cell.device, result), script
 
 
 def task_of(job: CellJob) -> Task:
     op, stock = load_op_for(job.op, job.kernel, job.cell.device), None
-    asked_for, terms = [profile_at(op, dict(sizes)) for sizes in job.sizes], job.terms
+    asked_for, config = [profile_at(op, dict(sizes)) for sizes in job.sizes], job.config
     if job.quick:
-        everyday = [*terms.limits.profiles_of(op)[:1], *filter(op.is_everyday, op.profiles), *asked_for]
-        terms = replace(terms, only_profiles=tuple(each.name for each in everyday), reruns_once=True)
+        everyday = [*config.limits.profiles_of(op)[:1], *filter(op.is_everyday, op.profiles), *asked_for]
+        config = replace(config, only_profiles=tuple(each.name for each in everyday), reruns_once=True)
     op = replace(op, profiles=[*op.profiles, *asked_for])
     if job.kernel and op.stock:
         with contextlib.suppress(UsageError):  # its package may be absent
             stock = load_kernel(None, op)
-    task = Task(op, terms, stock=stock if op.plain is None else op.plain, world_size=job.group.processes)
-    return replace(task, surround=allow_tf32) if terms.precision.products == "tf32" else task
+    task = Task(op, config, stock=stock if op.plain is None else op.plain, world_size=job.group.processes)
+    return replace(task, surround=allow_tf32) if config.precision.products == "tf32" else task
 
 
 def on_this_machine(job: CellJob) -> CellJob:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import yaml
 
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.isolation.group import GroupPlan
 from conformance.isolation.launcher import Env
 from conformance.isolation.messages import Request
@@ -22,7 +22,7 @@ class CellJob:
     op: Source
     kernel: Source | None  # None for stock PyTorch
     env: Env
-    terms: Terms
+    config: CheckConfig
     sizes: tuple[Sizes, ...] = ()  # of further profiles
     quick: bool = False
     tenant: object = None  # kernels share a process only if this is the same
@@ -32,18 +32,18 @@ class CellJob:
     @property
     def flags(self) -> list[str]:
         """Those that make `conformance check` judge on the same terms."""
-        terms = self.terms
+        config = self.config
         limits = {
             name: value
-            for name, value in vars(terms.limits).items()
+            for name, value in vars(config.limits).items()
             if value != getattr(Limits(), name) and value != []
         }
         return [
-            f"--seed={terms.seed}",
-            *[f"--effort={terms.effort:g}"] * (terms.effort != 1),
+            f"--seed={config.seed}",
+            *[f"--effort={config.effort:g}"] * (config.effort != 1),
             *[f"--supports={yaml.safe_dump(limits, default_flow_style=True, width=math.inf).strip()}"] * bool(limits),
-            *[f"--products={terms.precision.products}"] * bool(terms.precision.products),
-            *(f"--engine={name}" for name in terms.engines if self.group.processes > 1),
+            *[f"--products={config.precision.products}"] * bool(config.precision.products),
+            *(f"--engine={name}" for name in config.engines if self.group.processes > 1),
             *(f"--size={spelled(dict(each))}" for each in self.sizes),
         ]
 

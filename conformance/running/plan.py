@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conformance import memory
-from conformance.checking.verdict import Terms
+from conformance.checking.verdict import CheckConfig
 from conformance.errors import UsageError, unknown
 from conformance.isolation.launcher import Env, Launcher
 from conformance.matrix import expand
@@ -66,7 +66,7 @@ class Plan:
         op, limits = self.ops[cell.op], kernel.limits_on(cell.device)
         # A user's op file may name any function as its stock kernel.
         may_share = kernel.built_in and is_built_in(op) and cell.op not in self.sharded_ops and cell.device != "xla"
-        terms = Terms(
+        config = CheckConfig(
             replace(cell.precision, products=kernel.products),
             limits,
             settings.seed,
@@ -76,7 +76,7 @@ class Plan:
             searches=settings.searches,
         )
         place = (kernel.tenant, cell.op not in self.lone_ops, may_share)
-        return CellJob(cell, op, kernel.source, kernel.env, terms, settings.sizes, settings.quick, *place)
+        return CellJob(cell, op, kernel.source, kernel.env, config, settings.sizes, settings.quick, *place)
 
 
 def make_plan(matrix: Matrix, filters: Selector, settings: Settings, launcher: Launcher, machines: int = 1) -> Plan:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.checking.advice import advise_on
-from conformance.checking.verdict import Terms, decide
+from conformance.checking.verdict import CheckConfig, decide
 from conformance.errors import UsageError
 from conformance.isolation.cluster import Cluster
 from conformance.isolation.group import Site
@@ -61,21 +61,21 @@ class Runner:
             reason = f"{job.cell.world_size} ranks cannot work together here: {mishap.failure.message}"
             return CellResult.of(job.cell, Verdict(status="not_run", reason=reason))
         ending = (mishap.status, mishap.failure) if mishap else None
-        result = CellResult.of(job.cell, decide(reports, job.terms, ending))
+        result = CellResult.of(job.cell, decide(reports, job.config, ending))
         for files in (item for item in outcome.items if isinstance(item, dict) and not mishap):
             result.sources |= files
         return result
 
     def _advise(self, job: CellJob, result: CellResult) -> None:
-        def attempt(terms: Terms) -> Verdict:
-            return self._check(replace(job, terms=terms))
+        def attempt(config: CheckConfig) -> Verdict:
+            return self._check(replace(job, config=config))
 
         settings = self.plan.settings
         if not (
             advice := self._pool.request(job.group, handler_request("advise", job, result, settings.timeout)).answer
         ):
             return
-        trouble, script = advice
+        symptoms, script = advice
         if settings.out:
             # The verdict matters more than its script; a full disk is reported when the results are written.
             with contextlib.suppress(UsageError):
@@ -86,25 +86,25 @@ class Runner:
             onsets = (
                 job.cell.world_size == 1 or job.cell.op in self.plan.sharded_ops
             )  # further ranks would find the same
-            advise_on(result, trouble, job.terms, attempt, partial(self._try_remedy, job, result), onsets=onsets)
+            advise_on(result, symptoms, job.config, attempt, partial(self._try_remedy, job, result), onsets=onsets)
 
-    def _try_remedy(self, job: CellJob, failed: CellResult, terms: Terms) -> Verdict:
+    def _try_remedy(self, job: CellJob, failed: CellResult, config: CheckConfig) -> Verdict:
         """Several ranks try it where each check first failed. For the other profiles, one rank stands in."""
         if job.cell.world_size == 1:
-            return self._try_alone(job, terms)
+            return self._try_alone(job, config)
         if job.cell.op in self.plan.sharded_ops:  # one rank poses another problem
-            return self._check(replace(job, terms=terms))
+            return self._check(replace(job, config=config))
         firsts = {name: failure.profile for name, failure in reversed(list(failed.failures()))}
-        some = tuple(filter(None, [terms.first_profile, *firsts.values(), *list(failed.profiles)[:1]]))
-        verdict = self._check(replace(job, terms=replace(terms, only_profiles=some)))
-        if verdict.status != "pass" or self._try_alone(job, terms).status == "pass":
+        some = tuple(filter(None, [config.first_profile, *firsts.values(), *list(failed.profiles)[:1]]))
+        verdict = self._check(replace(job, config=replace(config, only_profiles=some)))
+        if verdict.status != "pass" or self._try_alone(job, config).status == "pass":
             return verdict
-        return self._check(replace(job, terms=terms))  # the kernel may need a group
+        return self._check(replace(job, config=config))  # the kernel may need a group
 
-    def _try_alone(self, job: CellJob, terms: Terms) -> Verdict:
+    def _try_alone(self, job: CellJob, config: CheckConfig) -> Verdict:
         alone = replace(job.cell, world_size=1)
-        if (key := (alone, terms.remedy)) not in self._remedied:
-            self._remedied[key] = self._check(replace(job, cell=alone, terms=terms)).status
+        if (key := (alone, config.remedy)) not in self._remedied:
+            self._remedied[key] = self._check(replace(job, cell=alone, config=config)).status
         return Verdict(status=self._remedied[key])
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cachetools import LRUCache
 
-from conformance.checking.verdict import ProfileReport, Terms
+from conformance.checking.verdict import CheckConfig, ProfileReport
 from conformance.isolation.group import Outcome
 from conformance.isolation.pool import Pool
 from conformance.results.model import CheckResult
@@ -15,7 +15,9 @@ from conformance.spec.cell import Cell
 from conformance.spec.space import is_searched
 
 _REMEMBERED = 128  # outcomes; the cells that share one follow each other
-_ON_ONE_RANK = "one rank ran all but one of the heavy profiles, and the checks that a further rank cannot change"
+_ON_ONE_RANK = (
+    "one rank ran all but the largest of the heavy profiles, and the checks that a further rank cannot change"
+)
 _WITHOUT_AUTOCAST = "autocast was seen to change nothing, so the verdict is that of the run without it"
 
 
@@ -30,28 +32,30 @@ class Examiner:
 
     def _shared(self, job: CellJob) -> Outcome:
         if job.cell.autocast != "off" and self._ignores_autocast(job):
-            precision = replace(job.terms.precision, autocast=None)
+            precision = replace(job.config.precision, autocast=None)
             plain = self._shared(
-                replace(job, cell=replace(job.cell, autocast="off"), terms=replace(job.terms, precision=precision))
+                replace(job, cell=replace(job.cell, autocast="off"), config=replace(job.config, precision=precision))
             )
             # Autocast allows further dtypes.
             if not (plain.mishap or any("dtype" in each.checks_failed for each in reports_in(plain))):
                 return _noted(plain, _WITHOUT_AUTOCAST)
         if job.cell.world_size > 1:
-            searches = job.terms.searches and replace(job.cell, world_size=1) in self._planned  # to share its run
+            searches = job.config.searches and replace(job.cell, world_size=1) in self._planned  # to share its run
             alone = self._remembered(
-                "check_cell", _on_one_rank(replace(job, terms=replace(job.terms, searches=searches)))
+                "check_cell", _on_one_rank(replace(job, config=replace(job.config, searches=searches)))
             )
             if not alone.mishap:
-                together = self._remembered("check_cell", replace(job, terms=replace(job.terms, only_among_ranks=True)))
+                together = self._remembered(
+                    "check_cell", replace(job, config=replace(job.config, only_among_ranks=True))
+                )
                 inherited = [] if together.mishap else _inherited(reports_in(alone), reports_in(together))
                 return _noted(replace(together, items=[*inherited, *together.items]), _ON_ONE_RANK)
         return self._remembered("check_cell", job)
 
     def _ignores_autocast(self, job: CellJob) -> bool:
         """Under the cell's own limits and workaround."""
-        terms = Terms(job.terms.precision, job.terms.limits, job.terms.seed, remedy=job.terms.remedy)
-        return bool(self._remembered("ignores_autocast", _on_one_rank(replace(job, terms=terms))).answer)
+        config = CheckConfig(job.config.precision, job.config.limits, job.config.seed, remedy=job.config.remedy)
+        return bool(self._remembered("ignores_autocast", _on_one_rank(replace(job, config=config))).answer)
 
     def _remembered(self, handler: str, job: CellJob) -> Outcome:
         if (key := repr((handler, job))) not in self._known:

@@ -73,8 +73,8 @@ def _require_signature(
         if function is not None:
             inspect.signature(function).bind(*leading, **dict.fromkeys(operands))
     except TypeError as error:
-        due = ", ".join([*leading, *operands])
-        raise UsageError(f"{source.place}: {field} in {source.module} must take ({due}): {error}") from None
+        expected = ", ".join([*leading, *operands])
+        raise UsageError(f"{source.place}: {field} in {source.module} must take ({expected}): {error}") from None
 
 
 def _require_shardable(source: Source, op: Op, operands: Mapping[str, Tensor]) -> None:

@@ -20,5 +20,5 @@ class Bound:
     limit: float = 0.0  # the root-mean-square error allowed over `elements`
     elements: tuple[int, int] | None = None  # the span in the flat tensor, if only a part fails
     # With the last two, `limit` is on the mean error, and on the mean error away from zero.
-    part: Literal["row", "element", "shift", "swell"] = "row"
+    part: Literal["row", "element", "shift", "outward"] = "row"
     overflows_at: float | None = None  # set if some elements may be inf

@@ -271,6 +271,10 @@ class Op(Findings):
     def is_light(self, profile: Profile) -> bool:
         return profile.rerun or not (profile.may_be_refused or self._is_heavy(profile))
 
+    def volume(self, profile: Profile) -> int:
+        """The product of its sizes."""
+        return int(math.prod(profile.settings.get(size, usual) for size, usual in self.sizes.items()))
+
     def is_everyday(self, profile: Profile) -> bool:
         """Whether it has ordinary values at ordinary sizes. The first profile counts as such."""
         return not (self._special_data(profile) or self._is_large(profile))
@@ -299,8 +303,7 @@ class Op(Findings):
         return any(profile.settings.get(size, 0) >= max(length, 2 * usual) for size, usual in self.sizes.items())
 
     def _is_heavy(self, profile: Profile) -> bool:
-        product = math.prod(profile.settings.get(size, usual) for size, usual in self.sizes.items())
-        return self._reaches(profile, _LONG) and product >= _MANY
+        return self._reaches(profile, _LONG) and self.volume(profile) >= _MANY
 
 
 def named(returned: Any) -> Mapping[str, Any]:

@@ -62,7 +62,7 @@ class Space:
     base: Mapping[str, Any] = field(default_factory=dict)  # the settings that all its inputs start from
     base_words: str = "its values are drawn again"  # for a failure that needs no level
     # For a size that counts blocks: the length of its first axis, from its own.
-    shown: Mapping[str, Callable[[int], int]] = field(default_factory=dict)
+    true_lengths: Mapping[str, Callable[[int], int]] = field(default_factory=dict)
     work: Any = None  # the model of what they cost, if one has been made
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from conformance.checking.remedies import Trouble, in_fp32
+from conformance.checking.remedies import Symptoms, in_fp32
 from conformance.deriving.example import signature_of
 from conformance.deriving.kernelbench import is_problem
 from conformance.loading import import_source
@@ -32,10 +32,10 @@ class PlainWrapper:
         takes_floats = any(
             each.role in ("input", "constant") and each.value.is_floating_point() for each in operands.values()
         )
-        trouble = Trouble(device=None, is_module=self._is_module, is_loss=op.dtypes.loss, has_buffers=bool(buffers))
+        symptoms = Symptoms(device=None, is_module=self._is_module, is_loss=op.dtypes.loss, has_buffers=bool(buffers))
         # A cast would copy what is to be updated in place, and change what is drawn.
         casts = takes_floats and not op.random and set(op.writable(operands)) <= set(buffers)
-        imports, _, safely = in_fp32(trouble).code.partition("\n\n\n") if casts else ("import torch", "", "")
+        imports, _, safely = in_fp32(symptoms).code.partition("\n\n\n") if casts else ("import torch", "", "")
         given = signature_of(self._reference).values()
         is_simple = given and all(
             each.kind == each.POSITIONAL_OR_KEYWORD and each.default is each.empty for each in given

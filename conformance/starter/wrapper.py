@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from conformance.checking.remedies import Trouble, in_fp32
+from conformance.checking.remedies import Symptoms, in_fp32
 from conformance.errors import UsageError
 from conformance.loading import import_source, load_kernel, load_op
 from conformance.repro.excerpt import NotLiftableError, OpExcerpt
@@ -43,14 +43,14 @@ class Wrapper:
             )
         lines += [f"{name}: ({', '.join(dims)})" for name, dims in list(self.interface.layouts().items())[:8]]
         text = "\n".join(lines).replace("\\", "\\\\").replace('"', '\\"')
-        trouble = Trouble(
+        symptoms = Symptoms(
             device=None,
             is_module=self.is_module,
             is_optimizer=self.op.is_optimizer,
             is_loss=self.op.dtypes.loss,
             has_buffers=self._has("buffer"),
         )
-        imports, _, safely = in_fp32(trouble).code.partition("\n\n\n")
+        imports, _, safely = in_fp32(symptoms).code.partition("\n\n\n")
         template = _TEMPLATES.get_template("wrapper.py.jinja")
         return template.render(wrapper=self, docstring=text, imports=imports, safely=safely)
 

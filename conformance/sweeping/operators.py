@@ -14,7 +14,7 @@ from torch import Tensor
 from conformance.checking.engine import check_profiles
 from conformance.checking.raised import raised
 from conformance.checking.task import Task
-from conformance.checking.verdict import ProfileReport, Terms
+from conformance.checking.verdict import CheckConfig, ProfileReport
 from conformance.deriving.derived_op import DerivedOp
 from conformance.deriving.example import BadExampleError, Plain
 from conformance.deriving.op import Derivation
@@ -92,10 +92,10 @@ def operator_names() -> list[str]:
     return sorted(op_infos())
 
 
-def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
+def judge(name: str, config: CheckConfig) -> Iterator[Verdict | ProfileReport]:
     """First what is known without a reference, and then a report for each profile, if that is still `not_run`."""
     warnings.simplefilter("ignore")
-    half, autocast = terms.precision.inputs.dtype, terms.precision.autocast
+    half, autocast = config.precision.inputs.dtype, config.precision.autocast
     try:
         samples = _samples(name)
         results = [sample.result(half, autocast) for sample in samples]
@@ -111,7 +111,7 @@ def judge(name: str, terms: Terms) -> Iterator[Verdict | ProfileReport]:
         return
     yield _under_autocast(name, autocast) if autocast else Verdict(status="not_run")
     for op in ops:
-        yield from check_profiles(op_infos()[name].op, Task(op, terms), device_named("cpu"), Worker.current)
+        yield from check_profiles(op_infos()[name].op, Task(op, config), device_named("cpu"), Worker.current)
 
 
 @functools.lru_cache(maxsize=1)

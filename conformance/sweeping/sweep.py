@@ -8,7 +8,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 
 from conformance import cases
-from conformance.checking.verdict import Terms, decide
+from conformance.checking.verdict import CheckConfig, decide
 from conformance.isolation.group import Outcome, Site
 from conformance.isolation.messages import Request
 from conformance.isolation.pool import Pool
@@ -50,16 +50,16 @@ def sweep(
 
 def _judge(pool: Pool, cell: Cell, seed: int, issues: Sequence[KnownIssue]) -> CellResult:
     started = time.monotonic()
-    terms = Terms(cell.precision, seed=seed, may_refuse_half=True, only_checks=("forward", "backward"))
-    outcome = pool.request(group_plan(), Request(f"{HANDLERS}:judge", (cell.op, terms)))
-    result = anonymise(CellResult.of(cell, _verdict(outcome, terms)))
+    config = CheckConfig(cell.precision, seed=seed, may_refuse_half=True, only_checks=("forward", "backward"))
+    outcome = pool.request(group_plan(), Request(f"{HANDLERS}:judge", (cell.op, config)))
+    result = anonymise(CellResult.of(cell, _verdict(outcome, config)))
     result.grade({name: "everyday" for name in result.profiles if name.startswith("sample")}, otherwise="at_scale")
     result.seconds = round(time.monotonic() - started, 3)
     mark_known(result, issues)
     return result
 
 
-def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
+def _verdict(outcome: Outcome, config: CheckConfig) -> Verdict:
     if (mishap := outcome.mishap) and mishap.status == "error":
         return Verdict(status="not_run", reason=f"the suite cannot judge it: {mishap.failure.message}")
     so_far: Verdict = outcome.items[0] if outcome.items else Verdict(status="not_run")
@@ -68,7 +68,7 @@ def _verdict(outcome: Outcome, terms: Terms) -> Verdict:
         so_far.reason = next((skip.reason for report in reports for skip in report.skips), so_far.reason)
         return so_far
     # Autocast cannot help an operator that it has no rule for, so a refusal is the same answer under it.
-    refusing = replace(terms, precision=replace(terms.precision, autocast=None))
+    refusing = replace(config, precision=replace(config.precision, autocast=None))
     verdict = decide(reports, refusing, (mishap.status, mishap.failure) if mishap else None)
     if verdict.status == "error":
         verdict.status = "not_run"

@@ -59,8 +59,10 @@ class Trainer:
     def updates_lost_since(self, before: Sequence[Tensor]) -> tuple[int, int]:
         """How many weights Adam meant to move that have not moved, and how many it meant to move."""
         meant = [self.optimiser.state[weight]["exp_avg"] != 0 for weight in self.weights]
-        lost = sum(int((due & (now == was)).sum()) for due, now, was in zip(meant, self.weights, before, strict=True))
-        return lost, sum(int(due.sum()) for due in meant)
+        lost = sum(
+            int((expected & (now == was)).sum()) for expected, now, was in zip(meant, self.weights, before, strict=True)
+        )
+        return lost, sum(int(expected.sum()) for expected in meant)
 
     def evaluate(self, batch: Sequence[Tensor]) -> float | None:
         """In fp32, so that only the training is judged."""

@@ -58,8 +58,10 @@ def wrong_dtypes(trial: ProfileTrial, seen: Observation, variant: Variant) -> Re
         if trial.problem.op.dtypes_follow_reference and _is_a_statistic(name, trial):
             allowed = allowed | {FP32.dtype}
         if output.dtype not in allowed:
-            due = " or ".join(sorted(map(dtype_name, allowed)))
-            records.append(trial.failure("wrong_dtype", variant, tensor=name, got=dtype_name(output.dtype), due=due))
+            expected = " or ".join(sorted(map(dtype_name, allowed)))
+            records.append(
+                trial.failure("wrong_dtype", variant, tensor=name, got=dtype_name(output.dtype), due=expected)
+            )
     results = {n: t.dtype for n, t in seen.outputs.items() if t.is_floating_point() and n not in trial.problem.writable}
     may_differ = trial.problem.op.dtypes_follow_reference or trial.problem.allowance.may_upcast or codes
     if not records and len(set(results.values())) > 1 and not may_differ:

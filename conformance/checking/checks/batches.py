@@ -158,8 +158,8 @@ def _largest(trial: ProfileTrial, batch: Regrouped) -> int:
 
 
 def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
-    op, due = trial.problem.op, trial.due
-    assert due is not None
+    op, expected = trial.problem.op, trial.expected
+    assert expected is not None
 
     def regrouped(p: Profile, /, **tensors: Tensor) -> Mapping[str, Tensor]:
         reference: Any = lambda some: call_reference(op, p, Exact(), some)  # noqa: E731
@@ -170,7 +170,7 @@ def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
             found = widened_truth(replace(trial.problem, op=replace(op, reference=regrouped), backward=False))[2].values
         except CannotJudgeError:  # it does not take such batches
             return False
-        pairs = [(found["output", name].double(), due.screen["output", name].truth) for name in variant.outputs]
+        pairs = [(found["output", name].double(), expected.screen["output", name].truth) for name in variant.outputs]
         return all(got.shape == true.shape and got.allclose(true, 1e-9, 1e-12, equal_nan=True) for got, true in pairs)
 
-    return due.fact(variant, find_out)
+    return expected.fact(variant, find_out)

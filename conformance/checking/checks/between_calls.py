@@ -42,7 +42,7 @@ def judge(trial: ProfileTrial) -> Records:
     records = call_again(trial)
     problem, other, outlines, obstacle = trial.problem, trial.problem.another(), trial.outlines, None
     try:
-        if trial.due is not None:
+        if trial.expected is not None:
             outlines = (expected := trial.oracle(other)).summary.outlines
             obstacle = "on other values, near ties leave its results' shapes open" if expected.unsettled() else None
     except CannotJudgeError as error:

@@ -30,13 +30,15 @@ class Sharded(Reduced):
     def parallelise(self, model: nn.Module) -> Any:
         from torch.distributed import DeviceMesh, fsdp, group
 
-        paths = {name: path for name, held in self.held.items() for path, p in model.named_parameters() if p is held}
+        paths = {
+            name: path for name, weight in self.state.items() for path, p in model.named_parameters() if p is weight
+        }
         for parameter in model.parameters():
             parameter.data = parameter.data.float()
         policy = fsdp.MixedPrecisionPolicy(self.compute_in, self.reduce_in, cast_forward_inputs=False)
         mesh = DeviceMesh.from_group(group.WORLD, self.device)  # type: ignore[arg-type]
         fsdp.fully_shard(model, mesh=mesh, mp_policy=policy)
-        self.held = {name: model.get_parameter(path) for name, path in paths.items()}
+        self.state = {name: model.get_parameter(path) for name, path in paths.items()}
         # FSDP's own hook runs first, and swaps in the gathered parameters.
         model.register_forward_pre_hook(lambda *_: self.watch({n: model.get_parameter(at) for n, at in paths.items()}))
         return model
@@ -44,7 +46,7 @@ class Sharded(Reduced):
     def reduced(self, name: str) -> Tensor | None:
         # Not full_tensor(), which crashes on CUDA tensors over gloo.
         shards: list[Any] = [None] * torch.distributed.get_world_size()
-        gradient: Any = self.held[name].grad
+        gradient: Any = self.state[name].grad
         torch.distributed.all_gather_object(shards, None if gradient is None else gradient.to_local().cpu())
         return None if any(shard is None for shard in shards) else torch.cat(shards)
 
@@ -60,7 +62,7 @@ class ScaledStep(DataParallel):
         return "under DDP with GradScaler"
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
-        scaler, optimiser = torch.GradScaler(self.device, init_scale=1.0), torch.optim.SGD(self.held.values(), lr=0)
+        scaler, optimiser = torch.GradScaler(self.device, init_scale=1.0), torch.optim.SGD(self.state.values(), lr=0)
         self.steps: list[object] = []
         optimiser.register_step_post_hook(lambda *arguments: self.steps.append(arguments))
         overflows = self.overflow and torch.distributed.get_rank() == torch.distributed.get_world_size() - 1

@@ -77,9 +77,9 @@ def judge(trial: ProfileTrial) -> Records | None:
         wrong = [each for each in sources if each not in trial.problem.allowance.gradient_dtypes(gradient.dtype)]
         trial.dtypes.gradients[name] = dtype_name((wrong or sources)[0])
         if wrong:
-            got, due = dtype_name(wrong[0]), dtype_name(gradient.dtype)
-            likely = f"the gradient is stored in {got}; return it in {due} or wider"
-            records.append(trial.failure("silent_cast", watched, tensor=name, got=got, due=due, likely=likely))
+            got, expected = dtype_name(wrong[0]), dtype_name(gradient.dtype)
+            likely = f"the gradient is stored in {got}; return it in {expected} or wider"
+            records.append(trial.failure("silent_cast", watched, tensor=name, got=got, due=expected, likely=likely))
     return records
 
 

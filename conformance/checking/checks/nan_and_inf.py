@@ -70,7 +70,7 @@ def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
     problem, op = trial.problem, trial.problem.op
     names = op.free(problem.operands)
     fed = [name for name in names if name in problem.named("input", "constant")][:_MOST_OPERANDS]
-    held = [name for name in names if name in problem.named("parameter")][:_MOST_PARAMETERS]
+    parameters = [name for name in names if name in problem.named("parameter")][:_MOST_PARAMETERS]
     roots = [name for name, each in trial.outlines.items() if each.has_gradient and name not in trial.first.detached]
 
     def places(count: int) -> list[int | None]:
@@ -78,7 +78,7 @@ def _attempts(trial: ProfileTrial) -> Iterator[list[Poisoned]]:
         return [None if share is None or op.recover else int(share * count) for share in _PLACES if count]
 
     for value in ("nan", "inf", "-inf"):
-        for name in fed + held * (value == "nan"):
+        for name in fed + parameters * (value == "nan"):
             yield [PoisonedOperand(name, value, at) for at in places(problem.tensors[name].numel())]
         for root, name in enumerate(roots[:_MOST_OUTPUTS]):
             count = trial.outlines[name].shape.numel()
@@ -98,14 +98,16 @@ def _flipped(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[[P
     suspects = [name for (each, name), error in trial.first_errors.items() if each == kind and error.budget_used <= 1]
     for variant in attempts[: policy.POISONED_PLACES]:
         got = {name: _infinities(each) for name, each in run(variant).items() if name in suspects}
-        due = {}
+        expected = {}
         if any(each.any() for each in got.values()):
             find_out = functools.partial(_true_infinities, trial, variant)
-            due = trial.due.fact((variant, "signs"), find_out) if trial.due else find_out()
+            expected = trial.expected.fact((variant, "signs"), find_out) if trial.expected else find_out()
         suspects = [
             n
             for n in got
-            if (kind, n) in due and due[kind, n].shape == got[n].shape and (got[n] * due[kind, n]).sum() < 0
+            if (kind, n) in expected
+            and expected[kind, n].shape == got[n].shape
+            and (got[n] * expected[kind, n]).sum() < 0
         ]
         if not any(trial.gather(bool(suspects))):
             return []
@@ -149,7 +151,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
         if not undecided:
             continue
         find_out = functools.partial(_reached, trial, variant, undecided)
-        reached = trial.due.fact((variant, undecided), find_out) if trial.due else find_out()
+        reached = trial.expected.fact((variant, undecided), find_out) if trial.expected else find_out()
         for _, name in reached:
             shown_by[name].append(variant)
     likely = "a maximum, clamp, comparison or saturating cast that turns NaN or inf into a number"

@@ -11,7 +11,7 @@ from conformance.checking.observation import snapshot
 from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Tensors, Variant
 from conformance.oracle.compare import compare
-from conformance.oracle.due import Due
+from conformance.oracle.expected_tensor import ExpectedTensor
 from conformance.spec.formats import FORMATS, NumberFormat, format_of
 
 
@@ -24,10 +24,10 @@ class Reduced(Variant):
 
     def prepare(self, model: nn.Module, inputs: Tensors, leaves: Tensors) -> Any:
         self.own: dict[str, Tensor] = {}
-        self.held = {name: leaf for name, leaf in leaves.items() if name not in inputs}
-        if not self.held:  # something to reduce: an fp32 zero, added to the first input
+        self.state = {name: leaf for name, leaf in leaves.items() if name not in inputs}
+        if not self.state:  # something to reduce: an fp32 zero, added to the first input
             name, x = next(iter(leaves.items()))
-            self.held["upstream_bias"] = model.shift = nn.Parameter(torch.zeros(x.shape[-1:], device=x.device))
+            self.state["upstream_bias"] = model.shift = nn.Parameter(torch.zeros(x.shape[-1:], device=x.device))
             model.register_forward_pre_hook(lambda _, fed: fed[0] | {name: (fed[0][name] + model.shift).to(x.dtype)})
         return self.parallelise(model)
 
@@ -39,7 +39,7 @@ class Reduced(Variant):
         raise NotImplementedError
 
     def reduced(self, name: str) -> Tensor | None:
-        return self.held[name].grad
+        return self.state[name].grad
 
 
 @dataclass(kw_only=True)
@@ -53,7 +53,7 @@ class DataParallel(Reduced):
         return FORMATS[self.compress] if self.compress else format_of(gradient)
 
     def parallelise(self, model: nn.Module) -> Any:
-        self.watch(self.held)
+        self.watch(self.state)
         wrapped = under_ddp(model)
         if self.compress:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -77,11 +77,11 @@ def judge_reduction(trial: ProfileTrial, parallel: Reduced) -> Records:
     seen = trial.run_variant(parallel)
     # A kernel that writes .grad itself goes round the hooks.
     first = trial.first.gradients
-    seen.gradients |= {name: first[name] for name in parallel.held if name in first}
+    seen.gradients |= {name: first[name] for name in parallel.state if name in first}
     seen.gradients |= {name: snapshot(gradient) for name, gradient in parallel.own.items()}
     records = new_faults(trial, seen, parallel)
-    everyones = trial.gather({name: seen.gradients[name] for name in parallel.held if name in seen.gradients})
-    for name, parameter in parallel.held.items():
+    everyones = trial.gather({name: seen.gradients[name] for name in parallel.state if name in seen.gradients})
+    for name, parameter in parallel.state.items():
         nothing, gradient = torch.zeros(parameter.shape, dtype=parameter.dtype), parallel.reduced(name)
         reduced = nothing if gradient is None else snapshot(gradient)
         own = torch.stack([each.get(name, nothing).double() for each in everyones])
@@ -90,7 +90,7 @@ def judge_reduction(trial: ProfileTrial, parallel: Reduced) -> Records:
         # Nothing is due where a rank's own gradient overflows the reduction's dtype.
         mean = own.mean(0).masked_fill((own.isfinite() & (own.abs() > largest)).any(0), torch.nan)
         spacing = torch.maximum(*(each.spacing(own.abs().mean(0).nan_to_num(0, 0, 0)) for each in formats))
-        error = compare(reduced, Due(mean, len(own) / 12 * spacing.square(), mean), largest)
+        error = compare(reduced, ExpectedTensor(mean, len(own) / 12 * spacing.square(), mean), largest)
         records.append(trial.measurement(name, error))
         if error.budget_used > 1:
             likely = "a gradient bypasses the reduction or is rounded after it"

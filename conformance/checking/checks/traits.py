@@ -67,7 +67,7 @@ class Recorded(Variant):
 
 
 def call_again(trial: ProfileTrial) -> Records:
-    trial.caller.device.seed(trial.problem.seed + trial.problem.chance)
+    trial.caller.device.seed(trial.problem.seed + trial.problem.seed_offset)
     seen = trial.run_variant(Again())
     note_differences(trial, "repeatable", seen, Again())
     return new_faults(trial, seen, Again(), "it keeps something from an earlier call")
@@ -97,7 +97,7 @@ def compare_with_stock(trial: ProfileTrial, stock: Any) -> bool | None:
     """Record the stock kernel's dtypes, and say whether this one called the same operators and no others."""
     problem = trial.problem
     with contextlib.suppress(Exception):  # only for comparison, so a stock kernel that raises leaves it blank
-        trial.caller.device.seed(problem.seed + problem.chance)
+        trial.caller.device.seed(problem.seed + problem.seed_offset)
         seen = Caller(stock, trial.caller.device, LocalLink()).observe(problem, trial.outlines, theirs := Recorded())
         trial.dtypes.stock_outputs = dtype_names(seen.outputs)
         if seen.outputs and trial.first.outputs and trial.caller.link.world_size == 1:

@@ -167,8 +167,8 @@ def _changed(before: Problem, after: Problem) -> dict[str, Tensor]:
 def judge(trial: ProfileTrial) -> Records | None:
     called = Called.of(trial.profile)
     problem = trial.problem
-    if trial.due and (fill := called.memory.get("unread")):
-        values = trial.due.fact(("garbage", fill), lambda: _changed(trial.problem, called.pose(trial.problem)))
+    if trial.expected and (fill := called.memory.get("unread")):
+        values = trial.expected.fact(("garbage", fill), lambda: _changed(trial.problem, called.pose(trial.problem)))
         problem = problem.with_values(values) if values else problem
     try:
         seen = trial.run_variant(called, problem)

@@ -48,7 +48,7 @@ class Search:
         named: Sequence[ProfileReport],
         place: Place,
     ) -> None:
-        self._task, self._space, self._examine, self._place, effort = task, space, examine, place, task.terms.effort
+        self._task, self._space, self._examine, self._place, effort = task, space, examine, place, task.config.effort
         self._sizes = {name: space.base.get(name, length) for name, length in task.op.sizes.items()}
         self._model: WorkModel = space.work or WorkModel.of(task.op, space.base, self._sizes, place)
         self._taken = {size: {each.result.sizes[size] for each in named if each.result} for size in self._sizes}
@@ -57,7 +57,9 @@ class Search:
         self._combined = [each for each in space.factors if each.kind != "gradient" or learns]
         self._tied: dict[str, Sequence[str]] = {}  # by size: those that the kernel demands to be equal to it
         self._most = _EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
-        self._pairs = Pairs(self._combined, self._work, self._most, random.Random(derive_seed(task.terms.seed, SEARCH)))
+        self._pairs = Pairs(
+            self._combined, self._work, self._most, random.Random(derive_seed(task.config.seed, SEARCH))
+        )
         self._spent, self._runs, self._inputs, self._refusals = 0.0, 0, 0, 0
         self._refused_lengths: set[Level] = set()
         self._refused: list[str] = []
@@ -69,7 +71,7 @@ class Search:
     def explore(self) -> Iterator[ProfileReport]:
         """The failing input, if there is one, and then what was tried."""
         try:
-            for name in filter(is_searched, self._task.terms.suspects):
+            for name in filter(is_searched, self._task.config.suspects):
                 self._try(point_named(name, self._task.op, self._space))
             self._find_tied_sizes()
             self._try_alone_what_must_be()
@@ -82,9 +84,9 @@ class Search:
         """The report of the plainest input like that failing one."""
         point = shrunk(point, self._space.factors, self._is_affordable, self.fails)
         told = dict(point)
-        for size in (size for size in self._space.shown if size in point):
-            shown = self._space.shown[size]
-            true = size_level(size, shown(point[size].settings[size]), shown(self._sizes[size]))
+        for size in (size for size in self._space.true_lengths if size in point):
+            true_length = self._space.true_lengths[size]
+            true = size_level(size, true_length(point[size].settings[size]), true_length(self._sizes[size]))
             told[size] = replace(point[size], words=true.words, severity=true.severity)
         needs = self._profile(told).needs
         needs = replace(needs, words=needs.words or [self._space.base_words])
@@ -117,7 +119,7 @@ class Search:
                     del self._tied[size]
 
     def _try_alone_what_must_be(self) -> None:
-        effort = self._task.terms.effort
+        effort = self._task.config.effort
         for factor in self._space.factors:
             for level in factor.levels if factor.is_asked_for or factor.kind == "gradient" else ():
                 self._try_alone(level)
@@ -143,7 +145,7 @@ class Search:
                 self._try_alone(level)
 
     def _try_pairs(self) -> None:
-        effort = self._task.terms.effort
+        effort = self._task.config.effort
         for _ in range(math.ceil(_ALL_INPUTS * effort / _EACH_INPUT) if self._combined else 0):
             is_spent = self._spent >= _ALL_INPUTS * effort
             if (is_spent and self._runs >= _FEWEST_INPUTS * effort) or self._refusals > 2 * _MOST_REFUSALS * effort:
@@ -174,7 +176,7 @@ class Search:
         """The levels that have never run are tried alone, until one is refused. Then the rest of the input runs."""
         new = [each for each in refused.values() if not self._pairs.uses[each]]
         lengths = sorted((each for each in new if each.factor in self._sizes), key=lambda it: it.settings[it.factor])
-        if self._refusals < _MOST_REFUSALS * self._task.terms.effort:
+        if self._refusals < _MOST_REFUSALS * self._task.config.effort:
             others = [each for each in new if each.is_a_guess or any(key.endswith(".option") for key in each.settings)]
             for each in [*lengths, *others] or new:
                 if not self._try_alone(each):

@@ -35,17 +35,17 @@ def group_of(level: Level) -> Group:
 
 class Pairs:
     def __init__(
-        self, factors: Sequence[Factor], work: Callable[[Point], float], most: float, chance: random.Random
+        self, factors: Sequence[Factor], work: Callable[[Point], float], most: float, generator: random.Random
     ) -> None:
         """`work` includes the fixed cost of an input."""
-        self._kinds, self._work, self._chance = {each.name: each.kind for each in factors}, work, chance
+        self._kinds, self._work, self._generator = {each.name: each.kind for each in factors}, work, generator
         self._groups: dict[str, dict[Group, list[Level]]] = {each.name: {} for each in factors}
         for level in (level for each in factors for level in each.levels):
             self._groups[level.factor].setdefault(group_of(level), []).append(level)
         self._met: dict[Group, set[Group]] = {each: set() for groups in self._groups.values() for each in groups}
         self.uses = Counter[Level]()
         every = [pair for pair in itertools.combinations(self._met, 2) if pair[0][0] != pair[1][0]]
-        chance.shuffle(every)
+        generator.shuffle(every)
         self._every, self._pending = every, iter(every)
         self._too_dear: set[tuple[Group, Group]] = set()
         self.allow(most)
@@ -72,7 +72,7 @@ class Pairs:
             members.append(level)
 
     def half_of(self, point: Point) -> Point:
-        return {name: level for name, level in point.items() if self._chance.random() < 0.5}
+        return {name: level for name, level in point.items() if self._generator.random() < 0.5}
 
     def coverage(self) -> tuple[int, int]:
         """How many pairs have met, and how many could."""
@@ -111,7 +111,7 @@ class Pairs:
     def _members(self, group: Group) -> list[Level]:
         """The least used come first."""
         members = self._groups[group[0]].get(group, [])
-        return sorted(members, key=lambda each: self.uses[each] + self._chance.random())
+        return sorted(members, key=lambda each: self.uses[each] + self._generator.random())
 
     def _shortest(self, point: Point) -> dict[str, Level]:
         """For each size that is still open, its shortest level but 1, which is a case of its own."""
@@ -126,7 +126,7 @@ class Pairs:
 
     def _completed(self, start: Point) -> Point:
         point, names = dict(start), [name for name in self._kinds if name not in start]
-        self._chance.shuffle(names)
+        self._generator.shuffle(names)
         names.sort(key=lambda name: self._kinds[name] != "size")
         rest = self._shortest(point) if self._work(point) > self.most / 4 else {}
         for name in names:
@@ -134,7 +134,7 @@ class Pairs:
             rest.pop(name, None)
             work = self._work({**rest, **point}) if kind in ("size", "option") else 0
             is_full = kind == "values" and sum(self._kinds[each] == kind for each in point) >= _MOST_CHANGED_VALUES
-            if work > self.most or (not is_full and self._chance.random() < _CHANCES[kind]):
+            if work > self.most or (not is_full and self._generator.random() < _CHANCES[kind]):
                 point |= self._best(name, point, rest)
         return point
 
@@ -143,8 +143,8 @@ class Pairs:
         groups, scored = {group_of(each) for each in point.values()}, []
         for group, members in self._groups[factor].items():
             if members:
-                level = min(members, key=lambda each: self.uses[each] + self._chance.random())
-                gain = len(groups - self._met[group]) + _UNUSED * (not self._met[group]) + self._chance.random()
+                level = min(members, key=lambda each: self.uses[each] + self._generator.random())
+                gain = len(groups - self._met[group]) + _UNUSED * (not self._met[group]) + self._generator.random()
                 is_dear = self._kinds[factor] == "size" or level.cost > 1
                 work = self._work({**rest, **point, factor: level}) if is_dear else 0
                 scored.append(

@@ -32,7 +32,7 @@ def search_after(
     try:
         if obstacle := _obstacle(task, device, world_size):
             raise CannotJudgeError(obstacle)
-        space = within(space_of(task, device, place), op, task.terms.limits, failed, task.terms.effort)
+        space = within(space_of(task, device, place), op, task.config.limits, failed, task.config.effort)
     except CannotJudgeError as error:
         yield ProfileReport(SEARCH, 0, untried={SEARCH: str(error)})
         return
@@ -60,7 +60,7 @@ def profiles_named(names: Sequence[str], task: Task, device: str, place: Place) 
 
 def _obstacle(task: Task, device: str, world_size: int) -> str | None:
     reasons = {
-        "it is skipped": SEARCH in task.terms.limits.skip_profiles,
+        "it is skipped": SEARCH in task.config.limits.skip_profiles,
         "it runs only at world size 1": world_size > 1 or bool(task.op.shards),
         "XLA would compile each of its shapes": device == "xla",
         "it cannot judge an op that draws its own random numbers": task.op.recover is not None,

@@ -31,7 +31,7 @@ def space_of(task: Task, device: str, place: Place) -> Space:
     is_idle = expected.fact("has idle elements", lambda: has_idle_elements(first))
     garbage = ["large", "nan"] if is_told or (is_idle and op.written(first.operands)) else ["large"] * is_idle
     factors = [
-        *(each for each in space.factors if each.kind != "gradient" or task.terms.limits.backward),
+        *(each for each in space.factors if each.kind != "gradient" or task.config.limits.backward),
         *calls.factors(first, max((len(each.shape) for each in roots.values()), default=0), garbage),
         *[_upstream(list(roots))] * bool(roots),
     ]

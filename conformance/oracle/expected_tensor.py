@@ -34,7 +34,7 @@ class LastRounding:
 
 
 @dataclass(frozen=True)
-class Due:
+class ExpectedTensor:
     truth: Tensor  # the reference in fp64, contiguous
     variance: Tensor | LastRounding  # the floor, squared, per element; or the screen, which takes no memory
     fp32: Tensor | None = None  # the reference in fp32, in an fp32 cell, if it has marks and is not huge
@@ -43,7 +43,7 @@ class Due:
     # The gradient of an op that mixes elements. Sound formulas for it differ in which terms cancel exactly.
     may_cancel: bool = False
     bias: tuple[float, float] | None = None  # that a sound kernel may have, and away from zero; None if not judged
-    disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `closely`
+    disturbed: Tensor | None = None  # the variance that one rounding of each operand gives, when judged `per_element`
     integers: Tensor | None = None  # the truth of a result that has such, since fp64 holds them only up to 2^53
     is_exact: bool = False  # it has no last rounding
     ties: Ties | None = None

@@ -15,14 +15,14 @@ def drawn(
     distribution: Callable[..., Tensor],
     shape: Sequence[int],
     device: torch.device,
-    chance: torch.Generator | None = None,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     """As `torch.rand` or `torch.randn`. The host draws it, or for a huge one a pool from which the device picks."""
     if (count := math.prod(shape)) < HUGE:
-        return distribution(tuple(shape), generator=chance, device="cpu").to(device)
-    pool = distribution(2**_POOL_BITS, generator=chance, device="cpu").to(device)
+        return distribution(tuple(shape), generator=generator, device="cpu").to(device)
+    pool = distribution(2**_POOL_BITS, generator=generator, device="cpu").to(device)
     factors, offsets, keys = (
-        torch.randint(-(2**31), 2**31, size, generator=chance, dtype=torch.int32, device="cpu").to(device)
+        torch.randint(-(2**31), 2**31, size, generator=generator, dtype=torch.int32, device="cpu").to(device)
         for size in [(math.ceil(count / _COLUMNS), 1)] * 2 + [(_COLUMNS,)]
     )
     # The high bits of a random linear function, which wraps around, are pairwise independent.
