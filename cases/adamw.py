@@ -1,4 +1,10 @@
-"""torch.optim.AdamW: its weights and state after a few steps, and how far the weights travel over many."""
+"""torch.optim.AdamW: its weights and state after a few steps, and how far the weights travel over many.
+
+The kernel is a class that is built and stepped as that one is. The profile `state` also judges `exp_avg` and
+`exp_avg_sq`, and is skipped if the kernel has other names. One step cannot show that a small update was lost, since the
+weight is still the nearest number to the truth, so `small_updates` and `decay` take 200 and judge how far each row has
+travelled. Master weights, stochastic rounding and Kahan summation pass.
+"""
 
 import copy
 from typing import Any

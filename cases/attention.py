@@ -1,4 +1,8 @@
-"""torch.nn.functional.scaled_dot_product_attention."""
+"""torch.nn.functional.scaled_dot_product_attention.
+
+The option `attn_mask` is `none`, `boolean` or `additive`. A kernel that raises on `enable_gqa` skips the profiles that
+pass it. Dropout is not covered.
+"""
 
 import math
 from typing import Any

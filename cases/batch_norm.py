@@ -1,4 +1,7 @@
-"""nn.BatchNorm1d, with its running statistics."""
+"""nn.BatchNorm1d, with its running statistics.
+
+The module is put into `.train()` or `.eval()` after it is built.
+"""
 
 from typing import Any
 

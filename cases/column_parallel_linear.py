@@ -1,4 +1,7 @@
-"""A linear layer whose output features are shared out. Every rank has the whole input, and gets its whole gradient."""
+"""A linear layer whose output features are shared out. Every rank has the whole input, and gets its whole gradient.
+
+The weight, the bias and the output are sharded, also unevenly.
+"""
 
 from conformance import Op, Profile
 

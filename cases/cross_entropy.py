@@ -1,4 +1,7 @@
-"""torch.nn.functional.cross_entropy, or nn.CrossEntropyLoss, with class indices as targets."""
+"""torch.nn.functional.cross_entropy, or nn.CrossEntropyLoss, with class indices as targets.
+
+Probabilities as targets are not covered.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""torch.nn.functional.dropout, or nn.Dropout. Values and gradients are judged given the mask that came out."""
+"""torch.nn.functional.dropout, or nn.Dropout. Values and gradients are judged given the mask that came out.
+
+The mask is recovered from the output, so another mask in backward fails `backward`. The tests of the mask accuse a
+sound kernel in under one cell in a million. A module is put into `.train()` or `.eval()` after it is built.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""torch.nn.functional.embedding, or nn.Embedding."""
+"""torch.nn.functional.embedding, or nn.Embedding.
+
+The option `padding_idx` is null, 0, or -1 for the last row. `max_norm` and `scale_grad_by_freq` are not covered.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,8 @@
-"""Each expert's rows times its weight. `weight` is experts × out × in, and `offsets` says where their rows end."""
+"""Each expert's rows times its weight. `weight` is experts × out × in, and `offsets` says where their rows end.
+
+`input` has the experts' rows one after another. `offsets` is int32, as `offs` of `F.grouped_mm` is. An expert may have
+no rows.
+"""
 
 import torch
 from torch import Tensor

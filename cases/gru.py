@@ -1,4 +1,7 @@
-"""nn.GRU, with its gate order: r, z, n. The input may be packed, and it returns (output, h_n)."""
+"""nn.GRU, with its gate order: r, z, n. The input may be packed, and it returns (output, h_n).
+
+Dropout is not covered.
+"""
 
 from collections.abc import Sequence
 

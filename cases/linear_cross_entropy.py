@@ -1,4 +1,7 @@
-"""cross_entropy(linear(input, weight, bias), target): a language model's head and its loss in one call."""
+"""cross_entropy(linear(input, weight, bias), target): a language model's head and its loss in one call.
+
+`input` is rows × features, `weight` is classes × features, and `target` has a class for each row.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""nn.LSTM, with its gate order: i, f, g, o. The input may be packed, and it returns (output, (h_n, c_n))."""
+"""nn.LSTM, with its gate order: i, f, g, o. The input may be packed, and it returns (output, (h_n, c_n)).
+
+Projections and dropout are not covered.
+"""
 
 from conformance import DtypeRule, Op
 

@@ -1,4 +1,8 @@
-"""One step of decoding, on a cache of pages × slots × heads × size that a block table points into."""
+"""One step of decoding, on a cache of pages × slots × heads × size that a block table points into.
+
+`query` is sequences × heads × size, and `lengths` counts each sequence's keys. A float8 cache comes with two fp32
+scalars, by which it is multiplied. It is forward only.
+"""
 
 import math
 from typing import Any

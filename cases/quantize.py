@@ -1,4 +1,8 @@
-"""Each row, or each block of it, as fp8, MX or int8 codes with one scale. It returns (codes, scales)."""
+"""Each row, or each block of it, as fp8, MX or int8 codes with one scale. It returns (codes, scales).
+
+`input` is rows × width, and `scales` is rows × blocks. For "fp8" and "int8", a scale is fp32: the largest magnitude
+over 448 or 127, and at least 1e-12. For "mx", blocks are 32 long and scales are `float8_e8m0fnu`. It is forward only.
+"""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""A linear layer whose weight is (codes - zeros) * scales, in groups along the input features."""
+"""A linear layer whose weight is (codes - zeros) * scales, in groups along the input features.
+
+`scales` and `zeros` are out × groups. With `zeros`, each byte of `codes` holds two of four bits, the first in its low
+half. Without, they are int8. It is forward only.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Attention over a sequence of which each rank has an equal, contiguous part: batch × heads × tokens × size."""
+"""Attention over a sequence of which each rank has an equal, contiguous part: batch × heads × tokens × size.
+
+Its `torch` kernel needs CUDA, and has never been run.
+"""
 
 from typing import Any
 

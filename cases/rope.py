@@ -1,4 +1,8 @@
-"""Rotary position embedding: input * cos + rotate_half(input) * sin. Each angle is in the tables twice."""
+"""Rotary position embedding: input * cos + rotate_half(input) * sin. Each angle is in the tables twice.
+
+`input` is batch × heads × positions × size. `cos` and `sin` are positions × size, and have no gradient. As in
+transformers, each angle is in both halves of a row, or in two neighbours with `interleaved`.
+"""
 
 import torch
 from torch import Tensor

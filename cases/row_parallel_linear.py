@@ -1,4 +1,7 @@
-"""A linear layer whose input features are shared out. Every rank has the whole bias, and returns the whole output."""
+"""A linear layer whose input features are shared out. Every rank has the whole bias, and returns the whole output.
+
+The input and the weight are sharded, also unevenly.
+"""
 
 from conformance import Op, Profile
 

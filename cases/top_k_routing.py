@@ -1,4 +1,7 @@
-"""Each token's k best experts, best first, with their softmax or sigmoid scores. It returns (weights, ids)."""
+"""Each token's k best experts, best first, with their softmax or sigmoid scores. It returns (weights, ids).
+
+`logits` is tokens × experts. The weights may be fp32, and any of several tied experts may be chosen.
+"""
 
 from typing import Any
 

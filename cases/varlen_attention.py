@@ -1,4 +1,8 @@
-"""Attention within packed sequences, as flash_attn_varlen_func has it: a causal mask ends at each one's last key."""
+"""Attention within packed sequences, as flash_attn_varlen_func has it: a causal mask ends at each one's last key.
+
+The tensors are tokens × heads × size, and the int32 offsets start at 0. A sequence may be empty, and `key` and `value`
+may have fewer heads. A query that a causal mask hides all keys from gives zeros.
+"""
 
 import math
 from typing import Any

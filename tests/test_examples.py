@@ -33,36 +33,55 @@ def test_a_fault_in_a_users_op_is_found_and_gets_a_repro(lab, project):
 
 
 def test_the_example_in_the_docs_is_the_file():
-    for page, name in (("own-op.md", "bias_gelu.py"), ("kernels.md", "matrix.yaml"), ("kernels.md", "swiglu.py")):
+    pages = {
+        "reference/op-files.md": "bias_gelu.py",
+        "gate-a-library.md": "matrix.yaml",
+        "test-a-kernel.md": "swiglu.py",
+    }
+    for page, name in pages.items():
         assert (EXAMPLES / name).read_text() in (ROOT / "docs" / page).read_text()
 
 
-def test_the_readmes_assertion_fails_as_it_shows():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    names = {"torch": torch, "F": torch.nn.functional, **runpy.run_path(EXAMPLES / "kernels.py")}
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
+@pytest.mark.parametrize(
+    ("page", "test"), [("README.md", "test_cross_entropy"), ("docs/test-a-kernel.md", "test_rms_norm")]
+)
+def test_a_pages_first_assertion_fails_as_it_shows(page, test):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    names = runpy.run_path(EXAMPLES / "kernels.py")
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
     torch.manual_seed(0)
     with pytest.raises(AssertionError) as raised:
-        names["test_rms_norm"]()
-    shown = re.search(r"AssertionError: (.*?)```", readme, re.DOTALL)[1].splitlines()
+        names[test]()
+    printed = re.search(r"AssertionError: (.*?)```", text, re.DOTALL)[1].splitlines()
     told = [re.sub(r"[\d.,]", "", line).split() for line in (*str(raised.value).splitlines(), "...")]
-    assert [line for line in shown if re.sub(r"[\d.,]", "", line).split() not in told] == []
+    assert [line for line in printed if re.sub(r"[\d.,]", "", line).split() not in told] == []
 
 
 @pytest.mark.quick
-def test_the_docs_have_todays_ops_and_checks():
-    """After a change, run `python scripts/op_tables.py`."""
-    page = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
-    assert runpy.run_path(ROOT / "scripts/op_tables.py")["rewritten"](page) == page
-    assert [name for name in checks.BUILT_IN if f"`{name}`" not in (ROOT / "docs/checks.md").read_text()] == []
-
-
-@pytest.mark.quick
-def test_the_docs_have_todays_policy():
-    """After a change, run `python scripts/policy_table.py`."""
-    script = runpy.run_path(ROOT / "scripts/policy_table.py")
+def test_the_generated_parts_of_the_docs_are_todays():
+    """After a change, run `python scripts/reference.py`."""
+    script = runpy.run_path(ROOT / "scripts/reference.py")
     pages = {each.name: each.read_text(encoding="utf-8") for each in script["PAGES"]}
     assert [name for name, text in pages.items() if script["rewritten"](text) != text] == []
+    assert [name for name in checks.BUILT_IN if not re.search(rf"\| `{name}` \| \w", pages["checks.md"])] == []
+
+
+@pytest.mark.quick
+def test_every_link_in_the_docs_leads_somewhere():
+    def leads_somewhere(page, link):
+        file, _, anchor = link.partition("#")
+        if not (target := page.parent / file if file else page).exists() or not anchor:
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^\s)]+)", page.read_text("utf-8"))]
+    in_code = (
+        re.findall(r"docs/[\w/-]+\.md", path.read_text("utf-8")) for path in (ROOT / "conformance").rglob("*.py")
+    )
+    links += [(ROOT / "README.md", link) for found in in_code for link in found]
+    assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
 
 
 @pytest.mark.quick

@@ -54,13 +54,12 @@ def assert_same(got, due, inputs):
     assert_close(torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(due, inputs, upstream))
 
 
-def test_the_catalogue_names_only_what_exists_and_the_docs_name_all_of_it():
+def test_the_catalogue_names_only_what_exists():
     ops = {name: summarise_op(source) for name, source in CATALOG.ops.items()}
     for kernel in CATALOG.kernels:
         check_supports(kernel, ops[kernel.op])
         if kernel.source and kernel.source.module.startswith("conformance."):
             assert (FOLDER / f"{kernel.source.module.rpartition('.')[2]}.py").is_file()
-        assert f"`{kernel.name}`" in (ROOT / "docs/libraries.md").read_text()
     for issue in CATALOG.known_issues:
         check_names(issue, ops)
 
@@ -230,13 +229,6 @@ def test_apex_casting_down_under_autocast_is_a_known_issue(dtype, autocast, know
     cell = CellResult.of(Cell("layer_norm", "apex", dtype, autocast, "cuda", 1), verdict)
     mark_known(cell, CATALOG.known_issues)
     assert (cell.failing, cell.unexpected) == (known, False), messages(cell)
-
-
-def test_the_docs_give_the_catalogues_commands_for_what_must_be_built():
-    docs = " ".join((ROOT / "docs/libraries.md").read_text().replace("\\\n", "").split())
-    hints = {kernel.name: kernel.install for kernel in CATALOG.kernels if "no-build-isolation" in str(kernel.install)}
-    assert [name for name, hint in hints.items() if hint not in docs] == []
-    assert "-DCMAKE_CXX_STANDARD=20" in hints["fast_rnnt"]
 
 
 def test_warp_rnnt_without_pkg_resources_says_how_to_get_it(project, monkeypatch):

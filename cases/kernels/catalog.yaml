@@ -1,4 +1,4 @@
-# The built-in kernels; see docs/libraries.md. `supports` holds a library's own limits, never its faults.
+# The built-in kernels; see docs/reference/kernels.md. `supports` holds a library's own limits, never its faults.
 
 # `torch` is a kernel of every op; these are its only limits. XLA unrolls the steps into one graph, and its time to
 # compile that grows with their square: over a minute for 128 steps, and `long` has 512.

@@ -1,4 +1,4 @@
-# Faults of the libraries in catalog.yaml. docs/findings.md names the tests that show each in plain code.
+# Faults of the libraries in catalog.yaml. tests/test_library_*.py shows each in plain code.
 
 - kernel: returnn
   op: lstm

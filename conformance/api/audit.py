@@ -29,10 +29,16 @@ def audit(
 ) -> Audit:
     """Find where `model(*args, **kwargs)` goes wrong under `recipe`, and which modules to keep in fp32.
 
-    `loss_fn` takes the model's output. `budget` is the relative error allowed in the outputs and in the gradients.
-    The model, its gradients and buffers, and the random generators are left as they were.
+    Print the result, call its `write(folder)`, or in a test its `assert_ok()`. Its attributes are the fields of
+    audit.json. The model, its gradients and buffers, and the random generators are left as they were.
 
-    Print the result, call its `write(folder)`, or in a test its `assert_ok()`. docs/audit.md lists its fields.
+    args, kwargs: the model's inputs, on its device. An `args` that is no tuple or list is the only argument.
+    loss_fn: from the model's output to the loss. Without it, the audit uses the output's `loss`, a scalar output, or
+        else a random projection of all outputs, with which the figures for underflow mean little.
+    recipe: how the model runs. The default is "autocast-bf16".
+    budget: the relative error allowed in the worst output, and in all gradients as one vector. The default is 0.05.
+    search: whether to look for what to keep in fp32, when the budget is exceeded or a tensor's rounding is accused.
+    seed: of dropout.
     """
     from conformance.auditing.auditor import audit_step
     from conformance.auditing.step import checked_step

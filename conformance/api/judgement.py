@@ -55,15 +55,19 @@ class Behind:
 
 @dataclass(frozen=True)
 class Fault:
-    """One failure of one check. `dtype` and `autocast` are spelled as in matrix.yaml."""
+    """One failure of one check. `dtype` and `autocast` are spelled as in matrix.yaml.
+
+    Its `args` and `kwargs` are the failing input, with its layouts and its garbage. For a module, first call
+    `load_state_dict(fault.state, strict=False)`. They are drawn again on request, so a pickled verdict has none.
+    """
 
     check: str
-    profile: str | None
+    profile: str | None  # the input on which it showed
     tensor: str | None
     dtype: str
     autocast: str
     message: str
-    severity: Severity | None = None
+    severity: Severity | None = None  # `everyday`, `at_scale` or `extreme`
     when: tuple[str, ...] = ()  # how its plainest input differs from the example
     _make: Callable[[], Call] = field(default=_gone, repr=False, compare=False)
 
@@ -184,7 +188,13 @@ def budget_used(verdict: Verdict, profile: str) -> float:
 
 
 class Judgement:
-    """`ok` says whether the kernel passed in every setting. Print it for the diagnosis, and for what ran."""
+    """What `verify` returns. Print it for the diagnosis, and for what ran.
+
+    ok: whether the kernel passed in every dtype and autocast mode. It is false, with no failures, if it was not judged.
+    failures: a list of `Fault`, the shrunk ones first.
+    severity: the worst among the failures.
+    untried: what was never varied or judged, each with a `name` and a `reason`.
+    """
 
     def __init__(self, settings: Sequence[Setting]) -> None:
         self.settings = settings

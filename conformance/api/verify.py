@@ -31,23 +31,27 @@ def assert_conforms(
 ) -> None:
     """Raise AssertionError, with a diagnosis, unless `kernel` computes what `reference` does, forward and backward.
 
-    Both are functions or modules, and are called as `f(*args, **kwargs)`. `args` is a tuple of examples, or a function
-    whose integer keyword defaults are the sizes of the tuple that it returns. No tolerance is needed: each error is
-    held against what rounding alone would cause.
+    Both are called as `f(*args, **kwargs)`. No tolerance is needed: each error is held against what rounding alone
+    would cause. Tensors, modules, generators and torch's settings are left as they were.
 
+    kernel, reference: functions, `torch.library` ops or module instances. Results may be tensors of any dtype,
+        numbers, or objects that hold them. Strings among them are not compared.
+    args, kwargs: the example, on any device. Give `args` as a function, such as `lambda rows=16, width=64: (...)`, if
+        the inputs have a structure that would be lost when values are drawn for another size.
     dtype, autocast: one or a list, such as ["fp16", "bf16+fp32"]. By default, the tensors' own and the caller's.
         dtype may also be a dict, such as {"q": "bf16", "state": "fp32"}. The arguments that it leaves out keep theirs.
     floor: "stepwise" asks for the accuracy of the reference as written, and "fused" for that of a good fused kernel.
     products: "tf32", "fp8", "mxfp8", "mxfp4" or "nvfp4", if the operands of its matrix products are rounded to that.
-    stress: also try other sizes and values than the example's.
-    fixed: the positions or names of the arguments whose values stress must leave alone.
+    stress: False judges the example alone, such as an activation that was captured from a model.
+    fixed: the positions or names of the arguments whose values must be left alone, such as cos and sin tables.
     in_place: those of the arguments that the kernel updates on purpose, or "output.grad" for an upstream gradient.
-    skip: the names of checks and derived profiles to leave out.
+        An `out` keyword counts as one.
+    skip: the checks, profiles such as "odd_width", and kinds of profile such as "many" to leave out, or "search".
+        A valid name that does not apply to this example is no error.
+    seed: of the derived values and of the upstream gradients.
     promises: further checks: "repeatable", "batch_invariant" or "past_int32".
-    effort: scales the search, and below 1 the longest sizes. The default is 1, or less under Triton's interpreter.
+    effort: scales the search, and below 1 the longest sizes. The default is 1, or 0.02 under Triton's interpreter.
     choices: the values to try for an option or a dimension, such as {"block_size": [64, 4096]}. One holds it still.
-
-    Tensors, modules, generators and torch's settings are left as they were. docs/kernels.md says more.
     """
     options = {name: value for name, value in locals().items() if name != "kernel"}
     __tracebackhide__ = True

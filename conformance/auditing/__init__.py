@@ -1,1 +1,1 @@
-"""Auditing a whole model. docs/audit.md describes the method."""
+"""Auditing a whole model. docs/method/audit.md describes the method."""

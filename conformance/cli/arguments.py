@@ -62,7 +62,12 @@ def build_parser() -> Parser:
 
     for command in (check, bench):
         needed: dict[str, Any] = {"nargs": "?"} if command is bench else {}
-        command.add_argument("op_name", metavar="OP", help="a built-in op, or a file with a reference", **needed)
+        command.add_argument(
+            "op_name",
+            metavar="OP",
+            help="a built-in op, a plain reference, a KernelBench problem or an op file",
+            **needed,
+        )
         several = "; with several, those that pass are ranked by speed" * (command is check)
         command.add_argument(
             "target",
@@ -88,7 +93,10 @@ def build_parser() -> Parser:
             "--out", metavar="DIR", type=Path, default=DEFAULT_OUT / below, help="default: %(default)s"
         )
     for command in (run, check, listing, bench):
-        filters = command.add_argument_group("filters", "Each may be repeated or comma-separated.")
+        filters = command.add_argument_group(
+            "filters",
+            "Each may be repeated or comma-separated. It picks among the values that the matrix lists, if any.",
+        )
         for axis in FILTERS:
             filters.add_argument("--" + axis.replace("_", "-"), action="append")
     sweep.add_argument(
@@ -100,12 +108,15 @@ def build_parser() -> Parser:
             dest="workers",
             metavar="N",
             type=_workers,
-            help="cells judged at once (default: one per core, up to 8)",
+            help="cells judged at once (default: one per core, up to 8, and fewer if memory is short)",
         )
         command.add_argument("--seed", type=int, default=0, help="seed of the inputs (default: 0)")
     for command in (run, check, bench):
         command.add_argument(
-            "--timeout", metavar="SECONDS", type=_seconds, help="a kernel's time in one cell (default: 300)"
+            "--timeout",
+            metavar="SECONDS",
+            type=_seconds,
+            help="a kernel's time in one cell, without the reference's (default: 300, which allows for compilation)",
         )
         command.add_argument(
             "--effort",
@@ -117,10 +128,14 @@ def build_parser() -> Parser:
         command.add_argument("--resume", action="store_true", help="reuse the verdicts in --out that still stand")
     for command in (run, check):
         command.add_argument(
-            "--no-isolate", action="store_true", help="run one-rank cells in this process, for a debugger"
+            "--no-isolate",
+            action="store_true",
+            help="run one-rank cells in this process, for a debugger: no timeout, `env` or workaround",
         )
         command.add_argument("--quick", action="store_true", help="a partial run: the everyday profiles, on one rank")
-        command.add_argument("--no-advice", action="store_true", help="try no workarounds and write no repro scripts")
+        command.add_argument(
+            "--no-advice", action="store_true", help="try no workarounds, bisect no sizes and write no repro scripts"
+        )
         command.add_argument(
             "--engine",
             type=_each(axes.engine),
@@ -137,7 +152,7 @@ def build_parser() -> Parser:
             type=_each(axes.device),
             action="extend",
             default=[],
-            help="fail unless it ran",
+            help="fail unless a cell ran there, so that a broken driver cannot pass for success",
         )
     check.add_argument(
         "--size",
@@ -160,7 +175,13 @@ def build_parser() -> Parser:
         )
     train.add_argument("--steps", metavar="N", type=_count, default=DEFAULT_STEPS, help="default: %(default)s")
     train.add_argument("--seed", type=int, default=0, help="seed of the weights and the batches (default: 0)")
-    bench.add_argument("--threads", metavar="N", type=_count, default=1, help="each rank's CPU threads (default: 1)")
+    bench.add_argument(
+        "--threads",
+        metavar="N",
+        type=_count,
+        default=1,
+        help="each rank's CPU threads, at most the idle cores (default: 1)",
+    )
     bench.set_defaults(no_advice=True, no_isolate=False, quick=False, engine=[])
 
     audit.add_argument("target", metavar="FACTORY", help="file.py:name; it returns (model, args[, kwargs][, loss_fn])")
@@ -185,10 +206,20 @@ def build_parser() -> Parser:
     gate.add_argument("--allow", metavar="FILE", type=Path, help="the changes that are intended")
     gate.add_argument("--spent", metavar="FILE", type=Path, help="BASE's allow file, whose entries no longer count")
     gate.add_argument(
-        "--slowdown", metavar="FACTOR", type=_factor, help="fail on a benchmark slower by this (default: 1.15)"
+        "--slowdown",
+        metavar="FACTOR",
+        type=_factor,
+        help="fail on a benchmark slower by this (default: 1.15; inf turns it off)",
     )
-    gate.add_argument("--markdown", metavar="FILE", type=Path, help="write a summary for a pull request")
-    gate.add_argument("--junitxml", metavar="FILE", type=Path, help="write JUnit XML")
+    gate.add_argument(
+        "--markdown",
+        metavar="FILE",
+        type=Path,
+        help="write a summary for a pull request; it is also added to $GITHUB_STEP_SUMMARY",
+    )
+    gate.add_argument(
+        "--junitxml", metavar="FILE", type=Path, help="write one test case per cell; one that fails as before is a skip"
+    )
     accept.add_argument(
         "results", metavar="RESULTS", type=Path, nargs="?", default=DEFAULT_OUT, help="default: %(default)s"
     )

@@ -38,7 +38,10 @@ def leads(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
     if differences := operands.state.differences:
         yield "state", f"the kernel ran on its own state, which is not the reference's: {_listed(differences, '; ')}"
         if operands.state.unshared:
-            yield "example", "if its weights are quantised, give the reference the dequantised ones (docs/quantised.md)"
+            yield (
+                "example",
+                "if its weights are quantised, give the reference the dequantised ones (docs/method/quantised.md)",
+            )
     declared = {*operands.declared_in_place, *operands.state.operands}
     if undeclared := [name for name in effects.written if name not in declared]:
         yield (

@@ -1,4 +1,4 @@
-"""The profiles that are derived from an example. docs/derived.md lists them."""
+"""The profiles that are derived from an example. docs/method/inputs.md lists them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Which parameters and buffers a kernel shares with its reference, and which it keeps. docs/state.md has the rules."""
+"""Which parameters and buffers a kernel shares with its reference. docs/method/references.md has the rules."""
 
 import functools
 import itertools

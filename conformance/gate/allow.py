@@ -12,7 +12,10 @@ from conformance.matrix.schema import OneOrMore, Selector
 
 
 class Approval(Selector):
-    cell: OneOrMore[str] | None = None
+    """It names cells by `cell`, or by `op`, `kernel`, `dtype`, `autocast`, `device` and `world_size`."""
+
+    cell: OneOrMore[str] | None = None  # ids or patterns
+    # The kinds of change. Without it, the entry approves every kind.
     change: OneOrMore[Annotated[Regression, BeforeValidator(lambda name: str(name).lower())]] | None = None
     reason: str = "no reason given"
 

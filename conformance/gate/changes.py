@@ -6,16 +6,20 @@ from typing import Literal
 from conformance.results.model import CellResult, Results
 
 Regression = Literal[
-    "regressed",
-    "new_failure",
+    "regressed",  # A cell goes from `pass` to any other status.
+    "new_failure",  # A cell that is new, or was `unsupported` or `not_run`, now fails.
+    # A failing cell fails on another check, profile, tensor or rank, raises another error, or changes between `fail`,
+    # `crash` and `timeout`. A tensor that used over half of its budget, and now uses under twice, does not count.
     "fails_differently",
-    "dtype_changed",
-    "error_grew",
+    "dtype_changed",  # An output or a gradient has another dtype, unless that corrects a failure.
+    "error_grew",  # A tensor's error has grown, even if it still passes.
+    # A cell has vanished or no longer runs. Or it now skips a check, profile, size or option, refuses an input that it
+    # took, searches under half as many inputs, or can no longer be timed at a size.
     "coverage_lost",
-    "slower",
-    "not_repeatable",
-    "not_batch_invariant",
-    "only_stock",
+    "slower",  # Both files come from `bench`, and a kernel has slowed down.
+    "not_repeatable",  # A second call gave the same bits, and no longer does.
+    "not_batch_invariant",  # A row's result was the same whatever else was in the batch, and no longer is.
+    "only_stock",  # It did work of its own, and now only calls the stock op, as a silent fallback does.
 ]
 Kind = Regression | Literal["not_judged", "fixed", "improved", "trait_gained", "added", "not_compared"]
 

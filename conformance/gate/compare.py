@@ -1,4 +1,4 @@
-"""The changes between two runs. docs/gate.md states the rules."""
+"""The changes between two runs. docs/method/comparing.md states the rules."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Telling an error that grew from one that another seed could have given. docs/gate.md has the calibration."""
+"""Telling an error that grew from one that another seed could have given. docs/method/comparing.md has the limits."""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Telling a kernel that got slower from a machine that was busy. docs/bench.md has the calibration."""
+"""Telling a kernel that got slower from a machine that was busy. docs/method/comparing.md has the calibration."""
 
 import math
 from collections import defaultdict

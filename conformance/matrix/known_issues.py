@@ -26,18 +26,26 @@ _HARDWARE = ("cpu_capability", "gpu")
 
 
 class Entry(Selector):
+    """It forgives only what it names. It may also name a `dtype`, `autocast`, `device` and `world_size`."""
+
     kernel: OneOrMore[str]
-    op: OneOrMore[str]
+    op: OneOrMore[str]  # or a test's id; one without parameters stands for all of them
     reason: str
-    check: OneOrMore[str] | None = None
+    check: OneOrMore[str] | None = None  # an entry needs this or `status`
+    # a crash or a hang is forgiven only if it is named here
     status: OneOrMore[Literal["fail", "crash", "timeout"]] | None = None
-    profile: OneOrMore[str] | None = None
-    tensor: OneOrMore[str] | None = None
-    message: OneOrMore[str] | None = None
+    profile: OneOrMore[str] | None = None  # names or patterns; `"*=*"` is any searched input
+    tensor: OneOrMore[str] | None = None  # likewise; `bias` and `bias.grad` both match that gradient
+    message: OneOrMore[str] | None = None  # text within the failure's message
+    # An exception's type and text, as in `RuntimeError: no kernel for width #`. The first 30 words must agree. Figures,
+    # dtypes and paths are not compared, and `#` stands for them.
     error: OneOrMore[str] | None = None
-    link: str | None = None
-    documented: bool = False
+    link: str | None = None  # an address that is shown beside the reason
+    documented: bool = False  # the kernel's makers call this behaviour expected
+    # The environment: any package with a version range, `cpu_capability` (such as AVX2), `native_fp16` and
+    # `native_bf16` (true or false), and `gpu` (text within its name).
     when: dict[str, Any] = Field(default_factory=dict)
+    # in a built-in entry: the sizes from which an audit shows it
     starts_at: dict[str, PositiveInt] = Field(default_factory=dict)
 
     @model_validator(mode="after")

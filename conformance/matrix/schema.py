@@ -114,28 +114,41 @@ class SkipRule(Selector):
 
 
 class Supports(Section):
-    dtypes: Dtypes | None = None
+    """What a kernel can take. A cell that this rules out is `unsupported`, and one that it cuts short is `ok*`."""
+
+    dtypes: Dtypes | None = None  # `bf16` does not include `bf16+fp32`
     autocast: Autocasts | None = None
     devices: Devices | None = None
     world_sizes: WorldSizes | None = None
-    backward: bool = True
+    backward: bool = True  # false declares a forward-only kernel
+    # The allowed values of each option. A profile that wants another runs with the first.
     options: dict[str, OneOrMore[Annotated[Any, BeforeValidator(_option)]]] = {}
+    # The allowed values of each size. A profile runs at the nearest. If that makes one of the size rule huge, it is
+    # left out; any other belongs in `skip_profiles`.
     sizes: dict[str, OneOrMore[Annotated[PositiveInt, WithJsonSchema(axes.WHOLE_NUMBER)]]] = {}
+    # Rules such as `{dtype: fp32, autocast: off}`. With `below_sm: 80`, a rule holds only on a CUDA device of compute
+    # capability below 8.0, and never under ROCm.
     skip_cells: AnyNumber[SkipRule] = []
-    skip_profiles: AnyNumber[str] = []
+    skip_profiles: AnyNumber[str] = []  # `search` stands for the search
+    # The same on one device, as in `{xla: [long]}`.
     skip_profiles_on: dict[Annotated[str, BeforeValidator(axes.device)], OneOrMore[str]] = {}
-    skip_checks: AnyNumber[str] = []
+    skip_checks: AnyNumber[str] = []  # any but `runs`
+    # Further checks that it asks for.
     promises: AnyNumber[Annotated[str, AfterValidator(functools.partial(one_of, "promise", PROMISES))]] = []
 
 
 class KernelEntry(Section):
-    name: str
-    op: str | None = None
-    target: str | None = None
-    requires: AnyNumber[str] = []
-    install: str | None = None
-    not_run: AnyNumber[Absence] = []
+    """One of `kernels`. For a built-in kernel the name is enough, and other keys apply on top of its own settings."""
+
+    name: str  # `torch` is stock PyTorch
+    op: str | None = None  # by default, every op that a built-in kernel has
+    target: str | None = None  # file.py:name or package.module:name
+    requires: AnyNumber[str] = []  # without these packages, its cells are `not_run`
+    install: str | None = None  # the hint that those cells then show
+    not_run: AnyNumber[Absence] = []  # further cells that are `not_run`: their axes, and a `reason`
+    # set before its workers import anything
     env: dict[str, Annotated[str, BeforeValidator(_env_text, json_schema_input_type=str | float)]] = {}
+    # the format to which it rounds the operands of its matrix products
     products: Annotated[str, BeforeValidator(axes.products), _schema("products")] | None = None
     supports: Supports = Supports()
 
@@ -158,12 +171,15 @@ NameOrEntry = Annotated[KernelEntry, BeforeValidator(_named, json_schema_input_t
 
 
 class MatrixFile(Section):
-    ops: OneOrMore[str] | None = None
-    dtypes: Dtypes = list(axes.DTYPES)
-    autocast: Autocasts = list(axes.AUTOCAST)
-    devices: Devices = list(axes.DEVICES)
-    world_sizes: WorldSizes = list(axes.WORLD_SIZES)
-    kernels: OneOrMore[NameOrEntry] | None = None
+    """The whole file. Every key is optional, and the axes' defaults stay the same in every release."""
+
+    ops: OneOrMore[str] | None = None  # built-in ops, plain references and op files; by default all built-in ones
+    dtypes: Dtypes = list(axes.DTYPES)  # by default fp32, fp16, bf16, fp16+fp32 and bf16+fp32
+    autocast: Autocasts = list(axes.AUTOCAST)  # by default off, fp16 and bf16
+    devices: Devices = list(axes.DEVICES)  # by default cpu, cuda and xla
+    world_sizes: WorldSizes = list(axes.WORLD_SIZES)  # by default 1 and 2
+    kernels: OneOrMore[NameOrEntry] | None = None  # by default, every built-in one that is not slow
+    # further checks of several ranks; by default none
     engines: AnyNumber[Annotated[str, BeforeValidator(axes.engine), _schema("engine")]] = []
-    exclude: AnyNumber[Selector] = []
-    known_issues: str | None = None
+    exclude: AnyNumber[Selector] = []  # these cells do not exist
+    known_issues: str | None = None  # the name of their file

@@ -1,4 +1,4 @@
-"""Whether two random functions have one distribution, from many calls of each. docs/quantised.md gives the test.
+"""Whether two random functions have one distribution, from many calls of each. docs/method/quantised.md gives the test.
 
 The first half of the calls shows what to look for, and the second half is scored. A call's score is a mean over its
 elements, so the calls are independent however the elements depend on each other.

@@ -1,4 +1,4 @@
-"""The floor of a single element. docs/oracle.md says why it needs more than that of a row."""
+"""The floor of a single element. docs/method/oracle.md says why it needs more than that of a row."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The rounding floor around a reference's results, and the screen below it. docs/oracle.md gives the formula."""
+"""The rounding floor around a reference's results, and the screen below it. docs/method/oracle.md gives the formula."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator

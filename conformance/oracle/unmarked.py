@@ -1,4 +1,4 @@
-"""One imagined sound kernel, for a reference that has no `store` marks. docs/oracle.md gives the rules."""
+"""One imagined sound kernel, for a reference that has no `store` marks. docs/method/oracle.md gives the rules."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The contents of audit.json. docs/audit.md describes each field."""
+"""The contents of audit.json. The fields' comments go into the docs."""
 
 import math
 from typing import Literal
@@ -59,27 +59,31 @@ class HalfState(Record):
 
 
 class ModuleAudit(Record):
-    """An error is null where it is not finite, or was not measured."""
+    """The figures are those of its worst call. An error is null where it is not finite, or was not measured."""
 
     name: str
     type: str
     order: int  # of its first call
     parent: str | None  # the module that called it
     calls: int
+    # It is `inaccurate` if its error is over 8 times its floor or it has a `half_state`, and `overflows` if the true
+    # value does not fit the dtype. Either makes it `accused`.
     verdict: Verdict
     reason: str | None  # why a call was not judged
-    times_floor: float | None
-    own_error: float | None
+    times_floor: float | None  # its own error in its worst tensor, as a multiple of the floor
+    own_error: float | None  # the same as a relative error
     tensor: str | None  # the one with the largest `times_floor`
     output_error: float | None  # its own and inherited
     gradient_error: float | None
     dtypes: Dtypes
-    cells: list[str]
+    cells: list[str]  # the ids of the matrix's cells for the stock ops that it called
     rounded: str | None = None  # the parameter or buffer whose rounding alone makes its error
-    workaround: Workaround | None = None  # with which it is sound
+    # With this it is sound. It chooses another back end, or runs the culprits in fp32, or else the whole module.
+    workaround: Workaround | None = None
+    # over the tensors that it passes on, and in fp16 over its own intermediate values too
     forward_peak: Peak | None = None
     backward_peak: Peak | None = None
-    culprits: list[Culprit] = []
+    culprits: list[Culprit] = []  # if its error is over 4 times the floor
     cured_times_floor: float | None = None  # replayed with `workaround`
     half_state: HalfState | None = None
 
@@ -99,7 +103,7 @@ class Raise(Record):
     autocast: str | None
     message: str
     location: str | None
-    workaround: Workaround | None = None
+    workaround: Workaround | None = None  # if one gets the step through; the audit then goes on with it
     apply_to: str | None = None  # what the workaround goes around
     modules: list[str] = []  # if it goes around whole modules, their names
 
@@ -117,8 +121,8 @@ class FirstNotFinite(Record):
 class Underflow(Record):
     """The share of the gradients' elements that are zero in fp16 and not in fp32."""
 
-    unscaled: float
-    scaled: float
+    unscaled: float  # without a loss scale
+    scaled: float  # with `loss_scale`, which is near the one that GradScaler would settle on
     loss_scale: float
 
 
@@ -142,7 +146,7 @@ class KeepInFp32(Record):
     error: TotalError  # measured with `code`; if nothing was found, the least that was seen
     parameter_share: float
     runs: int
-    code: str | None
+    code: str | None  # It defines `keep_in_fp32`.
     tensors: list[str] = []  # single parameters and buffers
 
 
@@ -158,6 +162,8 @@ class KnownCell(Record):
 
 
 class AuditRecord(Record):
+    """The whole file. Modules are named as in `named_modules()`, so the model is "". The `loss_fn` is "(loss)"."""
+
     format: int = 1
     suite_version: str
     environment: Environment
@@ -167,14 +173,19 @@ class AuditRecord(Record):
     seed: int
     loss: str
     budget: float
-    ok: bool
+    ok: bool  # nothing raises, no module is accused, and the error is within the budget
+    # Each place that raises in the recipe, or stops the fp32 run. A kernel that takes only half precision is not
+    # listed: the fp32 run casts around it, and a note says so.
     raises: list[Raise]
-    not_finite: FirstNotFinite | None
-    underflow: Underflow | None
-    error: TotalError | None
-    keep_in_fp32: KeepInFp32 | None
-    notes: list[str]
+    not_finite: FirstNotFinite | None  # the first NaN or inf, also in a stored weight; a mask's -inf is none
+    underflow: Underflow | None  # for fp16, if the results are finite
+    error: TotalError | None  # against the fp32 run
+    keep_in_fp32: KeepInFp32 | None  # the result of the search, if there was one
+    notes: list[str]  # what was not audited or could not be judged, and why
+    # the matrix's cells for the stock ops that were called; the page links them to an index.html beside it
     cells: list[KnownCell]
-    modules: list[ModuleAudit]
+    modules: list[ModuleAudit]  # all that were called, worst first
+    # For forward and for backward, the highest peak, if it is over half of what its dtype holds. It does not change
+    # `ok`.
     little_room: list[LittleRoom] = []
     cured_error: TotalError | None = None  # of the whole step, with the workarounds of all accused modules

@@ -1,4 +1,4 @@
-"""What went wrong in a cell, and what was left out of it. docs/results.md describes each field."""
+"""What went wrong in a cell, and what was left out of it. The fields' comments go into the docs."""
 
 import re
 from typing import Literal
@@ -61,22 +61,24 @@ class Workaround(Record):
 
 
 class Failure(Worded):
-    kind: FailureKind = "other"
+    """Its `message` is made from these fields, and may be worded otherwise in a later release."""
+
+    kind: FailureKind = "other"  # `other` is for an op's own check
     profile: str | None = None
     tensor: str | None = None
     rank: int | None = None
-    phase: str | None = None
-    variant: str | None = None
+    phase: str | None = None  # wrong values in `backward` are those of the tensor's gradient
+    variant: str | None = None  # how the kernel was run again; its spelling may change between releases
     raised: Raised | None = None
-    signal: str | None = None
+    signal: str | None = None  # the one that killed the process
     got: str | None = None
-    due: str | None = None
-    at: list[int] | None = None
-    remark: str | None = None
-    likely: str | None = None
-    detail: str | None = None
-    fatal: bool = False
-    known: str | None = None
+    due: str | None = None  # what was expected
+    at: list[int] | None = None  # the index of the worst element
+    remark: str | None = None  # any further words
+    likely: str | None = None  # a likely cause
+    detail: str | None = None  # a stack
+    fatal: bool = False  # it ended the cell
+    known: str | None = None  # the reason of the known issue that covers it
     severity: Severity | None = None
     input: str | None = None  # the name of the plainest input on which it was seen
     when: list[str] = []  # how that differs from the first profile; it passes without any one of these

@@ -1,4 +1,4 @@
-"""The contents of results.json. docs/results.md describes each field."""
+"""The contents of results.json. The fields' comments go into the docs."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -45,17 +45,17 @@ class NotFinite(Record):
 
 
 class Measurement(Record):
-    """One tensor's error. A figure is null where the error is not finite."""
+    """One tensor's error on one profile, on its worst rank. A figure is null where the error is not finite."""
 
     profile: str
     tensor: str
     rank: int
-    whole: NonNegativeFloat | None
-    part: NonNegativeFloat | None
-    relative: float | None
-    max_abs: float | None
+    whole: NonNegativeFloat | None  # the error of the whole tensor, as a multiple of the floor
+    part: NonNegativeFloat | None  # that of its worst part
+    relative: float | None  # the plain relative error
+    max_abs: float | None  # the largest absolute error
     elements: int | None = None
-    not_finite: NotFinite | None = None
+    not_finite: NotFinite | None = None  # if some elements are wrongly NaN or inf
 
     @property
     def budget_used(self) -> float:
@@ -65,7 +65,7 @@ class Measurement(Record):
 class CheckResult(Record):
     status: Literal["pass", "fail"]
     failures: list[Failure] = []
-    measurements: list[Measurement] = []
+    measurements: list[Measurement] = []  # a check that runs the kernel again records only those that fail
 
 
 class ObservedDtypes(Record):
@@ -73,8 +73,8 @@ class ObservedDtypes(Record):
 
     inputs: dict[str, str] = {}
     outputs: dict[str, str] = {}
-    gradients: dict[str, str] = {}
-    stock_outputs: dict[str, str] = {}
+    gradients: dict[str, str] = {}  # before autograd's cast
+    stock_outputs: dict[str, str] = {}  # stock PyTorch's, on the first profile of a user's kernel
 
 
 class ProfileResult(Record):
@@ -100,21 +100,23 @@ class KnownAs(Record):
 class Footprint(Record):
     """A figure is null where the device does not tell, or the phase has none."""
 
+    # The most that the call's tensors hold at once, beyond its inputs and parameters. Memory that a library takes
+    # behind torch's allocator is not seen, and XLA has no figure.
     peak_bytes: NonNegativeInt | None
-    saved_bytes: NonNegativeInt | None
+    saved_bytes: NonNegativeInt | None  # what autograd keeps by `save_for_backward`, less the parameters
 
 
 class Timing(Record):
-    """Seconds are those of one call."""
+    """One size and phase of a benchmark. Seconds are those of one call."""
 
     size: str
     phase: str
     sizes: dict[str, int]
     threads: PositiveInt
     median: PositiveFloat
-    iqr: NonNegativeFloat
-    speedup: PositiveFloat
-    control: str
+    iqr: NonNegativeFloat  # the interquartile range
+    speedup: PositiveFloat  # the control's time over the kernel's, as the median of the rounds
+    control: str  # `stock` or `reference`
     seconds: list[PositiveFloat] = Field(min_length=2)  # by round
     control_seconds: list[PositiveFloat] = Field(min_length=2)
     memory: Footprint
@@ -126,22 +128,24 @@ class Verdict(Record):
 
     status: Status
     severity: Severity | None = None  # of its worst failure
-    reason: str | None = None
-    ruled_out: str | None = None  # the axis on which `supports` does
-    refusal: Raised | None = None
-    checks: dict[str, CheckResult] = {}
+    reason: str | None = None  # why it did not run to its end
+    ruled_out: str | None = None  # the axis on which `supports` rules it out
+    refusal: Raised | None = None  # the exception that makes it `unsupported`
+    checks: dict[str, CheckResult] = {}  # one that did not apply is absent
     profiles: dict[str, ProfileResult] = {}
-    skips: list[Skip] = []
-    searched: Searched | None = None
+    skips: list[Skip] = []  # what was left out
+    searched: Searched | None = None  # null if there was no search
     untried: list[Untried] = []
-    notes: list[str] = []
+    notes: list[str] = []  # how it ran, in sentences
     fallbacks: list[str] = []  # the operators that a device left to the CPU
-    forward_only: bool = False
-    policy: Policy | None = None  # in the sweep: what autocast was seen to do with it
-    observed: dict[Trait, bool] = {}
-    resolution: NonNegativeFloat | None = None  # of a pass: a relative error that would have failed, in any result
-    leads: dict[str, str] = {}  # by topic: what may explain its failures, other than a fault in its arithmetic
-    workaround: Workaround | None = None
+    forward_only: bool = False  # no gradient was expected
+    policy: Policy | None = None  # in the sweep: what autocast does with it; null if the samples differ
+    observed: dict[Trait, bool] = {}  # those that were observed
+    resolution: NonNegativeFloat | None = None  # of a pass: the least relative error that would fail; 0 for integers
+    # What may explain a failure other than its arithmetic, under `state`, `writes`, `domain` and `example`. In the
+    # sweep, `autocast` says how the samples differ.
+    leads: dict[str, str] = {}
+    workaround: Workaround | None = None  # under which the whole cell passes
     accepted_options: dict[str, list[Any]] = {}  # the `supports.options` that would spare it its failures
 
     @property
@@ -218,8 +222,10 @@ class Verdict(Record):
 
 
 class _Axes(Record):
-    id: str
-    op: str
+    """What names a cell, spelled as in matrix.yaml."""
+
+    id: str  # the other axes, joined by hyphens
+    op: str  # in a run of pytest, the test's id
     kernel: str
     dtype: str
     autocast: str
@@ -228,11 +234,13 @@ class _Axes(Record):
 
 
 class CellResult(Verdict, _Axes):
-    seconds: float = 0.0
-    advice_seconds: float = 0.0
-    known: list[KnownAs] | None = None
-    repro: str | None = None
-    timings: list[Timing] = []
+    """A cell: its axes, its verdict, and these."""
+
+    seconds: float = 0.0  # spent on the verdict
+    advice_seconds: float = 0.0  # spent on the workaround and the repro script
+    known: list[KnownAs] | None = None  # the known issues, if together they cover every failure
+    repro: str | None = None  # a script's path, relative to the results file
+    timings: list[Timing] = []  # from `bench`
     not_timed: list[Untimed] = []
     # The files that the verdict rests on, with their signatures. Their paths are not for publishing.
     sources: SkipJsonSchema[dict[str, str]] = Field(default_factory=dict, exclude=True)
@@ -275,8 +283,8 @@ class Environment(Record):
     packages: dict[str, str]
     cpu: str
     cpu_capability: str
-    native_fp16: bool
-    native_bf16: bool
+    native_fp16: bool  # oneDNN has kernels for that dtype here
+    native_bf16: bool  # likewise; on AVX-512 it emulates bf16
     gpu: str | None = None
     tf32: bool = False
     threads: int
@@ -301,20 +309,20 @@ class TrainingResult(Record):
     description: str
     device: str
     world_size: PositiveInt
-    accumulation: PositiveInt
+    accumulation: PositiveInt  # micro-batches in each step
     steps: PositiveInt
     seed: int
     status: Literal["pass", "fail", "error"]
     reason: str | None = None
-    planted: bool
-    known: str | None
+    planted: bool  # the recipe is the planted fault, which must fail
+    known: str | None  # why it is known to fall behind
     final_loss: float | None
     fp32_losses: list[float] = Field(min_length=2)  # by seed
-    limit: float
-    curve: list[tuple[int, float | None]] = []
-    lost_updates: float = 0.0
-    skipped_steps: int = 0
-    notes: list[str] = []
+    limit: float  # the highest final loss that passes
+    curve: list[tuple[int, float | None]] = []  # pairs of step and loss
+    lost_updates: float = 0.0  # the share that was lost to rounding
+    skipped_steps: int = 0  # by GradScaler
+    notes: list[str] = []  # any workaround
 
     @property
     def unexpected(self) -> bool:
@@ -322,8 +330,8 @@ class TrainingResult(Record):
 
 
 class ProfileNotes(Record):
-    severity: Severity
-    finds: str = ""
+    severity: Severity  # of a fault that shows on it
+    finds: str = ""  # the fault that it is aimed at
     options: dict[str, str] = {}  # those that it changes
 
 
@@ -340,15 +348,17 @@ class OpNotes(Record):
 
 
 class Results(Record):
-    format: int
+    """The whole file."""
+
+    format: int  # it is 1
     suite_version: str
     seed: int
-    complete: bool
+    complete: bool  # false if the run stopped early; the cells that it did not reach are `not_run`
     known_issues: str | None = None  # in a run of pytest: the file that holds them, seen from the results' folder
-    partial: bool = False  # only the everyday profiles ran
-    shard: Shard | None = None
+    partial: bool = False  # it was made with `--quick`
+    shard: Shard | None = None  # in a run with `--shard`
     environment: Environment
-    scripts: dict[str, str] = {}  # repro scripts by path, in a file that travels without its folder
+    scripts: dict[str, str] = {}  # repro scripts by path, in a joined or published file
     training: list[TrainingResult] = []
     ops: dict[str, OpNotes] = {}
-    cells: list[CellResult]
+    cells: list[CellResult]  # all that the matrix and the filters expand to

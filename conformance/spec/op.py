@@ -31,12 +31,14 @@ _MANY = 2**15  # the product of a profile's sizes
 class Profile:
     """A named input aimed at one way of going wrong.
 
-    `settings` override the op's `sizes`, `options` and `data`, and are read back as attributes. `finds` names the
-    likely cause when values are wrong here but right on the op's first profile, and `finds_in_backward` the one when
-    only gradients are. The upstream gradient is normal around `upstream_mean`, times `upstream_scale`. With
-    `upstream_swings`, that mean changes sign along a long dimension, so that large partial sums cancel; such a profile
-    runs only where a half dtype is in play. The checks that run the kernel again in other ways use the first profile
-    and those marked `rerun`. With `may_be_refused`, a kernel that raises on its sizes or options skips it.
+    settings: they override the op's `sizes`, `options` and `data`, and are read back as attributes.
+    finds: the fault that it is aimed at. A failure here, and not on the first profile, shows it as the likely cause.
+    finds_in_backward: the likely cause if only gradients are wrong.
+    upstream_mean, upstream_scale: the upstream gradient is normal around the first, times the second.
+    upstream_swings: that mean changes sign along a long dimension, so that large partial sums cancel. It then runs
+        only where a half dtype is in play.
+    rerun: the checks that run the kernel again use it too, beside the first profile.
+    may_be_refused: a kernel that raises on its sizes or options skips it.
     """
 
     redraw = 0  # how often its values have been thrown away
@@ -120,27 +122,43 @@ class Findings:
 
 @dataclass(frozen=True, kw_only=True)
 class Op(Findings):
-    """A case module's `OP`. The op takes the module's name. docs/own-op.md describes each field."""
+    """An op file's `OP`. The op takes the file's name."""
 
+    # `inputs(p)` draws the operands in fp32, by name, from torch's global generator. A bare tensor is an input, or a
+    # constant if it is not floating-point. `p` is the profile, with the settings as its attributes.
     inputs: Callable[[Profile], Mapping[str, Tensor | Operand]]
+    # `reference(p, [store], **operands)` is the maths, in whatever dtype its tensors have. It returns the output, or a
+    # dict of outputs. An output that is named after a buffer is its new value.
     reference: Callable[..., Tensor | Mapping[str, Tensor]]
+    # The first is the plain one. The op has cells such as `bf16+fp32` only if that has an operand on side B.
     profiles: Sequence[Profile]
-    dtypes: DtypeRule = field(default_factory=DtypeRule)
+    dtypes: DtypeRule = field(default_factory=DtypeRule)  # by default, the output has the input's
+    # The default lengths. `supports` can limit these and the options.
     sizes: Mapping[str, int] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    data: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # the op's arguments
+    data: Mapping[str, Any] = field(default_factory=dict)  # how values are drawn
+    # `call_function(kernel, p, **operands)` calls a function kernel, and returns what `reference` does.
     call_function: Callable[..., Any] | None = None
+    # `build_module(kernel, p)` builds a module kernel, whose parameters and buffers are then filled in by name.
     build_module: Callable[[Any, Profile], Any] | None = None
+    # `call_module(module, p, **inputs)` calls it. By default it gets the inputs and constants in order.
     call_module: Callable[..., Any] | None = None
-    stock: str | None = None
+    stock: str | None = None  # package.module:name of the kernel that runs as `torch`
+    # For a random op, `recover(p, run)` works out further keywords for `reference`, which has defaults for them.
     recover: Callable[[Profile, Run], Mapping[str, Tensor]] | None = None
+    # Its own checks. Each returns a list of problems, or None where it does not apply.
     checks: Mapping[str, Callable[[Trial], Sequence[str] | None]] = field(default_factory=dict)
+    # `small`, `typical` and `large`, each with the settings that it changes. The first setting of each counts the
+    # batch. By default, the first profile is timed as `typical`.
     bench_sizes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    floor: Floor = "fused"
+    floor: Floor = "fused"  # it applies where the reference makes no `store` mark
+    # For each size, `(shortest, longest)`, and optionally the settings that go with its long lengths. By default each
+    # goes to 1,031, 8,195 and 66,001, as far as the op and the memory allow. `{}` adds no profiles.
     size_ranges: Mapping[str, SizeRange] | None = None
-    everyday_data: Collection[str] = ()
+    everyday_data: Collection[str] = ()  # the settings in `data` that give ordinary values, whatever they are
+    # for a sharded op: the dimension along which each operand or result is shared out
     shards: Mapping[str, int] = field(default_factory=dict)
-    severities: Mapping[str, Severity] = field(default_factory=dict)
+    severities: Mapping[str, Severity] = field(default_factory=dict)  # by profile, in place of the rule's
 
     def __post_init__(self) -> None:
         for name, (shortest, longest, *_) in (self.size_ranges or {}).items():

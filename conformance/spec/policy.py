@@ -1,4 +1,4 @@
-"""Every number by which a result is judged. `python scripts/policy_table.py` writes them into docs/oracle.md.
+"""Every number by which a result is judged. `python scripts/reference.py` writes them into the docs.
 
 tests/test_policy.py pins each with two kernels: a sound one that fails if the number is made tighter, and a faulty one
 that passes if it is made looser. Read them as `policy.NAME`, so that those tests can change them.

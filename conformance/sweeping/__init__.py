@@ -1,1 +1,1 @@
-"""Judging every operator that PyTorch's own tests describe. docs/sweep.md has the method."""
+"""Judging every operator that PyTorch's own tests describe. docs/method/comparing.md has the method."""

@@ -1,4 +1,4 @@
-"""The checks that every op gets, by their public names, in the order in which they run."""
+"""The checks that every op gets, by their public names, in the order in which they run. Comments go into the docs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -61,42 +61,89 @@ class Check:
 
 _of_the_group = functools.partial(Check, of_gradients=True, on_every_rank=True)
 GENERAL = {
-    "runs": Check(basic.runs, "nothing", on_every_rank=True),
+    "runs": Check(basic.runs, "nothing", on_every_rank=True),  # Forward and backward neither raise, crash nor hang.
+    # Outputs and states follow the op's dtype rule and agree with each other, unless autocast may have made some fp32.
+    # Running statistics keep their dtype.
     "dtype": Check(basic.dtype, "nothing", on_every_rank=True),
+    # Outputs, states and running statistics have the right shape, and values within their budget.
     "forward": Check(basic.forward, "nothing", on_every_rank=True),
+    # So have the gradients of all inputs and parameters.
     "backward": Check(basic.backward, "a complete run", of_gradients=True, on_every_rank=True),
+    # Backward returns each gradient in its tensor's dtype or a wider one, or in the autocast dtype where autocast runs
+    # the op in that. `.grad` cannot show this, since autograd casts it first, so a dispatch mode watches that cast.
     "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
+    # Transposed, permuted, channels-last, padded, sliced and expanded inputs and upstream gradients give the same
+    # results. So do heads and positions that are swapped in memory, and transposed or channels-last weights. For each
+    # size, one layout also runs where that size is from 4,096 to 20,000.
     "strided": Check(strided.judge, "a complete run"),
+    # A second backward after `retain_graph=True` is right.
     "second_backward": Check(autograd_modes.second_backward, of_gradients=True),
+    # Gradients are right under a loss scale of 65536, or in fp16 the largest power of two at which they fit. In fp16 it
+    # runs on every profile, except for a random op, and for those that may be refused and have no subnormal gradients.
     "loss_scale": Check(loss_scale.judge, "a complete run", of_gradients=True),
+    # Forward is right under `torch.no_grad()`. It also runs on each profile that sets an option.
     "no_grad": Check(autograd_modes.no_grad, "a complete run"),
+    # The other gradients are right when some tensors need none.
     "frozen": Check(autograd_modes.frozen, of_gradients=True),
+    # Results are right under activation checkpointing, reentrant or not.
     "checkpoint": Check(autograd_modes.checkpointed, of_gradients=True),
+    # Under the real `DistributedDataParallel`, every rank ends with the mean of the ranks' own gradients. An op with no
+    # parameter gets an fp32 one in front. It also fails if another check holds on rank 0 and fails on another.
     "ranks": _of_the_group(ranks.judge),
 }
-ON_ACCELERATORS = {"side_stream": Check(placement.side_stream), "other_device": Check(placement.other_device)}
+ON_ACCELERATORS = {
+    # On CUDA, results are right on another stream than the default, where the inputs arrive late.
+    "side_stream": Check(placement.side_stream),
+    # Results are right while another device is current. It needs two, and has never run on hardware.
+    "other_device": Check(placement.other_device),
+}
 ENGINES = {
+    # Under `fully_shard`, with fp32 master parameters and compute in the cell's B dtype, results are right and the
+    # gradients are the mean of the ranks' own. It reduces in B, and again in fp32.
     "fsdp2": _of_the_group(engines.fsdp2),
+    # The same holds under DDP with that compression hook.
     "fp16_compress": _of_the_group(functools.partial(engines.compressed, "fp16")),
+    # Likewise. It is skipped without NCCL or XCCL, where PyTorch refuses it.
     "bf16_compress": _of_the_group(functools.partial(engines.compressed, "bf16")),
+    # With an infinite upstream gradient on the last rank, every rank skips the step, and without one every rank takes
+    # it. It applies where the parameters are fp32.
     "grad_scaler": _of_the_group(engines.grad_scaler),
 }
 # An op's own check may have one of these names, and then takes its place.
 ACROSS_CALLS = {
+    # Calls do not affect each other: a second call, one between a forward and its backward pass, one before the results
+    # are read, and one after the inputs and parameters were updated in place.
     "between_calls": Check(between_calls.judge),
+    # Where rows are independent, they are right in batches of 1, 2, 4 and 8, and at the end of one of about 600.
     "other_batches": Check(batches.other_batches),
+    # A NaN or inf in an operand or an upstream gradient reaches what depends on it, as GradScaler needs. Kernels spread
+    # them differently, so one element that is not finite is enough, and a kernel may raise. A single NaN must not
+    # vanish from every result, and where both sides are infinite, most signs must agree.
     "nan_and_inf": Check(nan_and_inf.judge),
+    # Every configuration of a `triton.autotune` kernel is right, on the example and at each other size. The other
+    # checks use the first, so that no verdict depends on a timing.
     "autotuned": Check(autotuned.judge, "a complete run"),
 }
 PROMISED = {
+    # A second call gives the same bits, forward and backward, on every profile.
     "repeatable": Check(traits.repeatable, "a complete run"),
+    # A row's output has the same bits in each batch of `other_batches`.
     "batch_invariant": Check(traits.batch_invariant),
+    # The last rows of a batch of over 2³¹ elements are right. It needs an accelerator with room for that, and has run
+    # only at a smaller limit on the CPU.
     "past_int32": Check(batches.past_int32),
 }
-OF_ALL_RUNS = {"inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True)}
+OF_ALL_RUNS = {
+    # Inputs, parameters and upstream gradients hold what they held before, after every call and in every layout.
+    "inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True),
+}
 # A searched input is called plainly, and then once with all that it changes about the call.
 OF_THE_PLAIN_CALL = {name: GENERAL[name] for name in ("runs", "dtype", "forward", "backward")}
-OF_THE_SEARCH = {calls.UNREAD_MEMORY: Check(calls.judge, "a searched input")}
+OF_THE_SEARCH = {
+    # No result changes when the elements that the reference does not read hold 300 or NaN, when each tensor lies in a
+    # margin of NaN, or when `torch.empty` returns NaN. Nothing is written into that margin, or into a slice's gaps.
+    "unread_memory": Check(calls.judge, "a searched input"),
+}
 RESERVED = OF_THE_SEARCH | GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
 BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_THE_SEARCH | OF_ALL_RUNS
 
