@@ -176,7 +176,8 @@ def tests(session: nox.Session) -> None:
     """Run the suite's own tests. Arguments after -- go to pytest."""
     # The tests start hundreds of interpreters, and where Python writes no bytecode each would compile the source again.
     session.run(python(session), "-m", "compileall", "-q", "conformance", "cases", "tests")
-    session.run(python(session), "-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=worksteal", *session.posargs)
+    on_each_core = ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
+    session.run(python(session), "-m", "pytest", *on_each_core, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

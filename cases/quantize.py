@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance import Op, Operand, Profile
+from conformance import DtypeRule, Op, Operand, Profile
 
 LEAST_SCALE = 1e-12
 _MX_BLOCK = 32
@@ -51,6 +51,7 @@ OP = Op(
     inputs=inputs,
     reference=reference,
     call_function=call_function,
+    dtypes=DtypeRule(loss=True),  # its results do not follow the input's dtype
     sizes={"rows": 12, "width": 256},
     options={"format": "fp8", "block": None},
     data={"mean": 0.0, "std": 1.0, "outliers": 1.0, "spread": 0.0, "zero_rows": 0},

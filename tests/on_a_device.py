@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from conformance import verify
+from conformance import Judge, verify
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
 from conformance.checking.verdict import CheckConfig
@@ -141,11 +141,13 @@ def test_a_pass_sends_hardly_anything_to_the_host(shape, stress):
 
 @on_the_stand_in
 @pytest.mark.parametrize("room", [16, 24])
-def test_a_full_device_costs_no_verdict(monkeypatch, room):
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_full_device_costs_no_verdict(monkeypatch, room, keeps):
     """In multiples of one input: enough for the kernel, but not for all of the oracle's work beside it."""
     args = moved(randn(2, 64, 256).unbind())
     monkeypatch.setattr(State, "capacity", State.held + room * args[0].nbytes)
-    verdict = verify(swiglu, swiglu, args, stress=False, skip=["between_calls", "strided"])
+    judge = Judge(swiglu, args, stress=False, skip=["between_calls", "strided"])
+    verdict = judge(swiglu) if keeps else judge.once(swiglu)
     assert (verdict.ok, "since the device was full" in text_of(verdict)) == (True, True), verdict
 
 

@@ -52,14 +52,16 @@ COMPOSED = {
     "grouped_linear": (lambda x: eager.grouped_linear(x, x.view(2, 2, 8), torch.tensor([1, 4])), {"linear"}),
     "linear_cross_entropy": (lambda x: eager.linear_cross_entropy(x, x, IDS), {"linear", "cross_entropy"}),
     "rope": (lambda x: eager.rope(x, x, x), set()),
+    "top_k_routing": (lambda x: eager.top_k_routing(x, 2, renormalize=True)[0], {"softmax"}),
     "swiglu": (lambda x: eager.swiglu(x, x), set()),
     "varlen_attention": (
         lambda x: eager.varlen_attention(*[x[:, None]] * 3, STARTS, STARTS),
         {"attention"},
     ),
 }
-# An audit has one process and no optimizer.
+# An audit has one process and no optimizer, and takes a step of training and not of serving.
 NEVER = {"adamw", "column_parallel_linear", "row_parallel_linear", "ring_attention", "vocab_parallel_cross_entropy"}
+NEVER |= {"paged_attention", "quantize", "quantized_linear"}
 
 
 def ops_of(call):

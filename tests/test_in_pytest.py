@@ -125,7 +125,7 @@ def test_it(number):
     run_tests(project, "--conformance-results", "out")
     scripts = [f"out/{cell['repro']}" for cell in project.results("out")["cells"]]
     # Each in a child of one process, which has imported torch.
-    forking = """import os, runpy, sys, pytest, torch._inductor.config
+    forking = """import os, runpy, sys, pytest, torch._dynamo, torch._inductor.config, conformance.api.verify
 for script in sys.argv[1:]:
     if not (child := os.fork()):
         runpy.run_path(script)
@@ -145,9 +145,12 @@ for script in sys.argv[1:]:
 def test_a_long_assertion_shows_progress_and_says_how_far_it_got(project):
     library(project, square="__import__('time').sleep(0.1)")
     ours, theirs = pty.openpty()
-    with project.start(
-        "-k", "32", "--conformance-results=out", module="pytest", stdout=theirs, stderr=theirs
-    ) as process:
+    as_on_a_terminal = {
+        "stdout": theirs,
+        "stderr": theirs,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with project.start("-k", "32", "--conformance-results=out", module="pytest", **as_on_a_terminal) as process:
         os.close(theirs)
         shown = b""
         while b"judging <lambda>" not in shown:

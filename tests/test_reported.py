@@ -19,7 +19,7 @@ def test_a_reported_fault_fails_and_its_fix_passes(lab, path):
     """Unless the docs say that it does not."""
     runpy.run_path(str(path))["trigger"]()
     if f"`{path.stem}`" not in MISSED:
-        assert any(judge(lab, path, "bad", effort)[0] == "fail" for effort in EFFORTS)
+        assert any(judge(lab, path, "bad", effort, first=True)[0] == "fail" for effort in EFFORTS)
     if f"`{path.stem}`" not in ACCUSED:
         status, why = judge(lab, path, "ok", EFFORTS[0])
         assert status == "pass", why

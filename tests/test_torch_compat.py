@@ -227,3 +227,17 @@ def test_compiled_graphs_are_counted():
     before = compat.graphs_compiled()
     torch.compile(lambda x: x.sin() + 1, backend="eager")(torch.ones(2))
     assert compat.graphs_compiled() == before + 1
+
+
+def test_flex_attention_calls_the_function_that_stands_for_it():
+    q, calls = torch.ones(1, 1, 4, 16), []
+    with compat.flex_attention_as(lambda *args, **kwargs: calls.append(args) or (2 * q, q[..., 0], q[..., 0])):
+        assert torch.equal(torch.nn.attention.flex_attention.flex_attention(q, q, q), 2 * q)
+    assert len(calls) == 1
+
+
+def test_a_backward_pass_is_noticed():
+    x, seen = torch.ones((), requires_grad=True), [compat.in_backward()]
+    x.register_hook(lambda _: seen.append(compat.in_backward()))
+    x.backward()
+    assert seen == [False, True]

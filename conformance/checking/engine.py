@@ -194,6 +194,8 @@ class _Examiner:
                 is_full = isinstance(error.__cause__ or error, torch.OutOfMemoryError)
                 cause = "the device was full" if is_full else "the reference needs it"
                 notes.append(f"the oracle worked on the CPU for some inputs, since {cause}")
+                if is_full and self._task.kept:
+                    self._task.kept.give_up()
             gc.collect()
         report = self._examine(profile, caller, Place(cores=self._task.cores), is_first=is_first)
         return replace(report, notes=[*report.notes, *notes]) if report.result else report

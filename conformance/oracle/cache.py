@@ -30,6 +30,7 @@ _ON_DISK = 2**29
 _LARGEST_FILE = 2**26
 _WORTH_WRITING = 2**22  # bytes for each second that they took, if no other kernel is to read them
 _SMALL = 4096
+_DISK_TROUBLE = (OSError, sqlite3.OperationalError, diskcache.Timeout)  # a full disk only costs time
 
 
 class Cache:
@@ -37,7 +38,9 @@ class Cache:
 
     def __init__(self, folder: Path | None = None, memory: int = _IN_MEMORY) -> None:
         self._recent: LRUCache[str, tuple[Any, int]] = LRUCache(memory, getsizeof=operator.itemgetter(1))
-        self._disk = diskcache.Cache(folder, size_limit=_ON_DISK, sqlite_synchronous=0) if folder else None
+        self._disk = None
+        with contextlib.suppress(*_DISK_TROUBLE):
+            self._disk = diskcache.Cache(folder, size_limit=_ON_DISK, sqlite_synchronous=0) if folder else None
         self.others_follow = True  # kernels in other processes, which will meet the same problems
 
     def expected(self, problem: Problem, op_name: str = "") -> Expected:
@@ -58,7 +61,7 @@ class Cache:
         taken = size(value := compute() if stored is None else stored)
         is_dear = taken <= max(_SMALL, _WORTH_WRITING * (time.process_time() - started))
         if stored is None and self._disk is not None and taken <= _LARGEST_FILE and (is_dear or self.others_follow):
-            with contextlib.suppress(OSError, sqlite3.OperationalError, diskcache.Timeout):  # it only costs time
+            with contextlib.suppress(*_DISK_TROUBLE):
                 self._disk[key] = value
         if taken <= self._recent.maxsize // 2:
             self._recent[key] = value, taken

@@ -49,8 +49,12 @@ class Kept:
             raise type(found)(*found.args)
         return found  # type: ignore[no-any-return]
 
+    def give_up(self) -> None:
+        """The device needs the memory."""
+        self._values, self._drawn, self._room = {}, set(), 0
+
     def _is_wanted(self, problem: Problem) -> bool:
-        return problem.profile.rerun or not self._only_rerun
+        return (problem.profile.rerun and problem.place.is_host) or not self._only_rerun
 
     def _takes(self, key: object, value: object, size: int) -> bool:
         if fits := size <= self._room:

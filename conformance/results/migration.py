@@ -32,7 +32,7 @@ _FAILURES = {
 
 
 def migrate(results: dict[str, Any]) -> None:
-    """In place, add the fields that a file lacks. Its text goes into their messages."""
+    """In place, add the fields that a file lacks. Its text stays as it is."""
     for cell in results["cells"]:
         for check in cell.get("checks", {}).values():
             for failure in (each for each in check.get("failures", ()) if "kind" not in each):
@@ -44,8 +44,6 @@ def migrate(results: dict[str, Any]) -> None:
             reason = cell["reason"] if cell.get("status") == "unsupported" and cell.get("reason") else ""
             cell["ruled_out"] = next(iter(re.findall(r"^its supports rules out (?:this )?(\w+)", reason)), None)
             cell["refusal"] = _failure(reason)["raised"]
-        for sentences in ("skipped", "untimed"):
-            cell.pop(sentences, None)
 
 
 def _failure(message: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from conformance import verify
+from conformance import Judge
 
 from ..support import messages
 
@@ -20,7 +20,7 @@ def reports(batch="*"):
     return sorted(FOLDER.glob(f"{batch}/*.py"))
 
 
-def judge(lab, path, kernel, effort=1.0):
+def judge(lab, path, kernel, effort=1.0, first=False):
     """Whether it passes, fails or neither, and the words for that."""
     report = runpy.run_path(str(path))
     if "cell" in report:
@@ -30,8 +30,8 @@ def judge(lab, path, kernel, effort=1.0):
         )
         return "fail" if cell.failing else cell.status, cell.reason or messages(cell)
     torch.manual_seed(0)
-    given = report[kernel], report["reference"], report["example"](), report.get("kwargs")
-    verdict = verify(*given, in_place=report.get("in_place", ()), effort=effort)
+    given = report["reference"], report["example"](), report.get("kwargs")
+    verdict = Judge(*given, in_place=report.get("in_place", ()), effort=effort)(report[kernel], first=first)
     if verdict.ok:
         return "pass", ""
     return ("fail", str(verdict.failures[0])) if verdict.failures else ("not judged", str(verdict))
