@@ -51,3 +51,17 @@ def test_linear_cross_entropy_underflows_the_inputs_gradient_too():
     target = torch.zeros(len(x), dtype=torch.long)
     (4096 * F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())).backward()
     assert not x.grad.any()  # 4096 × 0.001 / 66000 is a normal number in fp16
+
+
+def test_linear_cross_entropy_sums_its_chunks_in_bf16():
+    x, weight, target = torch.ones(600, 2).bfloat16(), torch.zeros(1024, 2).bfloat16(), torch.zeros(600).long()
+    loss = F.linear_cross_entropy(x, weight.requires_grad_(), target, options=torch.nn.LinearCrossEntropyOptions())
+    loss.backward()
+    assert off_by(loss, torch.tensor(1024.0).log()) > 0.02
+    assert off_by(weight.grad[1:], torch.full((1023, 2), 1 / 1024)) > 0.02
+
+
+@pytest.mark.filterwarnings("ignore:linear_cross_entropy")
+def test_smoothed_linear_cross_entropy_overflows_fp16():
+    tensors = torch.zeros(512, 2).half(), torch.zeros(200, 2).half(), torch.zeros(512).long()
+    assert F.linear_cross_entropy(*tensors, label_smoothing=0.1, options=torch.nn.LinearCrossEntropyOptions()).isinf()

@@ -305,3 +305,19 @@ def test_a_file_holds_an_arguments_dtype_in_every_cell(lab, project):
     """
     path = project.write("stepping.py", source)
     assert lab.cell(str(path), f"{path}:step", dtype="bf16", effort=0.01).status == "pass"
+
+
+def test_a_layer_may_round_scales_that_are_all_alike():
+    class Int8Linear(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("codes", torch.randint(-127, 128, (64, 256), dtype=torch.int8))
+
+        def forward(self, x):
+            return (x @ self.codes.to(x.dtype).T) * scale.to(x.dtype)
+
+    torch.manual_seed(0)
+    scale, layer = torch.full((64,), 1.0035 / 128), Int8Linear()
+    reference = torch.nn.Linear(256, 64, bias=False).requires_grad_(False)
+    reference.weight.copy_(layer.codes * scale[:, None])
+    assert (verdict := verify(layer, reference, (torch.randn(64, 256),), dtype="bf16", stress=False)).ok, verdict

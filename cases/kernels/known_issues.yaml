@@ -380,6 +380,21 @@
   tensor: [weight, bias]
   reason: The gradients of fp32 parameters are rounded to the input's dtype.
 
+- kernel: torch_fused
+  op: linear_cross_entropy
+  dtype: [bf16, bf16+fp32]
+  check: [forward, backward]
+  tensor: [output, weight]
+  profile: "*=*"
+  reason: The loss and the weight's gradient are summed over the chunks in bf16, so with many chunks they are percents off.
+
+- kernel: torch_fused
+  op: linear_cross_entropy
+  dtype: fp16
+  check: forward
+  profile: "*options=smoothed*"
+  reason: With label smoothing it falls back to cross_entropy, which sums all the log-probabilities in fp16 and overflows.
+
 - kernel: torchao_float8
   op: linear
   dtype: [fp16+fp32, bf16+fp32]

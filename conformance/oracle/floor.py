@@ -139,8 +139,8 @@ def _sound_bias(runs: Runs, key: Key, drawn: Iterable[Tensor]) -> tuple[float, f
     )
     if not is_judged or (rows := sample(runs.truth.values[key])) is None:
         return None
-    # Nearly every backward pass has a constant factor.
-    has_constant = runs.seen.has_constant or key[0] == "gradient"
+    # Nearly every backward pass has a constant factor, and a quantised weight's scales may be nearly constant.
+    has_constant = runs.seen.has_constant or key[0] == "gradient" or bool(runs.problem.op.unshared)
     return sound_bias(rows, drawn, coarsest, has_constant=has_constant, only_shrinks=bool(allowance.precision.products))
 
 
