@@ -54,11 +54,11 @@ def test_linear_cross_entropy_underflows_the_inputs_gradient_too():
 
 
 def test_linear_cross_entropy_sums_its_chunks_in_bf16():
-    x, weight, target = torch.ones(600, 2).bfloat16(), torch.zeros(1024, 2).bfloat16(), torch.zeros(600).long()
-    loss = F.linear_cross_entropy(x, weight.requires_grad_(), target, options=torch.nn.LinearCrossEntropyOptions())
-    loss.backward()
-    assert off_by(loss, torch.tensor(1024.0).log()) > 0.02
-    assert off_by(weight.grad[1:], torch.full((1023, 2), 1 / 1024)) > 0.02
+    torch.manual_seed(0)
+    x, weight = torch.randn(1024, 2).bfloat16(), torch.randn(1024, 2).bfloat16()
+    loss = F.linear_cross_entropy(x, weight, torch.arange(1024), options=torch.nn.LinearCrossEntropyOptions())
+    assert off_by(loss, F.cross_entropy(x.double() @ weight.double().T, torch.arange(1024))) > 0.02
+    assert off_by(*weight_gradients(x, weight)) > 0.02 > 2 * off_by(*weight_gradients(x[:16], weight))
 
 
 @pytest.mark.filterwarnings("ignore:linear_cross_entropy")
