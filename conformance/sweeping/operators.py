@@ -34,7 +34,7 @@ _SAMPLES_ONLY = (
     *("_[!_]*", "native_*", "torch.ops.*"),  # they trust their caller with the shapes, and would write out of bounds
     *("*embedding_bag", "*lu_solve", "lu_unpack"),  # their offsets and pivots cannot be drawn anew
     "*.chunked*",  # with its samples' chunks of a few rows, a long sum takes thousands of steps
-    "*prod",  # a long product overflows every dtype
+    *("*prod", "matrix_exp"),  # a long product overflows every dtype
 )
 _NO_TRUTH = {
     "*empty*": "its result is uninitialised memory",
