@@ -74,6 +74,7 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
 @pytest.mark.parametrize(
     ("body", "status", "timeout"), [("os._exit(0)", "crash", 120), ("time.sleep(600)", "timeout", 8)]
 )
+@pytest.mark.thorough
 def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status, timeout):
     result = lab.cell("layer_norm", project.norm(body), out=project.folder, timeout=timeout)
     assert result.status == status
@@ -82,6 +83,7 @@ def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status, timeout):
     assert project.script(result.repro).returncode == 0
 
 
+@pytest.mark.thorough
 def test_a_search_for_a_workaround_that_runs_out_of_time_says_so(lab, project):
     kernel = project.norm("time.sleep(600 * (x.dtype == torch.float32)); y = y * 2")
     result = lab.cell("layer_norm", kernel, dtype="bf16", out=project.folder, timeout=15)

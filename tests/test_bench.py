@@ -39,6 +39,7 @@ def bench(project, target, *flags):
     return process, project.results("reports/latest/bench")["cells"]
 
 
+@pytest.mark.thorough
 def test_the_clock_holds_the_kernel_and_not_its_compilation(project):
     body = """
     spend(0.002 if x.shape in seen else 100)

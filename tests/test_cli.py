@@ -62,6 +62,7 @@ def test_known_issues_forgive_the_exit_status_only_and_strict_fails_on_stale_one
     assert project.run("run", "--matrix=ci/matrix.yaml", "--strict", "--dtype=fp32").returncode == 1
 
 
+@pytest.mark.thorough
 def test_results_do_not_depend_on_the_number_of_workers(project):
     def run(*workers):
         filters = ["--op=dropout,layer_norm", "--dtype=bf16", "--autocast=fp16", "--device=cpu"]
@@ -126,6 +127,7 @@ def test_bad_usage_is_one_line_and_exit_2(arguments, expected, capsys, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough
 def test_plain_pytest_runs_the_default_matrix(project):
     junit = project.folder / "junit.xml"
     chosen = "layer_norm-torch-fp32-off-cpu-1 or rnnt_loss-torch-bf16-off-cpu-1 or mse_loss-torch-fp16-off-cpu-2"

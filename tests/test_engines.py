@@ -50,6 +50,7 @@ def test_a_module_and_an_op_without_parameters_are_sharded_too(lab, op):
     [(BYPASSES_THE_REDUCTION, "fp16_compress"), (SWALLOWS_OVERFLOW, "grad_scaler"), (WRONG_UNDER_FSDP, "fsdp2")],
     ids=lambda each: each if each in ENGINES else "",
 )
+@pytest.mark.thorough
 def test_a_fault_fails_its_engine_and_gets_a_repro(lab, project, fault, engine):
     preamble = "import inspect\ndef callers(): return [each.frame.f_locals.get('self') for each in inspect.stack(0)]"
     supports = ONLY_ONE | {"skip_checks": [*list(checks.GENERAL)[4:], *checks.ACROSS_CALLS]}

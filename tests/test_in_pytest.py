@@ -106,6 +106,7 @@ WAYS_TO_FAIL = {
 }
 
 
+@pytest.mark.thorough
 def test_each_kind_of_failure_has_a_script(project, monkeypatch):
     for name, value in ONLY_OUR_PLUGINS.items():
         monkeypatch.setenv(name, value)

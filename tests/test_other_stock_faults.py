@@ -92,6 +92,7 @@ def test_stock_modules_pass_against_copies_of_themselves():
     assert re.search(r"^{'pass': \d+}$", printed, re.MULTILINE), printed
 
 
+@pytest.mark.thorough
 def test_a_transposed_convolution_is_blamed_only_for_sums_that_onednn_makes_worse():
     torch.manual_seed(0)
     module, x = nn.ConvTranspose3d(2, 5, 3), randn(2, 2, 4, 4, 4099)

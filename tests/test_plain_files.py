@@ -140,6 +140,7 @@ def test_an_op_file_needs_no_marks_and_no_gradient(lab, project, store):
     assert "rounding allows" in project.script(result.repro).stdout
 
 
+@pytest.mark.thorough
 def test_a_kernelbench_problem_is_shrunk_and_given_signed_inputs(lab, project):
     problem, solution = project.write("12_Relu_Gemm.py", PROBLEM), project.write("solution.py", SOLUTION)
     result = lab.cell(str(problem), f"{solution}:ModelNew", dtype="bf16")
@@ -198,6 +199,7 @@ def test_size_adds_one_profile(project, swiglu):
 @pytest.mark.parametrize(
     ("name", "text"), [("swiglu.py", SWIGLU), ("problems/12_Relu_Gemm.py", PROBLEM)], ids=["plain", "problem"]
 )
+@pytest.mark.thorough
 def test_init_and_bench_take_such_a_file(project, name, text):
     project.write(name, text)
     assert project.run("init", "--op", name).returncode == 0

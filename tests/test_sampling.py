@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from conformance import verify
+from conformance import Judge, verify
 from conformance.oracle import distribution
 
 from .support import alone, text_of
@@ -125,7 +125,7 @@ def test_a_sound_sampler_passes(reference):
 @pytest.mark.parametrize(("reference", "fault"), [(each, fault) for each in SAMPLERS for fault in SAMPLERS[each][2]])
 def test_a_faulty_sampler_fails(reference, fault):
     example, kernel, _ = SAMPLERS[reference]
-    verdict = alone(functools.partial(kernel, **fault), reference, example())
+    verdict = Judge(reference, example(), stress=False)(functools.partial(kernel, **fault), first=True)
     assert [each.check for each in verdict.failures][:1] == ["backward" if "redraws" in fault else "forward"], verdict
 
 

@@ -4,6 +4,7 @@ import contextlib
 import socket
 
 import psutil
+import pytest
 
 from .support import Project, running, wait_until
 
@@ -52,6 +53,7 @@ def test_a_crash_on_the_other_machine_costs_one_cell(project):
     assert not (machines[1].folder / "reports").exists()
 
 
+@pytest.mark.thorough
 def test_a_machine_that_dies_ends_the_run_and_is_named(project):
     body = """
         if x.dtype == torch.float16:

@@ -33,6 +33,7 @@ def not_passed(results):
 
 
 @pytest.mark.parametrize("kernel", SOUND, ids=lambda each: each.id)
+@pytest.mark.thorough
 def test_a_sound_kernel_passes(lab, kernel):
     """In one cell each, and on the heavy profiles once for each op. `nox -s score` runs them all."""
     share = slice(place := 7 * SOUND.index(kernel) % 9, place + 1)
@@ -48,6 +49,7 @@ def test_a_sound_kernel_passes_the_light_profiles_in_every_precision(lab, kernel
     assert not_passed(lab.cells(kernel.op, kernel.target, first_runs, world_size=1)) == {}
 
 
+@pytest.mark.thorough
 def test_the_score_runs(project):
     done = project.run("--op=mse_loss", "--seeds=1", "--fault-seeds=1", module="tests.score", cwd=ROOT)
     (row,) = (line for line in done.stdout.splitlines() if line.startswith("| amp-conformance"))
