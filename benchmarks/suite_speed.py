@@ -33,10 +33,6 @@ LIKE_THE_SPAWN_TEST = {
     "skip_profiles": [profile.name for profile in linear.OP.profiles[1:]] + ["search"],
     "skip_checks": ["grad_dtype", "strided", "second_backward", "loss_scale", "no_grad", "frozen", "checkpoint"],
 }
-FIRST_OPS = {
-    *("attention", "batch_norm", "cross_entropy", "ctc_loss", "dropout", "gru", "layer_norm"),
-    *("linear", "log_softmax", "lstm", "lstm_cell", "mse_loss", "rms_norm", "rnnt_loss"),
-}
 FEW_KERNELS = 15  # of 9 cells each
 # A sample counts for the first of these that its innermost frames name.
 ACTIVITIES = {
@@ -142,7 +138,7 @@ def measure(folder):
         f"{few.worker_memory / 1e6:.0f} to {many.worker_memory / 1e6:.0f} MB",
     )
 
-    yield "`run --quick`", "15 T", in_units(watch(folder / "quick", "run", "--quick").seconds)
+    yield "`run --quick`", "10 T", in_units(watch(folder / "quick", "run", "--quick").seconds)
 
     (samples := folder / "samples").mkdir()
     sampled = {**os.environ, "SAMPLES": str(samples), "PYTHONPATH": f"{ROOT}/benchmarks/sampler{os.pathsep}{ROOT}"}
@@ -155,8 +151,6 @@ def measure(folder):
     by_op = Counter()
     for cell in cells:
         by_op[cell["op"]] += cell["seconds"] + cell["advice_seconds"]
-    first_ops = default.seconds * sum(by_op[op] for op in FIRST_OPS) / by_op.total()
-    yield "The default matrix: the share of 14 ops", "60 T", in_units(first_ops)
     slowest = (f"{op} {amount / by_op.total():.0%}" for op, amount in by_op.most_common(8))
     yield "The default matrix: the slowest ops", "", ", ".join(slowest)
     advice, verdicts = (sum(cell[key] for cell in cells) for key in ("advice_seconds", "seconds"))

@@ -180,3 +180,15 @@ def test_a_length_that_is_a_whole_number_stays_within_its_tensor():
         return cache.index_select(0, torch.arange(used)).sum(0)
 
     assert verify(kernel, lambda cache, used: cache[:used].sum(0), (torch.randn(24, 8), 20), skip=FEW_SHAPES).ok
+
+
+def test_no_label_keeps_a_block_from_being_wholly_masked():
+    def trips_on_a_masked_block(x, labels):
+        return reference(x, labels).masked_fill(x[:, :8192].isneginf().all(-1), torch.nan)
+
+    def reference(x, labels):
+        return F.cross_entropy(x, labels, reduction="none")
+
+    args = torch.randn(16, 64), torch.randint(64, (16,))
+    verdict = verify(trips_on_a_masked_block, reference, args, skip=["search", "nan_and_inf", "many"])
+    assert {each.profile for each in verdict.failures} == {"masked_width"}

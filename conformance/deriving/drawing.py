@@ -47,6 +47,10 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         role = "input" if name in p.unasked_gradients else _role(given, name in operands.state.operands)
         drawn[name] = Operand(tensor, role, "B" if name in operands.weights else "A")
     if p.stress and operands.scores and (p.stress.masked or p.settings.get(f"{operands.scores}.masked")):
+        classes = drawn[operands.scores].value.shape[-1]
+        for name, indices in operands.indices.items():  # a label in a masked block would keep that from being whole
+            if indices.limit(shapes) == classes and not (indices.is_distinct or name in operands.fixed):
+                drawn[name] = replace(drawn[name], value=values.among_the_unmasked(drawn[name].value, classes))
         labels = [drawn[name].value for name in operands.indices]
         scores = values.masked(
             drawn[name := operands.scores].value, -math.inf, labels, shortest=1024 if p.stress.masked else 4

@@ -152,6 +152,11 @@ def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = (), shortest:
     return tensor.masked_fill(hidden, fill)
 
 
+def among_the_unmasked(labels: Tensor, classes: int) -> Tensor:
+    """Moved into the quarter that `masked` leaves."""
+    return torch.where((labels >= 0) & (labels < classes), classes // 2 + labels // 4, labels)
+
+
 def range_left(example: Tensor, drawn: Tensor, fewest: int = _FEWEST_FOR_A_RANGE) -> str | None:
     """A range that the example's values seem to keep to on purpose, and the drawn ones do not."""
     if example.numel() < fewest or not drawn.numel() or drawn.isnan().any():
