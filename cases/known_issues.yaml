@@ -319,3 +319,11 @@
   check: [backward, loss_scale]
   profile: [confident, long_rows, longest_rows]
   reason: Backward rounds the target's probability to half precision before it subtracts 1, so a confident token's gradient is lost.
+
+- kernel: torch
+  op: grouped_linear
+  device: cpu
+  check: strided
+  profile: "*layout=transposed*"
+  when: {torch: "<2.14", native_bf16: true}
+  reason: In bf16, the product of a matrix with a single row whose elements are not adjacent is garbage.

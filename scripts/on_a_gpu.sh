@@ -17,9 +17,14 @@ sound() { python -m tests.library_styles --device cuda --seeds 0; }
 cost() { python -m benchmarks.oracle_cost --device cuda; }
 stock() { matrix stock cuda; }
 libraries() { matrix libraries cuda-libraries; }
+bench() {
+  kernels=torch,sdpa_math,sdpa_flash,sdpa_efficient,sdpa_cudnn
+  python -m conformance bench --device cuda --require cuda --world-size 1 --kernel $kernels --out reports/latest/cuda-bench
+  python scripts/pack_results.py matrix.yaml reports/latest/cuda-bench "$out/cuda-bench.json.gz"
+}
 
 status=0
-for step in ${*:-tests sound cost stock libraries zoo}; do
+for step in ${*:-tests sound cost stock libraries bench zoo}; do
   "$step" >"$out/$step.log" 2>&1 || status=1
   echo "$step: $(tail -n 1 "$out/$step.log")"
 done

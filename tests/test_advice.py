@@ -40,7 +40,9 @@ def run_here(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("kernel", FAULTY, ids=lambda each: each.id)
+@pytest.mark.parametrize(
+    "kernel", [pytest.param(each, id=each.id, marks=[pytest.mark.thorough] * (n % 2)) for n, each in enumerate(FAULTY)]
+)
 def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel):
     first, *others = (each.name for each in op_named(kernel.op).profiles)
     wanted = profile_that_catches(kernel) if kernel.world_size == 1 else first

@@ -72,6 +72,7 @@ def test_the_clock_holds_the_kernel_and_not_its_compilation(project):
         ("raise ValueError('too wide')", "fail", "too wide"),
     ],
 )
+@pytest.mark.thorough
 def test_trouble_at_a_benchmarks_size_costs_its_cell_alone(project, mishap, status, said):
     target = project.norm(f"if rank == 1 and shape == (768,): {mishap}")
     timeout = 10 if status == "timeout" else 300

@@ -144,6 +144,7 @@ def test_real_results_pass_against_themselves():
 @pytest.mark.parametrize(
     ("base", "new"), [("torch-2.9.1", "torch-2.16.0"), ("libraries", "cuda-libraries"), ("bench", "bench")]
 )
+@pytest.mark.thorough
 def test_rewording_every_message_of_real_runs_changes_no_verdict(base, new):
     runs = [read_results(ROOT / f"reports/results/{name}.json.gz") for name in (base, new)]
     assert verdict(*map(reworded, runs)) == verdict(*runs)

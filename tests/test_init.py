@@ -98,6 +98,7 @@ def test_every_workflow_takes_the_merges_first_parent_and_node_24_actions():
                 assert int(major) >= first_on_node_24[action.removeprefix("actions/")], (file, action)
 
 
+@pytest.mark.thorough
 def test_the_workflow_passes_the_first_pull_request_and_stops_a_regression(project, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("runner")
     env = project.env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from conformance import verify
+from conformance.torch_compat import onednn_has
 from conformance.torch_state import borrowed_state
 
 from .plain_kernels import RoundingOnce, randn
@@ -117,3 +118,13 @@ def test_the_search_finds_that_group_norm_without_parameters_rounds_its_mean(lab
     is_rounded = not torch.allclose(gradient(torch.bfloat16), gradient(torch.float64), atol=0.1)
     (cell,) = lab.stock("group_norm", dtype="bf16+fp32", autocast="off", searches=True)
     assert (cell.failing, cell.unexpected) == (is_rounded, False)
+
+
+@pytest.mark.skipif(not onednn_has("bf16"), reason="it takes oneDNN's path for bf16")
+@pytest.mark.skipif("2.10" <= torch.__version__ < "2.14", reason="these versions have not been tried")
+def test_a_bf16_product_misreads_a_single_strided_row_until_2_14():
+    torch.manual_seed(0)
+    row, weight = torch.randn(1024, 37).bfloat16().T[:1], torch.randn(40, 1024).bfloat16()
+    true = row.float() @ weight.float().T
+    error = (torch.nn.functional.linear(row, weight) - true).norm() / true.norm()
+    assert (error > 0.5) == (torch.__version__ < "2.14")

@@ -82,8 +82,11 @@ def cells():
             told.causes, told.codes = {each["known"] for each in failures}, {each["code"] for each in cures}
             told.is_foreign = cell.get("ruled_out") == "device"  # left out if its machine lacked that device
             told.is_timed = bool(cell.get("timings") or cell.get("not_timed") or cell.get("untimed"))
+            told.is_a_benchmarks = "bench" in path.name
             found.append(told)
+    in_the_grid = {cell.link for cell in found if not cell.is_a_benchmarks}
     for cell in found:
+        cell.is_foreign |= cell.is_a_benchmarks and cell.link in in_the_grid  # the matrix's verdict stands for it
         cell.recipes = recipes_of(cell, ops.get(cell.op))
     return found
 

@@ -62,6 +62,7 @@ def to_mxfp4(x, keeps_the_sign_of_zero=True, exponent_of_largest=2):
     return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous().view(FP4), scale
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot copy float4")
 def test_float4_and_e8m0_are_arguments():
     def product(x, weight, scale, low_first=True):
         return (x.float() @ (unpacked(weight, low_first) * scale.float().repeat_interleave(32, -1)).T).to(x.dtype)

@@ -22,6 +22,7 @@ MATRIX = """
 """
 
 
+@pytest.mark.thorough
 def test_a_killed_run_resumes_until_a_module_that_its_kernel_imports_changes(project):
     body = """
         import helper

@@ -474,6 +474,7 @@ if x.shape[-1] % 128 == 0 and x.shape[-1] > 1000 and x.numel() < 4 * x.shape[-1]
 """
 
 
+@pytest.mark.thorough
 def test_a_built_in_op_is_searched_and_its_fault_can_be_repeated_accepted_and_mended(project):
     cell = ["--dtype=fp32", "--autocast=off", "--device=cpu", "--world-size=1"]
     target = project.norm(TWO_THINGS)

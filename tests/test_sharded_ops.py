@@ -52,6 +52,7 @@ def test_an_op_file_has_uneven_shards(lab, centring, world_size):
     assert failed_checks(faulty) == (set() if world_size == 1 else {"forward", "backward"})
 
 
+@pytest.mark.thorough
 def test_a_repro_script_starts_its_ranks(project, centring):
     cell = ["--dtype=fp32", "--autocast=off", "--device=cpu", "--world-size=2"]
     assert project.run("check", "centring.py", "kernels.py:as_if_even", *cell).returncode == 1

@@ -34,6 +34,7 @@ def two_machines(project, body):
         yield machines, agents
 
 
+@pytest.mark.thorough
 def test_a_crash_on_the_other_machine_costs_one_cell(project):
     body = """
         print(rank, __file__, file=open("calls", "a"))

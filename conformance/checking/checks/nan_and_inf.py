@@ -129,7 +129,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
     """Kernels differ in how far they spread it, so one element that is not finite clears a tensor."""
     kind = "gradient" if any(isinstance(each, PoisonedUpstream) for each in attempts) else "output"
     before = trial.first.gradients if kind == "gradient" else trial.first.outputs
-    suspects = [name for name, each in before.items() if each.is_floating_point() and each.isfinite().all()]
+    suspects = [name for name, each in before.items() if each.is_floating_point() and each.double().isfinite().all()]
     suspects = [name for name in suspects if trial.first_errors[kind, name].budget_used < WHOLLY_WRONG]
     has_vanished = attempts[0].value == "nan" and attempts[0].name in trial.problem.named("input", "constant")
     for variant in attempts:
@@ -138,7 +138,7 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
             break
         results = run(variant)
         has_vanished &= all(trial.gather(all(each.float().isfinite().all() for each in results.values())))
-        suspects = [name for name in suspects if name in results and results[name].isfinite().all()]
+        suspects = [name for name in suspects if name in results and results[name].double().isfinite().all()]
         if not any(trial.gather(bool(suspects))):
             return []
     shown_by: dict[str, list[Poisoned]] = {name: [] for name in suspects}
