@@ -21,17 +21,17 @@ STACKS = {
     "torch-2.9.1": ("stock", TORCH_2_9),
     "torch-2.14.1": ("stock", TORCH_2_14),
     "torch-2.16.0": ("stock", TORCH_2_16),
-    "xla": ("xla", [*TORCH_2_9, "torch_xla==2.9.0", "jax==0.7.1", "flax", "setuptools"]),  # GRU needs these under SPMD
+    "xla": ("xla", [*TORCH_2_9, "torch_xla==2.9.0", "jax==0.7.1", "flax"]),  # GRU needs these under SPMD
     "returnn-2024": ("returnn", [*TORCH_2_14, "returnn==1.20240606.203725", "dm-tree", "h5py"]),
     "returnn": ("returnn", [*TORCH_2_14, "returnn", "dm-tree"]),
     "libraries": ("libraries", [*TORCH_2_14, "liger-kernel", "warprnnt_numba", "numba"]),
-    "compile": ("compile", [*TORCH_2_14, "setuptools"]),
+    "compile": ("compile", TORCH_2_14),
     "liger": ("liger", [*TORCH_2_16, "liger-kernel==0.8.7"]),
     "transformers": ("transformers", [*TORCH_2_16, "transformers==5.27.1"]),
     "fused": ("fused", TORCH_2_16),
     "narrow": ("narrow", [*TORCH_2_16, "torchao==0.18.0"]),
     "quantised": ("quantised", [*TORCH_2_16, "torchao==0.18.0", "bitsandbytes==0.51.0"]),
-    "megatron": ("megatron", [*TORCH_2_14, "megatron-core==0.16.1", "setuptools"]),  # it needs torch.jit.script
+    "megatron": ("megatron", [*TORCH_2_14, "megatron-core==0.16.1"]),  # it needs torch.jit.script
 }
 NEWEST = "torch-2.16.0"
 # The runs that are of no matrix, each with the stack that it uses.
@@ -165,9 +165,7 @@ def libraries(session: nox.Session) -> None:
     """Run the tests that need other libraries, or that compile. Arguments after -- go to pytest."""
     files = ["tests/test_library_faults.py", "tests/test_library_liger.py", "tests/test_compile_faults.py"]
     files += ["tests/test_library_torchao.py", "tests/test_library_quantised.py", "tests/test_library_megatron.py"]
-    interpreter = stack(
-        session, "libraries", "returnn", "dm-tree", "setuptools", "torchao", "bitsandbytes", "megatron-core"
-    )
+    interpreter = stack(session, "libraries", "returnn", "dm-tree", "torchao", "bitsandbytes", "megatron-core")
     session.run(interpreter, "-m", "pytest", "-q", "-rs", *files, *session.posargs, env={"CONFORMANCE_SLOW": "1"})
 
 
