@@ -1,5 +1,7 @@
 """Only a deliberate refusal leaves an input out, and compiled code stays compiled."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,19 @@ def test_a_view_that_breaks_on_strides_fails_and_an_assertion_does_not():
     assert checks_of(alone(lambda x: x.view(-1).sin().view_as(x), torch.sin, (torch.randn(4, 16),))) == {"strided"}
     verdict = alone(asserts, torch.sin, (torch.randn(4, 16),))
     assert (verdict.ok, "strided is not judged with transposed inputs" in text_of(verdict)) == (True, True)
+
+
+def test_a_refusal_that_prints_a_tensor_leaves_vmap_working():
+    def kernel(x):
+        if x.shape[-1] % 8:
+            raise ValueError(f"cannot take {x}")
+        return torch.vmap(torch.vmap(lambda each: each.unsqueeze(-1).sin()))(x).squeeze(-1)
+
+    gc.disable()  # or a collection would hide what is kept
+    try:
+        assert (verdict := verify(kernel, torch.sin, (torch.randn(4, 16),), skip=ONLY_SHORT)).ok, verdict
+    finally:
+        gc.enable()
 
 
 def test_a_compiled_kernel_is_held_to_the_same_rule():

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -45,11 +45,12 @@ class Traced(Variant):
 
     def prepare(self, model: nn.Module, inputs: Tensors, leaves: Tensors) -> Forward:
         self.is_refused: bool | None = None  # if it raises
-        call, callees = self.of.prepare(model, inputs, leaves), dict[tuple[FrameType, int], Any]()
+        # A kept frame would keep its locals, such as the guard with which printing a tensor turns vmap off.
+        call, callees = self.of.prepare(model, inputs, leaves), dict[tuple[CodeType, int], Any]()
 
         def note(frame: FrameType, event: str, function: Any) -> None:
             if event == "c_exception":
-                callees[frame, frame.f_lasti] = function
+                callees[frame.f_code, frame.f_lasti] = function
 
         def forward(tensors: Tensors) -> Mapping[str, Any]:
             profiler = sys.getprofile()
@@ -72,7 +73,7 @@ def is_declined_by_a_compiler(error_module: str) -> bool:
     return error_module.startswith(_COMPILERS)
 
 
-def _is_refusal(error: Exception, callees: Mapping[tuple[FrameType, int], Any]) -> bool:
+def _is_refusal(error: Exception, callees: Mapping[tuple[CodeType, int], Any]) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     by_statement, (at, instruction) = is_from_a_raise_statement(error), last_instruction(error)
     if isinstance(error, ACCIDENTS) and not (by_statement and isinstance(error, IndexError | ArithmeticError)):
@@ -101,7 +102,7 @@ def _is_refusal(error: Exception, callees: Mapping[tuple[FrameType, int], Any]) 
         return True
     if not instruction.startswith(("CALL", "PRECALL")) or _package(author) == "triton":  # a launch that failed
         return False
-    if (function := callees.get((author, at))) is None:
+    if (function := callees.get((author.f_code, at))) is None:
         return _lacks_an_option(error) or (isinstance(error, RuntimeError) and _is_own_check(error))
     package = str(function.__module__ or type(function.__self__).__module__).partition(".")[0]
     if package in _TENSOR_LIBRARIES or isinstance(function.__self__, torch.Tensor):
