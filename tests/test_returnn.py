@@ -1,4 +1,4 @@
-"""rwth-i6/returnn#1529, and the old LayerNorm's faults. Each test asserts what is due for the installed release."""
+"""rwth-i6/returnn#1529, and LayerNorm's faults. Each test asserts what is due for the installed release."""
 
 import contextlib
 import importlib.metadata
@@ -48,3 +48,9 @@ def test_layer_norm_works_in_its_inputs_dtype_in_the_old_release_only():
     assert norm([0, 1], torch.bfloat16).dtype == (torch.float32 if OLD else torch.bfloat16)
     assert norm([100, 100.5], torch.bfloat16).tolist() == pytest.approx([0, 2**0.5] if OLD else [-1, 1], abs=0.02)
     assert norm([-300, 300], torch.float16).tolist() == pytest.approx([0, 0] if OLD else [-1, 1], abs=0.02)
+
+
+@pytest.mark.skipif(Version("1.20261022") > RELEASE, reason="older releases round every mean")
+def test_layer_norm_rounds_the_mean_of_an_input_without_a_batch():
+    x, dim = torch.tensor([100, 100.5], dtype=torch.bfloat16), rf.Dim(2)
+    assert rf.LayerNorm(dim)(rf.convert_to_tensor(x, dims=[dim])).raw_tensor.tolist() == [0, 2]  # for [-1, 1]

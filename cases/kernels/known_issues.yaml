@@ -95,6 +95,15 @@
   when: *old
   reason: The variance and its gradient are kept in fp16, where they overflow or underflow.
 
+- kernel: returnn
+  op: layer_norm
+  device: cpu
+  dtype: [fp16, bf16, fp16+fp32, bf16+fp32]
+  check: [forward, backward]
+  profile: "*options=unbatched*"
+  when: {returnn: ">1.20240606.203725"}
+  reason: Without a batch dimension the fp32 mean is a scalar, which is rounded to the input's dtype before it is subtracted.
+
 - kernel: warprnnt_numba
   op: rnnt_loss
   device: cpu
