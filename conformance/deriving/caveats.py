@@ -42,6 +42,8 @@ def leads(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
                 "example",
                 "if its weights are quantised, give the reference the dequantised ones (docs/method/quantised.md)",
             )
+    if defaults := operands.differing_defaults():
+        yield "defaults", f"the kernel's are not the reference's: {_listed(defaults, '; ')}"
     declared = {*operands.declared_in_place, *operands.state.operands}
     if undeclared := [name for name in effects.written if name not in declared]:
         yield (

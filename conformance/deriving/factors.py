@@ -12,7 +12,7 @@ from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import follows_a_shape, option_factor, option_level
-from conformance.deriving.probing import Probe
+from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.profiles import NARROW
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
@@ -47,7 +47,7 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
         *_omissions(operands, probe),
         *_floats(operands, probe),
         *_quantised(operands),
-        *_integers(operands),
+        *_integers(operands, probe),
         *_gradients(operands),
     ]
     factors = [each for each in found if isinstance(each, Factor)]
@@ -112,7 +112,7 @@ def _lone_axes(operands: Operands, probe: Probe) -> Found:
             ]
             yield Factor(name, "option", made)
         else:
-            yield name, "it always changed with the axes of its length; give it a length of its own in the example"
+            yield name, "it was always as long as the axes that match it; if it may differ, let it in the example"
 
 
 def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Found:
@@ -124,9 +124,11 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
             yield Factor(name, "option", others, is_asked_for=True)
             yield from [(name, f"choices holds it at {choices[name][0]!r}")] * (len(choices[name]) == 1)
             continue
-        if name in op.sizes or name in operands.bounds or (type(value) is int and operands.follows_a_size(name, value)):
+        is_a_length = type(value) is int and operands.follows_a_size(name, value)
+        if name in op.sizes or name in operands.bounds or (is_a_length and name in operands.example.arguments):
             continue
-        if name in operands.sentinels() or follows_a_shape(name, value, operands.shapes):
+        # A default stays while the dimension of that length changes, so the two are equal by chance.
+        if name in operands.sentinels() or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
             found = "it seems to describe a tensor"
         elif operands.unchecked and type(value) is int:
             found = "an operator that runs as it is may not check it"
@@ -234,7 +236,7 @@ def _levels_within_range(tensor: Tensor, kind: values.Kind) -> list[str]:
     return found
 
 
-def _integers(operands: Operands) -> Found:
+def _integers(operands: Operands, probe: Probe) -> Found:
     for name, tensor in operands.resizable.items():
         if (
             not tensor.numel()
@@ -256,6 +258,8 @@ def _integers(operands: Operands) -> Found:
                 Level(factor, it, f"{name} {words}", {factor: it}, like=like.get(it, ())) for it, words in table.items()
             )
             yield Factor(factor, "integers", list(made))
+            if name in operands.indices and "ignored" not in table and probe.ignores_labels(name):
+                yield name, f"it never held {IGNORED_LABEL}, which the reference ignores; put one in the example"
         elif tensor.itemsize > 1 or not operands.declared_sizes:
             yield name, "it is not known what other values it may hold; assert again with others"
 

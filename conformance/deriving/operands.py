@@ -363,6 +363,16 @@ class Operands:
         whole = {name: value for name, value in self.options.items() if type(value) is int}
         return {name: value for name, value in whole.items() if self.indices and ("ignore" in name or "pad" in name)}
 
+    def kernel_defaults(self) -> dict[str, Any]:
+        """Of the arguments that the example leaves out."""
+        given = self.example.positional, self.example.arguments
+        return {} if self._kernel is None else shared_defaults([self._kernel], *given)
+
+    def differing_defaults(self) -> list[str]:
+        theirs = shared_defaults([self._plain.reference], self.example.positional, self.example.arguments)
+        ours = self.kernel_defaults().items()
+        return [f"{n} is {it!r} and not {theirs[n]!r}" for n, it in ours if theirs.get(n, it) != it]
+
     def least_count(self, value: Any) -> int:
         """A number just above some indices may count what they choose from."""
         tops = [int(self.given[name].max()) for name, each in self.indices.items() if not each.is_bounded]

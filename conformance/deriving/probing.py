@@ -23,6 +23,8 @@ from conformance.oracle.widening import Widening
 from conformance.spec.op import Op
 from conformance.spec.precision import Precision
 
+IGNORED_LABEL = -100
+
 
 class _Signs(Widening):
     """Notes whether a comparison tells one negative value from all indices."""
@@ -127,7 +129,21 @@ class Probe:
             is_padding = not (tensor < 0).any() or all(self._is_ignored(name, each) for each in fills)
             return replace(found, has_padding=is_padding, sentinel=None if is_padding else least)
         sentinels = self._operands.sentinels().values() if len(self._operands.indices) == 1 else ()
-        return replace(found, sentinel=next(iter(sentinels), None) or self._sentinel_in(name))
+        sentinel = next(iter(sentinels), None) or self._sentinel_in(name)
+        # PyTorch's losses ignore it unasked, so it is in the contract only if the kernel says so.
+        if (
+            sentinel is None
+            and IGNORED_LABEL in self._operands.kernel_defaults().values()
+            and self.ignores_labels(name)
+        ):
+            sentinel = IGNORED_LABEL
+        return replace(found, sentinel=sentinel)
+
+    def ignores_labels(self, name: str) -> bool:
+        """Whether it takes -100 there but not -99, as an index from the end would."""
+        tensor = self._first[0].tensors[name]
+        marked = (tensor.flatten().index_fill(0, tensor.argmax()[None], IGNORED_LABEL + step) for step in range(2))
+        return [self.effect({}, **{name: each.view_as(tensor)}) is not None for each in marked] == [True, False]
 
     def _sentinel_in(self, name: str) -> int | None:
         """A negative index that the reference asks for by name, or as any that is below 0."""

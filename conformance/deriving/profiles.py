@@ -21,6 +21,7 @@ _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
 NARROW = LENGTHS["odd"][0]  # the most for a size such as the width of a head
 _LIGHT_WORK = 600_000
 _SHORT, _LONG = 24, 96
+_GROUPS = (32, 128)  # of elements that share a scale
 _REPEATS = (8195, 2051, 259)  # fewer, where their sum does not fit fp16
 _PLAIN = Stress()
 
@@ -183,11 +184,13 @@ class Deriver:
         if size in self._narrow and length > NARROW:
             return None
         parts = (2, 4, 8) if usual == 0 else (2, 4)
-        for multiple in (1, 2, 4, 8) if length > 1 else (1,):
+        groups = [each for each in _GROUPS if self._own[size] % each == 0 and length > _LONG]
+        for multiple in (1, 2, 4, 8, *groups) if length > 1 else (1,):
             wanted = math.ceil(length / multiple) * multiple
             if self._refusal({**(self._base or {}), size: wanted}):
                 continue
-            for shorter in (wanted, *(wanted // part // 8 * 8 + wanted % 8 for part in parts if length > _LONG)):
+            unit = max(8, multiple)
+            for shorter in (wanted, *(wanted // n // unit * unit + wanted % unit for n in parts if length > _LONG)):
                 if sizes := self._affordable({size: shorter}, usual):
                     return sizes
         return None
@@ -218,5 +221,9 @@ class Deriver:
 
     def _refusal(self, sizes: Sizes) -> str | None:
         """The error that the reference raises. A long length is not tried, but a short one with its remainder."""
-        tried = {n: _SHORT + it % 8 if it > _LONG and it != self._sizes[n] else it for n, it in sizes.items()}
-        return work if isinstance(work := self._work(tuple(tried.items())), str) else None
+        long = [name for name, length in sizes.items() if length > _LONG and length != self._sizes[name]]
+        for unit in (8, *(each for each in _GROUPS if long and not any(sizes[name] % each for name in long))):
+            tried = {**sizes, **{name: max(_SHORT, unit) + sizes[name] % unit for name in long}}
+            if not isinstance(work := self._work(tuple(tried.items())), str):
+                return None
+        return str(work)

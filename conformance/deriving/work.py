@@ -112,6 +112,10 @@ class WorkModel:
     def total(self, sizes: Mapping[str, int]) -> float:
         return self.elements(sizes) + COST_OF_A_CALL * self._sum(self.call_terms, sizes)
 
+    def looped_over(self) -> set[str]:
+        """The sizes with which the number of calls grows."""
+        return {size for powers in self.call_terms for size, shrinking, _ in powers if shrinking}
+
     def _sum(self, terms: Mapping[Powers, float], sizes: Mapping[str, int]) -> float:
         total = 0.0
         for powers, amount in terms.items():

@@ -99,7 +99,9 @@ class Assertions:
         publish(results := Results(**run, known_issues=issues, environment=environment, cells=cells), folder)
         write_page(Table([results]), folder / "index.html")
         remove_old_repros(folder, keep={cell.repro for cell in cells if cell.repro})
-        self._lines.append(f"Wrote {folder / RESULTS}" + ", which is incomplete" * (not complete))
+        self._lines.append(
+            f"Wrote {folder / 'index.html'} and {folder / RESULTS}" + ", which is incomplete" * (not complete)
+        )
 
 
 def _summary(cells: Sequence[CellResult]) -> Iterator[str]:

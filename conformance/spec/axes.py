@@ -20,7 +20,7 @@ _OFF = ("off", "false", "none", "no")
 _PRECISIONS = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("bf16", "bfloat16", "bfloat"), "bf16"),
 }
 
 

@@ -1,5 +1,6 @@
 """Running one input after another until one fails or the effort is spent."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -27,9 +28,10 @@ _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _MOST_GRAPHS = 12  # each takes torch.compile seconds
 _ONE_INPUT = 1_500_000
 _ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
-_PAST_TWO_BLOCKS = 512
+_PAST_A_BLOCK, _PAST_TWO_BLOCKS = 129, 512
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
 _MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends
+_DEAR_INPUTS = 16
 _OPTIONS_ALONE = 2  # levels of each
 _REDRAWS = 3
 
@@ -76,6 +78,7 @@ class Search:
             self._find_tied_sizes()
             self._try_alone_what_must_be()
             self._try_pairs()
+            self._try_dear_sizes()
         except _FailedError as error:
             yield self.explained(error.point)
         yield self._summary()
@@ -154,6 +157,23 @@ class Search:
             point = self._pairs.propose() or self._pairs.near(self._closest[1])
             if self._fits(point) and not self._try(point).result:
                 self._learn_from(point)
+
+    def _try_dear_sizes(self) -> None:
+        """The pairs keep to sizes that are cheap, and so may all lie in a kernel's first block.
+
+        Dear are a large example's own, and the steps of a reference that loops.
+        """
+        op, chosen = self._task.op, {each.name for each in self._space.factors if each.is_asked_for}
+        own = {size: size_level(size, op.sizes[size], op.sizes[size]) for size in op.few_rows if size not in chosen}
+        loops = (each.name for each in self._combined if each.name in self._model.looped_over())
+        levels = (each for size in loops for each in self._pairs.levels(size))
+        steps = [own | {each.factor: each} for each in levels if each.settings[each.factor] == _PAST_A_BLOCK]
+        dear = [each for each in (own, *steps) if self._work(each) > self._most and self._is_affordable(each)]
+        count = math.ceil(_DEAR_INPUTS * self._task.config.effort)
+        for turn, point in enumerate(itertools.islice(self._pairs.each_once(), count) if dear else ()):
+            for sizes in dear[turn % len(dear) :: -1]:  # the kernel may refuse a ragged length
+                if self._is_affordable(whole := {**sizes, **point}) and self._try(whole).result:
+                    break
 
     def _fits(self, point: Point) -> bool:
         return self._work(point) <= self._pairs.most and self._is_affordable(point)

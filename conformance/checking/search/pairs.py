@@ -6,7 +6,7 @@ A covering array is built greedily, row by row, since which rows are possible is
 import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from conformance.spec.space import Factor, Kind, Level
 
@@ -94,6 +94,18 @@ class Pairs:
         kept = self.half_of(point)
         return self._completed(kept if self._least_work(kept) <= self.most else {})
 
+    def each_once(self) -> Iterator[Point]:
+        """Inputs that change no size, and between them have a level of every other group."""
+        left = [group for name, kind in self._kinds.items() if kind != "size" for group in self._groups[name]]
+        self._generator.shuffle(left)
+        while left := [group for group in left if self._members(group)]:
+            point: dict[str, Level] = {}
+            for group in left:
+                if group[0] not in point and not self._is_full(point, group[0]):
+                    point[group[0]] = self._members(group)[0]
+            left = [group for group in left if group not in map(group_of, point.values())]
+            yield point
+
     def alone(self, level: Level) -> Point:
         """With no other change than the shorter sizes that it needs to fit."""
         point = {level.factor: level}
@@ -133,10 +145,13 @@ class Pairs:
             kind = self._kinds[name]
             rest.pop(name, None)
             work = self._work({**rest, **point}) if kind in ("size", "option") else 0
-            is_full = kind == "values" and sum(self._kinds[each] == kind for each in point) >= _MOST_CHANGED_VALUES
-            if work > self.most or (not is_full and self._generator.random() < _CHANCES[kind]):
+            if work > self.most or (not self._is_full(point, name) and self._generator.random() < _CHANCES[kind]):
                 point |= self._best(name, point, rest)
         return point
+
+    def _is_full(self, point: Point, factor: str) -> bool:
+        changed = sum(self._kinds.get(each) == "values" for each in point)
+        return self._kinds[factor] == "values" and changed >= _MOST_CHANGED_VALUES
 
     def _best(self, factor: str, point: Point, rest: Point) -> Point:
         """The level that makes the most new pairs for its cost."""

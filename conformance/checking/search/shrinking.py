@@ -16,6 +16,8 @@ def shrunk(
     by_name, tried = {each.name: each for each in factors}, {frozenset(point.values())}
 
     def plainer(point: Point) -> Iterator[Point]:
+        # A failing input costs far more than a passing one, and most failures need none of the ways of calling.
+        yield {name: level for name, level in point.items() if not level.is_of_the_call}
         longest_first = sorted(point, key=lambda name: (-_length(point[name]), -rank(point[name].severity)))
         yield from ({name: level for name, level in point.items() if name != dropped} for dropped in longest_first)
         for name in (name for name in longest_first if name in by_name):
