@@ -46,6 +46,10 @@ class Finder:
         for each in (*_joined(refused), *self._of_length_one()):
             if all(self._go_together(each, other) for other in found) and self._grows(each):
                 found.append(each)
+        for each in refused:  # such as positions that a table bounds; indices into it would have to follow
+            is_alone = not any(each.axes.keys() & other.axes.keys() for other in found)
+            if is_alone and all(t.is_floating_point() for t in self._tensors.values()) and self._shrinks(each):
+                found.append(each)
         found.sort(key=lambda dimension: _first_axis(dimension, self._tensors)[0])
         named: dict[str, Dimension] = {}
         for each in found:
@@ -78,6 +82,10 @@ class Finder:
         """A longer one keeps every index valid."""
         start = self._start(dimension)
         return any(self._takes(dimension, each) for each in sorted({start + 8, 2 * start} - {dimension.length}))
+
+    def _shrinks(self, dimension: Dimension) -> bool:
+        start = self._start(dimension)
+        return start > _LEAST_UNIT and all(self._takes(dimension, each) for each in (start - 1, start // 2))
 
     def _split(self, length: int, axes: list[Axis]) -> list[Dimension]:
         """Axes of one length change together, unless a tensor has it twice and the reference lets them part."""

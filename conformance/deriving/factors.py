@@ -142,9 +142,10 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
 
 
 def _omissions(operands: Operands, probe: Probe) -> Found:
-    for name in operands.optional_tensors():
+    for name in (optional := operands.optional_tensors()):
         if not operands.is_whole(name) and probe.effect({f"{name}.option": None}):
-            yield Factor(name, "option", [option_level(name, None, is_a_guess=True)])
+            # Several may only be left out together, as the scales of keys and of values are.
+            yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 
 
 def _effect_of(name: str, probe: Probe) -> Callable[[Any], tuple[bool, float] | None]:
@@ -169,7 +170,8 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         elif unread and name in operands.buffers:
             yield name, f"the reference ignores {unread[0]}, which may have to agree with the other buffers"
         else:
-            varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"))
+            varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"), name)
+            yield from [(name, "its rows keep the example's norm of 1")] * (operands.kinds.get(name) == "directions")
     arguments = [name for name in varied if name in operands.resizable]
     scores = [name for name in arguments if probe.is_a_score(name)]
     for label, names in (*bundled(arguments), *bundled((name for name in varied if name not in arguments), most=6)):
@@ -220,8 +222,8 @@ def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:
     return None
 
 
-def _levels_within_range(tensor: Tensor, kind: values.Kind) -> list[str]:
-    """A sign or a range that the example keeps to is part of the contract."""
+def _levels_within_range(tensor: Tensor, kind: values.Kind, name: str) -> list[str]:
+    """A sign or a range that the example keeps to is part of the contract, unless it is a bias, which is only added."""
     part = tensor.reshape(-1, *tensor.shape[-1:]) if tensor.dim() else tensor
     part = part[: max(1, _MOST_TRIED // part.shape[-1])].float().cpu() if part.dim() else part.float().cpu()
     is_flat, found = is_constant(part), []
@@ -229,7 +231,7 @@ def _levels_within_range(tensor: Tensor, kind: values.Kind) -> list[str]:
     for level in levels.FLOATS:
         changed = values.normalised(levels.floats_at(before, level), kind)
         is_new = is_flat if level == "varied" else not torch.equal(changed, before)
-        left = values.range_left(before, changed, fewest=1)
+        left = "bias" not in name.lower() and values.range_left(before, changed, fewest=1)
         # What is negative throughout is a logarithm, such as a decay's, which may well be 0.
         if is_new and not changed.isnan().any() and (not left or before.max() < 0 == changed.max()):
             found.append(level)

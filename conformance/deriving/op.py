@@ -151,7 +151,9 @@ class Derivation:
             operands.indices = {name: replace(each, is_distinct=False) for name, each in operands.indices.items()}
         if operands.indices or operands.offsets:
             operands.restated = probe.ignored_integers()
-        if operands.restated or any(isinstance(each, list | tuple) for each in operands.options.values()):
+        if operands.restated or any(
+            isinstance(operands.example.arguments.get(n), list | tuple) for n in operands.options
+        ):
             operands.hold_offsets()
         operands.indices = {name: probe.indices(name, turns_angles=self._turns_angles) for name in operands.indices}
 

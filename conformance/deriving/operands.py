@@ -388,7 +388,7 @@ class Operands:
     def optional_tensors(self) -> list[str]:
         """The arguments that the example gives, and that are None by default."""
         defaults = [signature_of(each) for each in self._callables]
-        given = (name for name in self.resizable if name in self.example.arguments and name not in self.in_place)
+        given = (name for name in self.resizable if name in self.example.arguments)
         return [name for name in given if all(name in each and each[name].default is None for each in defaults)]
 
     def mask_values(self, name: str) -> tuple[float, float] | None:

@@ -12,7 +12,7 @@ from conformance.deriving.example import signature_of
 from conformance.spec.space import Factor, Level
 from conformance.torch_compat import tree_leaves
 
-_MOST_AXES = 6
+_MOST_AXES, _MOST_BY_AXIS = 6, 4
 _KINDRED_DTYPES = ((torch.float8_e4m3fn, torch.float8_e5m2), (torch.float16, torch.bfloat16))
 _PLAIN = (int, float, str, torch.dtype, type(None))
 _REDUCTIONS = ("mean", "sum", "none")
@@ -41,7 +41,7 @@ def shared_defaults(callables: Sequence[Any], positional: int, given: Collection
             if at >= positional or each.kind == each.KEYWORD_ONLY
         ]
         named = (each for each in later if each.kind != inspect.Parameter.POSITIONAL_ONLY and each.name not in given)
-        found.append({each.name: each.default for each in named if isinstance(each.default, _PLAIN)})
+        found.append({it.name: it.default for it in named if isinstance(it.default, _PLAIN) or _is_by_axis(it.default)})
     return {name: value for name, value in found[0].items() if all(each.get(name, ...) == value for each in found[1:])}
 
 
@@ -71,13 +71,18 @@ def option_factor(name: str, value: Any, effect: Effect, least: int = 0, words: 
         if not (_is_a_block(value) and any(word in name.lower() for word in ("block", "chunk", "tile"))):
             return "the reference ignores it" if effects else "no other value of it is known to be valid"
         effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
-    is_a_guess = value is None or isinstance(value, str | torch.dtype)
+    is_a_guess = value is None or isinstance(value, str | torch.dtype | tuple)
     kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_a_guess}
     return Factor(name, "option", [option_level(name, *each, is_a_guess=is_a_guess) for each in kept.items()])
 
 
 def _is_an_axis(name: str, value: Any) -> bool:
     return type(value) is int and name in ("dim", "axis") and value < _MOST_AXES
+
+
+def _is_by_axis(value: Any) -> bool:
+    """Such as a stride, a padding or the two sides of a window."""
+    return type(value) is tuple and 2 <= len(value) <= _MOST_BY_AXIS and all(type(each) is int for each in value)
 
 
 def _is_a_block(value: Any) -> bool:
@@ -102,12 +107,17 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
         yield from (2**power for power in range(3, _LARGEST_BLOCK.bit_length()))
     elif isinstance(value, int):
         yield from sorted({1, 2, 3, 8} | ({value + 1, 2 * value, 4 * value} if value > 0 else {16}))
+    elif _is_by_axis(value):
+        for at, own in enumerate(value):
+            yield from ((*value[:at], each, *value[at + 1 :]) for each in ((own + 1, own - 1) if own >= 0 else (3, 33)))
     elif isinstance(value, str) and name == "reduction" and value in _REDUCTIONS:
         yield from _REDUCTIONS
 
 
 def follows_a_shape(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Whether it may be the length of an axis, or the size of the groups that one tensor has a scale for."""
+    if _is_by_axis(value):  # or the parts into which one is cut
+        return any(follows_a_shape(name, each, shapes) for each in (*value, sum(value)))
     if type(value) is not int or value < 2 or _is_an_axis(name, value):
         return False
     is_a_count = name.lower().startswith(("n_", "num", "batch")) or value >= _LEAST_BLOCK // 2 + 1

@@ -44,11 +44,14 @@ class Probe:
         self._op, self._operands, self._place = op, operands, place
 
     def effect(self, settings: Mapping[str, Any] = {}, **tensors: Tensor) -> tuple[bool, float] | None:
-        """Whether the results change, and by what factor their cost does. None if the reference does not take it."""
+        """Whether the results or their layout change, and by what factor their cost does. None if it is refused."""
         if (outcome := self._outcome(settings, tensors)) is None:
             return None
         (values, mode), (_, before, first) = outcome, self._first
-        return not _are_all_same(values, before), mode.work / max(first.work, 1)
+        is_relaid = bool(settings) and any(
+            values[key].stride() != before[key].stride() for key in values.keys() & before.keys()
+        )
+        return is_relaid or not _are_all_same(values, before), mode.work / max(first.work, 1)
 
     def _outcome(
         self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]

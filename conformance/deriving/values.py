@@ -23,7 +23,7 @@ _RANGES: dict[str, Callable[[float, float], bool]] = {
     "between -1 and 1": lambda least, most: least >= -1 and most <= 1 and max(-least, most) > 0.9,
 }
 
-Kind = Literal["free", "probabilities", "log_probabilities", "levels"]
+Kind = Literal["free", "probabilities", "log_probabilities", "directions", "levels"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ def kind_of(tensor: Tensor) -> Kind:
             return "probabilities"
         if all(each.float().logsumexp(-1).abs().max() < slack for each in parts):
             return "log_probabilities"
+        has_many_rows = tensor.numel() >= _FEWEST_FOR_A_RANGE * tensor.shape[-1]
+        if has_many_rows and all((each.float().norm(dim=-1) - 1).abs().max() < slack / 4 for each in parts):
+            return "directions"
     few = tensor.numel() > _MOST_LEVELS and len(_sample(tensor).float().unique()) <= _MOST_LEVELS
     return "levels" if few and not tensor.requires_grad else "free"
 
@@ -176,7 +179,9 @@ def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:
 
 
 def normalised(tensor: Tensor, kind: Kind) -> Tensor:
-    """A distribution stays one."""
+    """A distribution stays one, and so do rows of unit length."""
+    if kind == "directions":
+        return torch.nn.functional.normalize(tensor.float(), dim=-1)
     if kind == "probabilities":
         return tensor / tensor.sum(-1, keepdim=True)
     return tensor.log_softmax(-1) if kind == "log_probabilities" else tensor

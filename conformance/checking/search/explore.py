@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.checking.search.pairs import Pairs, Point
-from conformance.checking.search.shrinking import point_named, shrunk
+from conformance.checking.search.shrinking import plainly, point_named, shrunk
 from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport
 from conformance.deriving.profiles import MOST_WORK
@@ -17,7 +17,7 @@ from conformance.oracle.place import Place
 from conformance.oracle.problem import derive_seed
 from conformance.results.model import CheckResult, Searched
 from conformance.spec.op import Profile, SearchedProfile
-from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level
+from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level, spelled
 from conformance.torch_compat import graphs_compiled
 
 # Work is counted in the elements that the reference's forward pass makes. These are for an effort of 1.
@@ -171,8 +171,13 @@ class Search:
         dear = [each for each in (own, *steps) if self._work(each) > self._most and self._is_affordable(each)]
         count = math.ceil(_DEAR_INPUTS * self._task.config.effort)
         for turn, point in enumerate(itertools.islice(self._pairs.each_once(), count) if dear else ()):
-            for sizes in dear[turn % len(dear) :: -1]:  # the kernel may refuse a ragged length
-                if self._is_affordable(whole := {**sizes, **point}) and self._try(whole).result:
+            sizes = dear[turn % len(dear)]
+            if not self._is_affordable({**sizes, **point}):
+                point = {name: level for name, level in point.items() if level.cost <= 1}
+            # The kernel may refuse a way of calling it, or a ragged length.
+            tries = {**sizes, **point}, {**sizes, **plainly(point)}, {**dear[0], **plainly(point)}
+            for each in {spelled(each.values()): each for each in tries}.values():
+                if self._try(each).result:
                     break
 
     def _fits(self, point: Point) -> bool:

@@ -95,9 +95,10 @@ class Pairs:
         return self._completed(kept if self._least_work(kept) <= self.most else {})
 
     def each_once(self) -> Iterator[Point]:
-        """Inputs that change no size, and between them have a level of every other group."""
+        """Inputs that change no size, and between them have a level of every other group, the ordinary ones first."""
         left = [group for name, kind in self._kinds.items() if kind != "size" for group in self._groups[name]]
         self._generator.shuffle(left)
+        left.sort(key=lambda group: all(each.severity != "everyday" for each in self._members(group)))
         while left := [group for group in left if self._members(group)]:
             point: dict[str, Level] = {}
             for group in left:

@@ -17,7 +17,7 @@ def shrunk(
 
     def plainer(point: Point) -> Iterator[Point]:
         # A failing input costs far more than a passing one, and most failures need none of the ways of calling.
-        yield {name: level for name, level in point.items() if not level.is_of_the_call}
+        yield plainly(point)
         longest_first = sorted(point, key=lambda name: (-_length(point[name]), -rank(point[name].severity)))
         yield from ({name: level for name, level in point.items() if name != dropped} for dropped in longest_first)
         for name in (name for name in longest_first if name in by_name):
@@ -31,6 +31,11 @@ def shrunk(
     while (other := next(filter(still_fails, plainer(point)), None)) is not None:
         point = other
     return point
+
+
+def plainly(point: Point) -> Point:
+    """The same input, called as the example is."""
+    return {name: level for name, level in point.items() if not level.is_of_the_call}
 
 
 def _length(level: Level) -> int:
