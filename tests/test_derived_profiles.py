@@ -125,6 +125,17 @@ def test_what_the_reference_cannot_do_is_dropped_and_listed():
 
 
 @pytest.mark.quick
+def test_long_widths_are_rounded_up_to_whole_groups():
+    def reference(x):
+        return x.unflatten(-1, (-1, 32)).amax(-1)
+
+    def kernel(x):
+        return reference(x) * (x.shape[-1] <= 512)
+
+    verdict = verify(kernel, reference, (torch.randn(16, 128),))
+    assert {"usual_width", "odd_width", "long_width"} <= {each.profile for each in verdict.failures}
+
+
 def test_a_loss_scale_leaves_room_for_the_references_own_sums():
     def reference(x):
         return x + x.sum(-1, keepdim=True) / 512

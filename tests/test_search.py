@@ -272,6 +272,48 @@ def a_log_sum_exp_of_nothing(bad):
     return kernel, reference, (torch.randn(16, 64), torch.randn(16), torch.randn(16, 64), torch.randn(16))
 
 
+@fault(["window is ("])
+def one_side_of_a_window(bad):
+    def reference(x, window=(2, 2)):
+        return F.pad(x, window).unfold(-1, sum(window) + 1, 1).sum(-1)
+
+    def kernel(x, window=(2, 2)):
+        return reference(x, window[::-1] if bad else window)
+
+    return kernel, reference, (torch.randn(16, 64),)
+
+
+@fault(["by_column is True"])
+def an_option_that_only_changes_the_layout(bad):
+    def reference(x, by_column=False):
+        return x.sin().T.contiguous().T if by_column else x.sin()
+
+    def kernel(x, by_column=False):
+        return x.sin().T.contiguous().view(x.shape) if bad and by_column else reference(x, by_column)
+
+    return kernel, reference, (torch.randn(16, 64),)
+
+
+@fault(["labels has many entries that are to be ignored"])
+def labels_that_only_the_kernel_says_it_ignores(bad):
+    def kernel(x, labels, ignore_index=-100):
+        total = F.cross_entropy(x, labels, ignore_index=ignore_index, reduction="sum")
+        return total / (len(labels) if bad else (labels != ignore_index).sum())
+
+    return kernel, lambda x, labels: F.cross_entropy(x, labels), (torch.randn(16, 50), torch.randint(50, (16,)))
+
+
+@fault(["bias is None"])
+def its_one_optional_tensor_left_out(bad):
+    def reference(x, bias=None):
+        return x.sin() if bias is None else x.sin() + bias
+
+    def kernel(x, bias=None):
+        return x.sin() + bias.float() if bad else reference(x, bias)
+
+    return kernel, reference, (torch.randn(16, 64), torch.randn(64))
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_and_shrunk_to_what_it_needs(name):
     make, needs = FAULTS[name]
@@ -336,6 +378,30 @@ def test_a_pass_says_what_was_never_tried():
     assert "the kernel gives none" in {each.name: each.reason for each in verdict.untried}["by.grad"]
     verdict = verify(nn.Linear(64, 8), nn.Linear(64, 8), (torch.randn(16, 64),), effort=0.1)
     assert "untried   input.shape[1]: 64 is fixed by the module's weights" in str(verdict)
+
+
+def test_labels_that_only_the_reference_ignores_are_untried():
+    def kernel(x, labels):
+        return -x.log_softmax(-1).gather(1, labels[:, None]).mean()
+
+    args = torch.randn(16, 50), torch.randint(50, (16,))
+    verdict = verify(kernel, lambda x, labels: F.cross_entropy(x, labels), args, effort=0.2)
+    assert verdict.ok, verdict
+    assert "it never held -100" in {each.name: each.reason for each in verdict.untried}["labels"]
+
+
+def test_rows_of_unit_length_stay_so():
+    def reference(x, keys):
+        return F.normalize(keys, dim=-1) * x
+
+    args = torch.randn(16, 64), F.normalize(torch.randn(16, 64), dim=-1)
+    assert (verdict := verify(torch.mul, reference, args, skip=["backward"])).ok, verdict
+    assert "norm of 1" in {each.name: each.reason for each in verdict.untried}["keys"]
+
+
+def test_defaults_that_differ_are_named():
+    verdict = verify(lambda x, by=2.0: x * by, lambda x, by=3.0: x * by, (torch.randn(4, 8),), stress=False)
+    assert "by is 2.0 and not 3.0" in str(verdict)
 
 
 def test_choices_are_all_run_and_one_holds_still():

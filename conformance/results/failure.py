@@ -51,7 +51,7 @@ class Raised(Record):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.type}: {self.text}"
+        return f"{self.type}: {self.text}" if self.text else self.type
 
 
 class Workaround(Record):
