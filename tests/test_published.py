@@ -40,7 +40,7 @@ def test_mse_loss_raises_in_backward_in_2_9_1_only(table):
     old, *newer = table.by_id["mse_loss-torch-bf16+fp32-off-cpu-1"]
     assert (old.edition.torch, "backward raised" in old.cell.checks["runs"].failures[0].message) == ("2.9.1", True)
     assert {entry.cell.status for entry in newer} == {"pass"}
-    assert [entry.changed_from for entry in newer if not entry.edition.is_of_older_suite] == [old]
+    assert [entry.changed_from for entry in newer] == [old, None]
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
