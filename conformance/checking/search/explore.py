@@ -161,14 +161,12 @@ class Search:
     def _try_dear_sizes(self) -> None:
         """The pairs keep to sizes that are cheap, and so may all lie in a kernel's first block.
 
-        Dear are a large example's own, and the steps of a reference that loops.
+        Dear may be the first input's own, and the steps of a reference that loops.
         """
-        op, chosen = self._task.op, {each.name for each in self._space.factors if each.is_asked_for}
-        own = {size: size_level(size, op.sizes[size], op.sizes[size]) for size in op.few_rows if size not in chosen}
         loops = (each.name for each in self._combined if each.name in self._model.looped_over())
         levels = (each for size in loops for each in self._pairs.levels(size))
-        steps = [own | {each.factor: each} for each in levels if each.settings[each.factor] == _PAST_A_BLOCK]
-        dear = [each for each in (own, *steps) if self._work(each) > self._most and self._is_affordable(each)]
+        steps = [{each.factor: each} for each in levels if each.settings[each.factor] == _PAST_A_BLOCK]
+        dear = [each for each in ({}, *steps) if self._work(each) > self._most and self._is_affordable(each)]
         count = math.ceil(_DEAR_INPUTS * self._task.config.effort)
         for turn, point in enumerate(itertools.islice(self._pairs.each_once(), count) if dear else ()):
             sizes = dear[turn % len(dear)]
