@@ -45,7 +45,8 @@ def test_the_example_in_the_docs_is_the_file():
 @pytest.mark.parametrize(
     ("page", "test"), [("README.md", "test_cross_entropy"), ("docs/test-a-kernel.md", "test_rms_norm")]
 )
-def test_a_pages_first_assertion_fails_as_it_shows(page, test):
+def test_a_pages_first_assertion_fails_as_it_shows(page, test, monkeypatch):
+    monkeypatch.setattr(pytest.Cache, "get", lambda cache, key, default: default)  # as on a first run
     text = (ROOT / page).read_text(encoding="utf-8")
     names = runpy.run_path(EXAMPLES / "kernels.py")
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
