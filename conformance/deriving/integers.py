@@ -117,7 +117,7 @@ class Indices:
         """With the bound past which the reference raises, if it has one."""
 
         def takes_one(value: int) -> bool:
-            return takes(tensor.flatten().index_fill(0, tensor.argmax()[None], value).view_as(tensor))
+            return takes(with_largest_as(tensor, value))
 
         roomy = [(length, spans) for length, spans in _spans(shapes, name, 2).items() if length > tensor.max()]
         if roomy and not takes_one(roomy[:_MOST_BOUNDS][-1][0]):
@@ -194,6 +194,10 @@ class Indices:
         else:
             drawn = torch.randint(room, like.shape)
         return torch.where(like < 0, like, (drawn + low).to(like))
+
+
+def with_largest_as(indices: Tensor, value: int) -> Tensor:
+    return indices.flatten().index_fill(0, indices.argmax()[None], value).view_as(indices)
 
 
 def _repeats_in_a_row(indices: Tensor) -> bool:

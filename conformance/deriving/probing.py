@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.deriving.integers import Indices
+from conformance.deriving.integers import Indices, with_largest_as
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
@@ -144,17 +144,16 @@ class Probe:
 
     def ignores_labels(self, name: str) -> bool:
         """Whether it takes -100 there but not -99, as an index from the end would."""
-        tensor = self._first[0].tensors[name]
-        marked = (tensor.flatten().index_fill(0, tensor.argmax()[None], IGNORED_LABEL + step) for step in range(2))
-        return [self.effect({}, **{name: each.view_as(tensor)}) is not None for each in marked] == [True, False]
+        marked = (with_largest_as(self._first[0].tensors[name], IGNORED_LABEL + step) for step in range(2))
+        return [self.effect({}, **{name: each}) is not None for each in marked] == [True, False]
 
     def _sentinel_in(self, name: str) -> int | None:
         """A negative index that the reference asks for by name, or as any that is below 0."""
         first = self._first[0]
         for value in (-1, -100):
-            marked = first.tensors[name].flatten().index_fill(0, first.tensors[name].argmax()[None], value)
+            marked = with_largest_as(first.tensors[name], value)
             with contextlib.suppress(Exception):
-                problem = first.with_values({name: marked.view_as(first.tensors[name])})
+                problem = first.with_values({name: marked})
                 evaluate_widened(problem, mode := _Signs(value), Precision())
                 if mode.is_asked_for:
                     return value

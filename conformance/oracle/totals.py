@@ -71,7 +71,7 @@ def largest(tensor: Tensor) -> float:
         return 0.0
     least, most = (each.item() for each in tensor.detach().to_dense().aminmax())
     if least > MASKED and most < FP16.largest:
-        return float(max(-least, most))
+        return float(max(abs(least), abs(most)))
     values = tensor.detach().to_dense()
     counted = values.isfinite() & ~is_fill(values) & (values != torch.finfo(values.dtype).max)
     return float(values.where(counted, 0).abs().max())

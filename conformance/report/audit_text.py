@@ -183,9 +183,7 @@ def peak(reached: Peak | None) -> str:
     """With its share of the dtype's limit, where that is worth a look."""
     if reached is None:
         return "–"
-    return f"{abs(reached.value):.3g}" + (
-        f" ({share(reached.share)} of {reached.dtype})" if reached.share > 0.01 else ""
-    )
+    return f"{reached.value:.3g}" + (f" ({share(reached.share)} of {reached.dtype})" if reached.share > 0.01 else "")
 
 
 def peaks(module: ModuleAudit) -> str:

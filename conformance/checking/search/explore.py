@@ -163,8 +163,8 @@ class Search:
 
         Dear may be the first input's own, and the steps of a reference that loops.
         """
-        loops = (each.name for each in self._combined if each.name in self._model.looped_over())
-        levels = (each for size in loops for each in self._pairs.levels(size))
+        loops = self._model.looped_over()
+        levels = (level for each in self._combined if each.name in loops for level in self._pairs.levels(each.name))
         steps = [{each.factor: each} for each in levels if each.settings[each.factor] == _PAST_A_BLOCK]
         dear = [each for each in ({}, *steps) if self._work(each) > self._most and self._is_affordable(each)]
         count = math.ceil(_DEAR_INPUTS * self._task.config.effort)

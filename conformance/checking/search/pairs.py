@@ -151,7 +151,7 @@ class Pairs:
         return point
 
     def _is_full(self, point: Point, factor: str) -> bool:
-        changed = sum(self._kinds.get(each) == "values" for each in point)
+        changed = sum(self._kinds[each] == "values" for each in point)
         return self._kinds[factor] == "values" and changed >= _MOST_CHANGED_VALUES
 
     def _best(self, factor: str, point: Point, rest: Point) -> Point:
