@@ -141,15 +141,16 @@ def test_each_configuration_of_an_autotuned_kernel_is_judged_under_the_interpret
 
 def test_pytorchs_own_test_case_finds_no_switch_changed(project):
     source = """
+    import unittest
     import torch
-    from torch.testing._internal.common_utils import TestCase, run_tests
+    from torch.testing._internal.common_utils import TestCase
     from conformance import assert_conforms
 
     class Test(TestCase):
         def test_it(self):
             assert_conforms(torch.neg, torch.neg, (torch.randn(4, 8),), stress=False)
 
-    run_tests()
+    unittest.main()  # where CI is set, PyTorch's run_tests needs a package for XML reports
     """
     project.write("own_case.py", source)
     assert (done := project.run(module="own_case")).returncode == 0, done.stderr
