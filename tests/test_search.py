@@ -399,6 +399,19 @@ def test_rows_of_unit_length_stay_so():
     assert "norm of 1" in {each.name: each.reason for each in verdict.untried}["keys"]
 
 
+def test_a_side_of_zero_does_not_become_negative():
+    def reference(x, sides=(0, 2)):
+        return F.pad(x, sides)
+
+    def kernel(x, sides=(0, 2)):
+        seen.add(sides[0])
+        return reference(x, sides)
+
+    seen = set()
+    verify(kernel, reference, (torch.randn(16, 64),), effort=0.3)
+    assert seen == {0, 1}
+
+
 def test_defaults_that_differ_are_named():
     verdict = verify(lambda x, by=2.0: x * by, lambda x, by=3.0: x * by, (torch.randn(4, 8),), stress=False)
     assert "by is 2.0 and not 3.0" in str(verdict)

@@ -109,7 +109,8 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
         yield from sorted({1, 2, 3, 8} | ({value + 1, 2 * value, 4 * value} if value > 0 else {16}))
     elif _is_by_axis(value):
         for at, own in enumerate(value):
-            yield from ((*value[:at], each, *value[at + 1 :]) for each in ((own + 1, own - 1) if own >= 0 else (3, 33)))
+            others = (3, 33) if own < 0 else (own + 1, abs(own - 1))
+            yield from ((*value[:at], each, *value[at + 1 :]) for each in others)
     elif isinstance(value, str) and name == "reduction" and value in _REDUCTIONS:
         yield from _REDUCTIONS
 
