@@ -20,6 +20,12 @@ from .support import ONLY_ONE, failed_checks, messages, running, wait_until
 QUICK = {"skip_profiles": ["tall", "many_rows", "wide"]}
 
 
+def test_a_kernel_asks_for_cuda_as_it_would_in_the_users_process(lab, project):
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    target = project.norm(f"assert os.environ.get({name!r}) == {os.environ.get(name)!r}")
+    assert lab.cell("layer_norm", target, ONLY_ONE).status == "pass"
+
+
 def test_ranks_are_real_processes_with_their_own_data(lab, project):
     log = project.folder / "calls"
     body = f"""

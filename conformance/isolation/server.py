@@ -26,6 +26,7 @@ from conformance.isolation import lifetime, worker
 from conformance.isolation.launcher import interpreter_calling
 
 _MEMORY_WATCH = 0.1  # seconds between looks
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class Server:
@@ -88,9 +89,13 @@ class Server:
 
 def preload(modules: Sequence[str]) -> None:
     # A process that has started CUDA's driver cannot fork one that uses it. With this, asking for CUDA does not.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    # The workers do not get it: it makes each such question slow, and an optimizer asks at every step.
+    is_ours = _ASK_NVML not in os.environ
+    os.environ.setdefault(_ASK_NVML, "1")
     for module in modules:
         importlib.import_module(module)
+    if is_ours:
+        del os.environ[_ASK_NVML]
 
 
 def _spawn(preloaded: Sequence[str], line: Connection) -> NoReturn:
