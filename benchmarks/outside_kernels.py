@@ -86,7 +86,7 @@ def main():
         for corpus in (lethe(arguments.lethe), gpuemu(arguments.gpuemu, Path(scratch))):
             for name, sound, verdict in corpus:
                 print(
-                    f"{name}: {'passes' if verdict.ok else 'fails'}, {'as' if verdict.ok == sound else 'NOT as'} due",
+                    f"{name}: {'passes' if verdict.ok else 'fails'}, {'rightly' if verdict.ok == sound else 'WRONGLY'}",
                     flush=True,
                 )
                 for failure in {(each.check, each.dtype): each for each in reversed(verdict.failures)}.values():

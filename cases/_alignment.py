@@ -31,12 +31,12 @@ def padding_problems(trial: Trial, padding: Tensor) -> list[str] | None:
     problems, padding = [], padding.expand_as(scores)
     leaked = trial.first.gradients.get(name, torch.zeros_like(scores))[padding]
     if leaked.count_nonzero():
-        problems.append(f"{name}.grad reaches {leaked.abs().max():.3g} in the padding, due 0")
+        problems.append(f"{name}.grad reaches {leaked.abs().max():.3g} in the padding, expected 0")
     beyond = torch.arange(targets.shape[1]) >= target_lengths[:, None]
     garbage = {name: torch.where(padding, -20 * torch.rand_like(scores), scores), "targets": targets * ~beyond}
     before, after = trial.first.outputs["output"].double(), trial.run(**garbage).outputs["output"].double()
     if not torch.allclose(before, after, rtol=max(1e-5, 2 * torch.finfo(scores.dtype).eps), atol=1e-5, equal_nan=True):
-        problems.append(f"other values in the padding move the loss by {(after - before).abs().max():.3g}, due 0")
+        problems.append(f"other values in the padding move the loss by {(after - before).abs().max():.3g}, expected 0")
     return problems
 
 
@@ -54,5 +54,7 @@ def check_bad_lengths(trial: Trial) -> list[str] | None:
     if p.frames > p.labels:
         impossible["the two lengths swapped"] = {frames_name: labels, labels_name: frames}
     return [
-        f"it accepts {what}; due an error" for what, operands in impossible.items() if not trial.refuses(**operands)
+        f"it accepts {what}; expected an error"
+        for what, operands in impossible.items()
+        if not trial.refuses(**operands)
     ]

@@ -48,7 +48,9 @@ def check_gain(trial: Trial) -> list[str]:
     """Kept values are scaled by 1 / (1 - p), to one eps of the dtype (two in fp32)."""
     applied, least, most = gains(trial.profile, trial.first)
     return (
-        [] if least <= applied <= most else [f"kept values are scaled by {applied:.7g}, due {(least + most) / 2:.7g}"]
+        []
+        if least <= applied <= most
+        else [f"kept values are scaled by {applied:.7g}, expected {(least + most) / 2:.7g}"]
     )
 
 
@@ -58,7 +60,7 @@ def check_mask(trial: Trial) -> list[str]:
     count = int(mask.sum())
     if improbable_count(torch.tensor(count), mask.numel(), expected):
         return [
-            f"it drops {count:,} of {mask.numel():,} elements, a rate of {count / mask.numel():.4g}; due {expected:g}"
+            f"it drops {count:,} of {mask.numel():,} elements, or {count / mask.numel():.4g}; expected {expected:g}"
         ]
     return []
 
@@ -69,7 +71,9 @@ def check_zeros(trial: Trial) -> list[str] | None:
         return None
     lost = trial.run(input=torch.zeros_like(trial.first.inputs["input"])).gradients["input"] == 0
     if improbable_count(lost.sum(), lost.numel(), rate(trial.profile)):
-        return [f"{int(lost.sum()):,} of {lost.numel():,} zeros get no gradient; due a rate of {rate(trial.profile):g}"]
+        return [
+            f"{int(lost.sum()):,} of {lost.numel():,} zeros get no gradient; expected a rate of {rate(trial.profile):g}"
+        ]
     return []
 
 

@@ -60,7 +60,7 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
     status, output = run()
     assert status == 1
     raised = result.failure_to_show()[1].raised
-    assert (raised.text.split()[0] in output) if raised else ("got" in output and "due" in output), output
+    assert (raised.text.split()[0] in output) if raised else ("got" in output and "expected" in output), output
     faulty_is_class = isinstance(getattr(sys.modules[kernel.module], kernel.name), type)
     fixed = next(
         each

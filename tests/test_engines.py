@@ -58,7 +58,7 @@ def test_a_fault_fails_its_engine_and_gets_a_repro(lab, project, fault, engine):
     result = lab.cell("layer_norm", target, supports, world_size=2, engines=(engine,), out=project.folder)
     assert failed_checks(result) == {engine}, messages(result)
     faulty = project.script(result.repro, forking=True)
-    assert (faulty.returncode, "due" in faulty.stdout) == (1, True), faulty.stderr
+    assert (faulty.returncode, "expected" in faulty.stdout) == (1, True), faulty.stderr
     project.norm("")
     assert project.script(result.repro, forking=True).returncode == 0
 

@@ -197,7 +197,7 @@ def test_a_hash_is_compared_to_its_last_bit():
     args = torch.randn(4, 8), 2 * torch.randint(1000, 2000, (4,))
     assert alone(hashing(0), hashing(0), args).ok
     (failure,) = alone(hashing(1), hashing(0), args).failures
-    assert any(f"got {each + 1}, due {each} " in failure.message for each in hashing(0)(*args)[1].tolist())
+    assert any(f"got {each + 1}, expected {each} " in failure.message for each in hashing(0)(*args)[1].tolist())
 
 
 def test_indices_may_be_int32_but_must_fit():

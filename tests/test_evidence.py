@@ -99,7 +99,7 @@ def test_masked_classes_are_never_the_labels():
 
     verdict = verify(counts_masked_classes, reference, example, skip=[*FEW_SHAPES, "nan_and_inf"])
     assert {each.profile for each in verdict.failures} == {"masked_classes"}
-    assert all("due inf" not in each.message for each in verdict.failures)
+    assert all("expected inf" not in each.message for each in verdict.failures)
 
 
 def test_a_derived_input_whose_truth_is_not_finite_is_drawn_again():

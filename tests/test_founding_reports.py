@@ -17,7 +17,7 @@ def judge(lab, project):
 
 
 def test_returnn_an_lstm_answers_in_a_dtype_that_nobody_asked_for(judge):
-    assert "output is fp16, due bf16 or fp32" in diagnose(judge("lstm", "DeclaredDtypeLSTM", "fp32", "bf16"), None)
+    assert "output is fp16, expected bf16 or fp32" in diagnose(judge("lstm", "DeclaredDtypeLSTM", "fp32", "bf16"), None)
     first_fix = judge("lstm", "OutputFixedLSTM", "fp32", "bf16")
     assert {failure.tensor for failure in first_fix.checks["dtype"].failures} == {"h_n", "c_n"}
     assert judge("lstm", "FixedLSTM", "fp32", "bf16").status == "pass"

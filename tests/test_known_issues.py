@@ -42,6 +42,16 @@ def test_an_entry_forgives_only_what_it_names(issues, fields, forgiven):
     assert (cell.status, cell.unexpected) == ("fail", not forgiven)
 
 
+@pytest.mark.parametrize("message", ["", "output is fp16, due bf16"])
+def test_an_entry_that_quotes_an_earlier_wording_forgives_either(issues, message):
+    cell = failing_cell()
+    cell.checks["backward"].failures = [
+        Failure(kind="wrong_dtype", tensor="output", got="fp16", due="bf16", message=message)
+    ]
+    mark_known(cell, issues("check: backward, message: 'is fp16, due bf16'"))
+    assert not cell.unexpected
+
+
 def test_a_new_failure_beside_a_known_one_is_unexpected(issues):
     cell = failing_cell()
     cell.checks["dtype"] = CheckResult(status="fail", failures=[Failure(message="output is fp16")])

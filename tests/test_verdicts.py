@@ -63,10 +63,10 @@ def test_a_built_in_kernel_may_refuse_a_half_dtype(lab, project):
     [
         ("return None", "runs", "it returned NoneType for output"),
         ("return y, y", "runs", "it returned tuple for output"),
-        ("return y[:1]", "forward", "has shape [1, 96], due [37, 96]"),
+        ("return y[:1]", "forward", "has shape [1, 96], expected [37, 96]"),
         ("return y.long()", "forward", "holds torch.int64"),
         ("return y.detach()", "backward", "input.grad is None"),
-        ("return y.double()", "dtype", "output is fp64, due fp32"),
+        ("return y.double()", "dtype", "output is fp64, expected fp32"),
         ("return y * float('nan')", "forward", "not finite"),
     ],
 )

@@ -38,7 +38,7 @@ def fair_problem(
         expected = oracle(problem)
         if needs_floor:
             expected.require_floor()
-        elif profile.milder:  # a pass of the screen must not stand in for the milder input that is due
+        elif profile.milder:  # a pass of the screen must not stand in for the milder input that it needs
             expected.require_first_draw()
         return expected
 

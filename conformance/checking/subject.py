@@ -74,7 +74,9 @@ class Subject(nn.Module):
             operand = self.problem.operands[name]
             tensor = _find(name, operand.role, parameters if operand.role == "parameter" else buffers)
             if tensor.shape != operand.value.shape:
-                raise NotADropInError(f"its {name} has shape {list(tensor.shape)}, due {list(operand.value.shape)}")
+                raise NotADropInError(
+                    f"its {name} has shape {list(tensor.shape)}, expected {list(operand.value.shape)}"
+                )
             self.state[name] = tensor.copy_(operand.value).requires_grad_(name in self.problem.differentiable)
 
 

@@ -48,7 +48,7 @@ class ProfileTrial:
         *,
         is_reported: bool,
     ) -> None:
-        """`due` is None for an op whose reference needs what the kernel drew. Reported figures need the floor."""
+        """`expected` is None for an op whose reference needs what the kernel drew. Reported figures need the floor."""
         self.caller, self.problem, self.oracle, self.expected, self.limits = (
             caller,
             problem,

@@ -18,6 +18,7 @@ from conformance.matrix.document import Document
 from conformance.matrix.kernel import Kernel, OpSummary
 from conformance.matrix.schema import OneOrMore, Selector
 from conformance.results.failure import Failure, Raised, gist
+from conformance.results.migration import reworded
 from conformance.results.model import CellResult, Environment, KnownAs
 from conformance.spec.space import is_searched
 
@@ -53,6 +54,11 @@ class Entry(Selector):
         if self.check is None and self.status is None:
             raise ValueError("a known issue needs 'check' or 'status'")
         return self
+
+    @field_validator("message")
+    @classmethod
+    def _in_either_wording(cls, texts: list[str] | None) -> list[str] | None:
+        return texts and list(dict.fromkeys([*texts, *map(reworded, texts)]))
 
     @field_validator("when")
     @classmethod

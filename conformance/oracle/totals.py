@@ -17,7 +17,7 @@ _CHUNK = 2**18  # elements, which then stay in the processor's cache
 
 
 def squares(got: Tensor, expected: Tensor, scale: float = 1) -> tuple[float, float]:
-    """The sums of squares of `got / scale - due` and of `due`. The first is inf if `got` is wrongly not finite."""
+    """The sums of squares of `got / scale - expected` and of `expected`. The first is inf on a wrong inf or NaN."""
     if got.shape != expected.shape:
         return math.inf, 0.0
     got, expected = (each.detach().to_dense().reshape(-1) for each in (got, expected))
@@ -52,7 +52,7 @@ def relative(pairs: Iterable[tuple[float, float]]) -> float:
 
 
 def one_rounding(expected: Tensor, norm: float, working: NumberFormat) -> float:
-    """The sum of the terms that the screen gives each element of `due`, from their `norm`."""
+    """The sum of the terms that the screen gives each element of `expected`, from their `norm`."""
     may_be_subnormal = int(expected.detach().to_dense().count_nonzero()) if working == FP16 else expected.numel()
     spacings = (
         norm * (_MEAN_SPACING * working.eps) ** 2 + may_be_subnormal * (working.smallest_normal * working.eps) ** 2

@@ -19,7 +19,7 @@ Results = dict[object, Tensor]
 
 
 def with_garbage(problem: Problem, *, nan: bool) -> Problem:
-    """The same truth is due. Elements stay finite where NaN would spoil the reference's own results."""
+    """The truth stays the same. Elements stay finite where NaN would spoil the reference's own results."""
     with contextlib.suppress(Exception):  # a reference that autograd cannot follow reads everything
         idle = _without_gradient(problem)
         results = _results(problem, {}) if idle else {}

@@ -360,7 +360,7 @@ class Widening(TorchDispatchMode):
             return
         if target.shape != target.wide_data.shape:
             raise RuntimeError(
-                f"its out= tensor has the shape {list(target.shape)}, due {list(target.wide_data.shape)}"
+                f"its out= tensor has the shape {list(target.shape)}, expected {list(target.wide_data.shape)}"
             )
         vars(target.origin).update(vars(_origin(traits, operands)))
         self.work += target.numel()

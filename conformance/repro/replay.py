@@ -49,7 +49,7 @@ def is_within(got: Tensor, expected: Tensor, bound: dict[str, Any]) -> bool:
     errors = (got - expected).masked_fill(overflows | expected.isnan() | (got == expected), 0)
     means = {"shift": errors.mean(), "outward": (errors * expected.sign().nan_to_num()).mean()}
     error, worst = means.get(bound["part"], errors.square().mean().sqrt()).abs(), errors.abs().argmax()
-    print(f"got {got[worst]:.7g}, due {expected[worst]:.7g} at its worst")
+    print(f"got {got[worst]:.7g}, expected {expected[worst]:.7g} at its worst")
     print(f"error {error:.3g}; rounding allows {bound['limit']:.3g}")
     return bool(error <= bound["limit"])
 

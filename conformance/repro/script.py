@@ -123,7 +123,7 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
     if case.interrupted == "forward" and varied:
         run(another(rank), rank, varied=False)
     if case.kind == "not_a_drop_in":
-        assert all(map(torch.is_tensor, outputs.values())), f"got {[*map(type, outputs.values())]}, due tensors"
+        assert all(map(torch.is_tensor, outputs.values())), f"got {[*map(type, outputs.values())]}, expected tensors"
     result = SimpleNamespace(inputs=tensors, outputs={name: t.detach().cpu().clone() for name, t in outputs.items()})
     roots = {name: t for name, t in outputs.items() if t.requires_grad and name not in tensors}
     if case.shards:
@@ -215,13 +215,13 @@ def passes_own_check(tensors: Tensors, rank: int, result: SimpleNamespace) -> bo
     trial = SimpleNamespace(profile=p, rank=rank, first=result, refuses=refuses, gather=gather)
     trial.run = lambda **replaced: run(tensors | replaced, rank)
     problems = op_checks(trial)
-    print("got:", "; ".join(problems or ["nothing wrong"]), "\ndue: nothing wrong")
+    print("got:", "; ".join(problems or ["nothing wrong"]), "\nexpected: nothing wrong")
     return not problems
 
 
 def are_the_same(first: SimpleNamespace, result: SimpleNamespace) -> bool:
     one, other = ((each.gradients if case.of_gradient else each.outputs)[case.tensor] for each in (first, result))
-    print(case.label, f"got {int((one != other).sum())}, due 0")
+    print(case.label, f"got {int((one != other).sum())}, expected 0")
     return torch.equal(one, other)
 
 
@@ -261,7 +261,7 @@ def is_within_bound(rank: int, got: Tensor, expected: Tensor) -> bool:
         else got - expected
     )
     worst, error = errors.abs().argmax(), errors.square().mean().sqrt().item()
-    print(case.label, f"got {got[worst]:.7g}, due {expected[worst]:.7g} at its worst")
+    print(case.label, f"got {got[worst]:.7g}, expected {expected[worst]:.7g} at its worst")
     if case.bias:
         error = abs((errors * expected.sign() if case.bias == "outward" else errors).nan_to_num(0, 0, 0).mean().item())
         print(f"bias {error:.3g}; rounding allows", case.limit)
@@ -291,7 +291,7 @@ def facts_are_right(result: SimpleNamespace) -> bool:
         got = len(variant.steps)
     else:
         got = "a result"
-    print(case.label, f"got {got}, due one of", case.allowed)
+    print(case.label, f"got {got}, expected one of", case.allowed)
     return got in case.allowed
 
 

@@ -102,9 +102,9 @@ class Failure(Worded):
         return f"{self.tensor}.grad" if self.phase == "backward" else str(self.tensor)
 
     def in_words(self) -> str:
-        tensor, got, due, lead = self.tensor, self.got, self.due, f"{self.how}, " if self.how else ""
+        tensor, got, expected, lead = self.tensor, self.got, self.due, f"{self.how}, " if self.how else ""
         values = lead + self.label + (", against the mean of the ranks' own," if self.reduced else "")
-        example = f"got {got}, due {due}" + (f" at {self.at}" if self.at else "")
+        example = f"got {got}, expected {expected}" + (f" at {self.at}" if self.at else "")
         row = " in its worst row" if self.bound and self.bound.elements else ""
         extent = f"{times(self.times_floor)} the rounding floor{row}" if self.times_floor < _EXACT else "not exact"
         if self.bound and self.bound.part == "element":
@@ -115,10 +115,10 @@ class Failure(Worded):
         sentences: dict[FailureKind, str] = {
             "raised": " ".join(filter(None, [self.phase, self.how, f"raised {self.raised}"])),
             "not_a_drop_in": f"the kernel is not a drop-in: {self.remark}",
-            "wrong_shape": f"{tensor} has shape {got}, due {due}",
-            "wrong_device": f"{tensor} is on {got}, due {due}",
-            "not_floating": f"{tensor} holds {got}, due {due}",
-            "wrong_dtype": f"{lead}{tensor} is {got}, due {due}",
+            "wrong_shape": f"{tensor} has shape {got}, expected {expected}",
+            "wrong_device": f"{tensor} is on {got}, expected {expected}",
+            "not_floating": f"{tensor} holds {got}, expected {expected}",
+            "wrong_dtype": f"{lead}{tensor} is {got}, expected {expected}",
             "dtypes_disagree": f"{lead}outputs and states disagree: {got}",
             "wrong_values": f"{values} is {extent} ({example})",
             "wrong_distribution": f"{values} {self.remark}",
@@ -129,7 +129,7 @@ class Failure(Worded):
             "swallowed": f"{values} is finite throughout, although it depends on that value",
             "flipped": f"{values} is infinite with the wrong sign",
             "broken_promise": f"{values} differs in {self.remark}",
-            "silent_cast": f"backward returns {tensor}.grad in {got}, which autograd silently casts to {due}",
+            "silent_cast": f"backward returns {tensor}.grad in {got}, which autograd silently casts to {expected}",
             "missed_overflow": "the optimiser steps although the last rank's upstream gradient is inf",
             "skipped_step": "the step is skipped although nothing overflows",
             "off_rank_0": f"{self.remark} holds on rank 0 and fails on rank {self.rank}",

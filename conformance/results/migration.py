@@ -46,6 +46,11 @@ def migrate(results: dict[str, Any]) -> None:
             cell["refusal"] = _failure(reason)["raised"]
 
 
+def reworded(quoted: str) -> str:
+    """A part of a message from before 0.5, in the words that replaced it."""
+    return re.sub(r"\bdue\b", "expected", quoted)
+
+
 def _failure(message: str) -> dict[str, Any]:
     matches = ((kind, re.fullmatch(pattern, message, re.DOTALL)) for kind, pattern in _FAILURES.items())
     kind, parts = next((kind, match.groupdict()) for kind, match in matches if match)

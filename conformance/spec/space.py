@@ -38,7 +38,7 @@ class Level:
     severity: Severity = field(default="everyday", compare=False)
     like: Sequence[str] = field(default=(), compare=False)  # the profiles and checks that it is skipped with
     cost: float = field(default=1.0, compare=False)  # it multiplies the reference's work
-    is_of_the_call: bool = field(default=False, compare=False)  # it changes nothing that is due
+    is_of_the_call: bool = field(default=False, compare=False)  # it changes no expected result
     is_a_guess: bool = field(default=False, compare=False)  # a kernel may break on it, but not give wrong values
 
     def __str__(self) -> str:

@@ -87,7 +87,7 @@ def judge_reduction(trial: ProfileTrial, parallel: Reduced) -> Records:
         own = torch.stack([each.get(name, nothing).double() for each in everyones])
         formats = [format_of(reduced.dtype), parallel.reduces_in(reduced.dtype)]
         largest = min(each.largest for each in formats)
-        # Nothing is due where a rank's own gradient overflows the reduction's dtype.
+        # Nothing is expected where a rank's own gradient overflows the reduction's dtype.
         mean = own.mean(0).masked_fill((own.isfinite() & (own.abs() > largest)).any(0), torch.nan)
         spacing = torch.maximum(*(each.spacing(own.abs().mean(0).nan_to_num(0, 0, 0)) for each in formats))
         error = compare(reduced, ExpectedTensor(mean, len(own) / 12 * spacing.square(), mean), largest)

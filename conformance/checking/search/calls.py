@@ -1,4 +1,4 @@
-"""The factors that change how the kernel is called and not what is due: layouts, autograd's mode and the memory.
+"""The factors that change how the kernel is called and not its results: layouts, autograd's mode and the memory.
 
 A searched input is first called plainly, and then once more in that way, so that the two share their truth.
 """
