@@ -48,6 +48,15 @@
 
 - kernel: torch
   device: xla
+  op: batch_norm
+  dtype: bf16
+  check: backward
+  tensor: input
+  profile: "*_channels"
+  reason: Backward works the variance out again from a bf16 value, in bf16, so a gradient that nearly cancels loses its digits.
+
+- kernel: torch
+  device: xla
   op: [group_norm, layer_norm, linear]
   check: backward
   tensor: [weight, bias]

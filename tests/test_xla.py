@@ -24,8 +24,8 @@ def on_xla(values, dtype=torch.float32):
     return torch.as_tensor(values).to(dtype).to("xla").requires_grad_()
 
 
-def error(got, due):
-    return ((got.cpu().double() - due).norm() / due.norm()).item()
+def error(got, expected):
+    return ((got.cpu().double() - expected).norm() / expected.norm()).item()
 
 
 def gradient(function, x, upstream):
@@ -48,7 +48,7 @@ def attention_rounds_its_scores():
 def running_variance_is_biased():
     norm = torch.nn.BatchNorm1d(1, momentum=1.0).to("xla")
     norm(on_xla([[-1.0], [1.0]]))
-    return norm.running_var.item() == pytest.approx(1, abs=1e-3)  # due 2
+    return norm.running_var.item() == pytest.approx(1, abs=1e-3)  # expected: 2
 
 
 NORMS = [lambda x: F.layer_norm(x, x.shape[1:]), lambda x: F.group_norm(x, 1)]
@@ -61,8 +61,16 @@ def variance_cancels(norm):
 
 def mean_is_rounded_for_backward(norm):
     x, upstream = (100.2 + 0.5 * torch.randn(32, 256)).bfloat16(), torch.randn(32, 256).bfloat16()
-    got, due = (gradient(norm, each, upstream) for each in (on_xla(x, BF16), x.double().requires_grad_()))
-    return error(got, due) > 0.01
+    got, expected = (gradient(norm, each, upstream) for each in (on_xla(x, BF16), x.double().requires_grad_()))
+    return error(got, expected) > 0.01
+
+
+def variance_is_rounded_for_backward():
+    """Two samples are normalised to -1 and 1 whatever they are, so the gradient shows the variance's error."""
+    signs, spread = torch.tensor([[-1.0], [1.0]]), torch.linspace(1, 2, 129)
+    norm = torch.nn.BatchNorm1d(129).to("xla", BF16)
+    got = gradient(norm, on_xla(signs * spread, BF16), signs.expand(2, 129))
+    return (got.cpu() * spread).abs().max() > 0.01  # one rounding of the variance gives 0.004
 
 
 def fp16_statistics_overflow(norm):
@@ -71,8 +79,8 @@ def fp16_statistics_overflow(norm):
 
 def convolution_sums_in_fp16():
     x, weight = torch.randn(4, 512, 20).half(), torch.randn(8, 512, 3).half()
-    due = F.conv1d(x.double(), weight.double())
-    return error(F.conv1d(on_xla(x, FP16), on_xla(weight, FP16)), due) > 5 * error(due.half(), due)
+    expected = F.conv1d(x.double(), weight.double())
+    return error(F.conv1d(on_xla(x, FP16), on_xla(weight, FP16)), expected) > 5 * error(expected.half(), expected)
 
 
 def embedding_sums_in_half():
@@ -100,26 +108,26 @@ def adamw_rounds_its_constants():
 
 def addcdiv_rounds_each_step():
     weight, mean, root = (torch.rand(4096).add(0.5).bfloat16() for _ in range(3))
-    due = weight.double().addcdiv(mean.double(), root.double(), value=-0.9)
+    expected = weight.double().addcdiv(mean.double(), root.double(), value=-0.9)
     got = on_xla(weight, BF16).addcdiv(on_xla(mean, BF16), on_xla(root, BF16), value=-0.9)
-    return error(got, due) > 2 * error(weight.addcdiv(mean, root, value=-0.9), due)
+    return error(got, expected) > 2 * error(weight.addcdiv(mean, root, value=-0.9), expected)
 
 
 def sums_are_kept_in_half():
     x = torch.randn(66000, 64).bfloat16()
-    due = x.double().sum(0)
-    return error(on_xla(x, BF16).sum(0), due) > 3 * error(due.bfloat16(), due)
+    expected = x.double().sum(0)
+    return error(on_xla(x, BF16).sum(0), expected) > 3 * error(expected.bfloat16(), expected)
 
 
 def a_narrow_product_loses_small_terms():
     config, ones = torch.full((2, 131080), 2e-8), torch.ones(131080, 2)
     config[:, 0] = 1
-    return ((on_xla(config) @ on_xla(ones)) == 1).all()  # due 1.0026
+    return ((on_xla(config) @ on_xla(ones)) == 1).all()  # expected: 1.0026
 
 
 def log_softmax_sums_its_gradient_in_half():
     upstream = torch.randn(64, 2048).abs().bfloat16()
-    upstream = torch.cat([upstream, -upstream], 1)  # each row sums to 0, so the gradient is due to equal it
+    upstream = torch.cat([upstream, -upstream], 1)  # each row sums to 0, so the gradient is expected to equal it
     x = (8 * torch.randn(64, 4096)).bfloat16()
     got, on_cpu = (
         gradient(lambda t: t.log_softmax(1), each, upstream) for each in (on_xla(x, BF16), x.requires_grad_())
@@ -128,8 +136,8 @@ def log_softmax_sums_its_gradient_in_half():
 
 
 def mse_loss_rounds_its_factor():
-    x, due = on_xla(torch.ones(1_000_003), FP16), torch.tensor(2 * 16384 / 1_000_003)
-    return error(gradient(lambda t: F.mse_loss(t, torch.zeros_like(t)), x, torch.tensor(16384))[0], due) > 0.005
+    x, expected = on_xla(torch.ones(1_000_003), FP16), torch.tensor(2 * 16384 / 1_000_003)
+    return error(gradient(lambda t: F.mse_loss(t, torch.zeros_like(t)), x, torch.tensor(16384))[0], expected) > 0.005
 
 
 def gru_sums_in_half():
@@ -155,14 +163,15 @@ FAULTS = {
     ),
     "variance cancels": lambda: all(map(variance_cancels, NORMS)),
     "mean is rounded": lambda: all(map(mean_is_rounded_for_backward, NORMS)),
+    "variance is rounded": variance_is_rounded_for_backward,
     "fp16 statistics overflow": lambda: all(map(fp16_statistics_overflow, NORMS)),
     "convolution sums in fp16": convolution_sums_in_fp16,
     "embedding sums in half": embedding_sums_in_half,
-    "an fp16 sigmoid overflows": lambda: on_xla([-11.2], FP16).sigmoid() == 0,  # due 1.4e-5
-    "an fp16 silu overflows": lambda: F.silu(on_xla([-11.2], FP16)) == 0,  # due -0.00015
-    "softmax loses small terms": lambda: F.softmax(on_xla([0.0] + [-5.6] * 31, BF16), 0)[0] == 1,  # due 0.9
+    "an fp16 sigmoid overflows": lambda: on_xla([-11.2], FP16).sigmoid() == 0,  # expected: 1.4e-5
+    "an fp16 silu overflows": lambda: F.silu(on_xla([-11.2], FP16)) == 0,  # expected: -0.00015
+    "softmax loses small terms": lambda: F.softmax(on_xla([0.0] + [-5.6] * 31, BF16), 0)[0] == 1,  # expected: 0.9
     "a flat fp16 softmax gives 0": lambda: not F.softmax(on_xla(torch.zeros(70000), FP16), 0).any(),
-    "gelu cancels": lambda: F.gelu(on_xla([-3.5], BF16)) == 0,  # due -0.0008
+    "gelu cancels": lambda: F.gelu(on_xla([-3.5], BF16)) == 0,  # expected: -0.0008
     "kl_div loses its sum": lambda: (
         F.kl_div(on_xla(-torch.ones(37, 29), BF16), on_xla(torch.ones(37, 29), BF16), reduction="mean") < 0.98
     ),
@@ -179,7 +188,7 @@ FAULTS = {
         not 0.6 < F.cross_entropy(on_xla(torch.zeros(70000, 2), FP16), torch.zeros(70000).long().to("xla")) < 0.8
     ),
     "a flat fp16 row overflows": lambda: F.log_softmax(on_xla(torch.zeros(70000), FP16), 0).isinf().all(),
-    "a nearly certain class gives 0": lambda: F.log_softmax(on_xla([0.0, -7.0], BF16), 0)[0] == 0,  # due -0.0009
+    "a nearly certain class gives 0": lambda: F.log_softmax(on_xla([0.0, -7.0], BF16), 0)[0] == 0,  # expected: -0.0009
     "log_softmax sums its gradient in half": log_softmax_sums_its_gradient_in_half,
     "a small loss is lost": lambda: F.cross_entropy(on_xla([[0.0, -7.0]], BF16), torch.tensor([0]).to("xla")) == 0,
     "dropout drops nothing": lambda: all(
