@@ -2,7 +2,7 @@
 
 - kernel: torch
   device: xla
-  op: [attention, varlen_attention]
+  op: [attention, paged_attention, varlen_attention]
   autocast: bf16
   check: [forward, backward]
   profile: [sharp, far_below, far_above, causal_few_keys]
@@ -110,7 +110,7 @@
   dtype: [fp16, bf16]
   autocast: off
   check: [forward, backward]
-  profile: [confident, many_classes, odd_rows]
+  profile: [confident, many_classes, odd_rows, tall]
   reason: A row's sum of exponentials is stored in half precision, so small losses are lost and long rows overflow.
 
 - kernel: torch
@@ -259,6 +259,13 @@
   profile: longest_classes
   when: {cpu_capability: AVX2}  # how many are lost depends on the processor; one with AVX512 stays within the limit
   reason: A narrow fp32 product adds its terms one by one, so over a large vocabulary the small ones are lost.
+
+- kernel: torch
+  device: xla
+  op: quantize
+  check: runs
+  message: "Type not supported: Float8_e8m0fnu"
+  reason: XLA tensors cannot have the dtype of MX's scales, so a cast to it raises.
 
 - kernel: torch_use_bf16
   op: linear

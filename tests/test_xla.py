@@ -45,6 +45,15 @@ def attention_rounds_its_scores():
     return error(got, F.scaled_dot_product_attention(q, k, v)) > 0.02
 
 
+def decoding_loses_shifted_scores():
+    """All of them round to one value, so each key gets the same weight."""
+    q, k, v = torch.randn(5, 4, 1, 16), torch.randn(5, 4, 40, 16), torch.randn(5, 4, 40, 16)
+    q[..., 0], k[..., 0] = -1536, 32
+    with torch.autocast("xla", BF16):
+        got = F.scaled_dot_product_attention(*(each.to("xla") for each in (q, k, v)))
+    return error(got, v.mean(-2, keepdim=True)) < 0.01 < error(got, F.scaled_dot_product_attention(q, k, v))
+
+
 def running_variance_is_biased():
     norm = torch.nn.BatchNorm1d(1, momentum=1.0).to("xla")
     norm(on_xla([[-1.0], [1.0]]))
@@ -140,6 +149,11 @@ def mse_loss_rounds_its_factor():
     return error(gradient(lambda t: F.mse_loss(t, torch.zeros_like(t)), x, torch.tensor(16384))[0], expected) > 0.005
 
 
+def a_small_loss_has_no_gradient():
+    x, label = on_xla([[0.0] + [-6.5] * 11], BF16), torch.tensor([0]).to("xla")
+    return gradient(lambda t: F.cross_entropy(t, label), x, torch.tensor(1))[0, 0] == 0  # expected: -0.016
+
+
 def gru_sums_in_half():
     def bias_gradient(dtype):
         torch.manual_seed(0)
@@ -157,6 +171,7 @@ def packed_input_raises(kind):
 
 FAULTS = {
     "attention rounds its scores": attention_rounds_its_scores,
+    "decoding loses shifted scores": decoding_loses_shifted_scores,
     "running variance is biased": running_variance_is_biased,
     "eval-mode backward raises": lambda: raises(
         "size of mean", lambda: torch.nn.BatchNorm1d(2).to("xla").eval()(on_xla(torch.randn(3, 2))).sum().backward()
@@ -191,6 +206,8 @@ FAULTS = {
     "a nearly certain class gives 0": lambda: F.log_softmax(on_xla([0.0, -7.0], BF16), 0)[0] == 0,  # expected: -0.0009
     "log_softmax sums its gradient in half": log_softmax_sums_its_gradient_in_half,
     "a small loss is lost": lambda: F.cross_entropy(on_xla([[0.0, -7.0]], BF16), torch.tensor([0]).to("xla")) == 0,
+    "a small loss has no gradient": a_small_loss_has_no_gradient,
+    "a cast to e8m0 raises": lambda: raises("Type not supported", lambda: on_xla([1.0]).to(torch.float8_e8m0fnu)),
     "dropout drops nothing": lambda: all(
         F.dropout(on_xla(torch.ones(10**6), each), 0.001).all() for each in (FP16, BF16)
     ),
