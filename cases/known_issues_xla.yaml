@@ -267,6 +267,13 @@
   message: "Type not supported: Float8_e8m0fnu"
   reason: XLA tensors cannot have the dtype of MX's scales, so a cast to it raises.
 
+- kernel: torch
+  device: xla
+  op: top_k_routing
+  world_size: 2
+  status: crash
+  reason: Under SPMD, the backward pass of topk aborts the process when its rows are split over two shards.
+
 - kernel: torch_use_bf16
   op: linear
   check: [forward, backward, loss_scale]

@@ -224,11 +224,13 @@ def test_each_known_fault_shows_in_plain_code():
     assert done.stdout.splitlines() == list(FAULTS), done.stderr
 
 
-EMPTY_PIECE = """
+UNDER_SPMD = """
 import torch, torch_xla
 from torch_xla.distributed import spmd
 
 torch_xla.runtime.use_spmd()
+"""
+EMPTY_PIECE = """
 x, weight = (torch.randn(shape).to("xla").requires_grad_() for shape in ([37, 48], [3, 40, 48]))
 spmd.mark_sharding(x, spmd.Mesh(range(2), (2,), ("data",)), ("data", None))
 with torch.autocast("xla", torch.bfloat16):
@@ -237,11 +239,22 @@ torch_xla.sync(wait=True)
 y.backward(torch.randn(37, 40).to(y))
 torch_xla.sync(wait=True)
 """
+TOP_K = """
+x = torch.randn(37, 8).to("xla").requires_grad_()
+spmd.mark_sharding(x, spmd.Mesh(range(2), (2,), ("data",)), ("data", None))
+y = x.clone().topk(2).values
+torch_xla.sync(wait=True)
+y.backward(torch.randn(37, 2).to(y))
+torch_xla.sync(wait=True)
+"""
 
 
-def test_an_empty_piece_between_two_shards_crashes_backward():
-    done = subprocess.run([sys.executable, "-c", EMPTY_PIECE], env=os.environ | {"CPU_NUM_DEVICES": "2"}, check=False)
-    assert done.returncode == -signal.SIGFPE
+@pytest.mark.parametrize(
+    ("code", "killer"), [(EMPTY_PIECE, signal.SIGFPE), (TOP_K, signal.SIGABRT)], ids=["empty piece", "topk"]
+)
+def test_backward_crashes_on_two_shards(code, killer):
+    command = [sys.executable, "-c", UNDER_SPMD + code]
+    assert subprocess.run(command, env=os.environ | {"CPU_NUM_DEVICES": "2"}, check=False).returncode == -killer
 
 
 def cell(lab, **axes):
