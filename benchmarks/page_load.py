@@ -18,7 +18,8 @@ CELLS = 20_000
 REPEATS = 5
 # Lighthouse's stand-in for a mid-range phone: its screen, and a processor four times slower.
 SCREENS = {"desktop": ({"width": 1280, "height": 720}, 1), "phone": ({"width": 412, "height": 823}, 4)}
-MARKS = "() => ['findings', 'everything'].map((name) => performance.getEntriesByName(name)[0].startTime / 1000)"
+MOMENTS = ["first-contentful-paint", "findings", "everything"]
+MARKS = "(names) => names.map((name) => performance.getEntriesByName(name)[0].startTime / 1000)"
 PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -34,10 +35,10 @@ def inflated(run):
 
 
 def measure(browser, path, viewport, slowdown):
-    """The page marks when its findings are drawn and answer to the filters, and when all else is there."""
+    """In seconds. The page marks when its findings answer to the filters, and when all else is there."""
     page = browser.new_page(viewport=viewport)
     page.context.new_cdp_session(page).send("Emulation.setCPUThrottlingRate", {"rate": slowdown})
-    seconds = load(page, path.as_uri()).evaluate(MARKS)
+    seconds = load(page, path.as_uri()).evaluate(MARKS, MOMENTS)
     for step in (
         "form.op.value = 'rnnt_loss', form.op.dispatchEvent(new Event('input', {bubbles: true}))",
         "history.pushState(null, '', document.querySelector('[data-op=rnnt_loss] a').hash), route()",
@@ -64,7 +65,7 @@ def main():
             for screen, setting in SCREENS.items():
                 timings = zip(*(measure(browser, path, *setting) for _ in range(REPEATS)), strict=True)
                 rows.append([name, len(table.entries), path.stat().st_size / 1e6, screen, *map(median, timings)])
-    headers = ["Table", "Cells", "MB", "Screen", "Findings, s", "Everything, s", "Filter, s", "Open a cell, s"]
+    headers = ["Table", "Cells", "MB", "Screen", "Drawn", "Findings", "Everything", "Filter", "Open a cell"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 
