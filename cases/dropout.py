@@ -59,9 +59,8 @@ def check_mask(trial: Trial) -> list[str]:
     mask, expected = dropped(trial.first), rate(trial.profile)
     count = int(mask.sum())
     if improbable_count(torch.tensor(count), mask.numel(), expected):
-        return [
-            f"it drops {count:,} of {mask.numel():,} elements, or {count / mask.numel():.4g}; expected {expected:g}"
-        ]
+        total = mask.numel()
+        return [f"it drops {count:,} of {total:,} elements, a rate of {count / total:.4g}; expected {expected:g}"]
     return []
 
 
