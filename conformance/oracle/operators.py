@@ -26,6 +26,11 @@ _EXACT = _names("""
     slice_scatter sort stack take threshold threshold_backward topk tril triu trunc unsafe_split
     unsafe_split_with_sizes where zero zeros zeros_like
 """)
+# They take one tensor, and keep its dtype.
+_PLAIN_VIEWS = _names("""
+    _unsafe_view alias detach expand permute select slice split split_with_sizes squeeze t transpose unbind unsqueeze
+    view
+""")
 _PRODUCTS = _names("""
     _addmm_activation _grouped_mm _trilinear addbmm addcmul addmm addmv addr baddbmm bmm convolution dot mm mul mv
 """)
@@ -102,6 +107,7 @@ class Traits:
     name: str  # that of its out-of-place form
     written: Sequence[tuple[int, str]]  # the arguments that it writes to
     is_view: bool
+    is_plain_view: bool
     changes_shape: bool  # of the tensor that it writes to
     exact: bool
     pointwise: bool
@@ -125,6 +131,7 @@ def traits_of(operator: Any) -> Traits:
         name=name,
         written=written_arguments(operator),
         is_view=operator.is_view or name.startswith(("unsafe_split", "_unsafe_view")),
+        is_plain_view=name in _PLAIN_VIEWS and operator.namespace == "aten" and not written_arguments(operator),
         changes_shape=reshapes,
         exact=exact,
         pointwise=torch.Tag.pointwise in tags,

@@ -127,22 +127,30 @@ class Widening(TorchDispatchMode):
         """It may change `result.wide_data` in place."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        traits, given, operands = traits_of(operator), (args, kwargs or {}), list[Wide]()
+        traits, given = traits_of(operator), (args, kwargs or {})
+        # Most calls of a reference that loops are such views, and nothing below concerns them.
+        if traits.is_plain_view and type(source := args[0]) is Wide and type(args[-1]) is not torch.dtype:
+            self.work += COST_OF_A_CALL
+            viewed = self.run(operator, traits, [source.wide_data, *args[1:]], given[1], source.origin.live)
+            return _map(lambda each: Wide(each, source.dtype, source.origin), viewed)
         if traits.name in _ABOUT_DTYPES:
             return operator(*args, **given[1])
         if traits.name == "div" and not traits.written and (rounding := given[1].get("rounding_mode")):
             with self:  # in two steps, so that the quotient is seen to be near a whole number
                 if torch.result_type(*args).is_floating_point:
                     return getattr(torch, rounding)(torch.div(*args))
+        operands: list[Wide] = []
         asked_for: list[torch.dtype] = []
         meet, makes_floats = (False, False) if self.home == HOST else _placement(traits, *given)
 
         def adopt(value: Any) -> Any:
+            if type(value) is Wide:
+                operands.append(value)
+                return value
             if isinstance(value, Tensor):
                 if not _is_inexact(value.dtype):
                     return value.to(self.home) if meet or value.device not in (HOST, self.home) else value
-                operands.append(value if isinstance(value, Wide) else self.widen(value, live=value.requires_grad))  # type: ignore[arg-type]
-                return operands[-1]
+                return adopt(self.widen(value, live=value.requires_grad))
             if isinstance(value, torch.dtype) and _is_inexact(value):
                 asked_for.append(value)
                 return self._wide(value)
@@ -151,21 +159,22 @@ class Widening(TorchDispatchMode):
                 return HOST if value == HOST and not makes_floats else self.home
             return value
 
-        args, kwargs = _map(adopt, given)
+        args, kwargs = _map(adopt, args), _map(adopt, given[1])
         written = [kwargs.get(name) if name in kwargs else args[at] for at, name in traits.written]
+        targets = set(map(id, written))
         if traits.name == "view" and isinstance(args[1], torch.dtype) and (operands or asked_for):
             return self._bits(args[0], given[0][1])
 
         def wide_data(value: Any) -> Any:
-            if not isinstance(value, Wide):
+            if type(value) is not Wide:
                 return value
-            return self.entering(traits, value, operands, written=any(value is each for each in written))
+            return self.entering(traits, value, operands, written=id(value) in targets)
 
         nominal = asked_for[0] if asked_for else _nominal_dtype(traits, operands)
         widely = functools.partial(
             self._result, operator, traits, _map(wide_data, args), _map(wide_data, kwargs), operands, nominal
         )
-        result, dtypes = self._widely_or_as_it_is(operator, widely, (args, kwargs), asked_for)
+        result, dtypes = self._widely_or_as_it_is(operator, traits, widely, (args, kwargs), asked_for)
         if not operands:
             self.on_integers(operator, traits, args, kwargs, result)
         if not written:
@@ -214,10 +223,15 @@ class Widening(TorchDispatchMode):
             result.origin.rounded = True
 
     def _widely_or_as_it_is(
-        self, operator: Any, widely: Callable[[], Any], call: tuple[Any, Any], asked_for: Sequence[torch.dtype]
+        self,
+        operator: Any,
+        traits: Traits,
+        widely: Callable[[], Any],
+        call: tuple[Any, Any],
+        asked_for: Sequence[torch.dtype],
     ) -> tuple[Any, list[torch.dtype]]:
         """With the results' dtypes, if a real run has shown them. A custom operator must agree with its real run."""
-        traits, errors, wide = traits_of(operator), list[Exception](), None
+        errors: list[Exception] = []
         if not traits.is_custom:
             try:
                 return widely(), []
@@ -394,10 +408,10 @@ def _is_widened(wide: Tensor, real: Tensor, dtype: torch.dtype) -> bool:
 
 def _map(change: Callable[[Any], Any], value: Any) -> Any:
     """Several times quicker than torch's pytree, which matters at one call for each operator."""
-    if type(value) in (list, tuple):
-        return type(value)([_map(change, each) for each in value])
-    if type(value) is dict:
-        return {name: _map(change, each) for name, each in value.items()}
+    if (kind := type(value)) is tuple or kind is list:
+        return kind([each if type(each) is int else _map(change, each) for each in value])
+    if kind is dict:
+        return value and {name: _map(change, each) for name, each in value.items()}
     return change(value)
 
 
@@ -414,29 +428,22 @@ def _nominal_dtype(traits: Traits, operands: Sequence[Wide]) -> torch.dtype:
         return torch.float32
     if not traits.promotes:
         return operands[0].dtype
-    return functools.reduce(
-        torch.promote_types, [each.dtype for each in operands if each.dim()] or [each.dtype for each in operands]
-    )
+    dtypes = {each.dtype for each in operands if each.dim()} or {each.dtype for each in operands}
+    return functools.reduce(torch.promote_types, dtypes)
 
 
 def _origin(traits: Traits, operands: Sequence[Wide]) -> Origin:
-    origins = (
-        [] if traits.name.startswith("new_") or traits.name.endswith("_like") else [each.origin for each in operands]
-    )
-    # A maximum is exact, and a reduction too.
-    of_statistics = all(each.statistic for each in origins)
-    return Origin(
-        given=traits.exact and all(each.given for each in origins),
-        statistic=traits.reduces or traits.name in ("amax", "amin", "max", "min") or of_statistics,
-        live=any(each.live for each in origins),
-        rounded=traits.exact and bool(origins) and all(each.rounded for each in origins),
-        whole=traits.name in STAIRS
-        or (bool(origins) and (traits.exact or traits.name in _SUMS) and all(each.whole for each in origins)),
-        computed=any(
-            each.origin.computed or not (traits.exact or each.origin.statistic or each.numel() == 1)
-            for each in operands
-        ),
-    )
+    exact, name = traits.exact, traits.name
+    sources = () if name.startswith("new_") or name.endswith("_like") else operands
+    given, statistic, live = exact, True, False
+    rounded, whole = exact and bool(sources), (exact or name in _SUMS) and bool(sources)
+    for each in sources:
+        given, statistic = given and each.origin.given, statistic and each.origin.statistic
+        rounded, whole = rounded and each.origin.rounded, whole and each.origin.whole
+        live = live or each.origin.live
+    statistic = statistic or traits.reduces or name in ("amax", "amin", "max", "min")  # these are exact reductions
+    computed = any(it.origin.computed or not (exact or it.origin.statistic or it.numel() == 1) for it in operands)
+    return Origin(given, statistic, live, rounded, whole or name in STAIRS, computed)
 
 
 def _overwrites_itself(operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any]) -> bool:
