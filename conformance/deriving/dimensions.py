@@ -8,19 +8,21 @@ from itertools import chain, combinations, product
 
 from torch import Tensor
 
-from conformance.deriving.integers import is_offsets
+from conformance.deriving.integers import is_index, is_offsets
 
 Axis = tuple[str, int]
 _MOST_TO_SPLIT = 8  # axes of one length
 _MOST_TO_JOIN = 6  # lengths
 _LEAST_UNIT = 4
 _NO_DIVISOR = 11
+_LEAST_TO_HALVE = 8
 
 
 @dataclass
 class Dimension:
     length: int
     axes: dict[Axis, int]  # each is so many times as long
+    is_looked_up: bool = False  # it counts the rows of tables, and has another's length by chance
 
 
 # The shapes of the results when that dimension alone has that length. None if the reference raises.
@@ -58,15 +60,26 @@ class Finder:
             named[_name(own if is_shared else each, self._tensors)] = each
         return named
 
-    def parting(self, dimension: Dimension) -> Iterator[tuple[Axis, bool]]:
-        """Its axes that the reference also lets grow alone, each with whether that seems to be meant."""
+    def parting(self, dimension: Dimension) -> Iterator[tuple[tuple[Axis, ...], Sequence[float]]]:
+        """Its axes that the reference also lets change alone, with the factors by which that seems to be meant."""
         length, first = dimension.length, next(iter(dimension.axes))
+        widths: dict[object, list[Axis]] = defaultdict(list)  # by shape, as a table of cosines goes with that of sines
         for axis in dimension.axes if length > 1 and len({owner for owner, _ in dimension.axes}) > 1 else ():
             tensor, alone = self._tensors[axis[0]], Dimension(length, {axis: 1})
+            is_a_later_width = axis[1] == tensor.dim() - 1 and axis != first
             if tensor.is_floating_point() and self._takes(alone, 2 * length):
-                # Only multiples, as of grouped heads, or the width of a later tensor, as of attention's values.
-                is_a_width = axis[1] == tensor.dim() - 1 and axis != first and self._takes(alone, length // 2)
-                yield axis, bool(is_a_width) or not self._takes(alone, length + 1)
+                if is_a_later_width and self._takes(alone, length // 2):  # as that of attention's values
+                    yield (axis,), (2, 0.5, 3)
+                else:  # only multiples, as of grouped heads
+                    yield (axis,), () if self._takes(alone, length + 1) else (2, 3, 7)
+            elif tensor.is_floating_point() and is_a_later_width and dimension.axes[axis] == 1 and tensor.dim() > 1:
+                widths[tensor.shape].append(axis)
+        widths.pop(self._tensors[first[0]].shape, None)
+        for axes in widths.values() if length >= _LEAST_TO_HALVE else ():
+            # It applies to a part of the first tensor, as a partial rotation does.
+            part = self._takes(Dimension(length, dict.fromkeys(axes, 1)), length // 2)
+            if part and part == self._takes(dimension, length):
+                yield (*axes,), (0.5, 0.25)
 
     def _go_together(self, one: Dimension, other: Dimension) -> bool:
         """They share no axis, unless that is their product, as that of heads and their width is."""
@@ -94,7 +107,7 @@ class Finder:
             alike[self._tensors[name].shape if len(axes) > _MOST_TO_SPLIT else name, dim].append((name, dim))
         whole = Dimension(length, dict.fromkeys(axes, 1))
         if len({name for name, _ in axes}) == len(axes) or len(alike) > _MOST_TO_SPLIT:
-            return [whole] if self._grows(whole) else []
+            return self._beside_tables(whole) or self._beside_the_batch(whole) or [whole] * self._grows(whole)
         parts: list[Dimension] = []
         for must_be_free, count in product(dict.fromkeys([self._is_wary, False]), range(1, len(alike) + 1)):
             for chosen in combinations(alike.values(), count):
@@ -103,6 +116,35 @@ class Finder:
                 if is_new and self._grows(part) and (not must_be_free or self._is_free(part)):
                     parts.append(part)
         return parts
+
+    def _beside_tables(self, whole: Dimension) -> list[Dimension]:
+        """It in two parts, if some of its axes are rows that indices pick, and the others count results."""
+        length, start = whole.length, self._start(whole)
+        indices = {name: each for name, each in self._tensors.items() if is_index(each) and each.max() < length}
+        is_permuted = any(name in indices and len(indices[name].unique()) == length for name, _ in whole.axes)
+        if not indices or is_permuted or len(whole.axes) < 2 or not (same := self._takes(whole, start)):
+            return []
+        rows = [
+            axis
+            for axis in whole.axes
+            if axis[1] == 0
+            and self._tensors[axis[0]].is_floating_point()
+            and self._takes(Dimension(length, {axis: 1}), 2 * start) == same
+        ]
+        rest = Dimension(length, {axis: 1 for axis in whole.axes if axis not in rows})
+        if not (rows and rest.axes) or self._takes(rest, 2 * start) in (None, same):
+            return []
+        tables = Dimension(length, dict.fromkeys(rows, 1), is_looked_up=True)
+        return [*(self._beside_the_batch(rest) or [rest]), tables]
+
+    def _beside_the_batch(self, whole: Dimension) -> list[Dimension]:
+        """Likewise, if leading axes have the length of inner ones, as a batch may that of the heads."""
+        parts = [Dimension(whole.length, {it: 1 for it in whole.axes if bool(it[1]) == side}) for side in (False, True)]
+        leading, inner = ([sorted(self._tensors[name].shape) for name, _ in each.axes] for each in parts)
+        is_transposed = any(each in inner for each in leading)
+        if not (leading and inner and self._is_wary) or is_transposed:
+            return []
+        return parts if all(self._grows(each) and self._is_free(each) for each in parts) else []
 
     def _is_free(self, part: Dimension) -> bool:
         """A reference that loops over one tensor, or zips several, takes a longer one, though they belong together."""

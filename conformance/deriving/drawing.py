@@ -37,7 +37,8 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             tensor = operands.indices[name].filled(tensor)
         tensor = tensor.to(where)
         if p.stress and name not in operands.fixed:
-            tensor = _stressed(operands, name, tensor, p.stress)
+            stressed = _stressed(operands, name, tensor, p.stress)
+            tensor = stressed if stressed is tensor or operands.keeps_its_range(name, stressed) else tensor
         if level := p.settings.get(f"{name}.values"):
             tensor = _at_level(operands, name, tensor, level, shapes, p)
         count = operands.count_of(name) if name in operands.indices.keys() - operands.lengths.keys() else None
@@ -98,7 +99,7 @@ def _stressed(operands: Operands, name: str, tensor: Tensor, stress: Stress) -> 
         return values.normalised(values.stressed(tensor, stress), kind)
     if stress.repeated and name in operands.indices.keys() - operands.lengths.keys():
         return tensor if operands.indices[name].is_distinct else operands.indices[name].repeated(tensor)
-    return values.varied(tensor) if operands.is_learned(name) else tensor
+    return values.varied(tensor) if operands.is_learned(name) and kind not in values.REPEATING else tensor
 
 
 def _at_level(operands: Operands, name: str, tensor: Tensor, level: str, shapes: Shapes, p: Profile) -> Tensor:

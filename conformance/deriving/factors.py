@@ -13,7 +13,6 @@ from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import follows_a_shape, option_factor, option_level
 from conformance.deriving.probing import IGNORED_LABEL, Probe
-from conformance.deriving.profiles import NARROW
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
 from conformance.spec.op import Op
@@ -73,11 +72,10 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield Factor(name, "size", [size_level(name, each, own) for each in lengths], is_asked_for=True)
             yield from [(name, f"choices holds it at {choices[name][0]:,}")] * (len(choices[name]) == 1)
         else:
-            longest = NARROW if name in operands.narrow_sizes() else LONGEST
+            longest = operands.narrow_sizes().get(name, LONGEST)
             yield size_factor(name, op.few_rows.get(name, own), longest=longest)
-            yield from [(name, f"it is taken to be at most {NARROW:,}; list longer ones in choices")] * (
-                longest == NARROW
-            )
+            if longest < LONGEST:
+                yield name, f"it is taken to be at most {longest:,}; list longer ones in choices"
     by_weights = {n for name, t in operands.given.items() if name not in operands.resizable for n in t.shape}
     for length, axes in operands.still_axes(op.sizes).items():
         name, where = f"{axes[0][0]}.shape[{axes[0][1]}]", f"{length:,}"
@@ -94,24 +92,19 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
 
 
 def _lone_axes(operands: Operands, probe: Probe) -> Found:
-    for (owner, dim), is_meant in operands.may_part.items():
+    for axes, meant in operands.may_part.items():
+        (owner, dim), names = axes[0], [f"{owner}.shape[{dim}]" for owner, dim in axes]
         if owner in (*operands.in_place, *operands.outputs) or probe.ignores(owner):
             continue
-        name = f"{owner}.shape[{dim}]"
-        if factors := (2, 3) if is_meant else (0.5, 0.7, 0.01) if probe.counts_from_the_end(owner, dim) else ():
-            made = [
-                Level(
-                    name,
-                    f"{n}x",
-                    f"{name} alone is {n} times as long",
-                    {f"{name}.times": n},
-                    cost=max(1, n),
-                    is_a_guess=True,
-                )
-                for n in factors
-            ]
+        name, words = names[0], f"{' and '.join(names)} alone {'are' if axes[1:] else 'is'}"
+        made = [
+            Level(name, f"{n}x", f"{words} {n} times as long", settings, cost=max(1, n), is_a_guess=True)
+            for n in meant or ((0.5, 0.7, 0.01) if probe.counts_from_the_end(owner, dim) else ())
+            for settings in [{f"{each}.times": n for each in names}]
+        ]
+        if made:
             yield Factor(name, "option", made)
-        else:
+        elif not any(each.is_looked_up and axes[0] in each.axes for each in operands.dimensions.values()):
             yield name, "it was always as long as the axes that match it; if it may differ, let it in the example"
 
 
@@ -170,7 +163,9 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         elif unread and name in operands.buffers:
             yield name, f"the reference ignores {unread[0]}, which may have to agree with the other buffers"
         else:
-            varied[name] = _levels_within_range(tensor.detach(), operands.kinds.get(name, "free"), name)
+            varied[name] = _levels_within_range(operands, name, tensor.detach())
+            if ranges := operands.ranges.get(name):
+                yield name, f"it stays {ranges[0]}, as in the example; if it need not, give other values there"
             yield from [(name, "its rows keep the example's norm of 1")] * (operands.kinds.get(name) == "directions")
     arguments = [name for name in varied if name in operands.resizable]
     scores = [name for name in arguments if probe.is_a_score(name)]
@@ -222,18 +217,17 @@ def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:
     return None
 
 
-def _levels_within_range(tensor: Tensor, kind: values.Kind, name: str) -> list[str]:
-    """A sign or a range that the example keeps to is part of the contract, unless it is a bias, which is only added."""
+def _levels_within_range(operands: Operands, name: str, tensor: Tensor) -> list[str]:
+    kind, is_data = operands.kinds.get(name, "free"), name in operands.resizable and tensor.dim() > 1
     part = tensor.reshape(-1, *tensor.shape[-1:]) if tensor.dim() else tensor
     part = part[: max(1, _MOST_TRIED // part.shape[-1])].float().cpu() if part.dim() else part.float().cpu()
     is_flat, found = is_constant(part), []
     before = values.varied(part, even_alone=True)
-    for level in levels.FLOATS:
+    # The largest values overflow fp16, and no model has them in a vector of weights.
+    for level in (each for each in levels.FLOATS if each != "huge" or (is_data and tensor.dtype != torch.float16)):
         changed = values.normalised(levels.floats_at(before, level), kind)
         is_new = is_flat if level == "varied" else not torch.equal(changed, before)
-        left = "bias" not in name.lower() and values.range_left(before, changed, fewest=1)
-        # What is negative throughout is a logarithm, such as a decay's, which may well be 0.
-        if is_new and not changed.isnan().any() and (not left or before.max() < 0 == changed.max()):
+        if is_new and not changed.isnan().any() and operands.keeps_its_range(name, changed):
             found.append(level)
     return found
 
@@ -284,6 +278,7 @@ def _integer_levels(operands: Operands, name: str, tensor: Tensor) -> Mapping[st
 
 def _gradients(operands: Operands) -> Found:
     spared = {*operands.fixed, *operands.in_place, *operands.float8, *operands.outputs}
+    spared |= {name for name, kind in operands.kinds.items() if kind in values.REPEATING}
     floats = {name: each for name, each in operands.resizable.items() if each.is_floating_point()}
     unasked = [
         name

@@ -89,6 +89,7 @@ class Indices:
     is_sorted: bool = False
     starts_at_zero: bool = False  # as the starts of segments must
     is_distinct: bool = False  # all of them
+    are_written_to: bool = False  # they may say where a result goes
     has_distinct_rows: bool = False
     has_padding: bool = False  # its negative entries stand where nothing is read
     sentinel: int | None = None  # an entry that is to be ignored, wherever it stands
@@ -110,6 +111,7 @@ class Indices:
             starts_at_zero=not tensor.flatten()[0],
             is_distinct=is_distinct
             and (are_written_to or (len(used) >= _FEWEST_PERMUTED and len(used) in list(roomy)[:1])),
+            are_written_to=are_written_to,
             has_distinct_rows=tensor.dim() > 1 and tensor.shape[-1] > 1 and not _repeats_in_a_row(tensor),
         )
 
@@ -123,8 +125,13 @@ class Indices:
         if roomy and not takes_one(roomy[:_MOST_BOUNDS][-1][0]):
             length, spans = next(each for each in roomy if not takes_one(each[0]))
             if takes_one(length - 1):
-                return replace(self, into=spans, roomy=None)
+                is_distinct = self.is_distinct and (self.are_written_to or length == int((tensor >= 0).sum()))
+                return replace(self, into=spans, roomy=None, is_distinct=is_distinct)
         return self
+
+    def preferring(self, tables: Collection[Span]) -> "Indices":
+        """Where they fit a table, it is by chance that they fit other axes too."""
+        return replace(self, into=[each for each in self.into if each in tables] or self.into)
 
     @property
     def is_bounded(self) -> bool:
@@ -208,6 +215,9 @@ def _repeats_in_a_row(indices: Tensor) -> bool:
 def lost_orders(example: Mapping[str, Tensor], drawn: Mapping[str, Tensor]) -> Iterator[str]:
     """Of lengths that go together, such as those of queries and of keys, one may never exceed the other."""
     for one, other in itertools.permutations(example, 2):
-        is_ordered = example[one].shape == example[other].shape and (example[one] <= example[other]).all()
-        if is_ordered and not (drawn[one].shape == drawn[other].shape and (drawn[one] <= drawn[other]).all()):
+        if is_within(example[one], example[other]) and not is_within(drawn[one], drawn[other]):
             yield f"the lengths in {one} would exceed those in {other}"
+
+
+def is_within(lengths: Tensor, others: Tensor) -> bool:
+    return lengths.shape == others.shape and bool((lengths <= others.to(lengths.device)).all())

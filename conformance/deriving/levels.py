@@ -77,6 +77,7 @@ FLOATS: Mapping[str, Values] = {
     "shifted": Values("is around 8", _stress(size=0.5, mean=8.2), "offset", ("offset",)),
     "negative": Values("is around -120", _stress(size=2, mean=-120), "negative", ("negative",)),
     "lowered": Values("is around -20", _stress(size=2, mean=-20), "negative", ("negative",)),
+    "huge": Values("has a size of 100,000", _stress(size=1e5), "large", ("huge",)),
     "large": Values("has a size of 300", _stress(size=300), "large", ("large",)),
     "raised": Values("has a size of 30", _stress(size=30), "large", ("large",)),
     "tiny": Values("has a size of 0.003", _stress(size=3e-3), "tiny", ("tiny",)),

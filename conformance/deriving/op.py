@@ -18,6 +18,7 @@ from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
+from conformance.deriving.room import room_of
 from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, shapes_at, work_at
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS
@@ -57,15 +58,15 @@ class Derivation:
         chosen = chosen_sizes(plain.choices, op.sizes, operands)
         free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
         model = WorkModel.of(op, {}, {**op.sizes, **op.few_rows}, self._place)
-        narrow = () if plain.only_long_sums else operands.narrow_sizes()
-        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), model, few_rows, narrow)
+        narrow = {} if plain.only_long_sums else operands.narrow_sizes()
+        room = room_of(operands, chosen)
+        deriver = Deriver(free, functools.partial(work_at, op, place=self._place), model, few_rows, narrow, room)
         if plain.only_long_sums:
             derived = deriver.long_sums(operands.index_sizes())
         else:
             space = functools.partial(space_around, op, operands, Probe(op, operands, self._place), plain.choices)
-            op = replace(
-                op, has_lengths=bool(operands.lengths), find_space=functools.cache(lambda: replace(space(), work=model))
-            )
+            find_space = functools.cache(lambda: replace(space(), work=model, room=room))
+            op = replace(op, has_lengths=bool(operands.lengths), find_space=find_space)
             derived = deriver.profiles(
                 has_values=bool(operands.free),
                 has_probabilities=bool(operands.probabilities),
@@ -141,7 +142,9 @@ class Derivation:
         )
         found = finder.dimensions()
         few_rows = {name: rows for name, each in found.items() if (rows := cut_to(each))}
-        operands.may_part = {axis: it for n in found if n not in few_rows for axis, it in finder.parting(found[n])}
+        operands.may_part = {axes: it for n in found if n not in few_rows for axes, it in finder.parting(found[n])}
+        tables = [(name, 0, 1) for each in found.values() if each.is_looked_up for name, _ in each.axes]
+        operands.indices = {name: each.preferring(tables) for name, each in operands.indices.items()}
         operands.dimensions, sizes = found, {name: each.length for name, each in found.items()}
         return replace(op, sizes=sizes, few_rows=few_rows, may_regroup=bool(found))
 
@@ -222,10 +225,10 @@ class Derivation:
         self._turns_angles = bool(plain.operators & {"sin", "polar"})
         # Such an operator may not check its sizes, and would then read past the end of a tensor.
         operands.unchecked = {length for lengths in plain.unwidened.values() for length in lengths}
-        operands.multiplies = bool(plain.operators & MATRIX_PRODUCTS)
+        operands.products = plain.operators & MATRIX_PRODUCTS
         operands.learn(effects.written, effects.captured)
         is_scored = bool(operands.free) and operands.given[operands.free[0]].shape[-1:].numel() in plain.scored
-        operands.fills_scores = is_scored and not operands.multiplies
+        operands.fills_scores = is_scored and not operands.products
         op = self._on_the_example()
         lowers = run(op, Precision(autocast=BF16))[0].halves > plain.halves
         is_loss = any(not each.shape for name, each in found.outlines.items() if name not in effects.written)

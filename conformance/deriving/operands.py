@@ -1,6 +1,7 @@
 """An example's tensors as an op's operands, for any sizes and values."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -19,6 +20,7 @@ from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
 from conformance.deriving.options import shared_defaults, words_in
+from conformance.deriving.ranges import meant_ranges, range_left, ranges_holding
 from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
 from conformance.deriving.trees import leaves, tensors_in
 from conformance.spec.formats import is_narrow
@@ -27,6 +29,10 @@ from conformance.torch_state import default_generator, seed_generators
 
 _WHOLE = (torch.int32, torch.int64)
 _LONGEST_FILTER = 8
+_LONGEST_NARROW, _LONGEST_CONVOLVED = (
+    1031,
+    129,
+)  # a convolution's time grows with its filter, which its work does not show
 _LARGEST_INDEX = 2**28  # larger integers are packed bits
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
@@ -54,11 +60,12 @@ class Operands:
         self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
         self.fills_scores = False  # whether the first free operand may be masked with -inf
         self.unchecked: set[int] = set()  # the lengths that go into an operator which runs as it is
-        self.multiplies = False  # the reference has a matrix product
+        self.products: Collection[str] = ()  # the reference's operators that multiply matrices
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restated: Sequence[str] = ()  # the integers that the reference ignores
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
-        self.may_part: dict[Axis, bool] = {}  # those that the reference lets grow alone, and whether it seems meant
+        # Those that the reference lets change alone, with the factors by which that seems to be meant.
+        self.may_part: dict[tuple[Axis, ...], Sequence[float]] = {}
         given = {name: it for name, it in example.arguments.items() if not (tensors_in(it, "") or callable(it))}
         self.options = given | shared_defaults(self._callables, example.positional, example.arguments)
         self.words = words_in(plain.reference)
@@ -151,6 +158,7 @@ class Operands:
         spared = self.fixed | self.weights | self.outputs
         self.free = [n for n, kind in self.kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
         self.probabilities = [n for n, kind in self.kinds.items() if kind == "probabilities" and n not in spared]
+        self.ranges = meant_ranges({n: t.detach() for n, t in floats.items() if n not in self.outputs}, self.free)
         lengths = {length for each in example.tensors.values() for length in each.shape}
         whole = {
             name: each
@@ -225,15 +233,18 @@ class Operands:
 
     def outside_domain(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         """Each argument that has left a range which its example keeps to, with that range in words."""
-        left = {name: values.range_left(self.given[name].detach(), tensors[name]) for name in self.free}
+        left = {name: range_left(self.given[name].detach(), tensors[name]) for name in self.free}
         return {self.example.argument_with(name): words for name, words in left.items() if words}
+
+    def keeps_its_range(self, name: str, drawn: Tensor) -> bool:
+        return not self.ranges.get(name) or set(self.ranges[name]) <= set(ranges_holding(drawn))
 
     def _whole_numbers(self) -> list[int]:
         return [each for each in leaves(dict(self.example.arguments), "").values() if type(each) is int]
 
     def other_values(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For another call. The rows change places, which keeps what structure they have."""
-        moved = [*self.free, *self._indices * self._plain.stress]
+        moved = [*self.free, *(n for n in self._indices if self._plain.stress and not self.indices[n].is_sorted)]
         other = {name: tensors[name].flip(0) for name in moved if tensors[name].dim()}
         scaled = [name for name in self.unstructured if self.kinds.get(name) != "log_probabilities"]
         return other | {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
@@ -251,16 +262,18 @@ class Operands:
         """The sizes along which a mask can fill whole blocks."""
         return self._widths_of([*self.masks, *self.free[: self.fills_scores]])
 
-    def narrow_sizes(self) -> list[str]:
-        """Those that are never long in a model: the width of a head, and that of a filter or a short list."""
+    def narrow_sizes(self) -> dict[str, int]:
+        """The most for those that are never long in a model: the width of a head, a filter or a short list."""
         if not (floats := {n: t for n, t in self.resizable.items() if t.is_floating_point() and t.dim()}):
-            return []
+            return {}
         (name, first), *others = floats.items()
         short = [n for n, t in others if t.dim() > 1 and 4 * t.shape[-1] <= min(_LONGEST_FILTER * 4, max(first.shape))]
-        heads = [name] * (first.dim() >= 4 and self.multiplies and not self.weights)
+        short += [n for n, each in self.indices.items() if each.has_distinct_rows and not each.is_distinct]
+        heads = [name] * (first.dim() >= 4 and bool(self.products) and not self.weights)
         of_the_first = {size for size, each in self.dimensions.items() if any(it == name for it, _ in each.axes)}
         filters = {*self._widths_of(short)} - of_the_first if self.dimensions else ()
-        return [*self._widths_of(heads), *sorted(filters)]
+        of_a_filter = _LONGEST_CONVOLVED if "convolution" in self.products else _LONGEST_NARROW
+        return dict.fromkeys(self._widths_of(heads), _LONGEST_NARROW) | dict.fromkeys(filters, of_a_filter)
 
     def _widths_of(self, names: Collection[str]) -> list[str]:
         last = {(name, self.given[name].dim() - 1) for name in names}
@@ -299,7 +312,7 @@ class Operands:
                     shapes[name][dim] = shapes[name][dim] // dimension.length * sizes[size]
                 else:
                     shapes[name][dim] += (sizes[size] - dimension.length) * factor
-        for name, dim in self.may_part:
+        for name, dim in itertools.chain(*self.may_part):
             shapes[name][dim] = math.ceil(shapes[name][dim] * sizes.get(f"{name}.shape[{dim}].times", 1))
         return {name: torch.Size(each) for name, each in shapes.items()}
 

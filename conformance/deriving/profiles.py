@@ -9,6 +9,7 @@ from conformance.deriving.values import Stress
 from conformance.deriving.work import WorkModel
 from conformance.spec.op import DerivedProfile, Profile
 from conformance.spec.profiles import REAL_SIZE
+from conformance.spec.room import Room
 from conformance.spec.severity import Severity
 from conformance.spec.size_rule import LENGTHS
 
@@ -18,7 +19,6 @@ Work = Callable[[Sizes], int | str]
 
 MOST_WORK = 12_000_000  # at some 40 bytes each for the floor, about half a gigabyte
 _USUAL_WORK = 2_500_000  # above this, the other sizes shrink
-NARROW = LENGTHS["odd"][0]  # the most for a size such as the width of a head
 _LIGHT_WORK = 600_000
 _SHORT, _LONG = 24, 96
 _GROUPS = (32, 128)  # of elements that share a scale
@@ -76,13 +76,19 @@ def _long(size: str, sizes: Sizes, plain: Sizes, lifted: Sizes) -> DerivedProfil
 
 class Deriver:
     def __init__(
-        self, sizes: Sizes, work: Work, model: WorkModel, few_rows: Sizes | None = None, narrow: Sequence[str] = ()
+        self,
+        sizes: Sizes,
+        work: Work,
+        model: WorkModel,
+        few_rows: Sizes | None = None,
+        longest: Mapping[str, int] = {},
+        room: Room | None = None,
     ) -> None:
         """The profiles of a large example start from its `few_rows`."""
         self._own, self._sizes = sizes, {**sizes, **(few_rows or {})}
         self._work = cache(lambda lengths: work(dict(lengths)))
         self.dropped: dict[str, str] = {}
-        self._model, self._narrow = model, narrow
+        self._model, self._longest, self._room = model, longest, room or Room()
 
     def profiles(
         self,
@@ -174,14 +180,14 @@ class Deriver:
                 taken.append(sizes[size] if sizes else 0)
 
     def _why_not(self, size: str, length: int) -> str:
-        if size in self._narrow and length > NARROW:
+        if length > self._longest.get(size, length):
             return "such a dimension is never that long"
         refusal = self._refusal({**self._sizes, size: length})
         return f"the reference raised {refusal}" if refusal else "it is over the memory budget"
 
     def _with_length(self, size: str, length: int, usual: int | None = None) -> Sizes | None:
         """Near that length, in a multiple that the reference takes, and shorter if the budget demands it."""
-        if size in self._narrow and length > NARROW:
+        if length > self._longest.get(size, length):
             return None
         parts = (2, 4, 8) if usual == 0 else (2, 4)
         groups = [each for each in _GROUPS if self._own[size] % each == 0 and length > _LONG]
@@ -207,13 +213,17 @@ class Deriver:
         steps += [(name, 2) for name in others[:-1]]
         # The more sizes there are, the less each of their profiles gets.
         usual = _USUAL_WORK * 2 // max(2, len(self._sizes)) if usual is None else usual
+
+        def with_room(sizes: Sizes) -> dict[str, Any]:
+            return {**sizes, **self._room.followers(sizes, chosen), **chosen}
+
         for tries_each_step in (False, True):
             sizes = {**self._sizes, **chosen}
             for name, most in steps:
-                is_needed = sizes[name] > most and self._model.total(sizes) > usual
-                if is_needed and not (tries_each_step and self._refusal(sizes | {name: most})):
+                is_needed = sizes[name] > most and self._model.total(with_room(sizes)) > usual
+                if is_needed and not (tries_each_step and self._refusal(with_room(sizes | {name: most}))):
                     sizes[name] = most
-            if self._model.total(sizes) > MOST_WORK:
+            if self._model.total(sizes := with_room(sizes)) > MOST_WORK:
                 return None
             if not self._refusal(sizes):
                 return sizes

@@ -1,6 +1,6 @@
 """New values for an example's tensors: of other shapes, and shifted, scaled, zeroed or repeated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,17 +13,10 @@ _MOST_LEVELS = 3  # a tensor with no more distinct values is a mask or a label
 _MOST_SAMPLES = 2**14
 _LONG = 1024
 _MASK = 6e4  # beyond this a value is a mask's fill
-_FEWEST_FOR_A_RANGE = 8
-_RANGES: dict[str, Callable[[float, float], bool]] = {
-    "between 0 and 1": lambda least, most: least >= 0 and most <= 1,
-    "positive": lambda least, most: least > 0,
-    "negative": lambda least, most: most < 0,
-    "never negative": lambda least, most: least >= 0,
-    "never positive": lambda least, most: most <= 0,
-    "between -1 and 1": lambda least, most: least >= -1 and most <= 1 and max(-least, most) > 0.9,
-}
+_MANY_ROWS = 8
 
-Kind = Literal["free", "probabilities", "log_probabilities", "directions", "levels"]
+Kind = Literal["free", "probabilities", "log_probabilities", "directions", "levels", "halves", "pairs"]
+REPEATING = ("halves", "pairs")  # of its columns
 
 
 @dataclass(frozen=True)
@@ -52,11 +45,22 @@ def kind_of(tensor: Tensor) -> Kind:
             return "probabilities"
         if all(each.float().logsumexp(-1).abs().max() < slack for each in parts):
             return "log_probabilities"
-        has_many_rows = tensor.numel() >= _FEWEST_FOR_A_RANGE * tensor.shape[-1]
+        has_many_rows = tensor.numel() >= _MANY_ROWS * tensor.shape[-1]
         if has_many_rows and all((each.float().norm(dim=-1) - 1).abs().max() < slack / 4 for each in parts):
             return "directions"
     few = tensor.numel() > _MOST_LEVELS and len(_sample(tensor).float().unique()) <= _MOST_LEVELS
-    return "levels" if few and not tensor.requires_grad else "free"
+    return "free" if tensor.requires_grad else "levels" if few else _repeating(tensor) or "free"
+
+
+def _repeating(tensor: Tensor) -> Kind | None:
+    """How its columns repeat, as a rotary table's do. A kernel may read only one of each two."""
+    if not tensor.dim() or tensor.shape[-1] % 2 or tensor.numel() < 4:
+        return None
+    twins: dict[Kind, Sequence[Tensor]] = {
+        "halves": tensor.chunk(2, -1),
+        "pairs": (tensor[..., ::2], tensor[..., 1::2]),
+    }
+    return next((kind for kind, (one, other) in twins.items() if torch.equal(one, other)), None)
 
 
 def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
@@ -131,10 +135,9 @@ def is_structured(tensor: Tensor) -> bool:
     """Whether its columns repeat, as a rotary table's do, or it is a symmetric or triangular matrix."""
     if tensor.dim() < 2 or (width := tensor.shape[-1]) < 2 or (tensor.shape[-2] < 2 and width < 4):
         return False
-    alike = [tensor.chunk(2, -1), (tensor[..., ::2], tensor[..., 1::2])] if width % 2 == 0 else []
-    if tensor.shape[-2] == width:
-        alike += [(tensor, other(tensor)) for other in (lambda t: t.mT, torch.tril, torch.triu)]
-    return any(torch.equal(*pair) for pair in alike) and bool(tensor.float().min() < tensor.float().max())
+    images = (tensor.mT, tensor.tril(), tensor.triu()) if tensor.shape[-2] == width else ()
+    has_a_pattern = _repeating(tensor) or any(torch.equal(tensor, each) for each in images)
+    return bool(has_a_pattern and tensor.float().min() < tensor.float().max())
 
 
 def is_mask(tensor: Tensor) -> bool:
@@ -160,14 +163,6 @@ def among_the_unmasked(labels: Tensor, classes: int) -> Tensor:
     return torch.where((labels >= 0) & (labels < classes), classes // 2 + labels // 4, labels)
 
 
-def range_left(example: Tensor, drawn: Tensor, fewest: int = _FEWEST_FOR_A_RANGE) -> str | None:
-    """A range that the example's values seem to keep to on purpose, and the drawn ones do not."""
-    if example.numel() < fewest or not drawn.numel() or drawn.isnan().any():
-        return None
-    ends = [[each.item() for each in tensor.aminmax()] for tensor in (example.to(drawn.dtype), drawn)]
-    return next((words for words, holds in _RANGES.items() if holds(*ends[0]) and not holds(*ends[1])), None)
-
-
 def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:
     values = tensor.float()
     if max(tensor.shape, default=0) < _LONG or not (values.abs() < _MASK).all():
@@ -179,7 +174,10 @@ def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:
 
 
 def normalised(tensor: Tensor, kind: Kind) -> Tensor:
-    """A distribution stays one, and so do rows of unit length."""
+    """A distribution stays one, and so do rows of unit length and columns that repeat."""
+    if kind in REPEATING:
+        columns = torch.arange(width := tensor.shape[-1], device=tensor.device)
+        return tensor[..., columns % ((width + 1) // 2) if kind == "halves" else columns // 2 * 2]
     if kind == "directions":
         return torch.nn.functional.normalize(tensor.float(), dim=-1)
     if kind == "probabilities":

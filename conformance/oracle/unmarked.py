@@ -9,7 +9,7 @@ from torch import Tensor
 from conformance.oracle.kinks import Decider, TruthsSide
 from conformance.oracle.operators import SOFTMAXES, THROUGH_ONE, TIMES_THROUGH_ONE, Traits
 from conformance.oracle.random_tensors import drawn
-from conformance.oracle.rounding import UNIT_ROUNDOFF, round_on_grid_
+from conformance.oracle.rounding import UNIT_ROUNDOFF, round_on_grid_, shake
 from conformance.oracle.widening import Wide
 from conformance.spec import policy
 from conformance.spec.formats import BF16, FLOAT8, FP16, FP32, NumberFormat, is_narrow
@@ -50,6 +50,9 @@ class Rounding(TruthsSide):
             return self._round_(wide_data if written else wide_data.clone(), [_HALVES[tensor.dtype]])
         if traits.exact or traits.random or is_state or wide_data.is_complex():
             return wide_data
+        if traits.saves_statistics and tensor is operands[0] and not written:
+            # The mean of equal values is not quite their value, and a norm magnifies the difference.
+            wide_data = shake(wide_data, policy.FP32_JITTER, self._generator)
         if self._halves:
             is_product = traits.multiplies and (traits.name != "mul" or sum(each.dim() > 0 for each in operands) > 1)
             if is_product and not (origin.given or origin.statistic or origin.rounded):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from conformance.spec.room import Room
 from conformance.spec.severity import Severity
 
 SEARCH = "search"  # the name that leaves all of it out
@@ -64,6 +65,7 @@ class Space:
     # For a size that counts blocks: the length of its first axis, from its own.
     true_lengths: Mapping[str, Callable[[int], int]] = field(default_factory=dict)
     work: Any = None  # the model of what they cost, if one has been made
+    room: Room = field(default_factory=Room)
 
 
 @dataclass(frozen=True)

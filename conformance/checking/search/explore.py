@@ -91,9 +91,9 @@ class Search:
             true_length = self._space.true_lengths[size]
             true = size_level(size, true_length(point[size].settings[size]), true_length(self._sizes[size]))
             told[size] = replace(point[size], words=true.words, severity=true.severity)
-        needs = self._profile(told).needs
-        needs = replace(needs, words=needs.words or [self._space.base_words])
-        return replace(self._failures[self._profile(point).name], when=needs)
+        name, needs = self._profile(point).name, SearchedProfile(self._space.base, [*told.values()]).needs
+        needs = replace(needs, input=name, words=needs.words or [self._space.base_words])
+        return replace(self._failures[name], when=needs)
 
     def fails(self, point: Point) -> bool:
         return self._profile(point).name in self._failures or self._is_confirmed(point, self._run(point))
@@ -188,7 +188,9 @@ class Search:
         if report.result:
             self._inputs += 1
             self._checks.update(report.checks)
-            self._pairs.note(point)
+            self._pairs.note(
+                {name: each for name, each in self._with_followers(point).items() if point.get(name) is each}
+            )
             for size, length in report.result.sizes.items():
                 self._taken[size].add(length)
             used = max((each.budget_used for check in report.checks.values() for each in check.measurements), default=0)
@@ -266,13 +268,11 @@ class Search:
         return isinstance(work_at(self._task.op, self._profile(point).settings, self._place), int)
 
     def _profile(self, point: Point) -> SearchedProfile:
-        return SearchedProfile(self._space.base, list(self._with_tied(point).values()))
+        return SearchedProfile(self._space.base, list(self._with_followers(point).values()))
 
-    def _with_tied(self, point: Point) -> Point:
-        lengths = {
-            peer: point[size].settings[size] for size in self._tied if size in point for peer in self._tied[size]
-        }
-        return {**point, **{size: size_level(size, length, self._sizes[size]) for size, length in lengths.items()}}
+    def _with_followers(self, point: Point) -> Point:
+        levels = (size_level(size, length, self._sizes[size]) for size, length in self._sizes_at(point).items())
+        return {**point, **{each.factor: each for each in levels if each != point.get(each.factor)}}
 
     def _run(self, point: Point, redraw: int = 0) -> ProfileReport:
         profile = self._profile(point)
@@ -287,8 +287,9 @@ class Search:
         return report
 
     def _sizes_at(self, point: Point) -> dict[str, int]:
-        point = self._with_tied(point) if self._tied else point
-        return {size: point[size].settings[size] for size in self._sizes if size in point}
+        lengths = {size: point[size].settings[size] for size in self._sizes if size in point}
+        lengths |= {peer: lengths[size] for size in self._tied if size in point for peer in self._tied[size]}
+        return lengths | self._space.room.followers(self._sizes | lengths, lengths)
 
     def _work(self, point: Point) -> float:
         return _EACH_INPUT + self._model.total(self._sizes_at(point)) * math.prod(each.cost for each in point.values())
