@@ -42,6 +42,8 @@ OTHER_COMMANDS = {
 }
 # Without these, torch_xla may look for a TPU on the network.
 XLA_ON_THE_CPU = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
+# One thread each, and freed memory is kept, or the system would spend an eighth of the time handing it out again.
+FOR_THE_TESTS = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 PATIENT_RUN = ["run", "--timeout", "2400"]  # an XLA cell may take ten minutes, and longer on a slower processor
 
 nox.options.sessions = ["lint", "tests", "conformance"]
@@ -175,7 +177,7 @@ def tests(session: nox.Session) -> None:
     # The tests start hundreds of interpreters, and where Python writes no bytecode each would compile the source again.
     session.run(python(session), "-m", "compileall", "-q", "conformance", "cases", "tests")
     on_each_core = ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
-    session.run(python(session), "-m", "pytest", *on_each_core, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    session.run(python(session), "-m", "pytest", *on_each_core, *session.posargs, env=FOR_THE_TESTS)
 
 
 @nox.session

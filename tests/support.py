@@ -13,7 +13,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import hypothesis
 import psutil
+import pytest
 
 from conformance import verify
 from conformance.cases import layer_norm
@@ -129,6 +131,15 @@ def norm(x, shape, weight=None, bias=None, eps=1e-5):
             raise AssertionError(f"{constant} is not JSON")
 
         return json.loads((self.folder / folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def seeded_examples(count):
+    return hypothesis.settings(derandomize=True, max_examples=count, deadline=None, database=None)
+
+
+def in_turn(values, every):
+    """As parameters, of which CI runs one in so many."""
+    return [pytest.param(it, marks=[pytest.mark.thorough] * bool(n % every)) for n, it in enumerate(values)]
 
 
 def wait_until(condition, seconds=120):

@@ -10,7 +10,7 @@ from conformance.matrix.load import load_matrix
 from conformance.report.diagnosis import diagnose
 from conformance.repro.files import remove_old_repros, repro_path
 
-from .support import ONLY_ONE, failed_checks, op_named, profile_that_catches
+from .support import ONLY_ONE, failed_checks, in_turn, op_named, profile_that_catches
 from .zoo.registry import specimens
 
 # One planted fault for each op, and one for each check, and those whose scripts have code of their own.
@@ -40,9 +40,7 @@ def run_here(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize(
-    "kernel", [pytest.param(each, id=each.id, marks=[pytest.mark.thorough] * (n % 2)) for n, each in enumerate(FAULTY)]
-)
+@pytest.mark.parametrize("kernel", in_turn(FAULTY, 4), ids=lambda each: each.id)
 def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel):
     first, *others = (each.name for each in op_named(kernel.op).profiles)
     wanted = profile_that_catches(kernel) if kernel.world_size == 1 else first

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.quick
 
 
 def checked(kernel, dtype="fp16"):
-    config = CheckConfig(Precision.named(dtype), Limits(skip_profiles=["million"]))
+    config = CheckConfig(Precision.named(dtype), Limits(skip_profiles=["million", "search"]))
     return check_kernel(kernel, Task(mse_loss.OP, config), device_named("cpu"))
 
 

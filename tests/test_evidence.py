@@ -138,19 +138,16 @@ def test_a_reference_that_checks_its_range_is_judged():
 
 
 def test_a_failure_outside_the_examples_domain_says_so():
-    def reference(x, log_decay):
-        return x * log_decay.exp()
+    """All its data are from `rand`, so nothing shows whether their range is meant."""
 
-    def assumes_decay(x, log_decay):
-        return x * (-log_decay.abs()).exp()
+    def assumes_a_decay(x, decay):
+        return x * decay.abs()
 
-    args = torch.randn(8, 32), F.logsigmoid(torch.randn(8, 32))
-    verdict = verify(assumes_decay, reference, args, skip=FEW_SHAPES)
-    assert "in which log_decay is negative. If the kernel is not meant for others, pass fixed=['log_decay']" in text_of(
-        verdict
-    )
-    assert verify(assumes_decay, reference, args, fixed=["log_decay"], skip=FEW_SHAPES).ok
-    assert "domain" not in str(verify(lambda x, g: 2 * assumes_decay(x, g), reference, args, skip=FEW_SHAPES))
+    args = torch.rand(8, 32), torch.rand(8, 32)
+    verdict = verify(assumes_a_decay, lambda x, decay: x * decay, args, skip=FEW_SHAPES)
+    assert "decay is between 0 and 1. If the kernel is not meant for others, pass fixed=[" in text_of(verdict)
+    assert verify(assumes_a_decay, lambda x, decay: x * decay, args, fixed=["decay"], skip=FEW_SHAPES).ok
+    assert "domain" not in str(verify(lambda x, decay: 2 * x * decay, lambda x, decay: x * decay, args))
 
 
 def by_slices(values, lengths):

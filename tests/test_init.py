@@ -15,7 +15,7 @@ from conformance import cases
 from conformance.cli.main import main
 from conformance.matrix.load import load_matrix
 
-from .support import ROOT, light_profiles_of, messages, op_named
+from .support import ROOT, in_turn, light_profiles_of, messages, op_named
 
 WORKFLOW = ".github/workflows/conformance.yml"
 
@@ -25,7 +25,7 @@ def in_the_project(project, monkeypatch):
     monkeypatch.chdir(project.folder)
 
 
-@pytest.mark.parametrize("op", cases.op_names())
+@pytest.mark.parametrize("op", in_turn(cases.op_names(), 3))
 def test_each_wrapper_passes(lab, project, op):
     assert main(["init", "--op", op]) == 0
     dtype = "bf16+fp32" if op == "lstm_cell" else "bf16"

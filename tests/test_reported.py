@@ -1,37 +1,38 @@
-"""Every re-enacted report, at the least effort that shows it. `python -m tests.reported` scores them at the default."""
+"""Every re-enacted report, unless the docs say that the suite gets it wrong."""
 
-import runpy
+import json
 
 import pytest
 
-from .reported import judge, reports
+from .reported import FOUND, Report, reports
 from .support import ROOT
 
 SCORES = (ROOT / "docs/scores.md").read_text()
 MISSED, ACCUSED = (
     SCORES.partition(heading)[2].partition("\n#")[0] for heading in ("### Missed", "### Twins that fail")
 )
-EFFORTS = (0.05, 1, 4)  # on another processor, the search may need a few more inputs
-# The search takes about as long for these as for all the others.
-DEAR = ("fla_104", "fla_1142", "fla_1143", "flashinfer_4311", "llamacpp_15625", "vllm_936", "vllm_23279", "vllm_30887")
+INPUTS = json.loads(FOUND.read_text())
+EFFORTS = (1, 4)  # on another processor, the search may need a few more inputs
+every_report = pytest.mark.parametrize("path", reports(), ids=lambda path: path.stem)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.thorough] if path.stem in DEAR else [])
-        for path in reports()
-        if f"`{path.stem}`" not in MISSED
-    ],
-)
-def test_a_reported_fault_fails(lab, path):
-    assert any(judge(lab, path, "bad", effort, first=True)[0] == "fail" for effort in EFFORTS)
+def is_found(report):
+    return any(report.judged("bad", effort).status == "fail" for effort in EFFORTS)
 
 
-@pytest.mark.parametrize("path", reports(), ids=lambda path: path.stem)
-def test_a_fault_is_real_and_its_fix_passes(lab, path):
-    """Unless the docs say that it does not."""
-    runpy.run_path(str(path))["trigger"]()
-    if f"`{path.stem}`" not in ACCUSED:
-        status, why = judge(lab, path, "ok", EFFORTS[0])
-        assert status == "pass", why
+@every_report
+def test_a_fault_is_told_from_its_fix_on_the_input_that_was_found(lab, path):
+    report, name = Report(lab, path), f"`{path.stem}`"
+    report.names["trigger"]()
+    if name not in MISSED:
+        assert report.judged("bad", only=INPUTS.get(path.stem, "example")).status == "fail" or is_found(report)
+    if name not in ACCUSED:
+        assert (fixed := report.judged("ok", only=INPUTS.get(path.stem, "example"))).status == "pass", fixed.why
+
+
+@every_report
+@pytest.mark.thorough
+def test_the_search_finds_a_fault_and_nothing_in_its_fix(lab, path):
+    report, name = Report(lab, path), f"`{path.stem}`"
+    assert name in MISSED or is_found(report)
+    assert name in ACCUSED or (fixed := report.judged("ok")).status == "pass", fixed.why

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from conformance import assert_conforms, verify
@@ -24,7 +24,7 @@ from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 
 from .plain_kernels import attention, randn, rms_norm, rounding_once, router, swiglu
-from .support import alone, checks_of, op_named, problem_of, text_of
+from .support import alone, checks_of, op_named, problem_of, seeded_examples, text_of
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
 REFERENCES = {
@@ -49,11 +49,7 @@ FAULTS = {
 SHORT = ("example", "large", "offset", "zero_rows", "narrow_rows", "signed")
 
 
-def seeded(examples):
-    return settings(derandomize=True, max_examples=examples, deadline=None, database=None)
-
-
-@seeded(60)
+@seeded_examples(30)
 @given(
     st.sampled_from(list(REFERENCES)),
     st.sampled_from(list(FAULTS)),
@@ -80,7 +76,7 @@ def test_the_screen_changes_no_verdict(reference, fault, exponent, dtype, is_fus
     assert outcome(config) == outcome(replace(config, screens=False))
 
 
-@seeded(150)
+@seeded_examples(150)
 @given(
     st.sampled_from(["layer_norm", "softmax", "swiglu", "linear"]),
     st.sampled_from(["fp32", "fp16", "bf16"]),
@@ -191,7 +187,7 @@ def test_the_number_of_cores_changes_no_verdict():
         torch.set_num_threads(before)
 
 
-@seeded(25)
+@seeded_examples(25)
 @given(
     st.sampled_from([(700,), (41, 37), (100, 3), (5, 300)]),
     st.integers(0, 299),

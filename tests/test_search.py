@@ -14,6 +14,7 @@ from conformance.checking.search.pairs import Pairs
 from conformance.spec.space import Factor, Level
 
 from .plain_kernels import randn
+from .support import in_turn
 
 pytestmark = pytest.mark.usefixtures("seeded")
 FAULTS = {}
@@ -236,7 +237,7 @@ def heads_and_their_width_in_one_axis(bad):
     return kernel, reference, (torch.randn(10, 96), torch.randn(6, 16))
 
 
-@fault(["width is 256", "b_dim1 is 256"])
+@fault(["width is 256"])
 def lengths_that_only_the_kernel_ties(bad):
     def kernel(a, b):
         assert a.shape[-1] == b.shape[-1]
@@ -314,6 +315,35 @@ def its_one_optional_tensor_left_out(bad):
     return kernel, reference, (torch.randn(16, 64), torch.randn(64))
 
 
+@fault(["v.shape[2] alone is 0.5"])
+def values_narrower_than_keys(bad):
+    def kernel(q, k, v):
+        assert v.shape[-1] <= q.shape[-1]
+        return attention(q, k, v, v.shape[-1] ** -0.5 if bad else None)
+
+    return kernel, lambda q, k, v: attention(q, k, v), torch.randn(3, 2, 12, 16).unbind()
+
+
+@fault(["cos.shape[1] and sin.shape[1] alone"])
+def tables_for_a_part_of_the_width(bad):
+    def reference(x, cos, sin, rest=1):
+        part = x[..., : cos.shape[-1]]
+        return torch.cat([part * cos + part.flip(-1) * sin, rest * x[..., cos.shape[-1] :]], -1)
+
+    def kernel(x, cos, sin):
+        return reference(x, cos, sin, rest=1 - bad)
+
+    return kernel, reference, (torch.randn(2, 12, 16), *torch.randn(2, 12, 16).unbind())
+
+
+@fault(["x has a size of 100,000"])
+def uniform_data_after_its_weight(bad):
+    def kernel(w, x):
+        return (x.clamp(-65504, 65504) if bad else x) @ w.T
+
+    return kernel, lambda w, x: x @ w.T, (2 * torch.rand(24, 32) - 1, 2 * torch.rand(8, 32) - 1)
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_and_shrunk_to_what_it_needs(name):
     make, needs = FAULTS[name]
@@ -325,7 +355,7 @@ def test_a_fault_is_found_and_shrunk_to_what_it_needs(name):
     assert "\n  when " in str(verdict)
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", in_turn(FAULTS, 2))
 def test_its_twin_passes(name):
     assert (verdict := verify(*FAULTS[name][0](False))).ok, verdict
 

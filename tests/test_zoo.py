@@ -5,7 +5,7 @@ import pytest
 from conformance import cases
 from conformance.checking import checks
 
-from .support import ROOT, failed_checks, light_profiles_of, messages, op_named, profile_that_catches
+from .support import ROOT, failed_checks, in_turn, light_profiles_of, messages, op_named, profile_that_catches
 from .zoo.registry import specimens
 
 FAULTY = [each for each in specimens() if each.check]
@@ -44,9 +44,11 @@ def test_a_sound_kernel_passes(lab, kernel):
 
 
 @pytest.mark.parametrize("kernel", ONE_SOUND_PER_OP, ids=lambda each: each.id)
-def test_a_sound_kernel_passes_the_light_profiles_in_every_precision(lab, kernel):
+@pytest.mark.parametrize("third", in_turn(range(3), 3))
+def test_a_sound_kernel_passes_the_light_profiles_in_every_precision(lab, kernel, third):
+    share = slice((third + SOUND.index(kernel)) % 3, None, 3)
     first_runs = light_profiles_of(kernel.op) | {"skip_checks": [*list(checks.GENERAL)[5:], *checks.ACROSS_CALLS]}
-    assert not_passed(lab.cells(kernel.op, kernel.target, first_runs, world_size=1)) == {}
+    assert not_passed(lab.cells(kernel.op, kernel.target, first_runs, share=share, world_size=1)) == {}
 
 
 @pytest.mark.thorough

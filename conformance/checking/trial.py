@@ -175,6 +175,9 @@ class ProfileTrial:
             return False
         if key[0] == "gradient" and error.bound.part == "element":  # special values make single ones cancel
             return any(name.endswith(".values") for name in self.profile.settings)
+        worst = error.worst if error.bound.part == "element" else None
+        if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
+            return True  # it is what is left of terms that cancel
         share = policy.FP32_JITTER**2 * FP32.eps / 2
         # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
         factor = policy.FP32_JITTER if error.relative > 1 else share if error.relative > _LOST else 1

@@ -106,8 +106,10 @@ class Finder:
         for name, dim in axes:  # where there are many, tensors of one shape keep one shape
             alike[self._tensors[name].shape if len(axes) > _MOST_TO_SPLIT else name, dim].append((name, dim))
         whole = Dimension(length, dict.fromkeys(axes, 1))
+        if tables := self._tables_in(whole):
+            return [*self._split(length, [axis for axis in axes if axis not in tables.axes]), tables]
         if len({name for name, _ in axes}) == len(axes) or len(alike) > _MOST_TO_SPLIT:
-            return self._beside_tables(whole) or self._beside_the_batch(whole) or [whole] * self._grows(whole)
+            return self._beside_the_batch(whole) or [whole] * self._grows(whole)
         parts: list[Dimension] = []
         for must_be_free, count in product(dict.fromkeys([self._is_wary, False]), range(1, len(alike) + 1)):
             for chosen in combinations(alike.values(), count):
@@ -117,13 +119,13 @@ class Finder:
                     parts.append(part)
         return parts
 
-    def _beside_tables(self, whole: Dimension) -> list[Dimension]:
-        """It in two parts, if some of its axes are rows that indices pick, and the others count results."""
+    def _tables_in(self, whole: Dimension) -> Dimension | None:
+        """Those of its axes that are rows which indices pick, if the others can do without them."""
         length, start = whole.length, self._start(whole)
         indices = {name: each for name, each in self._tensors.items() if is_index(each) and each.max() < length}
         is_permuted = any(name in indices and len(indices[name].unique()) == length for name, _ in whole.axes)
         if not indices or is_permuted or len(whole.axes) < 2 or not (same := self._takes(whole, start)):
-            return []
+            return None
         rows = [
             axis
             for axis in whole.axes
@@ -132,13 +134,13 @@ class Finder:
             and self._takes(Dimension(length, {axis: 1}), 2 * start) == same
         ]
         rest = Dimension(length, {axis: 1 for axis in whole.axes if axis not in rows})
-        if not (rows and rest.axes) or self._takes(rest, 2 * start) in (None, same):
-            return []
-        tables = Dimension(length, dict.fromkeys(rows, 1), is_looked_up=True)
-        return [*(self._beside_the_batch(rest) or [rest]), tables]
+        if not (rows and rest.axes and (longer := self._takes(rest, 2 * start))):
+            return None
+        is_zipped = longer == same and any(axis[1] == 0 for axis in rest.axes)
+        return None if is_zipped else Dimension(length, dict.fromkeys(rows, 1), is_looked_up=True)
 
     def _beside_the_batch(self, whole: Dimension) -> list[Dimension]:
-        """Likewise, if leading axes have the length of inner ones, as a batch may that of the heads."""
+        """It in two parts, if leading axes have the length of inner ones, as a batch may that of the heads."""
         parts = [Dimension(whole.length, {it: 1 for it in whole.axes if bool(it[1]) == side}) for side in (False, True)]
         leading, inner = ([sorted(self._tensors[name].shape) for name, _ in each.axes] for each in parts)
         is_transposed = any(each in inner for each in leading)

@@ -117,16 +117,13 @@ class Indices:
 
     def probed(self, name: str, tensor: Tensor, shapes: Shapes, takes: Callable[[Tensor], bool]) -> "Indices":
         """With the bound past which the reference raises, if it has one."""
-
-        def takes_one(value: int) -> bool:
-            return takes(with_largest_as(tensor, value))
-
         roomy = [(length, spans) for length, spans in _spans(shapes, name, 2).items() if length > tensor.max()]
-        if roomy and not takes_one(roomy[:_MOST_BOUNDS][-1][0]):
-            length, spans = next(each for each in roomy if not takes_one(each[0]))
-            if takes_one(length - 1):
-                is_distinct = self.is_distinct and (self.are_written_to or length == int((tensor >= 0).sum()))
-                return replace(self, into=spans, roomy=None, is_distinct=is_distinct)
+        for changed in (with_largest_as, torch.full_like):  # the largest may stand where nothing is read
+            if roomy and not takes(changed(tensor, roomy[:_MOST_BOUNDS][-1][0])):
+                length, spans = next(each for each in roomy if not takes(changed(tensor, each[0])))
+                if takes(changed(tensor, length - 1)):
+                    is_distinct = self.is_distinct and (self.are_written_to or length == int((tensor >= 0).sum()))
+                    return replace(self, into=spans, roomy=None, is_distinct=is_distinct)
         return self
 
     def preferring(self, tables: Collection[Span]) -> "Indices":

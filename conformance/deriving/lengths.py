@@ -1,5 +1,6 @@
 """Arguments that say how much of a tensor is in use. They must stay within it when its size changes."""
 
+import bisect
 import contextlib
 import math
 from collections.abc import Callable, Mapping
@@ -23,11 +24,15 @@ class Ends(Widening):
     def __init__(self) -> None:
         super().__init__(torch.float32)
         self.room: dict[int, int] = {}
+        self.counts: set[int] = set()  # up to which it has made positions
+        self.has_raised = True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = traits_of(operator).name
         if name == "slice" and len(args) > 3 and args[3] is not None:
             self._note(args[3], args[0].shape[args[1]])
+        elif name == "arange":
+            self.counts.add(args[min(1, len(args) - 1)])
         elif name in _INCLUDES_THE_END:
             for at in (0, 1):
                 positions, length = args[at], torch.as_tensor(args[1 - at])
@@ -68,24 +73,37 @@ def find_capacity(
 ) -> Capacity | None:
     """None if the argument is no length. `run` calls the reference with every element of it at one value, if given."""
 
-    def ends(value: int | None, changed: Mapping[str, int]) -> dict[int, int]:
+    def watched(value: int | None, changed: Mapping[str, int]) -> Ends:
         with contextlib.suppress(Exception):  # what it did up to then still tells
             run(value, changed, mode := Ends())
-        return mode.room
+            mode.has_raised = False
+        return mode
+
+    def most_taken(least: int, changed: Mapping[str, int]) -> int:
+        """Up to `far`. It is most often `least` itself."""
+        if watched(least + 1, changed).has_raised:
+            return least
+        return bisect.bisect(range(far), False, least + 2, key=lambda value: watched(value, changed).has_raised) - 1
 
     # A value at which nothing else ends, so that any such end comes from this argument.
-    taken = ends(None, {})
+    first, far = watched(None, {}), _OVERRUN * longest + 3
+    taken = {*first.room, *first.counts}
     if (marker := next((value for value in range(longest - 1, 0, -1) if value not in taken), None)) is None:
         return None
-    found = ends(marker, {})
-    is_a_step = 2 * marker in found and 2 * marker not in taken  # such as the length of a chunk
-    if found.get(marker, 0) < longest or is_a_step:
+    found = watched(marker, {})
+    if 2 * marker in found.room and 2 * marker not in taken:  # a step, such as the length of a chunk
         return None
-    # A reference that gathers only the pages in use shows all its room only to a length that overruns it.
-    far = _OVERRUN * longest + 3
-    if not found[marker] <= (most := ends(far, {}).get(far, far)) < far // 2:
-        far, most = marker, found[marker]
-    doubled = {size: ends(far, {size: 2 * length}).get(far, most) for size, length in sizes.items()}
+    if found.room.get(marker, 0) >= longest:
+        # A reference that gathers only the pages in use shows all its room only to a length that overruns it.
+        if not found.room[marker] <= (most := watched(far, {}).room.get(far, far)) < far // 2:
+            far, most = marker, found.room[marker]
+        doubled = {size: watched(far, {size: 2 * length}).room.get(far, most) for size, length in sizes.items()}
+    elif marker in found.counts and not watched(longest, {}).has_raised and watched(far, {}).has_raised:
+        most = most_taken(longest, {})  # it looks each position up, and raises past the last
+        far = 2 * most + 1
+        doubled = {size: most_taken(most, {size: 2 * length}) for size, length in sizes.items()}
+    else:
+        return None
     growth = {size: (sizes[size], (room - most) / sizes[size]) for size, room in doubled.items()}
     return Capacity(most, {size: each for size, each in growth.items() if each[1]})
 

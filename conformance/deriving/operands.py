@@ -33,6 +33,7 @@ _LONGEST_NARROW, _LONGEST_CONVOLVED = (
     1031,
     129,
 )  # a convolution's time grows with its filter, which its work does not show
+_NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr)).*len", re.IGNORECASE)  # which may rise by chance, as offsets do
 _LARGEST_INDEX = 2**28  # larger integers are packed bits
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
@@ -165,7 +166,11 @@ class Operands:
             for name, each in example.tensors.items()
             if self.is_whole(name) and name not in self.fixed | self.outputs
         }
-        self.offsets = {n: Offsets.of(n, t, self.shapes) for n, t in whole.items() if is_offsets(t, lengths)}
+        self.offsets = {
+            name: Offsets.of(name, each, self.shapes)
+            for name, each in whole.items()
+            if is_offsets(each, lengths) and not (each[0] and _NAMES_LENGTHS.match(name))
+        }
         self.indices = {
             name: Indices.guessed(name, each, self.shapes, are_written_to=bool(written))
             for name, each in whole.items()
@@ -250,10 +255,12 @@ class Operands:
         return other | {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
 
     def batched(self) -> list[str]:
-        """None where a whole number among the arguments may follow their length."""
+        """None where a whole number among the arguments may follow their length, or the rows are in order."""
         tensors = {name: each for name, each in self.resizable.items() if each.dim()}
         rows = len(next(iter(tensors.values()), ()))
         if not rows or any(each > 0 and each % rows == 0 for each in self._whole_numbers()):
+            return []
+        if any(each.is_sorted and self.shapes[name][0] == rows for name, each in self.indices.items()):
             return []
         lacking = self.weights - {name for name, each in tensors.items() if each.shape[1:] and len(each) == rows}
         return [name for name, each in tensors.items() if len(each) == rows and name not in lacking]

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from torch import Tensor
 
 _FEWEST_FOR_A_RANGE = 8
-_UNIT, _SHARE, _NEGATIVE = "between -1 and 1", "between 0 and 1", "never positive"
+_UNIT, _SHARE = "between -1 and 1", "between 0 and 1"
 _RANGES: dict[str, Callable[[float, float], bool]] = {
     _SHARE: lambda least, most: least >= 0 and most <= 1,
     "positive": lambda least, most: least > 0,
     "never negative": lambda least, most: least >= 0,
-    _NEGATIVE: lambda least, most: most <= 0,  # such as the logarithm of a decay, which may well be 0
+    "never positive": lambda least, most: most <= 0,  # such as the logarithm of a decay, which may well be 0
     _UNIT: lambda least, most: least >= -1 and most <= 1,
 }
 
@@ -30,7 +30,7 @@ def meant_ranges(floats: Mapping[str, Tensor], data: Collection[str]) -> dict[st
     """Those that are part of a kernel's contract. One that all the data keep to only shows how they were drawn."""
     holding = {name: set(ranges_holding(each)) for name, each in floats.items()}
     of_all = {_UNIT}.intersection(*holding.values())
-    of_the_data = {*_RANGES}.intersection(*(holding[name] for name in data)) - {_NEGATIVE}
+    of_the_data = {*_RANGES}.intersection(*(holding[name] for name in data))
     found = {}
     for name, each in floats.items():
         if "bias" in name.lower() or not each.numel() or not each.float().any():  # these are only added

@@ -41,7 +41,7 @@ def _demands(operands: Operands) -> Iterator[tuple[Counter[str], Counter[str], f
             yield scales[one][0] + scales[other][1], scales[other][0] + scales[one][1], spare
     for name, indices in operands.indices.items():
         shape = operands.shapes[name]
-        if name not in operands.lengths and (indices.is_distinct or indices.has_distinct_rows):
+        if name not in operands.lengths and indices.is_bounded and (indices.is_distinct or indices.has_distinct_rows):
             first = 0 if indices.is_distinct else len(shape) - 1
             for span in indices.into:
                 spare = operands.shapes[span[0]][span[1] : span[2]].numel() / shape[first:].numel()

@@ -9,7 +9,7 @@ _SLACK = 1e-9
 
 @dataclass(frozen=True)
 class Bound:
-    """Against the example, the sizes that `need` room may grow by at most `spare` times as much as those that `give` it."""
+    """The sizes that `need` room may outgrow those that `give` it by a factor of `spare`, against the example."""
 
     need: Sequence[str]
     give: Sequence[str]

@@ -14,7 +14,11 @@ kwargs = {"temperature": 0.9}
 
 def reference(logits, ids, mask, temperature=0.9):
     length = logits.shape[1] - 1
-    logp = (logits[:, :-1] / temperature).log_softmax(-1).gather(-1, ids[:, -length:, None])[..., 0]
+    logp = (
+        (logits[:, :-1].to(torch.promote_types(logits.dtype, torch.float32)) / temperature)
+        .log_softmax(-1)
+        .gather(-1, ids[:, -length:, None])[..., 0]
+    )
     return logp.masked_fill(mask[:, -length:] == 0, 0)
 
 

@@ -19,7 +19,7 @@ def reference(a, b, a_scale, b_scale, tile_k=128):
     n, k = b.shape
     a = a.to(a_scale.dtype) * a_scale.repeat_interleave(GROUP, 1)[:, :k]
     b = b.to(b_scale.dtype) * b_scale.repeat_interleave(GROUP, 0).repeat_interleave(GROUP, 1)[:n, :k]
-    return a @ b.T
+    return (a @ b.T).bfloat16()
 
 
 def _kernel(a, b, a_scale, b_scale, tile_k, fixed):

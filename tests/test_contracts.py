@@ -1,0 +1,133 @@
+"""Derived inputs keep to the structure that an example shows, and lose no sizes over it."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from conformance import verify
+from conformance.spec.room import Bound, Room
+
+from .plain_kernels import randn
+from .support import seeded_examples, text_of
+
+pytestmark = pytest.mark.usefixtures("seeded")
+QUICK = {"effort": 0.1}
+
+
+def seen_by_the_kernel(reference, args, note):
+    seen = set()
+
+    def kernel(*args):
+        seen.add(note(*args))
+        return reference(*args)
+
+    assert (verdict := verify(kernel, reference, args, **QUICK)).ok, verdict
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("gate", "assumed", "words"),
+    [
+        (F.logsigmoid, lambda g: g <= 0, "never positive"),
+        (torch.sigmoid, lambda g: (g >= 0) & (g <= 1), "between 0 and 1"),
+    ],
+)
+def test_a_gate_keeps_its_range_and_the_verdict_says_so(gate, assumed, words):
+    args = randn(8, 32), gate(torch.randn(8, 32))
+    verdict = verify(lambda x, g: x * g * assumed(g), lambda x, g: x * g, args, **QUICK)
+    assert (verdict.ok, f"g: it stays {words}" in text_of(verdict)) == (True, True), verdict
+
+
+def test_data_from_rand_still_meets_negative_values():
+    args = torch.rand(8, 32), torch.randn(32)
+    assert verify(lambda x, w: x.abs() * w, lambda x, w: x * w, args, **QUICK).failures
+
+
+@pytest.mark.parametrize("doubled", [lambda t: t.repeat(1, 2), lambda t: t.repeat_interleave(2, 1)])
+def test_a_table_whose_columns_repeat_goes_on_repeating_them(doubled):
+    table = doubled(torch.randn(16, 16).cos())
+    half = slice(None, None, 2) if table[0, 0] == table[0, 1] else None
+
+    def kernel(x, cos):
+        assert x.shape[-1] % 2 == 0
+        return x * doubled(cos[:, half or slice(cos.shape[1] // 2)])
+
+    verdict = verify(kernel, lambda x, cos: x * cos, (randn(2, 16, 32), table), **QUICK)
+    assert (verdict.ok, "odd_width: the kernel raised" in text_of(verdict)) == (True, True), verdict
+
+
+def test_sorted_indices_stay_sorted():
+    args = torch.randn(24, 16), torch.randn(5, 16), torch.randint(5, (24,)).sort().values
+    is_sorted = seen_by_the_kernel(lambda x, w, ids: x * w[ids], args, lambda x, w, ids: bool((ids.diff() >= 0).all()))
+    assert is_sorted == {True}
+
+
+def by_pages(cache, table, lengths):
+    pages = (table[row, : -(-length // cache.shape[1])] for row, length in enumerate(lengths.tolist()))
+    return torch.stack([cache[it].flatten(0, 1)[:n].mean(0) for it, n in zip(pages, lengths.tolist(), strict=True)])
+
+
+def by_positions(cache, table, lengths):
+    page, rows = cache.shape[1], zip(table, map(torch.arange, lengths.tolist()), strict=True)
+    return torch.stack([cache[pages[at // page], at % page].mean(0) for pages, at in rows])
+
+
+@pytest.mark.parametrize("reference", [by_pages, by_positions])
+def test_a_cache_grows_with_its_tables_and_the_lengths_with_both(reference):
+    """The pages are as many as their slots, the last page is not read, and the lengths rise as offsets would."""
+    args = torch.randn(8, 8, 24), torch.arange(8).view(2, 4), torch.tensor([13, 24])
+
+    def note(cache, table, lengths):
+        assert len(table.unique()) == table.numel()
+        return table.shape[1], int(lengths.max()), bool((lengths.diff() < 0).any())
+
+    pages, longest, falls = map(max, zip(*seen_by_the_kernel(reference, args, note), strict=True))
+    assert (pages > 1000, longest > 1000, falls) == (True, True, True)
+
+
+def test_keys_grow_with_the_queries_that_may_not_outnumber_them():
+    def reference(q, k, q_ends, k_ends):
+        spans = zip(pairwise(q_ends.tolist()), pairwise(k_ends.tolist()), strict=True)
+        return torch.cat([q[a:b] + k[c:d].mean(0) for (a, b), (c, d) in spans])
+
+    def note(q, k, q_ends, k_ends):
+        assert (q_ends.diff() <= k_ends.diff()).all()
+        return len(q)
+
+    args = torch.randn(24, 8), torch.randn(64, 8), torch.tensor([0, 7, 16, 24]), torch.tensor([0, 20, 37, 64])
+    assert seen_by_the_kernel(reference, args, note) >= {1, 768, 1031}
+
+
+def test_a_batch_as_long_as_the_groups_by_chance_varies_alone():
+    def reference(x, scales):
+        return (x.unflatten(-1, (scales.shape[1], -1)) * scales[..., None]).flatten(-2)
+
+    args = torch.randn(2, 3, 24), torch.randn(3, 2)
+    assert {(7, 2), (2, 1)} <= seen_by_the_kernel(reference, args, lambda x, scales: (len(x), scales.shape[1]))
+
+
+def test_a_norm_may_miss_the_mean_of_equal_values_by_a_rounding():
+    def kernel(x):
+        centred = x - x.sum(-1, keepdim=True) * (1 / x.shape[-1])
+        return centred * (centred.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    def reference(x):
+        return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+
+    flat = torch.randn(16, 1).expand(16, 100).contiguous()
+    assert not torch.allclose(kernel(flat), reference(flat), atol=1e-5)
+    assert (verdict := verify(kernel, reference, (torch.cat([flat, torch.randn(1, 100)]),), stress=False)).ok, verdict
+
+
+@seeded_examples(200)
+@given(st.dictionaries(st.sampled_from(["rows", "width", "pages"]), st.integers(1, 5000), min_size=1))
+def test_the_followers_make_room_and_leave_a_lone_choice_alone(chosen):
+    room = Room({"rows": 2, "width": 4, "pages": 8}, [Bound(["rows", "width"], ["pages"], 1)])
+    moved = room.followers(chosen, chosen)
+    sizes = room.example | chosen | moved
+    assert sizes["rows"] * sizes["width"] <= sizes["pages"] or (sizes["pages"] < 4 and "pages" in chosen)
+    assert len(chosen) > 1 or moved.keys().isdisjoint(chosen)
