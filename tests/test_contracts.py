@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from conformance import verify
+from conformance import Judge, verify
 from conformance.spec.room import Bound, Room
 
 from .plain_kernels import randn
@@ -58,6 +58,52 @@ def test_a_table_whose_columns_repeat_goes_on_repeating_them(doubled):
 
     verdict = verify(kernel, lambda x, cos: x * cos, (randn(2, 16, 32), table), **QUICK)
     assert (verdict.ok, "odd_width: the kernel raised" in text_of(verdict)) == (True, True), verdict
+
+
+def boxes(count):
+    corners = torch.rand(count, 2)
+    return torch.cat([corners, corners + torch.rand(count, 2) + 0.1], 1)
+
+
+PATTERNS = {
+    "causal": (lambda: torch.ones(16, 16).bool().tril(), lambda t: torch.equal(t, torch.ones_like(t).tril())),
+    "strictly lower": (lambda: torch.randn(16, 16).tril(-1), lambda t: not t.triu().any()),
+    "symmetric": (lambda: (t := torch.randn(16, 16)) + t.T, lambda t: torch.equal(t, t.mT)),
+    "padding": (lambda: (torch.arange(12) < torch.tensor([[12], [7], [3]])).long(), lambda t: (t.diff() <= 0).all()),
+    "boxes": (lambda: boxes(20), lambda t: t.shape[1] != 4 or (t[:, :2] <= t[:, 2:]).all()),
+}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_a_pattern_holds_at_every_size(name):
+    make, holds = PATTERNS[name]
+    args = torch.randn(2, *make().shape), make()
+    seen = seen_by_the_kernel(lambda x, t: x * t, args, lambda x, t: (len(t), bool(holds(t))))
+    assert ({kept for _, kept in seen}, len(seen) > 3) == ({True}, True)
+
+
+def test_what_a_saved_statistic_restates_is_held_and_the_verdict_says_so():
+    args = (x := torch.randn(8, 32)), x.mean(-1)
+    centred = Judge(lambda x, mean: x - x.mean(-1, keepdim=True), args, **QUICK)
+    verdict = centred(lambda x, mean: x - mean[:, None])
+    assert (verdict.ok, "x: the kernel reads mean, which the reference" in text_of(verdict)) == (True, True), verdict
+    assert centred(lambda x, mean: x - x[:, :100].mean(-1, keepdim=True)).failures
+
+
+def test_a_restated_order_holds_the_integers_and_leaves_the_floats_free():
+    class Shuffle(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, order, inverse):
+            ctx.inverse = inverse
+            return x[order]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient[ctx.inverse], None, None
+
+    args = randn(12, 32), (order := torch.randperm(12)), order.argsort()
+    verdict = verify(Shuffle.apply, lambda x, order, inverse: x[order], args, **QUICK)
+    assert (verdict.ok, "odd_width (" in text_of(verdict)) == (True, True), verdict
 
 
 def test_sorted_indices_stay_sorted():

@@ -110,7 +110,12 @@ class Judge:
         task = Task(
             op, CheckConfig(limits=limits, seed=options.seed, reports_figures=False, **config), kept.expected, stock
         )
-        task = replace(task, surround=self._surround, cores=cores, kept=kept if _is_shared(kernel, reference) else None)
+        task = replace(
+            task,
+            surround=self._surround,
+            cores=cores,
+            kept=kept if _is_shared(kernel, reference) and not derivation.ignored else None,
+        )
         device, found = device_named(where.type, Seat(local_rank=where.index or 0)), list[Setting]()
         with self._session(derivation), occasion.progress(_name(kernel)) as progress:
             for cell in cells:
@@ -138,7 +143,7 @@ class Judge:
                 found = derivation, derivation.op(derivation.operands.device.type)
             except CannotJudgeError as error:
                 found = derivation, error
-        if is_shared:
+        if is_shared and not derivation.ignored:
             self._derived[repr(key)] = found
         return found
 

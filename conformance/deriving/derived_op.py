@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from conformance.deriving.calls import Calls
 from conformance.deriving.operands import Operands
-from conformance.deriving.values import is_structured
 from conformance.spec.op import Op, Operand, Profile
 from conformance.spec.space import Space
 
@@ -63,13 +62,13 @@ class DerivedOp(Op):
         return self.in_place
 
     def free(self, operands: Mapping[str, Operand]) -> Collection[str]:
-        return self.given.unstructured
+        return [name for name in self.given.unstructured if name not in self.given.patterns]
 
     def expandable(self, operands: Mapping[str, Operand]) -> Sequence[str]:
         fed = (
             n for n, each in operands.items() if each.role in ("input", "constant") and each.value.is_floating_point()
         )
-        return [name for name in fed if name not in self.in_place and name not in self.given.fixed]
+        return [name for name in fed if name not in (*self.in_place, *self.given.fixed, *self.given.patterns)]
 
     def loose_weights(self, operands: Mapping[str, Operand]) -> Sequence[str]:
         return []
@@ -89,11 +88,7 @@ class DerivedOp(Op):
 
     def may_hold_garbage(self, operands: Mapping[str, Operand]) -> Sequence[str]:
         floats = (name for name, each in self.given.resizable.items() if each.is_floating_point())
-        return [
-            name
-            for name in floats
-            if name not in self.given.fixed and not is_structured(self.given.given[name].detach())
-        ]
+        return [name for name in floats if name not in self.given.fixed and name not in self.given.patterns]
 
     def written(self, operands: Mapping[str, Operand]) -> Collection[str]:
         return {*self.calls.effects.written, *self.given.outputs}

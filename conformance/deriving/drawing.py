@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from conformance.deriving import levels, values
 from conformance.deriving.integers import Shapes, lost_orders
 from conformance.deriving.operands import Operands
+from conformance.deriving.patterns import with_a_whole_end
 from conformance.deriving.values import Stress
 from conformance.oracle import random_tensors
 from conformance.oracle.runs import CannotJudgeError
@@ -41,6 +42,8 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             tensor = stressed if stressed is tensor or operands.keeps_its_range(name, stressed) else tensor
         if level := p.settings.get(f"{name}.values"):
             tensor = _at_level(operands, name, tensor, level, shapes, p)
+        if (pattern := operands.patterns.get(name)) and (p.stress or tensor.shape != given.shape):
+            tensor = pattern.restore(tensor)
         count = operands.count_of(name) if name in operands.indices.keys() - operands.lengths.keys() else None
         if count and (other := p.settings.get(f"{count}.option")):
             tensor = operands.indices[name].moved(tensor, operands.options[count], other, is_part=False)
@@ -72,6 +75,8 @@ def _resized(operands: Operands, name: str, tensor: Tensor, shapes: Shapes, p: P
         tensor = (
             values.tiled(tensor, shape) if keeps else values.normalised(values.resampled(tensor, shape, kind), kind)
         )
+        if not keeps and (pattern := operands.patterns.get(name)) and pattern.pads:
+            tensor = with_a_whole_end(operands.given[name], pattern.restore(tensor))
     if name in operands.lengths:
         return operands.lengths[name].scaled(tensor, p.settings)
     if indices := operands.indices.get(name):
@@ -99,7 +104,7 @@ def _stressed(operands: Operands, name: str, tensor: Tensor, stress: Stress) -> 
         return values.normalised(values.stressed(tensor, stress), kind)
     if stress.repeated and name in operands.indices.keys() - operands.lengths.keys():
         return tensor if operands.indices[name].is_distinct else operands.indices[name].repeated(tensor)
-    return values.varied(tensor) if operands.is_learned(name) and kind not in values.REPEATING else tensor
+    return values.varied(tensor) if operands.is_learned(name) else tensor
 
 
 def _at_level(operands: Operands, name: str, tensor: Tensor, level: str, shapes: Shapes, p: Profile) -> Tensor:

@@ -83,6 +83,8 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield name, f"{where} is fixed by the module's weights; assert again with another module"
         elif operands.declared_sizes:
             yield name, f"{where} follows none of the sizes of the function for args; make it a keyword"
+        elif held := [owner for owner, _ in axes if owner in operands.held]:
+            yield name, _why_held(operands, held[0])
         elif length == 1:
             yield name, "it is 1 in the example, and so may be broadcast; make it longer"
         elif length in operands.locked_lengths():
@@ -94,7 +96,7 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
 def _lone_axes(operands: Operands, probe: Probe) -> Found:
     for axes, meant in operands.may_part.items():
         (owner, dim), names = axes[0], [f"{owner}.shape[{dim}]" for owner, dim in axes]
-        if owner in (*operands.in_place, *operands.outputs) or probe.ignores(owner):
+        if owner in (*operands.in_place, *operands.outputs, *operands.held) or probe.ignores(owner):
             continue
         name, words = names[0], f"{' and '.join(names)} alone {'are' if axes[1:] else 'is'}"
         made = [
@@ -123,6 +125,8 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         # A default stays while the dimension of that length changes, so the two are equal by chance.
         if name in operands.sentinels() or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
             found = "it seems to describe a tensor"
+        elif operands.holds_option(value):
+            found = f"{' and '.join(operands.restating)} may have to agree with it"
         elif operands.unchecked and type(value) is int:
             found = "an operator that runs as it is may not check it"
         else:
@@ -136,7 +140,7 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
 
 def _omissions(operands: Operands, probe: Probe) -> Found:
     for name in (optional := operands.optional_tensors()):
-        if not operands.is_whole(name) and probe.effect({f"{name}.option": None}):
+        if not (operands.is_whole(name) or name in operands.held) and probe.effect({f"{name}.option": None}):
             # Several may only be left out together, as the scales of keys and of values are.
             yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 
@@ -202,18 +206,27 @@ def _quantised(operands: Operands) -> Found:
         yield Factor(factor, "values", made)
 
 
+def _why_held(operands: Operands, name: str) -> str:
+    if name not in operands.held:
+        return "it is fixed"
+    return (
+        f"the kernel reads {' and '.join(operands.restating)}, which the reference ignores and which may have to agree"
+        f" with it; work that out within the kernel, or {_A_FUNCTION}"
+    )
+
+
 def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:
     is_flat = is_constant(tensor.float())
     if name in operands.state.fixed:
         return "the kernel and the reference do not share it, so it keeps its values; pass it as an argument"
     if name in operands.fixed:
-        return "it is fixed"
+        return _why_held(operands, name)
     if name in operands.float8:
         return f"it is quantised, so it keeps the example's spread; {_A_FUNCTION}, which quantises other values"
     if name not in operands.resizable and name not in operands.unstructured and not is_flat:
         return "it is a module's buffer that looks like a table; assert again with other values"
-    if not is_flat and (operands.kinds.get(name) == "levels" or values.is_structured(tensor)):
-        return "its values have a pattern, on which the kernel may count; assert again with other values"
+    if not is_flat and operands.kinds.get(name) == "levels":
+        return "it has only a few values, on which the kernel may count; assert again with other values"
     return None
 
 
@@ -240,14 +253,8 @@ def _integers(operands: Operands, probe: Probe) -> Found:
             or (tensor.is_floating_point() and not operands.mask_values(name))
         ):
             continue
-        if operands.restated and not operands.mask_values(name):
-            ignored = " and ".join(operands.restated)
-            yield (
-                name,
-                f"the reference ignores {ignored}, which may have to agree with the other integers; {_A_FUNCTION}",
-            )
-        elif name in operands.fixed:
-            yield name, "it is fixed"
+        if name in operands.fixed:
+            yield name, _why_held(operands, name)
         elif table := _integer_levels(operands, name, tensor):
             factor, like = f"{name}.values", {"repeated": ["repeated"], "none": ["masked"], "rows": ["masked"]}
             made = (
@@ -277,8 +284,7 @@ def _integer_levels(operands: Operands, name: str, tensor: Tensor) -> Mapping[st
 
 
 def _gradients(operands: Operands) -> Found:
-    spared = {*operands.fixed, *operands.in_place, *operands.float8, *operands.outputs}
-    spared |= {name for name, kind in operands.kinds.items() if kind in values.REPEATING}
+    spared = {*operands.fixed, *operands.in_place, *operands.float8, *operands.outputs, *operands.patterns}
     floats = {name: each for name, each in operands.resizable.items() if each.is_floating_point()}
     unasked = [
         name

@@ -63,11 +63,11 @@ def _some_zero_rows(t: Tensor) -> Tensor:
     return t.masked_fill(uniform(t, (*t.shape[:-1], 1) if t.dim() > 1 else t.shape) < 0.3, 0)
 
 
-def _undamped(t: Tensor) -> Tensor:
+def _undamped(t: Tensor, spread: float = 0.015) -> Tensor:
     """A decay, or its logarithm, as trained models have them. Any other tensor stays as it is."""
     least, most = t.aminmax()
     top = 0 if most <= 0 else 1 if least >= 0 and most <= 1 else None
-    return t if top is None else top - (0.015 * uniform(t, t.shape) - 0.005).relu()
+    return t if top is None else top - (spread * uniform(t, t.shape) - 0.005).relu()
 
 
 FLOATS: Mapping[str, Values] = {
@@ -88,6 +88,7 @@ FLOATS: Mapping[str, Values] = {
     "outliers": Values("has a few channels far above the rest", _outliers, "outliers", ("large",), "everyday"),
     "heavy_tails": Values("has heavy tails", _heavy_tails, "outliers", ("large",), "everyday"),
     "undamped": Values("is at or just below the top of its range", _undamped, "undamped", severity="everyday"),
+    "undecayed": Values("is at the top of its range", functools.partial(_undamped, spread=0), "undecayed"),
     "by_row": Values(
         "has rows of very different sizes",
         lambda t: t * _gains(t, (*t.shape[:-1], 1)[: t.dim()]),

@@ -18,6 +18,7 @@ from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
+from conformance.deriving.restating import read_by_the_kernel
 from conformance.deriving.room import room_of
 from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, shapes_at, work_at
 from conformance.oracle.kinks import Truth
@@ -42,12 +43,17 @@ class Derivation:
         end_loan()
         self._plain, self._kernel, self.operands = plain, kernel, Operands(plain, kernel)
         self.calls = Calls(plain.reference, kernel, self.operands)
+        self.ignored: Sequence[str] = ()  # by the reference. With any, the op depends on what the kernel reads.
         self._place = Place(self.operands.device) if holds_fp64(self.operands.device) else Place()
 
     def op(self, device: str = "cpu") -> DerivedOp:
         """For cells on that device. Raises CannotJudgeError if the reference does not run on the example."""
         plain, operands = self._plain, self.operands
         op = self._observed(device, self._cut_short())
+        self.ignored = [] if plain.only_long_sums else Probe(op, operands, self._place).ignored_arguments()
+        if restating := read_by_the_kernel(operands, self.ignored):
+            operands.hold(restating)
+            op = self._observed(device, self._cut_short())
         if not plain.stress:
             return op
         self._learn_what_may_change(op)
@@ -92,6 +98,7 @@ class Derivation:
             if operands.declared_sizes
             else leading_dimensions(operands.resizable, {*operands.fixed, *operands.offsets})
         )
+        candidates = [each for each in candidates if operands.held.isdisjoint(name for name, _ in each[1].axes)]
         if operands.has_codes and not operands.declared_sizes:  # what reads them may not check their sizes
             candidates = [each for each in candidates if operands.counts_rows(each[1])]
         cut: dict[str, Dimension] = {}
@@ -152,11 +159,7 @@ class Derivation:
         operands, probe = self.operands, Probe(op, self.operands, self._place)
         if self._plain.only_long_sums:  # PyTorch's operators take any indices
             operands.indices = {name: replace(each, is_distinct=False) for name, each in operands.indices.items()}
-        if operands.indices or operands.offsets:
-            operands.restated = probe.ignored_integers()
-        if operands.restated or any(
-            isinstance(operands.example.arguments.get(n), list | tuple) for n in operands.options
-        ):
+        if any(isinstance(operands.example.arguments.get(name), list | tuple) for name in operands.options):
             operands.hold_offsets()
         operands.indices = {name: probe.indices(name, turns_angles=self._turns_angles) for name in operands.indices}
 

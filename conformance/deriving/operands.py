@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +20,9 @@ from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
 from conformance.deriving.options import shared_defaults, words_in
-from conformance.deriving.ranges import meant_ranges, range_left, ranges_holding
-from conformance.deriving.state import State, has_same_values, state_of_one, state_of_two
+from conformance.deriving.patterns import pattern_of
+from conformance.deriving.ranges import SHARE, meant_ranges, range_left, ranges_holding
+from conformance.deriving.state import State, has_same_values, is_constant, state_of_one, state_of_two
 from conformance.deriving.trees import leaves, tensors_in
 from conformance.spec.formats import is_narrow
 from conformance.spec.op import Profile
@@ -63,7 +64,9 @@ class Operands:
         self.unchecked: set[int] = set()  # the lengths that go into an operator which runs as it is
         self.products: Collection[str] = ()  # the reference's operators that multiply matrices
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
-        self.restated: Sequence[str] = ()  # the integers that the reference ignores
+        self.restating: Sequence[str] = ()  # the arguments that the reference ignores and the kernel reads
+        self.held: set[str] = set()  # they, and those that they may restate
+        self._held_bounds: set[int] = set()  # the lengths that such indices may point into
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
         # Those that the reference lets change alone, with the factors by which that seems to be meant.
         self.may_part: dict[tuple[Axis, ...], Sequence[float]] = {}
@@ -145,7 +148,7 @@ class Operands:
         written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
         self.shapes = {name: each.shape for name, each in self.given.items()}
-        self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed
+        self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed | self.held
         self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
         self.weights = {
             *self.state.operands,
@@ -156,15 +159,18 @@ class Operands:
             name: "levels" if name in self.float8 else values.kind_of(each.detach())
             for name, each in example.tensors.items()
         }
+        unfixed = {name: each for name, each in self.given.items() if name not in self.fixed | self.outputs}
+        self.patterns = {name: found for name, each in unfixed.items() if (found := pattern_of(each.detach()))}
         spared = self.fixed | self.weights | self.outputs
         self.free = [n for n, kind in self.kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
         self.probabilities = [n for n, kind in self.kinds.items() if kind == "probabilities" and n not in spared]
         self.ranges = meant_ranges({n: t.detach() for n, t in floats.items() if n not in self.outputs}, self.free)
+        self.ranges |= {name: [SHARE] for name in self.probabilities}  # a probability may be 0
         lengths = {length for each in example.tensors.values() for length in each.shape}
         whole = {
             name: each
             for name, each in example.tensors.items()
-            if self.is_whole(name) and name not in self.fixed | self.outputs
+            if self.is_whole(name) and name not in {*self.fixed, *self.outputs, *self.patterns}
         }
         self.offsets = {
             name: Offsets.of(name, each, self.shapes)
@@ -209,7 +215,31 @@ class Operands:
 
     def is_safe_to_resize(self, dimension: Dimension) -> bool:
         lengths = {self.shapes[name][dim] for name, dim in dimension.axes}
+        if any(name in self.held for name, _ in dimension.axes) or lengths & self._held_bounds:
+            return False
+        for name in (name for name, each in self.patterns.items() if each.is_square):
+            if len({(name, self.given[name].dim() - back) in dimension.axes for back in (1, 2)}) > 1:
+                return False
         return not lengths & self.unchecked or (self.counts_rows(dimension) and len(dimension.axes) == 1)
+
+    @property
+    def kernel_as_a_function(self) -> Callable[..., Any] | None:
+        return None if module_of(self._kernel) else self._kernel
+
+    def hold(self, restating: Sequence[str]) -> None:
+        """Integers restate integers, and floats anything. A constant restates nothing."""
+        self.restating, self.held = restating, {*restating}
+        for name in restating:
+            if self.is_whole(name):
+                self.held |= {other for other, each in self.resizable.items() if not each.is_floating_point()}
+            elif not is_constant(self.given[name].float()):
+                self.held |= self.given.keys()
+        tops = (int(self.given[name].max()) for name in self.held if self.is_whole(name))
+        lengths = sorted({length for shape in self.shapes.values() for length in shape})
+        self._held_bounds = {each for top in tops for each in [length for length in lengths if length > top][:1]}
+
+    def holds_option(self, value: Any) -> bool:
+        return self.held >= self.given.keys() or (type(value) is int and any(map(self.is_whole, self.restating)))
 
     def hold_offsets(self) -> None:
         self.fixed, self.offsets = self.fixed | self.offsets.keys(), {}
@@ -252,15 +282,18 @@ class Operands:
         moved = [*self.free, *(n for n in self._indices if self._plain.stress and not self.indices[n].is_sorted)]
         other = {name: tensors[name].flip(0) for name in moved if tensors[name].dim()}
         scaled = [name for name in self.unstructured if self.kinds.get(name) != "log_probabilities"]
-        return other | {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
+        other |= {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
+        return {name: self.patterns[name].restore(it) if name in self.patterns else it for name, it in other.items()}
 
     def batched(self) -> list[str]:
-        """None where a whole number among the arguments may follow their length, or the rows are in order."""
+        """None where a whole number among the arguments may follow their length, or the rows belong together."""
         tensors = {name: each for name, each in self.resizable.items() if each.dim()}
         rows = len(next(iter(tensors.values()), ()))
         if not rows or any(each > 0 and each % rows == 0 for each in self._whole_numbers()):
             return []
-        if any(each.is_sorted and self.shapes[name][0] == rows for name, each in self.indices.items()):
+        if self.restating or any(
+            each.is_sorted and self.shapes[name][0] == rows for name, each in self.indices.items()
+        ):
             return []
         lacking = self.weights - {name for name, each in tensors.items() if each.shape[1:] and len(each) == rows}
         return [name for name, each in tensors.items() if len(each) == rows and name not in lacking]
@@ -421,7 +454,8 @@ class Operands:
         least, most = (each.item() for each in tensor.aminmax())
         if name in self.masks and tensor.is_floating_point() and most > least:
             return most, least
-        return (1, 0) if most == 1 and ((tensor == 0) | (tensor == 1)).all() and "mask" in name.lower() else None
+        is_meant = "mask" in name.lower() or name in self.patterns
+        return (1, 0) if most == 1 and ((tensor == 0) | (tensor == 1)).all() and is_meant else None
 
     def is_whole(self, name: str) -> bool:
         return self.given[name].dtype in _WHOLE and self.given[name].numel() > 0

@@ -65,22 +65,26 @@ class Probe:
         _, before, first = self._first
         return None if (mode.draws and not first.draws) or _has_nan(values) > _has_nan(before) else (values, mode)
 
-    def ignored_integers(self) -> list[str]:
-        """They may restate the others, for the kernel's sake."""
+    def ignored_arguments(self) -> list[str]:
+        """Whatever the switches are set to. Zeros may stand for what is to be ignored, such as a stale state."""
         operands, tensors = self._operands, self._first[0].tensors
-        names = [name for name in operands.resizable if operands.is_whole(name) and name not in operands.in_place]
-        others = {
-            name: (tensors[name] - 1).clamp(min=0) if tensors[name].max() > 0 else tensors[name] + 1 for name in names
-        }
-        return [
-            name
-            for name, other in others.items()
-            if all(self._is_ignored(name, each) for each in (other, torch.zeros_like(other), tensors[name].flip(-1)))
-            and not self._sentinel_in(name)
-        ]
+        switches = [{f"{name}.option": not it} for name, it in operands.options.items() if type(it) is bool]
+
+        def is_ignored(name: str) -> bool:
+            if operands.is_whole(name):
+                near = (tensors[name] - 1).clamp(min=0) if tensors[name].max() > 0 else tensors[name] + 1
+                others = near, torch.zeros_like(near), tensors[name].flip(-1)
+                return all(self._is_ignored(name, each) for each in others) and not self._sentinel_in(name)
+            if not (tensors[name].is_floating_point() and tensors[name].float().any() and self.ignores(name)):
+                return False
+            spoilt = {name: torch.full_like(tensors[name], torch.nan)}
+            return all(self._outcome(each, spoilt) or not self._outcome(each, {}) for each in ({}, *switches))
+
+        names = [name for name in operands.resizable if name not in operands.in_place and tensors[name].numel()]
+        return list(filter(is_ignored, names)) if len(operands.given) > 1 else []
 
     def ignored_buffers(self) -> list[str]:
-        """Likewise."""
+        """They may restate the others, for the kernel's sake."""
         buffers = [name for name in self._operands.buffers if name not in self._operands.fixed]
         return [name for name in buffers if self.ignores(name)]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from torch import Tensor
 
 _FEWEST_FOR_A_RANGE = 8
-_UNIT, _SHARE = "between -1 and 1", "between 0 and 1"
+_UNIT, SHARE = "between -1 and 1", "between 0 and 1"
 _RANGES: dict[str, Callable[[float, float], bool]] = {
-    _SHARE: lambda least, most: least >= 0 and most <= 1,
+    SHARE: lambda least, most: least >= 0 and most <= 1,
     "positive": lambda least, most: least > 0,
     "never negative": lambda least, most: least >= 0,
     "never positive": lambda least, most: most <= 0,  # such as the logarithm of a decay, which may well be 0
@@ -37,7 +37,7 @@ def meant_ranges(floats: Mapping[str, Tensor], data: Collection[str]) -> dict[st
             continue
         ranges = _seeming(each)
         if each.float().min() == each.float().max():  # such as a weight of ones, which is about to be varied
-            ranges = [words for words in ranges if words not in (_UNIT, _SHARE)]
+            ranges = [words for words in ranges if words not in (_UNIT, SHARE)]
         found[name] = [words for words in ranges if words not in (of_the_data if name in data else of_all)]
     return found
 

@@ -15,8 +15,7 @@ _LONG = 1024
 _MASK = 6e4  # beyond this a value is a mask's fill
 _MANY_ROWS = 8
 
-Kind = Literal["free", "probabilities", "log_probabilities", "directions", "levels", "halves", "pairs"]
-REPEATING = ("halves", "pairs")  # of its columns
+Kind = Literal["free", "probabilities", "log_probabilities", "directions", "levels"]
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,7 @@ def kind_of(tensor: Tensor) -> Kind:
         if has_many_rows and all((each.float().norm(dim=-1) - 1).abs().max() < slack / 4 for each in parts):
             return "directions"
     few = tensor.numel() > _MOST_LEVELS and len(_sample(tensor).float().unique()) <= _MOST_LEVELS
-    return "free" if tensor.requires_grad else "levels" if few else _repeating(tensor) or "free"
-
-
-def _repeating(tensor: Tensor) -> Kind | None:
-    """How its columns repeat, as a rotary table's do. A kernel may read only one of each two."""
-    if not tensor.dim() or tensor.shape[-1] % 2 or tensor.numel() < 4:
-        return None
-    twins: dict[Kind, Sequence[Tensor]] = {
-        "halves": tensor.chunk(2, -1),
-        "pairs": (tensor[..., ::2], tensor[..., 1::2]),
-    }
-    return next((kind for kind, (one, other) in twins.items() if torch.equal(one, other)), None)
+    return "levels" if few and not tensor.requires_grad else "free"
 
 
 def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
@@ -131,15 +119,6 @@ def is_filled(tensor: Tensor) -> Tensor:
     return ~(tensor.abs() < _MASK)
 
 
-def is_structured(tensor: Tensor) -> bool:
-    """Whether its columns repeat, as a rotary table's do, or it is a symmetric or triangular matrix."""
-    if tensor.dim() < 2 or (width := tensor.shape[-1]) < 2 or (tensor.shape[-2] < 2 and width < 4):
-        return False
-    images = (tensor.mT, tensor.tril(), tensor.triu()) if tensor.shape[-2] == width else ()
-    has_a_pattern = _repeating(tensor) or any(torch.equal(tensor, each) for each in images)
-    return bool(has_a_pattern and tensor.float().min() < tensor.float().max())
-
-
 def is_mask(tensor: Tensor) -> bool:
     """Or labels, some of which are to be ignored."""
     if not tensor.dim() or tensor.numel() < 2 or tensor.requires_grad or tensor.is_complex():
@@ -174,10 +153,7 @@ def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:
 
 
 def normalised(tensor: Tensor, kind: Kind) -> Tensor:
-    """A distribution stays one, and so do rows of unit length and columns that repeat."""
-    if kind in REPEATING:
-        columns = torch.arange(width := tensor.shape[-1], device=tensor.device)
-        return tensor[..., columns % ((width + 1) // 2) if kind == "halves" else columns // 2 * 2]
+    """A distribution stays one, and so do rows of unit length."""
     if kind == "directions":
         return torch.nn.functional.normalize(tensor.float(), dim=-1)
     if kind == "probabilities":
