@@ -12,7 +12,7 @@ from conformance import Judge, verify
 from conformance.spec.room import Bound, Room
 
 from .plain_kernels import randn
-from .support import seeded_examples, text_of
+from .support import alone, seeded_examples, text_of
 
 pytestmark = pytest.mark.usefixtures("seeded")
 QUICK = {"effort": 0.1}
@@ -167,6 +167,15 @@ def test_a_norm_may_miss_the_mean_of_equal_values_by_a_rounding():
     flat = torch.randn(16, 1).expand(16, 100).contiguous()
     assert not torch.allclose(kernel(flat), reference(flat), atol=1e-5)
     assert (verdict := verify(kernel, reference, (torch.cat([flat, torch.randn(1, 100)]),), stress=False)).ok, verdict
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_what_stands_for_infinity_is_the_end_of_the_examples_dtype(dtype):
+    x = torch.randn(4, 16).to(dtype).index_fill(1, torch.tensor(3), torch.inf)
+    assert [alone(each, torch.nan_to_num, (x,)).ok for each in (torch.nan_to_num, lambda x: x.nan_to_num(0, 0, 0))] == [
+        True,
+        False,
+    ]
 
 
 @seeded_examples(200)

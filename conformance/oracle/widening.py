@@ -293,6 +293,13 @@ class Widening(TorchDispatchMode):
         self.multiplies_codes |= self.has_codes and not self.in_backward and is_matrix_product(traits.name)
         for at in PROBABILITIES.get(traits.name, ()) if self.dtype != torch.float64 else ():
             args = [*args[:at], args[at].clamp(0, 1), *args[at + 1 :]]
+        if traits.name == "nan_to_num":  # its defaults are the ends of the dtype that is shown
+            given, largest = [*args[1:], None, None, None], torch.finfo(nominal).max
+            args = [
+                args[0],
+                given[0],
+                *(end if it is None else it for it, end in zip(given[1:], (largest, -largest), strict=False)),
+            ]
         if traits.name in _OVERWRITING and not self.in_backward:
             self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
         if traits.name in SOFTMAXES or traits.name in ("logsumexp", "logaddexp"):
