@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conformance import Judge, verify
+from conformance.deriving.integers import Indices
 from conformance.spec.room import Bound, Room
 
 from .plain_kernels import randn
@@ -70,6 +71,10 @@ PATTERNS = {
     "strictly lower": (lambda: torch.randn(16, 16).tril(-1), lambda t: not t.triu().any()),
     "symmetric": (lambda: (t := torch.randn(16, 16)) + t.T, lambda t: torch.equal(t, t.mT)),
     "padding": (lambda: (torch.arange(12) < torch.tensor([[12], [7], [3]])).long(), lambda t: (t.diff() <= 0).all()),
+    "two of four": (
+        lambda: torch.randn(8, 32) * torch.tensor([0, 1, 1, 0]).repeat(8),
+        lambda t: t.shape[1] % 4 or ((t.reshape(-1, 4) != 0).sum(-1) <= 2).all(),
+    ),
     "boxes": (lambda: boxes(20), lambda t: t.shape[1] != 4 or (t[:, :2] <= t[:, 2:]).all()),
 }
 
@@ -104,6 +109,32 @@ def test_a_restated_order_holds_the_integers_and_leaves_the_floats_free():
     args = randn(12, 32), (order := torch.randperm(12)), order.argsort()
     verdict = verify(Shuffle.apply, lambda x, order, inverse: x[order], args, **QUICK)
     assert (verdict.ok, "odd_width (" in text_of(verdict)) == (True, True), verdict
+
+
+def test_the_columns_of_a_sparse_matrix_and_aligned_runs_are_held():
+    def reference(x, starts, columns, groups):
+        sums = [x[columns[a:b]].sum(0) for a, b in pairwise(starts.tolist())]
+        return torch.stack(sums), x * groups[:, None]
+
+    dense = (torch.rand(6, 16) < 0.4) | torch.eye(6, 16).bool()
+    sparse = F.pad(dense.sum(1).cumsum(0), (1, 0)), dense.nonzero()[:, 1]
+    args = torch.randn(16, 24), *sparse, torch.tensor([0] * 5 + [-1] * 3 + [1] * 8)
+    seen = seen_by_the_kernel(reference, args, lambda x, *rest: (x.shape[1], all(map(torch.equal, rest, args[1:]))))
+    assert ({kept for _, kept in seen}, len(seen) > 3) == ({True}, True)
+
+
+def test_tokens_that_are_padded_with_the_vocabularys_size_follow_it():
+    def reference(logits, tokens):
+        return logits - torch.stack([each.bincount(minlength=logits.shape[1])[: logits.shape[1]] for each in tokens])
+
+    args = torch.randn(4, 100), torch.randint(100, (4, 12)).index_fill(1, torch.tensor(11), 100)
+    assert seen_by_the_kernel(reference, args, lambda logits, tokens: bool(tokens.max() <= logits.shape[1])) == {True}
+
+
+def test_distinct_indices_are_drawn_from_billions_without_listing_them():
+    bits = torch.randint(2**31, (8, 32))
+    drawn = Indices(is_distinct=True, roomy={}).at_level(bits * 2**8, "random", {})
+    assert (len(drawn.unique()), bool(drawn.max() > 2**38)) == (256, True)
 
 
 def test_sorted_indices_stay_sorted():

@@ -3,8 +3,20 @@
 import pytest
 
 from .library_styles import KERNELS, verdict_on
+from .reported import Report
+from .support import ROOT
+
+STRUCTURED = sorted((ROOT / "tests/structured").glob("*.py"))
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_sound_kernel_is_not_accused(name):
     assert (verdict := verdict_on(name, effort=0.05)).ok, verdict
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("path", STRUCTURED, ids=lambda path: path.stem)
+def test_a_kernel_that_counts_on_the_structure_of_its_arguments_is_not_accused(path):
+    """These are model-written and model-labelled too. The docs list the one that fails."""
+    outcome = Report(None, path).judged("ok")
+    assert outcome.status == "pass" or f"`{path.stem}`" in (ROOT / "docs/scores.md").read_text(), outcome.why

@@ -207,12 +207,7 @@ def _quantised(operands: Operands) -> Found:
 
 
 def _why_held(operands: Operands, name: str) -> str:
-    if name not in operands.held:
-        return "it is fixed"
-    return (
-        f"the kernel reads {' and '.join(operands.restating)}, which the reference ignores and which may have to agree"
-        f" with it; work that out within the kernel, or {_A_FUNCTION}"
-    )
+    return f"{operands.held[name]}; {_A_FUNCTION}" if name in operands.held else "it is fixed"
 
 
 def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:

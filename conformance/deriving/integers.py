@@ -12,6 +12,7 @@ Shapes = Mapping[str, Sequence[int]]
 Span = tuple[str, int, int]  # a tensor's axes from one up to another, which an index may take as one
 _MOST_BOUNDS = 8  # to try on the reference
 _FEWEST_SORTED, _FEWEST_PERMUTED = 4, 8  # fewer may be so by chance
+_MOST_PERMUTED = 2**20
 _POSITIONS = 5000  # past what the half dtypes hold exactly
 
 
@@ -101,6 +102,7 @@ class Indices:
         own = set(tensor.shape)
         roomy = {length: spans for length, spans in _spans(shapes, name, 1).items() if length > tensor.max()}
         into = next((spans for length, spans in roomy.items() if length not in own), next(iter(roomy.values()), []))
+        into = into or _spans(shapes, name, 1).get(int(tensor.max()), [])  # padding may be one past the last index
         used, steps = tensor[tensor >= 0], tensor.flatten().diff()
         is_distinct = len(used.unique()) == len(used)
         in_order = tensor.dim() == 1 and len(tensor) >= _FEWEST_SORTED and bool((steps >= 0).all())
@@ -191,13 +193,30 @@ class Indices:
     def _drawn(self, like: Tensor, low: int, high: int) -> Tensor:
         room, count = max(1, min(high, torch.iinfo(like.dtype).max) - low), like.numel()
         if self.is_distinct and count <= room:
-            drawn = torch.randperm(room)[:count].view(like.shape)
+            step = room // max(count, _MOST_PERMUTED) or 1  # packed bits would have billions permuted
+            drawn = (torch.randperm(room // step)[:count] * step).view(like.shape)
         elif self.has_distinct_rows and (width := like.shape[-1]) <= room:
             steps = torch.randint(1, room // width + 1, like.shape).cumsum(-1)
             drawn = ((steps + torch.randint(room, (*like.shape[:-1], 1))) % room)[..., torch.randperm(width)]
         else:
             drawn = torch.randint(room, like.shape)
         return torch.where(like < 0, like, (drawn + low).to(like))
+
+
+def is_sparse_rows(indices: Tensor, segments: Tensor) -> bool:
+    """Whether they rise within each segment and recur in others, as the columns of a sparse matrix do."""
+    if indices.dim() != 1 or len(indices) != segments.sum() or len(indices) - len(segments) < _FEWEST_PERMUTED:
+        return False
+    rows = indices.split(segments.tolist())
+    return len(indices.unique()) < len(indices) and all((each.diff() > 0).all() for each in rows)
+
+
+def is_in_padded_runs(indices: Tensor) -> bool:
+    """Whether they are sorted runs with padding between them, which may align each run to a kernel's tiles."""
+    if indices.dim() != 1 or (indices.diff() != 0).sum() * _FEWEST_SORTED > len(indices):
+        return False
+    used = (indices >= 0).nonzero().flatten()
+    return bool((used.diff() > 1).any() and (indices[used].diff() >= 0).all())
 
 
 def with_largest_as(indices: Tensor, value: int) -> Tensor:

@@ -50,9 +50,10 @@ class Derivation:
         """For cells on that device. Raises CannotJudgeError if the reference does not run on the example."""
         plain, operands = self._plain, self.operands
         op = self._observed(device, self._cut_short())
-        self.ignored = [] if plain.only_long_sums else Probe(op, operands, self._place).ignored_arguments()
-        if restating := read_by_the_kernel(operands, self.ignored):
-            operands.hold(restating)
+        if not plain.only_long_sums:
+            self.ignored = Probe(op, operands, self._place).ignored_arguments()
+            operands.hold(read_by_the_kernel(operands, self.ignored))
+        if operands.held:
             op = self._observed(device, self._cut_short())
         if not plain.stress:
             return op
@@ -98,7 +99,7 @@ class Derivation:
             if operands.declared_sizes
             else leading_dimensions(operands.resizable, {*operands.fixed, *operands.offsets})
         )
-        candidates = [each for each in candidates if operands.held.isdisjoint(name for name, _ in each[1].axes)]
+        candidates = [each for each in candidates if not any(name in operands.held for name, _ in each[1].axes)]
         if operands.has_codes and not operands.declared_sizes:  # what reads them may not check their sizes
             candidates = [each for each in candidates if operands.counts_rows(each[1])]
         cut: dict[str, Dimension] = {}

@@ -15,7 +15,7 @@ from conformance.deriving import values
 from conformance.deriving.captured import names_in_closure
 from conformance.deriving.dimensions import Axis, Dimension, locked_lengths
 from conformance.deriving.example import BadExampleError, Example, Plain, signature_of, size_defaults
-from conformance.deriving.integers import Indices, Offsets, is_index, is_offsets
+from conformance.deriving.integers import Indices, Offsets, is_in_padded_runs, is_index, is_offsets, is_sparse_rows
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
@@ -65,7 +65,7 @@ class Operands:
         self.products: Collection[str] = ()  # the reference's operators that multiply matrices
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restating: Sequence[str] = ()  # the arguments that the reference ignores and the kernel reads
-        self.held: set[str] = set()  # they, and those that they may restate
+        self.held: dict[str, str] = {}  # the operands that keep their values and their shapes, and why
         self._held_bounds: set[int] = set()  # the lengths that such indices may point into
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
         # Those that the reference lets change alone, with the factors by which that seems to be meant.
@@ -148,7 +148,7 @@ class Operands:
         written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
         self.shapes = {name: each.shape for name, each in self.given.items()}
-        self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed | self.held
+        self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed | {*self.held}
         self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
         self.weights = {
             *self.state.operands,
@@ -227,19 +227,25 @@ class Operands:
         return None if module_of(self._kernel) else self._kernel
 
     def hold(self, restating: Sequence[str]) -> None:
-        """Integers restate integers, and floats anything. A constant restates nothing."""
-        self.restating, self.held = restating, {*restating}
+        """Those that cannot be drawn again. Integers restate integers, floats anything, and a constant nothing."""
+        self.restating, restated = restating, {*restating}
         for name in restating:
             if self.is_whole(name):
-                self.held |= {other for other, each in self.resizable.items() if not each.is_floating_point()}
+                restated |= {other for other, each in self.resizable.items() if not each.is_floating_point()}
             elif not is_constant(self.given[name].float()):
-                self.held |= self.given.keys()
+                restated |= self.given.keys()
+        why = f"the kernel reads {' and '.join(restating)}, which the reference ignores and which may restate it"
+        self.held = dict.fromkeys(restated, why)
+        for name in self.indices:
+            cuts = [n for n, it in self.offsets.items() if is_sparse_rows(self.given[name], it.segments(self.given[n]))]
+            if cuts or is_in_padded_runs(self.given[name]):
+                self.held |= dict.fromkeys([name, *cuts], f"the kernel may count on the order of {name}")
         tops = (int(self.given[name].max()) for name in self.held if self.is_whole(name))
         lengths = sorted({length for shape in self.shapes.values() for length in shape})
         self._held_bounds = {each for top in tops for each in [length for length in lengths if length > top][:1]}
 
     def holds_option(self, value: Any) -> bool:
-        return self.held >= self.given.keys() or (type(value) is int and any(map(self.is_whole, self.restating)))
+        return self.held.keys() >= self.given.keys() or (type(value) is int and any(map(self.is_whole, self.restating)))
 
     def hold_offsets(self) -> None:
         self.fixed, self.offsets = self.fixed | self.offsets.keys(), {}

@@ -61,6 +61,10 @@ def _of_columns(example: Tensor) -> Iterator[Pattern]:
     for repeat in (_halves, _pairs) if width % 2 == 0 else ():
         if all(torch.equal(repeat(each), each) for each in (example[(0,) * (example.dim() - 1)], example)):
             yield Pattern(repeat)  # as a rotary table's do, and a kernel may read one of two
+    if width % 4 == 0 and example.numel() >= 4 * _MANY_ROWS:
+        rows = example[(0,) * (example.dim() - 1)], example
+        if all(((each.unflatten(-1, (-1, 4)) == 0).sum(-1) == 2).all() for each in rows):
+            yield Pattern(_two_of_four)
     if width <= _FEW_COLUMNS and example.numel() >= _MANY_ROWS * width:
         pairs = [
             (a, b) for a, b in itertools.permutations(range(width), 2) if (example[..., a] < example[..., b]).all()
@@ -103,6 +107,11 @@ def _halves(table: Tensor) -> Tensor:
 
 def _pairs(table: Tensor) -> Tensor:
     return table[..., torch.arange(table.shape[-1], device=table.device) // 2 * 2]
+
+
+def _two_of_four(weight: Tensor) -> Tensor:
+    groups: Tensor = torch.nn.functional.pad(weight, (0, -weight.shape[-1] % 4)).unflatten(-1, (-1, 4))
+    return groups.scatter(-1, groups.abs().argsort(-1)[..., :2], 0).flatten(-2)[..., : weight.shape[-1]]
 
 
 def _ordered(pairs: list[tuple[int, int]], table: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 They restate other arguments in a way that only the user knows, so none of those may change.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from conformance.torch_state import seed_generators
 _NOISE = 0.01  # such as that of atomic sums, against the norm of a result
 
 
-def read_by_the_kernel(operands: Operands, ignored: list[str]) -> list[str]:
+def read_by_the_kernel(operands: Operands, ignored: Sequence[str]) -> list[str]:
     """Unless it is a function that can be tried, it is taken to read the integers alone."""
     kernel, given = operands.kernel_as_a_function, operands.example.tensors
     if kernel is None or not ignored:
