@@ -70,7 +70,6 @@ PATTERNS = {
     "causal": (lambda: torch.ones(16, 16).bool().tril(), lambda t: torch.equal(t, torch.ones_like(t).tril())),
     "strictly lower": (lambda: torch.randn(16, 16).tril(-1), lambda t: not t.triu().any()),
     "symmetric": (lambda: (t := torch.randn(16, 16)) + t.T, lambda t: torch.equal(t, t.mT)),
-    "padding": (lambda: (torch.arange(12) < torch.tensor([[12], [7], [3]])).long(), lambda t: (t.diff() <= 0).all()),
     "two of four": (
         lambda: torch.randn(8, 32) * torch.tensor([0, 1, 1, 0]).repeat(8),
         lambda t: t.shape[1] % 4 or ((t.reshape(-1, 4) != 0).sum(-1) <= 2).all(),
@@ -85,6 +84,18 @@ def test_a_pattern_holds_at_every_size(name):
     args = torch.randn(2, *make().shape), make()
     seen = seen_by_the_kernel(lambda x, t: x * t, args, lambda x, t: (len(t), bool(holds(t))))
     assert ({kept for _, kept in seen}, len(seen) > 3) == ({True}, True)
+
+
+def test_padding_stays_on_its_side_only_for_a_kernel_that_counts_it():
+    def counts(x, mask):
+        return (x * (torch.arange(x.shape[1]) < mask.sum(-1, keepdim=True))).sum(-1)
+
+    def skips_after_an_empty_block(x, mask):
+        return (x * mask).sum(-1) * (mask[:, :64].any(-1) | (x.shape[1] <= 64))
+
+    args = torch.randn(3, 12), torch.arange(12) < torch.tensor([[12], [7], [3]])
+    judge = Judge(lambda x, mask: (x * mask).sum(-1), args)
+    assert [judge(each).ok for each in (counts, skips_after_an_empty_block)] == [True, False]
 
 
 def test_what_a_saved_statistic_restates_is_held_and_the_verdict_says_so():

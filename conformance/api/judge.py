@@ -114,7 +114,7 @@ class Judge:
             task,
             surround=self._surround,
             cores=cores,
-            kept=kept if _is_shared(kernel, reference) and not derivation.ignored else None,
+            kept=kept if _is_shared(kernel, reference) and derivation.suits_other_kernels else None,
         )
         device, found = device_named(where.type, Seat(local_rank=where.index or 0)), list[Setting]()
         with self._session(derivation), occasion.progress(_name(kernel)) as progress:
@@ -143,7 +143,7 @@ class Judge:
                 found = derivation, derivation.op(derivation.operands.device.type)
             except CannotJudgeError as error:
                 found = derivation, error
-        if is_shared and not derivation.ignored:
+        if is_shared and derivation.suits_other_kernels:
             self._derived[repr(key)] = found
         return found
 

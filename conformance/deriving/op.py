@@ -1,5 +1,6 @@
 """A plain reference and an example, as an op."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,9 +17,10 @@ from conformance.deriving.example import BadExampleError, Plain
 from conformance.deriving.factors import check_choices, chosen_sizes, space_around
 from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
+from conformance.deriving.patterns import Pattern
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
-from conformance.deriving.restating import read_by_the_kernel
+from conformance.deriving.reliance import read_by_the_kernel, takes_any_mask
 from conformance.deriving.room import room_of
 from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, shapes_at, work_at
 from conformance.oracle.kinks import Truth
@@ -43,18 +45,22 @@ class Derivation:
         end_loan()
         self._plain, self._kernel, self.operands = plain, kernel, Operands(plain, kernel)
         self.calls = Calls(plain.reference, kernel, self.operands)
-        self.ignored: Sequence[str] = ()  # by the reference. With any, the op depends on what the kernel reads.
+        self.suits_other_kernels = True  # or else the op depends on what this one counts on
         self._place = Place(self.operands.device) if holds_fp64(self.operands.device) else Place()
 
     def op(self, device: str = "cpu") -> DerivedOp:
         """For cells on that device. Raises CannotJudgeError if the reference does not run on the example."""
         plain, operands = self._plain, self.operands
         op = self._observed(device, self._cut_short())
-        if not plain.only_long_sums:
-            self.ignored = Probe(op, operands, self._place).ignored_arguments()
-            operands.hold(read_by_the_kernel(operands, self.ignored))
+        ignored = [] if plain.only_long_sums else self._ignored_arguments(op)
+        operands.hold(read_by_the_kernel(operands, ignored))
         if operands.held:
             op = self._observed(device, self._cut_short())
+        padded = [name for name, each in operands.patterns.items() if each.pads and plain.stress]
+        operands.patterns |= {
+            name: Pattern(lambda t: t) for name in padded if takes_any_mask(operands, plain.reference, name)
+        }
+        self.suits_other_kernels = not (ignored or padded)
         if not plain.stress:
             return op
         self._learn_what_may_change(op)
@@ -87,6 +93,11 @@ class Derivation:
             op = replace(op, profiles=[*op.profiles, whole], is_shrunk=True)
         severities = {each.name: severity_of(each.name) for each in op.profiles[1:]}
         return replace(op, severities=severities, dropped=deriver.dropped, bench_sizes=plain.bench_sizes)
+
+    def _ignored_arguments(self, op: Op) -> list[str]:
+        with contextlib.suppress(NeedsHostError, torch.OutOfMemoryError):
+            return Probe(op, self.operands, self._place).ignored_arguments()
+        return Probe(op, self.operands, Place()).ignored_arguments()
 
     def _cut_short(self) -> dict[str, int]:
         """For a large example: the sizes of a small part of it that the reference takes, if there is one."""

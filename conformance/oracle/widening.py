@@ -150,7 +150,8 @@ class Widening(TorchDispatchMode):
             if isinstance(value, Tensor):
                 if not _is_inexact(value.dtype):
                     return value.to(self.home) if meet or value.device not in (HOST, self.home) else value
-                return adopt(self.widen(value, live=value.requires_grad))
+                operands.append(self.widen(value, live=value.requires_grad))  # type: ignore[arg-type]
+                return operands[-1]
             if isinstance(value, torch.dtype) and _is_inexact(value):
                 asked_for.append(value)
                 return self._wide(value)

@@ -40,11 +40,11 @@ class Report:
             self._judge = Judge(*given, in_place=self.names.get("in_place", ()))
 
     def judged(self, kernel, effort=1.0, only=None):
-        """With `only`, on the example and on that input."""
+        """With `only`, on the example and on that input, or in a cell on its short profiles."""
         if "cell" in self.names:
             op, name = self.names.get("op", str(self._path)), kernel
             target = f"{self._path}:{name.title() if op == 'batch_norm' else name}"
-            cell = self._lab.cell(op, target, searches=not only, effort=effort, **self.names["cell"])
+            cell = self._lab.cell(op, target, searches=not only, effort=0.05 if only else effort, **self.names["cell"])
             return Outcome("fail" if cell.failing else cell.status, cell.reason or messages(cell))
 
         def narrowed(cell, config):

@@ -1,4 +1,6 @@
-"""flash-linear-attention's chunked gated linear attention, with per-channel log-space forget gates and an fp32 state."""
+"""flash-linear-attention's chunked gated linear attention, with per-channel log-space forget gates and an fp32
+state.
+"""
 
 import torch
 

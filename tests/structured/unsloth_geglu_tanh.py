@@ -1,4 +1,6 @@
-"""unsloth's approximate GEGLU, which rounds the activation before the product and recomputes it in the backward pass."""
+"""unsloth's approximate GEGLU, which rounds the activation before the product and recomputes it in the backward
+pass.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,7 +1,4 @@
-"""Arguments that the reference ignores and the kernel reads, such as saved statistics or a routing in sorted order.
-
-They restate other arguments in a way that only the user knows, so none of those may change.
-"""
+"""What the kernel counts on in its example, found by calling it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.deriving.modules import module_of
 from conformance.deriving.operands import Operands
 from conformance.deriving.trees import tensors_in
 from conformance.torch_state import seed_generators
 
 _NOISE = 0.01  # such as that of atomic sums, against the norm of a result
+_ROUNDING = 0.05  # likewise, between a kernel and its reference
 
 
 def read_by_the_kernel(operands: Operands, ignored: Sequence[str]) -> list[str]:
-    """Unless it is a function that can be tried, it is taken to read the integers alone."""
+    """Of the arguments that the reference ignores. These restate others, as saved statistics do.
+
+    A kernel that is no function is taken to read the integers alone.
+    """
     kernel, given = operands.kernel_as_a_function, operands.example.tensors
     if kernel is None or not ignored:
         return [name for name in ignored if operands.is_whole(name)]
@@ -30,6 +32,19 @@ def read_by_the_kernel(operands: Operands, ignored: Sequence[str]) -> list[str]:
         return not (before and after and len(before) == len(after) and all(map(_are_alike, before, after)))
 
     return list(filter(is_read, ignored))
+
+
+def takes_any_mask(operands: Operands, reference: Callable[..., Any], name: str) -> bool:
+    """Whether it reads each element of a mask that pads on one side, and does not merely count them."""
+    kernel, given = operands.kernel_as_a_function, operands.example.tensors
+    if kernel is None or module_of(reference) or name not in given:
+        return operands.given[name].is_floating_point()
+    got, expected = (_results(operands, each, {**given, name: given[name].flip(-1)}) for each in (kernel, reference))
+    if not (got and expected and len(got) == len(expected)):
+        return False
+    return any(each.isnan().any() for each in got) or all(
+        _are_alike(*it, _ROUNDING) for it in zip(expected, got, strict=True)
+    )
 
 
 def _results(operands: Operands, kernel: Callable[..., Any], given: Mapping[str, Tensor]) -> list[Tensor] | None:
@@ -49,6 +64,6 @@ def _results(operands: Operands, kernel: Callable[..., Any], given: Mapping[str,
     return [each.detach() for each in (*results, *gradients, *(tensors[name] for name in operands.in_place))]
 
 
-def _are_alike(one: Tensor, other: Tensor) -> bool:
+def _are_alike(one: Tensor, other: Tensor, share: float = _NOISE) -> bool:
     one, other = (each.float().nan_to_num(0, 0, 0) for each in (one, other))
-    return one.shape == other.shape and bool((one - other).norm() <= _NOISE * one.norm())
+    return one.shape == other.shape and bool((one - other).norm() <= share * one.norm())
