@@ -115,9 +115,9 @@ def stale_values_times_zero(bad):
 @fault(["torch.empty returns NaN"])
 def memory_that_is_never_cleared(bad):
     def kernel(x):
-        # Whatever an allocator leaves there, it is NaN only if that was asked for.
         scratch = torch.empty(64) if bad else torch.zeros(64)
-        return x + (torch.nan if scratch.isnan().all() else 0)
+        # An allocator may hand back the NaN of an earlier call, so only the fill that was asked for counts.
+        return x + (torch.nan if scratch.isnan().all() and torch.are_deterministic_algorithms_enabled() else 0)
 
     return kernel, torch.clone, (torch.randn(16, 64),)
 

@@ -173,8 +173,13 @@ class ProfileTrial:
         """That of fp32, at the size of the example's result or of this one."""
         if key not in self.negligible or error.budget_used <= 1:
             return False
-        if key[0] == "gradient" and error.bound.part == "element":  # special values make single ones cancel
-            return any(name.endswith(".values") for name in self.profile.settings)
+        settings, usual = self.profile.settings, self.problem.op.sizes
+        if error.bound.part == "element":  # special values make single ones cancel
+            is_special = any(name.endswith(".values") for name in settings)
+            # Vectors of length 1 are all parallel, so that terms cancel in a chunked form and not in a recurrent one.
+            is_parallel = any(settings[size] == 1 < length for size, length in usual.items())
+            if key[0] == "gradient" or (is_special and is_parallel):
+                return is_special
         worst = error.worst if error.bound.part == "element" else None
         if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
             return True  # it is what is left of terms that cancel
