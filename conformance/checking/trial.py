@@ -180,9 +180,9 @@ class ProfileTrial:
             is_parallel = any(settings[size] == 1 < length for size, length in usual.items())
             if key[0] == "gradient" or (is_special and is_parallel):
                 return is_special
-        worst = error.worst if error.bound.part == "element" else None
-        if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
-            return True  # it is what is left of terms that cancel
+            worst = error.worst
+            if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
+                return True  # it is what is left of terms that cancel
         share = policy.FP32_JITTER**2 * FP32.eps / 2
         # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
         factor = policy.FP32_JITTER if error.relative > 1 else share if error.relative > _LOST else 1

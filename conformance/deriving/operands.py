@@ -26,14 +26,13 @@ from conformance.deriving.state import State, has_same_values, is_constant, stat
 from conformance.deriving.trees import leaves, tensors_in
 from conformance.spec.formats import is_narrow
 from conformance.spec.op import Profile
+from conformance.spec.size_rule import LENGTHS
 from conformance.torch_state import default_generator, seed_generators
 
 _WHOLE = (torch.int32, torch.int64)
 _LONGEST_FILTER = 8
-_LONGEST_NARROW, _LONGEST_CONVOLVED = (
-    1031,
-    129,
-)  # a convolution's time grows with its filter, which its work does not show
+_LONGEST_NARROW = LENGTHS["odd"][0]
+_LONGEST_CONVOLVED = 129  # a convolution's time grows with its filter, which its work does not show
 _NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr)).*len", re.IGNORECASE)  # which may rise by chance, as offsets do
 _LARGEST_INDEX = 2**28  # larger integers are packed bits
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count

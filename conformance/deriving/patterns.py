@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from conformance.deriving.state import is_constant
+
 _LEAST_SIDE = 4  # of a matrix, or of a mask's row
 _FEW_COLUMNS, _MANY_ROWS = 8, 16
 
@@ -26,16 +28,16 @@ def pattern_of(example: Tensor) -> Pattern | None:
     if example.itemsize == 1 and example.dtype != torch.bool:  # codes
         return None
     found = (*_of_a_square(example), *_of_padding(example), *_of_columns(example))
-    return found[0] if found and not _is_constant(example) else None
+    return found[0] if found and not is_constant(example) else None
 
 
 def _of_a_square(example: Tensor) -> Iterator[Pattern]:
     if example.dim() < 2 or not example.shape[-2] == example.shape[-1] >= _LEAST_SIDE:
         return
     corner = example[..., :_LEAST_SIDE, :_LEAST_SIDE]  # it settles most at no cost
-    if any(_is_constant(corner[..., part]) for part in _parts_of(corner)[:2]):
+    if any(is_constant(corner[..., part]) for part in _parts_of(corner)[:2]):
         fills = [
-            part.flatten()[0].item() if _is_constant(part) else None
+            part.flatten()[0].item() if is_constant(part) else None
             for part in (example[..., it] for it in _parts_of(example))
         ]
         if fills[:2] != [None, None]:
@@ -76,13 +78,9 @@ def _of_columns(example: Tensor) -> Iterator[Pattern]:
 def with_a_whole_end(example: Tensor, mask: Tensor) -> Tensor:
     """A resized mask that pads goes on leaving each row something."""
     mask = mask.clone()
-    for end in (each for each in (-1, 0) if _is_constant(example[..., each])):
+    for end in (each for each in (-1, 0) if is_constant(example[..., each])):
         mask[..., end] = example[..., end].flatten()[0]
     return mask
-
-
-def _is_constant(tensor: Tensor) -> bool:
-    return bool((tensor == tensor.flatten()[0]).all())
 
 
 def _parts_of(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
