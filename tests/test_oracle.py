@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from conformance import Profile, cases
@@ -25,7 +25,7 @@ from conformance.spec.precision import Precision
 from . import support
 
 pytestmark = pytest.mark.quick
-seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+seeded = support.seeded_examples(40)
 OPS = {name: importlib.import_module(f"conformance.cases.{name}").OP for name in cases.op_names()}
 _WITHOUT_FP64 = ("adamw", "dropout", "rnnt_loss", "quantize", "top_k_routing")
 WITH_STOCK_IN_FP64 = [name for name, op in OPS.items() if name not in _WITHOUT_FP64 and not op.shards]
