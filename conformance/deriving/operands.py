@@ -24,7 +24,7 @@ from conformance.deriving.patterns import pattern_of
 from conformance.deriving.ranges import SHARE, meant_ranges, range_left, ranges_holding
 from conformance.deriving.state import State, has_same_values, is_constant, state_of_one, state_of_two
 from conformance.deriving.trees import leaves, tensors_in
-from conformance.spec.formats import is_narrow
+from conformance.spec.formats import PACKED_BITS, is_narrow
 from conformance.spec.op import Profile
 from conformance.spec.size_rule import LENGTHS
 from conformance.torch_state import default_generator, seed_generators
@@ -34,7 +34,6 @@ _LONGEST_FILTER = 8
 _LONGEST_NARROW = LENGTHS["odd"][0]
 _LONGEST_CONVOLVED = 129  # a convolution's time grows with its filter, which its work does not show
 _NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr)).*len", re.IGNORECASE)  # which may rise by chance, as offsets do
-_LARGEST_INDEX = 2**28  # larger integers are packed bits
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
 
@@ -205,7 +204,7 @@ class Operands:
     def has_codes(self) -> bool:
         """Whether some argument is quantised or packed."""
         return any(each.itemsize == 1 and each.dtype != torch.bool for each in self.resizable.values()) or any(
-            self.is_whole(name) and each.abs().max() > _LARGEST_INDEX for name, each in self.resizable.items()
+            self.is_whole(name) and each.abs().max() > PACKED_BITS for name, each in self.resizable.items()
         )
 
     def counts_rows(self, dimension: Dimension) -> bool:

@@ -68,6 +68,7 @@ TF32 = NumberFormat("tf32", "", 11, 2.0**-126, (2 - 2.0**-10) * 2.0**127)
 E2M1 = NumberFormat("e2m1", "", 2, 1.0, 6.0)
 # The formats in which a kernel may round the operands of its matrix products, with that of their elements.
 PRODUCTS = {"tf32": TF32, "fp8": E4M3, "mxfp8": E4M3, "mxfp4": E2M1, "nvfp4": E2M1}
+PACKED_BITS = 2**28  # larger integers are taken for such, and not for indices
 _NAMES = {f"torch.{each.torch_name}": each.name for each in FORMATS.values()}
 
 

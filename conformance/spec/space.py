@@ -9,7 +9,7 @@ from conformance.spec.severity import Severity
 
 SEARCH = "search"  # the name that leaves all of it out
 TIES = "ties"  # the group of levels whose values repeat
-Kind = Literal["size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory"]
+Kind = Literal["size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype"]
 
 # Kernels choose their paths by such classes of lengths. Each time, the search takes another member of the class.
 LENGTH_CLASSES = {

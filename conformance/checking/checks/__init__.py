@@ -143,6 +143,9 @@ OF_THE_SEARCH = {
     # No result changes when the elements that the reference does not read hold 300 or NaN, when each tensor lies in a
     # margin of NaN, or when `torch.empty` returns NaN. Nothing is written into that margin, or into a slice's gaps.
     "unread_memory": Check(calls.judge, "a searched input"),
+    # With a plain reference, results stay right when an argument has the same values in fp32 in the place of a half
+    # dtype, or in int64 in the place of int32. The kernel may raise any error instead, and return any dtype.
+    "wider_dtypes": Check(calls.judge_wider_dtypes, "a searched input"),
 }
 RESERVED = OF_THE_SEARCH | GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
 BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_THE_SEARCH | OF_ALL_RUNS
@@ -167,7 +170,8 @@ def for_sampled() -> dict[str, Check]:
 
 def for_searched(profile: Profile) -> dict[str, Check]:
     further = calls.Called.of(profile).check
-    return OF_THE_PLAIN_CALL | ({further: OF_THE_SEARCH[calls.UNREAD_MEMORY]} if further else {}) | OF_ALL_RUNS
+    check = {further: OF_THE_SEARCH.get(further, OF_THE_SEARCH[calls.UNREAD_MEMORY])} if further else {}
+    return OF_THE_PLAIN_CALL | check | OF_ALL_RUNS
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:

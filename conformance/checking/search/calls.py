@@ -1,4 +1,4 @@
-"""The factors that change how the kernel is called and not its results: layouts, autograd's mode and the memory.
+"""The factors that change how the kernel is called and not its results: layouts, autograd's mode, memory and dtypes.
 
 A searched input is first called plainly, and then once more in that way, so that the two share their truth.
 """
@@ -8,7 +8,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,16 +17,20 @@ from torch import Tensor, nn
 from conformance.checking.checks import strided
 from conformance.checking.checks.autograd_modes import NoGrad
 from conformance.checking.checks.rerun import new_faults
-from conformance.checking.observation import equal
+from conformance.checking.observation import Observation, equal
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.problem import Problem
 from conformance.oracle.unread import with_garbage
+from conformance.spec import policy
+from conformance.spec.formats import PACKED_BITS, dtype_name
 from conformance.spec.op import Profile
 from conformance.spec.space import Factor, Level, bundled
 from conformance.torch_compat import filling_empty_tensors
 
-UNREAD_MEMORY = "unread_memory"
+UNREAD_MEMORY, WIDER_DTYPES = "unread_memory", "wider_dtypes"
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.int32: torch.int64}
+_MISREAD = "it reads that tensor as the dtype that it usually gets; have it convert the tensor, or assert its dtype"
 _MARGIN = 1024  # elements, beyond the length of one row
 
 
@@ -70,6 +74,21 @@ def factors(first: Problem, dims_of_outputs: int, garbage: Collection[str]) -> I
     for part, levels in _MEMORY.items():
         name, fills = f"memory.{part}", [fill for fill in levels if part != "unread" or fill in garbage]
         yield Factor(name, "memory", [_level(name, it, levels[it], {name: it}, like=[UNREAD_MEMORY]) for it in fills])
+    if first.op.plain is not None and not first.op.random:
+        yield Factor("wider", "dtype", list(_widenings(first)))
+
+
+def _widenings(first: Problem) -> Iterator[Level]:
+    """Of each tensor, and of those that a kernel may demand one dtype of. Their values stay the same."""
+    given = {name: first.tensors[name] for name in first.named("input", "constant")}
+    given = {name: each for name, each in given.items() if each.dtype in _WIDER and each.numel()}
+    floats = [name for name, each in given.items() if each.is_floating_point()]
+    whole = [name for name, each in given.items() if name not in floats and each.abs().max() <= PACKED_BITS]
+    groups = [*(names for _, names in bundled([*floats, *whole], most=6)), floats[1:], floats, whole]
+    for names in dict.fromkeys(tuple(each) for each in groups if each):
+        dtypes = " or ".join(dict.fromkeys(dtype_name(_WIDER[given[name].dtype]) for name in names))
+        words = f"{' and '.join(names)} {'are' if names[1:] else 'is'} given in {dtypes}"
+        yield _level("wider", "+".join(names), words, {f"{name}.wider": True for name in names}, like=[WIDER_DTYPES])
 
 
 def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Factor:
@@ -88,6 +107,7 @@ class Called(Variant):
     frozen: list[str]
     no_grad: bool
     memory: dict[str, str]
+    wider: Sequence[str] = ()
     _rooms: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -96,13 +116,14 @@ class Called(Variant):
             return {key.removesuffix(suffix): it for key, it in profile.settings.items() if key.endswith(suffix)}
 
         memory = {part: fill for part in _MEMORY if (fill := profile.settings.get(f"memory.{part}"))}
-        return cls(ending(".layout"), [*ending(".frozen")], profile.settings.get("no_grad", False), memory)
+        no_grad = profile.settings.get("no_grad", False)
+        return cls(ending(".layout"), [*ending(".frozen")], no_grad, memory, [*ending(".wider")])
 
     @property
     def check(self) -> str | None:
         """The one that a failure of this call belongs to. None if it is the plain call."""
         uses = {UNREAD_MEMORY: self.memory, "strided": self.layouts, "no_grad": self.no_grad, "frozen": self.frozen}
-        return next((name for name, is_used in uses.items() if is_used), None)
+        return next((name for name, is_used in (uses | {WIDER_DTYPES: self.wider}).items() if is_used), None)
 
     def pose(self, problem: Problem) -> Problem:
         return with_garbage(problem, nan=self.memory["unread"] == "nan") if "unread" in self.memory else problem
@@ -114,7 +135,7 @@ class Called(Variant):
         return not self.no_grad and name not in self.frozen
 
     def lay_out(self, name: str, tensor: Tensor) -> Tensor:
-        relaid = tensor.clone()
+        relaid = tensor.to(_WIDER[tensor.dtype]) if name in self.wider else tensor.clone()
         if tensor.numel() and (name in self.layouts or "margins" in self.memory):
             relaid.data = self._in_a_room(name, relaid.data)  # behind autograd's back, so that it keeps its gradient
         return relaid
@@ -162,6 +183,25 @@ def _a_value_of(tensor: Tensor) -> Any:
 
 def _changed(before: Problem, after: Problem) -> dict[str, Tensor]:
     return {name: each for name, each in after.tensors.items() if each is not before.tensors[name]}
+
+
+def judge_wider_dtypes(trial: ProfileTrial) -> Records | None:
+    """A kernel owes no other dtype, so it may break on one. It may not take it and give wrong values."""
+    called = Called.of(trial.profile)
+
+    def faults(seen: Observation) -> Records:
+        found = new_faults(trial, seen, called, _MISREAD, margin=policy.CLEARLY_WORSE * policy.OTHER_VALUES)
+        return [each for each in found if getattr(each, "kind", None) != "wrong_dtype"]
+
+    seen = trial.caller.observe(trial.problem, trial.outlines, called)
+    if not seen.complete:
+        trial.refusal = seen.stopped and seen.stopped.failure.raised
+        return None
+    if found := faults(seen):  # unless the reference then means something else too, as with the eps of a dtype
+        control = replace(trial.caller, kernel=trial.problem.op.plain, remedy=None)
+        same = control.observe(trial.problem, trial.outlines, called)
+        return found if same.complete and not faults(same) else None
+    return []
 
 
 def judge(trial: ProfileTrial) -> Records | None:

@@ -55,8 +55,8 @@ class Search:
         self._model: WorkModel = space.work or WorkModel.of(task.op, space.base, self._sizes, place)
         self._taken = {size: {each.result.sizes[size] for each in named if each.result} for size in self._sizes}
         learns = any(each.has_gradients for each in named)
-        # The gradients of a kernel for inference are tried once, and not with everything else.
-        self._combined = [each for each in space.factors if each.kind != "gradient" or learns]
+        # Other dtypes, and the gradients of a kernel for inference, are tried once and not with everything else.
+        self._combined = [each for each in space.factors if each.kind not in ("dtype", *["gradient"] * (not learns))]
         self._tied: dict[str, Sequence[str]] = {}  # by size: those that the kernel demands to be equal to it
         self._most = _EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
         self._pairs = Pairs(
@@ -124,7 +124,7 @@ class Search:
     def _try_alone_what_must_be(self) -> None:
         effort = self._task.config.effort
         for factor in self._space.factors:
-            for level in factor.levels if factor.is_asked_for or factor.kind == "gradient" else ():
+            for level in factor.levels if factor.is_asked_for or factor.kind in ("gradient", "dtype") else ():
                 self._try_alone(level)
             if factor.kind == "size" and max(self._taken[factor.name], default=0) <= _PAST_TWO_BLOCKS:
                 long = [
