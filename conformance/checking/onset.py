@@ -29,7 +29,8 @@ def find_onsets(failed: Verdict, config: CheckConfig, attempt: Callable[[CheckCo
         for size, (length, check, failure) in shortest.items():
             usual = next(iter(failed.profiles.values())).sizes[size]
             probe = replace(config, only_profiles=(str(failure.profile),), only_checks=(check,))
-            failure.starts_at = {size: _bisected(size, usual, length, failure, probe, attempt)}
+            if onset := _bisected(size, usual, length, failure, probe, attempt):
+                failure.starts_at = {size: onset}
 
 
 def _bisected(
@@ -39,17 +40,28 @@ def _bisected(
     failure: Failure,
     config: CheckConfig,
     attempt: Callable[[CheckConfig], Verdict],
-) -> int:
+) -> int | None:
+    """None if it could not narrow them down."""
+    given = passing, failing
     while failing > _CLOSE_ENOUGH * passing and passing < (length := _between(passing, failing)) < failing:
-        verdict = attempt(replace(config, limits=replace(config.limits, sizes={**config.limits.sizes, size: [length]})))
+        verdict = attempt(resized := _at_length(config, size, length))
         raised = {each.raised is not None for _, each in verdict.failures()}
-        if failure.profile not in verdict.profiles or raised - {failure.raised is not None}:
-            break  # the op or the kernel does not take this length
+        if verdict.profiles.keys().isdisjoint(resized.only_profiles) or raised - {failure.raised is not None}:
+            return None if (passing, failing) == given else failing  # the op or the kernel does not take this length
         if any(each.tensor == failure.tensor for _, each in verdict.failures()):
             failing = length
         else:
             passing = length
     return failing
+
+
+def _at_length(config: CheckConfig, size: str, length: int) -> CheckConfig:
+    """A limit would also hold for the first input, from which a searched one is made again."""
+    (profile,) = config.only_profiles
+    if profile not in config.found:
+        return replace(config, limits=replace(config.limits, sizes={**config.limits.sizes, size: [length]}), found=())
+    name = ",".join(f"{size}={length}" if each.startswith(f"{size}=") else each for each in profile.split(","))
+    return replace(config, only_profiles=(name,), found=(name,))
 
 
 def _between(low: int, high: int) -> int:

@@ -109,7 +109,7 @@ class Finder:
         if tables := self._tables_in(whole):
             return [*self._split(length, [axis for axis in axes if axis not in tables.axes]), tables]
         if len({name for name, _ in axes}) == len(axes) or len(alike) > _MOST_TO_SPLIT:
-            return self._beside_the_batch(whole) or [whole] * self._grows(whole)
+            return self._equal_by_chance(whole) or [whole] * self._grows(whole)
         parts: list[Dimension] = []
         for must_be_free, count in product(dict.fromkeys([self._is_wary, False]), range(1, len(alike) + 1)):
             for chosen in combinations(alike.values(), count):
@@ -139,14 +139,23 @@ class Finder:
         is_zipped = longer == same and any(axis[1] == 0 for axis in rest.axes)
         return None if is_zipped else Dimension(length, dict.fromkeys(rows, 1), is_looked_up=True)
 
-    def _beside_the_batch(self, whole: Dimension) -> list[Dimension]:
-        """It in two parts, if leading axes have the length of inner ones, as a batch may that of the heads."""
-        parts = [Dimension(whole.length, {it: 1 for it in whole.axes if bool(it[1]) == side}) for side in (False, True)]
-        leading, inner = ([sorted(self._tensors[name].shape) for name, _ in each.axes] for each in parts)
-        is_transposed = any(each in inner for each in leading)
-        if not (leading and inner and self._is_wary) or is_transposed:
-            return []
-        return parts if all(self._grows(each) and self._is_free(each) for each in parts) else []
+    def _equal_by_chance(self, whole: Dimension) -> list[Dimension]:
+        """It in two parts, as where a batch is as long as the heads are many, or a page table as a page."""
+        leading = [(name, dim) for name, dim in whole.axes if not dim]
+        of_indices = [(name, dim) for name, dim in whole.axes if dim and is_index(self._tensors[name])]
+        for axes in (each for each in (leading, of_indices) if each and self._is_wary):
+            part = Dimension(whole.length, dict.fromkeys(axes, 1))
+            rest = Dimension(whole.length, {axis: 1 for axis in whole.axes if axis not in axes})
+            own, others = ([sorted(self._tensors[name].shape) for name, _ in each.axes] for each in (part, rest))
+            is_transposed = any(each in others for each in own)
+            # Neither a table nor its pages may shrink, while the lengths beside them stay.
+            is_paged = axes is of_indices and any(is_index(t) and t.dim() == 1 for t in self._tensors.values())
+            if rest.axes and not is_transposed and self._grows(part) and (is_paged or self._is_free(part)):
+                if not self._grows(rest):
+                    return [part]
+                if is_paged or self._is_free(rest):
+                    return [part, rest]
+        return []
 
     def _is_free(self, part: Dimension) -> bool:
         """A reference that loops over one tensor, or zips several, takes a longer one, though they belong together."""

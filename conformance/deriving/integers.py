@@ -47,7 +47,10 @@ class Offsets:
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, shapes: Shapes) -> "Offsets":
-        return cls(_spans(shapes, name, 1).get(int(tensor[-1]), []), bool(tensor[0] == 0))
+        cuts = _spans(shapes, name, 1).get(int(tensor[-1]), [])
+        if len({owner for owner, *_ in cuts}) < len(cuts):  # a width is as long by chance
+            cuts = [each for each in cuts if not 1 < each[2] == len(shapes[each[0]])]
+        return cls(cuts, bool(tensor[0] == 0))
 
     def segments(self, offsets: Tensor) -> Tensor:
         return (offsets.diff() if self.starts_at_zero else offsets.diff(prepend=offsets.new_zeros(1))).long()

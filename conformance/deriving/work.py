@@ -4,7 +4,7 @@ import contextlib
 import math
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,11 +87,19 @@ class WorkModel:
     call_terms: Mapping[Powers, float]
 
     @classmethod
-    def of(cls, op: Op, settings: Mapping[str, Any], sizes: Mapping[str, int], place: Place) -> "WorkModel":
+    def of(
+        cls,
+        op: Op,
+        settings: Mapping[str, Any],
+        sizes: Mapping[str, int],
+        place: Place,
+        with_followers: Callable[[Mapping[str, int]], Mapping[str, int]] = dict,
+    ) -> "WorkModel":
         def watched(changed: Mapping[str, int]) -> Mapping[object, list[int]] | None:
-            found = work_at(op, {**settings, **sizes, **changed}, place, tally := Tally())
+            every = {**settings, **sizes, **with_followers(changed)}
+            found = work_at(op, every, place, tally := Tally())
             if isinstance(found, str) and not place.is_host:
-                found = work_at(op, {**settings, **sizes, **changed}, Place(), tally := Tally())
+                found = work_at(op, every, Place(), tally := Tally())
             return tally.made if isinstance(found, int) else None
 
         first = watched({}) or {}

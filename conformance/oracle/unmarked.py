@@ -16,6 +16,7 @@ from conformance.spec.formats import BF16, FLOAT8, FP16, FP32, NumberFormat, is_
 from conformance.spec.op import Floor
 
 _HALVES = {FP16.dtype: FP16, BF16.dtype: BF16}
+_LAST_STEPS = 4  # roundoffs, by which the last additions of a sum and its division move it
 _FLOAT8 = {each.dtype: each for each in FLOAT8}
 
 
@@ -101,6 +102,8 @@ class Rounding(TruthsSide):
                 result.origin.rounded = self._halves == [half]
         elif not traits.exact:
             self._shake_(wide_data, policy.FP32_JITTER)
+        if traits.name in ("mean", "sum") and not self.in_backward:  # on a grid, that of equal values would be exact
+            wide_data.copy_(shake(wide_data, _LAST_STEPS, self._generator))
 
     def _recompute_(self, traits: Traits, wide_data: Tensor) -> None:
         noise = self._noise(self.exponents) * self.exponents.clamp(max=policy.LARGEST_SCORE)

@@ -195,7 +195,7 @@ def judge_wider_dtypes(trial: ProfileTrial) -> Records | None:
 
     seen = trial.caller.observe(trial.problem, trial.outlines, called)
     if not seen.complete:
-        trial.refusal = seen.stopped and seen.stopped.failure.raised
+        trial.refusal = seen.stopped.failure.raised if seen.stopped else None
         return None
     if found := faults(seen):  # unless the reference then means something else too, as with the eps of a dtype
         control = replace(trial.caller, kernel=trial.problem.op.plain, remedy=None)

@@ -3,10 +3,11 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from conformance.checking.search.demands import Demands
 from conformance.checking.search.pairs import Pairs, Point
 from conformance.checking.search.shrinking import plainly, point_named, shrunk
 from conformance.checking.task import Task
@@ -15,6 +16,7 @@ from conformance.deriving.profiles import MOST_WORK
 from conformance.deriving.work import WorkModel, work_at
 from conformance.oracle.place import Place
 from conformance.oracle.problem import derive_seed
+from conformance.results.failure import Skip
 from conformance.results.model import CheckResult, Searched
 from conformance.spec.op import Profile, SearchedProfile
 from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level, spelled
@@ -26,14 +28,16 @@ _ALL_INPUTS = 60_000_000
 _FEWEST_INPUTS, _CHEAP = 60, 4  # past the budget, they get this part of the work of one input
 _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _MOST_GRAPHS = 12  # each takes torch.compile seconds
-_ONE_INPUT = 1_500_000
+_ONE_INPUT, _ONE_LONG_INPUT = 1_500_000, 5_000_000
 _ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
 _PAST_A_BLOCK, _PAST_TWO_BLOCKS = 129, 512
+_LONG_LENGTHS = (66001, 8195, 4099, 2049, 1031, 513)
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
 _MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends
 _DEAR_INPUTS = 16
 _OPTIONS_ALONE = 2  # levels of each
 _REDRAWS = 3
+_EFFORT_TO_LEARN = 0.2  # below it, the trials of sizes would outnumber the other inputs
 
 
 class _FailedError(Exception):
@@ -54,14 +58,15 @@ class Search:
         self._sizes = {name: space.base.get(name, length) for name, length in task.op.sizes.items()}
         self._model: WorkModel = space.work or WorkModel.of(task.op, space.base, self._sizes, place)
         self._taken = {size: {each.result.sizes[size] for each in named if each.result} for size in self._sizes}
+        self._is_refusing = any(skip.refusal for each in named for skip in each.skips)
         learns = any(each.has_gradients for each in named)
         # Other dtypes, and the gradients of a kernel for inference, are tried once and not with everything else.
         self._combined = [each for each in space.factors if each.kind not in ("dtype", *["gradient"] * (not learns))]
-        self._tied: dict[str, Sequence[str]] = {}  # by size: those that the kernel demands to be equal to it
+        self._demands = Demands(self._sizes, space.room)
         self._most = _EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
-        self._pairs = Pairs(
-            self._combined, self._work, self._most, random.Random(derive_seed(task.config.seed, SEARCH))
-        )
+        short = {size: range(2, length) for size, length in self._sizes.items()}  # 1 is a case of its own
+        generator = random.Random(derive_seed(task.config.seed, SEARCH))
+        self._pairs = Pairs(self._combined, self._work, self._most, generator, short)
         self._spent, self._runs, self._inputs, self._refusals = 0.0, 0, 0, 0
         self._refused_lengths: set[Level] = set()
         self._refused: list[str] = []
@@ -75,7 +80,7 @@ class Search:
         try:
             for name in filter(is_searched, self._task.config.suspects):
                 self._try(point_named(name, self._task.op, self._space))
-            self._find_tied_sizes()
+            self._learn_demands()
             self._try_alone_what_must_be()
             self._try_pairs()
             self._try_dear_sizes()
@@ -105,46 +110,55 @@ class Search:
         self._failures[report.profile] = report
         return True
 
-    def _find_tied_sizes(self) -> None:
-        """The reference may let two lengths part that the kernel holds equal, such as those of keys and of values."""
-        free = [each.name for each in self._combined if each.kind == "size" and not each.is_asked_for]
-        for size in (size for size in free if len(self._taken[size]) == 1):
-            usual = self._sizes[size]
-            peers = [each for each in free if each != size and self._sizes[each] == usual and self._pairs.levels(each)]
-            point = {size: size_level(size, 2 * usual, usual)}
-            if peers and self._pairs.levels(size) and self._is_affordable(point) and not self._try(point).result:
-                for tied in dict.fromkeys([*((each,) for each in peers), tuple(peers)]):
-                    self._tied[size] = tied
-                    if self._try(point).result:
-                        for level in [level for each in tied for level in self._pairs.levels(each)]:
-                            self._pairs.replace(level, None)
-                        break
-                    del self._tied[size]
+    def _learn_demands(self) -> None:
+        """An op file declares what its reference takes."""
+        op, demands, usual = self._task.op, self._demands, self._sizes
+        is_short = op.plain is not None and any(max(each) <= _PAST_TWO_BLOCKS for each in self._taken.values())
+        if not (self._is_refusing or is_short) or self._task.config.effort < _EFFORT_TO_LEARN:
+            return
+
+        def refusal(lengths: Mapping[str, int]) -> Skip | None:
+            point = {size: size_level(size, it, usual[size]) for size, it in lengths.items() if it != usual[size]}
+            if not self._is_affordable(point):
+                return Skip(kind="profile", name=spelled(point.values()), reason="it is over the memory budget")
+            return None if (report := self._try(point)).result else report.skips[0]
+
+        free = [each for each in self._combined if each.kind == "size" and not each.is_asked_for]
+        demands.learn({it.name: [each.settings[it.name] for each in it.levels] for it in free}, refusal)
+        if followers := demands.followers:
+            leaders = {size: length for size, length in usual.items() if size not in followers}
+            self._model = WorkModel.of(op, self._space.base, leaders, self._place, demands.with_ties)
+        self._pairs.short |= {size: range(it, usual[size]) for size, it in demands.shortest.items()}
+        for level in (level for each in free for level in each.levels):
+            if level.factor in followers:
+                self._pairs.replace(level, None)
+            elif skip := demands.refusal_of(level.factor, level.settings[level.factor]):
+                self._leave_out(level, skip)
 
     def _try_alone_what_must_be(self) -> None:
         effort = self._task.config.effort
         for factor in self._space.factors:
             for level in factor.levels if factor.is_asked_for or factor.kind in ("gradient", "dtype") else ():
                 self._try_alone(level)
-            if factor.kind == "size" and max(self._taken[factor.name], default=0) <= _PAST_TWO_BLOCKS:
-                long = [
-                    each
-                    for each in factor.levels
-                    if _PAST_TWO_BLOCKS < each.settings[factor.name] < 2048 and each.settings[factor.name] % 2
-                ]
-                points = [(each, self._pairs.alone(each)) for each in reversed(long)]
-                fitting = [
-                    each
-                    for each, point in points
-                    if self._pairs.most < self._work(point) <= _ONE_LONG_LOOP * effort and self._is_affordable(point)
-                ]
-                for level in fitting[:1]:
-                    self._try_alone(level)
-        self._spent = 0
+            if factor.kind == "size" and not factor.is_asked_for:
+                self._try_a_long_length(factor.name)
+        self._spent = self._runs = self._refusals = 0
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
         for level in (level for each in options for level in each.levels[: math.ceil(_OPTIONS_ALONE * effort)]):
             if self._fits({level.factor: level}) and self._spent < _ALL_INPUTS * effort / 2:
+                self._try_alone(level)
+
+    def _try_a_long_length(self, size: str) -> None:
+        """Where no profile reached one, since it was too dear or since the kernel refused the other sizes."""
+        is_short, effort = max(self._taken[size]) <= _PAST_TWO_BLOCKS, self._task.config.effort
+        for length in _LONG_LENGTHS if is_short or self._is_refusing else ():
+            longer = (each for each in self._pairs.levels(size) if length <= each.settings[size] < 1.5 * length)
+            level = min(longer, key=lambda each: each.settings[size], default=None)
+            if level is None or 2 * max(self._taken[size]) > length + is_short * _PAST_TWO_BLOCKS:
+                continue
+            point, most = self._pairs.alone(level), _ONE_LONG_LOOP if is_short and length < 2048 else _ONE_LONG_INPUT
+            if self._pairs.most < self._work(point) <= most * effort and self._is_affordable(point):
                 self._try_alone(level)
 
     def _try_pairs(self) -> None:
@@ -202,8 +216,8 @@ class Search:
         new = [each for each in refused.values() if not self._pairs.uses[each]]
         lengths = sorted((each for each in new if each.factor in self._sizes), key=lambda it: it.settings[it.factor])
         if self._refusals < _MOST_REFUSALS * self._task.config.effort:
-            others = [each for each in new if each.is_a_guess or any(key.endswith(".option") for key in each.settings)]
-            for each in [*lengths, *others] or new:
+            options = [each for each in new if any(key.endswith(".option") for key in each.settings)]
+            for each in dict.fromkeys([*(each for each in new if each.is_a_guess), *lengths, *options] or new):
                 if not self._try_alone(each):
                     break
         else:
@@ -222,16 +236,17 @@ class Search:
                 return self._try_alone(level)
         if (report := self._try(point)).result:
             return True
-        skip = report.skips[0]
-        self._left_out.setdefault(level.factor, {})[level.name] = (
-            f"the kernel raised {skip.refusal}" if skip.refusal else str(skip.reason)
-        )
-        self._refused += [str(level)] * bool(skip.refusal)
-        self._pairs.replace(level, None)
+        self._leave_out(level, skip := report.skips[0])
         factor = next(each for each in self._space.factors if each.name == level.factor)
         if factor.kind == "size" and not factor.is_asked_for and (skip.refusal or not self._reference_takes(point)):
             self._round_up(factor, level, point)
         return False
+
+    def _leave_out(self, level: Level, skip: Skip) -> None:
+        reason = f"the kernel raised {skip.refusal}" if skip.refusal else str(skip.reason)
+        self._left_out.setdefault(level.factor, {})[level.name] = reason
+        self._refused += [str(level)] * bool(skip.refusal)
+        self._pairs.replace(level, None)
 
     def _round_up(self, factor: Factor, refused: Level, point: Point) -> None:
         """To a multiple that is taken. If all that ever ran are such multiples, the other lengths follow."""
@@ -287,9 +302,7 @@ class Search:
         return report
 
     def _sizes_at(self, point: Point) -> dict[str, int]:
-        lengths = {size: point[size].settings[size] for size in self._sizes if size in point}
-        lengths |= {peer: lengths[size] for size in self._tied if size in point for peer in self._tied[size]}
-        return lengths | self._space.room.followers(self._sizes | lengths, lengths)
+        return self._demands.met({size: point[size].settings[size] for size in self._sizes if size in point})
 
     def _work(self, point: Point) -> float:
         return _EACH_INPUT + self._model.total(self._sizes_at(point)) * math.prod(each.cost for each in point.values())

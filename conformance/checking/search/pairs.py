@@ -35,9 +35,15 @@ def group_of(level: Level) -> Group:
 
 class Pairs:
     def __init__(
-        self, factors: Sequence[Factor], work: Callable[[Point], float], most: float, generator: random.Random
+        self,
+        factors: Sequence[Factor],
+        work: Callable[[Point], float],
+        most: float,
+        generator: random.Random,
+        short: Mapping[str, range] = {},
     ) -> None:
-        """`work` includes the fixed cost of an input."""
+        """`work` includes the fixed cost of an input. A size may shrink to its `short` lengths, to make room."""
+        self.short = dict(short)
         self._kinds, self._work, self._generator = {each.name: each.kind for each in factors}, work, generator
         self._groups: dict[str, dict[Group, list[Level]]] = {each.name: {} for each in factors}
         for level in (level for each in factors for level in each.levels):
@@ -127,11 +133,11 @@ class Pairs:
         return sorted(members, key=lambda each: self.uses[each] + self._generator.random())
 
     def _shortest(self, point: Point) -> dict[str, Level]:
-        """For each size that is still open, its shortest level but 1, which is a case of its own."""
+        """For each size that is still open, its shortest level."""
         found = {}
-        for name in (name for name, kind in self._kinds.items() if kind == "size" and name not in point):
-            if longer := [each for each in self.levels(name) if each.settings[name] > 1]:
-                found[name] = min(longer, key=lambda each: each.settings[name])
+        for name in (name for name in self.short if name in self._groups and name not in point):
+            if shorter := [each for each in self.levels(name) if each.settings[name] in self.short[name]]:
+                found[name] = min(shorter, key=lambda each: each.settings[name])
         return found
 
     def _least_work(self, point: Point) -> float:

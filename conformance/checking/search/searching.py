@@ -40,7 +40,7 @@ def search_after(
         yield ProfileReport(SEARCH, 0, untried=space.untried)
         return
     search, wrong = (
-        Search(task, space, examine, ran, place),
+        Search(task, space, examine, named, place),
         {each.profile for each in ran if each.checks_failed & OF_THE_PLAIN_CALL.keys()},
     )
     if not wrong:
