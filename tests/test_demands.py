@@ -108,7 +108,7 @@ def test_a_kernel_may_break_on_a_wider_dtype():
 
     verdict = verify(kernel, torch.tanh, (torch.randn(16, 64).bfloat16(),), effort=0.05)
     assert verdict.ok
-    assert "KeyError" in {each.name: each.reason for each in verdict.untried}["wider"]
+    assert "KeyError" in {each.name: each.reason for each in verdict.untried}["recast"]
 
 
 def test_a_wider_dtype_may_mean_what_it_means_to_the_reference():

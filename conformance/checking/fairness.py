@@ -121,7 +121,12 @@ def require_what_is_not_owed(trial: ProfileTrial) -> None:
     seen, unasked = trial.first, trial.profile.unasked_gradients
     if trial.profile.is_derived and seen.stopped and seen.stopped.out_of_memory and trial.caller.link.world_size == 1:
         raise CannotJudgeError("the kernel runs out of memory on it")
-    if trial.profile.is_a_guess and (breakdown := next(iter(seen.breakdowns), None)):
+    has_lone_axis = any(name.endswith(".times") for name in trial.profile.settings)
+    if (
+        trial.profile.is_a_guess
+        and (seen.stopped or has_lone_axis)
+        and (breakdown := next(iter(seen.breakdowns), None))
+    ):
         raise CannotJudgeError(f"the kernel does not take it: {breakdown.message}")
     if not unasked:
         return

@@ -256,6 +256,8 @@ def _integers(operands: Operands, probe: Probe) -> Found:
                 Level(factor, it, f"{name} {words}", {factor: it}, like=like.get(it, ())) for it, words in table.items()
             )
             yield Factor(factor, "integers", list(made))
+            if name in operands.indices and operands.indices[name].is_distinct and tensor.numel() > 1:
+                yield f"{name} (repeats)", "its entries stay distinct, as in the example; if they need not, repeat one"
             if name in operands.indices and "ignored" not in table and probe.ignores_labels(name):
                 yield name, f"it never held {IGNORED_LABEL}, which the reference ignores; put one in the example"
         elif tensor.itemsize > 1 or not operands.declared_sizes:

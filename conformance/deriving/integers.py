@@ -222,6 +222,11 @@ def is_in_padded_runs(indices: Tensor) -> bool:
     return bool((used.diff() > 1).any() and (indices[used].diff() >= 0).all())
 
 
+def chance_of_no_repeat(count: int, choices: int) -> float:
+    """Roughly, among so many that are drawn at random."""
+    return math.exp(-count * (count - 1) / 2 / max(choices, 1))
+
+
 def with_largest_as(indices: Tensor, value: int) -> Tensor:
     return indices.flatten().index_fill(0, indices.argmax()[None], value).view_as(indices)
 

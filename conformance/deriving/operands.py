@@ -19,7 +19,7 @@ from conformance.deriving.integers import Indices, Offsets, is_in_padded_runs, i
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
-from conformance.deriving.options import shared_defaults, words_in
+from conformance.deriving.options import is_a_group_size, shared_defaults, words_in
 from conformance.deriving.patterns import pattern_of
 from conformance.deriving.ranges import SHARE, meant_ranges, range_left, ranges_holding
 from conformance.deriving.state import State, has_same_values, is_constant, state_of_one, state_of_two
@@ -296,7 +296,8 @@ class Operands:
         if not rows or any(each > 0 and each % rows == 0 for each in self._whole_numbers()):
             return []
         if self.restating or any(
-            each.is_sorted and self.shapes[name][0] == rows for name, each in self.indices.items()
+            (each.is_sorted or each.is_distinct) and self.shapes[name][:1] == (rows,)
+            for name, each in self.indices.items()
         ):
             return []
         lacking = self.weights - {name for name, each in tensors.items() if each.shape[1:] and len(each) == rows}
@@ -386,11 +387,16 @@ class Operands:
         for number, capacity in self.lengths.items():
             if isinstance(number, int):
                 numbers.setdefault(number, min(number, capacity.at(sizes)))
-        return numbers
+        return {number: now for number, now in numbers.items() if number not in self._group_sizes}
+
+    @cached_property
+    def _group_sizes(self) -> set[int]:
+        return {it for name, it in self.options.items() if is_a_group_size(name, it, self.shapes)}
 
     def follows_a_size(self, name: str, value: int) -> bool:
         if not self.declared_sizes:
-            return value >= _LEAST_SIZE_AS_ARGUMENT and any(value == each.length for each in self.dimensions.values())
+            lengths = {each.length for each in self.dimensions.values()} - self._group_sizes
+            return value >= _LEAST_SIZE_AS_ARGUMENT and value in lengths
         return any(each.arguments.get(name, value) != value for each in self._doubled.values())
 
     def spans_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

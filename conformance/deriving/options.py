@@ -115,6 +115,12 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
         yield from _REDUCTIONS
 
 
+def is_a_group_size(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
+    """Of the elements that share a scale. An axis of that length then has it by chance."""
+    lengths = {length for shape in shapes.values() for length in shape}
+    return "group" in name.lower() and _is_a_block(value) and any(n > 1 and n * value in lengths for n in lengths)
+
+
 def follows_a_shape(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Whether it may be the length of an axis, or the size of the groups that one tensor has a scale for."""
     if _is_by_axis(value):  # or the parts into which one is cut

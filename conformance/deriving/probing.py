@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.deriving.integers import Indices, with_largest_as
+from conformance.deriving.integers import Indices, chance_of_no_repeat, with_largest_as
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
@@ -24,6 +24,7 @@ from conformance.spec.op import Op
 from conformance.spec.precision import Precision
 
 IGNORED_LABEL = -100
+_BY_CHANCE, _LOOSE_FIT = 0.5, 8
 
 
 class _Signs(Widening):
@@ -124,8 +125,11 @@ class Probe:
         found, first = self._operands.indices[name], self._first[0]
         tensor, shapes = first.tensors[name], {name: each.shape for name, each in first.tensors.items()}
         found = found.probed(name, tensor, shapes, lambda other: self.effect({}, **{name: other}) is not None)
-        if found.is_distinct and self._accumulates():
+        limit, used = found.limit(shapes) or 0, tensor[tensor >= 0]
+        if found.is_distinct and chance_of_no_repeat(len(used), limit) > _BY_CHANCE and self._accumulates():
             found = replace(found, is_distinct=False)
+        if not found.is_bounded and (self._operands.count_of(name) or _LOOSE_FIT * (tensor.max() + 1) < limit):
+            found = replace(found, into=(), roomy={})  # they would follow an axis that they have nothing to do with
         if turns_angles and not found.is_bounded:
             far, further = ({name: torch.full_like(tensor, 2**12 + step)} for step in range(2))
             with_each = [self.effect({}, **each) and self._run(first.with_values(each))[0] for each in (far, further)]

@@ -31,7 +31,7 @@ _OF_SEARCHED_CALLS = {
     "no_grad": "it runs under no_grad",
     "frozen": "a tensor is frozen",
     "unread_memory": "the memory that it should not read holds garbage",
-    "wider_dtypes": "an argument has a wider dtype",
+    "other_dtypes": "an argument has another dtype",
 }
 _OF_VARIANTS = {
     "Updated": "its tensors were updated in place since the last call",

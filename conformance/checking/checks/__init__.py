@@ -144,8 +144,8 @@ OF_THE_SEARCH = {
     # margin of NaN, or when `torch.empty` returns NaN. Nothing is written into that margin, or into a slice's gaps.
     "unread_memory": Check(calls.judge, "a searched input"),
     # With a plain reference, results stay right when an argument has the same values in fp32 in the place of a half
-    # dtype, or in int64 in the place of int32. The kernel may raise any error instead, and return any dtype.
-    "wider_dtypes": Check(calls.judge_wider_dtypes, "a searched input"),
+    # dtype, or in the other of int32 and int64. The kernel may return any dtype, and raise any error but `IndexError`.
+    "other_dtypes": Check(calls.judge_other_dtypes, "a searched input"),
 }
 RESERVED = OF_THE_SEARCH | GENERAL | ON_ACCELERATORS | ENGINES | OF_ALL_RUNS
 BUILT_IN = GENERAL | ON_ACCELERATORS | ENGINES | ACROSS_CALLS | PROMISED | OF_THE_SEARCH | OF_ALL_RUNS

@@ -28,8 +28,13 @@ from conformance.spec.op import Profile
 from conformance.spec.space import Factor, Level, bundled
 from conformance.torch_compat import filling_empty_tensors
 
-UNREAD_MEMORY, WIDER_DTYPES = "unread_memory", "wider_dtypes"
-_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.int32: torch.int64}
+UNREAD_MEMORY, OTHER_DTYPES = "unread_memory", "other_dtypes"
+_OTHER_DTYPE = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.int32: torch.int64,
+    torch.int64: torch.int32,
+}
 _MISREAD = "it reads that tensor as the dtype that it usually gets; have it convert the tensor, or assert its dtype"
 _MARGIN = 1024  # elements, beyond the length of one row
 
@@ -75,20 +80,20 @@ def factors(first: Problem, dims_of_outputs: int, garbage: Collection[str]) -> I
         name, fills = f"memory.{part}", [fill for fill in levels if part != "unread" or fill in garbage]
         yield Factor(name, "memory", [_level(name, it, levels[it], {name: it}, like=[UNREAD_MEMORY]) for it in fills])
     if first.op.plain is not None and not first.op.random:
-        yield Factor("wider", "dtype", list(_widenings(first)))
+        yield Factor("recast", "dtype", list(_recast(first)))
 
 
-def _widenings(first: Problem) -> Iterator[Level]:
-    """Of each tensor, and of those that a kernel may demand one dtype of. Their values stay the same."""
+def _recast(first: Problem) -> Iterator[Level]:
+    """Each tensor, and those that a kernel may demand one dtype of. Their values stay the same."""
     given = {name: first.tensors[name] for name in first.named("input", "constant")}
-    given = {name: each for name, each in given.items() if each.dtype in _WIDER and each.numel()}
+    given = {name: each for name, each in given.items() if each.dtype in _OTHER_DTYPE and each.numel()}
     floats = [name for name, each in given.items() if each.is_floating_point()]
-    whole = [name for name, each in given.items() if name not in floats and each.abs().max() <= PACKED_BITS]
+    whole = [n for n, t in given.items() if n not in floats and max(abs(int(it)) for it in t.aminmax()) <= PACKED_BITS]
     groups = [*(names for _, names in bundled([*floats, *whole], most=6)), floats[1:], floats, whole]
     for names in dict.fromkeys(tuple(each) for each in groups if each):
-        dtypes = " or ".join(dict.fromkeys(dtype_name(_WIDER[given[name].dtype]) for name in names))
+        dtypes = " or ".join(dict.fromkeys(dtype_name(_OTHER_DTYPE[given[name].dtype]) for name in names))
         words = f"{' and '.join(names)} {'are' if names[1:] else 'is'} given in {dtypes}"
-        yield _level("wider", "+".join(names), words, {f"{name}.wider": True for name in names}, like=[WIDER_DTYPES])
+        yield _level("recast", "+".join(names), words, {f"{name}.recast": True for name in names}, like=[OTHER_DTYPES])
 
 
 def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Factor:
@@ -107,7 +112,7 @@ class Called(Variant):
     frozen: list[str]
     no_grad: bool
     memory: dict[str, str]
-    wider: Sequence[str] = ()
+    recast: Sequence[str] = ()
     _rooms: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -117,13 +122,13 @@ class Called(Variant):
 
         memory = {part: fill for part in _MEMORY if (fill := profile.settings.get(f"memory.{part}"))}
         no_grad = profile.settings.get("no_grad", False)
-        return cls(ending(".layout"), [*ending(".frozen")], no_grad, memory, [*ending(".wider")])
+        return cls(ending(".layout"), [*ending(".frozen")], no_grad, memory, [*ending(".recast")])
 
     @property
     def check(self) -> str | None:
         """The one that a failure of this call belongs to. None if it is the plain call."""
         uses = {UNREAD_MEMORY: self.memory, "strided": self.layouts, "no_grad": self.no_grad, "frozen": self.frozen}
-        return next((name for name, is_used in (uses | {WIDER_DTYPES: self.wider}).items() if is_used), None)
+        return next((name for name, is_used in (uses | {OTHER_DTYPES: self.recast}).items() if is_used), None)
 
     def pose(self, problem: Problem) -> Problem:
         return with_garbage(problem, nan=self.memory["unread"] == "nan") if "unread" in self.memory else problem
@@ -135,7 +140,7 @@ class Called(Variant):
         return not self.no_grad and name not in self.frozen
 
     def lay_out(self, name: str, tensor: Tensor) -> Tensor:
-        relaid = tensor.to(_WIDER[tensor.dtype]) if name in self.wider else tensor.clone()
+        relaid = tensor.to(_OTHER_DTYPE[tensor.dtype]) if name in self.recast else tensor.clone()
         if tensor.numel() and (name in self.layouts or "margins" in self.memory):
             relaid.data = self._in_a_room(name, relaid.data)  # behind autograd's back, so that it keeps its gradient
         return relaid
@@ -185,23 +190,24 @@ def _changed(before: Problem, after: Problem) -> dict[str, Tensor]:
     return {name: each for name, each in after.tensors.items() if each is not before.tensors[name]}
 
 
-def judge_wider_dtypes(trial: ProfileTrial) -> Records | None:
-    """A kernel owes no other dtype, so it may break on one. It may not take it and give wrong values."""
+def judge_other_dtypes(trial: ProfileTrial) -> Records | None:
+    """A kernel owes no other dtype, so it may break on one. It may not misread it."""
     called = Called.of(trial.profile)
 
     def faults(seen: Observation) -> Records:
+        if stopped := seen.stopped:
+            is_out_of_bounds = stopped.failure.raised and stopped.failure.raised.type == IndexError.__name__
+            return [stopped.failure.model_copy(update={"likely": _MISREAD})] if is_out_of_bounds else []
         found = new_faults(trial, seen, called, _MISREAD, margin=policy.CLEARLY_WORSE * policy.OTHER_VALUES)
         return [each for each in found if getattr(each, "kind", None) != "wrong_dtype"]
 
     seen = trial.caller.observe(trial.problem, trial.outlines, called)
-    if not seen.complete:
-        trial.refusal = seen.stopped.failure.raised if seen.stopped else None
-        return None
     if found := faults(seen):  # unless the reference then means something else too, as with the eps of a dtype
         control = replace(trial.caller, kernel=trial.problem.op.plain, remedy=None)
-        same = control.observe(trial.problem, trial.outlines, called)
-        return found if same.complete and not faults(same) else None
-    return []
+        if (same := control.observe(trial.problem, trial.outlines, called)).complete and not faults(same):
+            return found
+    trial.refusal = seen.stopped.failure.raised if seen.stopped else None
+    return [] if seen.complete and not found else None
 
 
 def judge(trial: ProfileTrial) -> Records | None:
