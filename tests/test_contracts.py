@@ -228,3 +228,34 @@ def test_the_followers_make_room_and_leave_a_lone_choice_alone(chosen):
     sizes = room.example | chosen | moved
     assert sizes["rows"] * sizes["width"] <= sizes["pages"] or (sizes["pages"] < 4 and "pages" in chosen)
     assert len(chosen) > 1 or moved.keys().isdisjoint(chosen)
+
+
+def test_indices_that_are_sorted_in_each_row_stay_so():
+    args = randn(2, 32), torch.randint(4, (2, 32)).sort().values
+    seen = seen_by_the_kernel(lambda x, segments: x * segments, args, lambda _, it: bool((it.diff() >= 0).all()))
+    assert seen == {True}
+
+
+def test_indices_that_are_only_compared_stay_below_their_count():
+    def sums(x, experts, num_experts=8):
+        return torch.stack([(x * (experts == each)[:, None]).sum(0) for each in range(num_experts)])
+
+    args = randn(20, 128), torch.arange(20) * 3 % 8, 8
+    assert seen_by_the_kernel(sums, args, lambda _, experts, count: bool(experts.max() < count)) == {True}
+
+
+def test_a_group_size_does_not_follow_an_axis_of_its_length():
+    def scaled(x, scales, group_size):
+        return x * scales.repeat_interleave(group_size, 1)
+
+    seen = seen_by_the_kernel(scaled, (randn(16, 64), randn(16, 4), 16), lambda x, _, size: (len(x), size))
+    assert ({size for _, size in seen}, len(seen) > 1) == ({16}, True)
+
+
+@pytest.mark.parametrize(("rows", "may_repeat"), [(8, False), (1000, True)])
+def test_indices_of_a_sum_come_to_repeat_only_if_they_are_distinct_by_chance(rows, may_repeat):
+    args = torch.randn(rows, 4), torch.randperm(rows)[:6], torch.randn(6, 4)
+    seen = seen_by_the_kernel(
+        lambda x, at, more: x.index_add_(0, at, more), args, lambda _, at, __: len(at.unique()) < len(at)
+    )
+    assert (True in seen) == may_repeat

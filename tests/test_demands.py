@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from conformance import verify
+from conformance import Judge, verify
 from conformance.checking.search.demands import Demands
 from conformance.results.failure import Skip
 from conformance.spec.room import Room
@@ -128,3 +128,45 @@ def test_the_mean_of_equal_values_need_not_be_exact():
     kernel, reference = (lambda x: norm(x, (x / 300).sum(-1, keepdim=True))), lambda x: norm(x, x.mean(-1, True))
     assert (kernel(x)[:4].abs() > 1e-4).any()
     assert (verdict := verify(kernel, reference, (x,), stress=False)).ok, verdict
+
+
+def test_an_aligned_kernel_gets_the_values_of_the_profiles_that_it_refuses():
+    def kernel(x):
+        assert x.shape[1] % 64 == 0
+        return x.unflatten(1, (4, -1)).sum(2).sum(1) if x.shape[1] > 512 else x.sum(1)
+
+    verdict = verify(kernel, lambda x: x.sum(1), (torch.randn(16, 64).bfloat16(),))
+    assert 'the values are those of "cancel_width"' in verdict.diagnosis()
+
+
+def channels_last(x, w):
+    assert x.stride(1) == 1 or x.shape[1] == 1
+    return x * w[:, None]
+
+
+def test_every_input_keeps_the_memory_order_of_the_example():
+    args = torch.randn(2, 12, 16).transpose(1, 2), torch.randn(16)
+    verdict = verify(channels_last, lambda x, w: x * w[:, None], args, effort=0.1)
+    assert verdict.ok, verdict
+    assert "zero_rows" in verdict.settings[0].cell.profiles
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_refusal_among_mixed_dtypes_ends_neither_the_profiles_nor_the_search(first):
+    def kernel(x, w):
+        assert x.abs().max() < 1000
+        return (x * w).to(x.dtype) * (1 + (len(x) == 3))
+
+    args = torch.randn(16, 64).bfloat16(), torch.randn(64, requires_grad=True)
+    verdict = Judge(lambda x, w: (x * w).to(x.dtype), args)(kernel, first=first)
+    assert "rows is 3" in verdict.diagnosis()
+
+
+def test_results_at_the_end_of_the_dtypes_range_leave_every_input_in():
+    def without_negatives(x):
+        return x.masked_fill(x < 0, torch.finfo(x.dtype).min)
+
+    def kernel(x):
+        return without_negatives(x if len(x) < 100 else -x)
+
+    assert "rows is" in verify(kernel, without_negatives, (torch.randn(16, 64).half(),)).diagnosis()

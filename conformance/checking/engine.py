@@ -35,7 +35,7 @@ from conformance.checking.task import Task
 from conformance.checking.trial import ProfileTrial, RunFailedError
 from conformance.checking.triton_kernels import TooManyProgramsError, most_programs
 from conformance.checking.variant import Variant
-from conformance.checking.verdict import CheckConfig, ProfileReport, decide
+from conformance.checking.verdict import CheckConfig, ProfileReport, decide, is_failure
 from conformance.devices.base import Device
 from conformance.oracle.allowance import Allowance
 from conformance.oracle.expected import Expected
@@ -149,7 +149,9 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
                 report = replace(report, when=profile.needs)
             reports.append(report)
             yield report
-            if any(link.gather(bool(report.obstacle or (report.checks_failed and config.stops_at(profile.name))))):
+            if any(
+                link.gather(bool(report.obstacle or (is_failure(report, config) and config.stops_at(profile.name))))
+            ):
                 return
         if config.searches and not config.only_profiles:
             examiner.idle = {name for each in reports for name in each.checks_failed} - checks.OF_THE_PLAIN_CALL.keys()

@@ -1,6 +1,6 @@
 """A small trial run, which shows whether the kernel can afford an input that its reference can.
 
-A kernel that pads a short dimension to a whole block does far more work than the reference does.
+A kernel that pads a short dimension to a whole block, or loops over a long one, does far more work than the reference.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from conformance.spec.op import Profile
 from conformance.torch_state import eagerly
 
 _SHORTEST, _PILOT_LENGTH = 128, 16
+_EACH_CALL = 100  # elements
 _MOST_NAMED, _MOST_SEARCHED = 150_000_000, 40_000_000  # elements that its forward pass makes, at an effort of 1
 
 
@@ -43,9 +44,10 @@ def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
     if not (profile.is_derived and is_alone and grown and any(lengths[size] < usual[size] for size in usual)):
         return
     size, pilot, elements = max(grown, key=lengths.__getitem__), copy.copy(profile), 0
-    pilot.settings = {**profile.settings, size: (short := max(_PILOT_LENGTH, min(usual[size], _SHORTEST)))}
+    short = max(_PILOT_LENGTH, min(usual[size], _SHORTEST))
+    pilot.settings = {**profile.settings, **{each: short for each in grown if lengths[each] == lengths[size]}}
     with contextlib.suppress(Exception):  # the input itself will show what is wrong
         caller.observe(replace(task.problem(pilot, "cpu"), backward=False), {}, counted := Counted())
-        elements = counted.counting.elements * lengths[size] // short
+        elements = (counted.counting.elements + _EACH_CALL * counted.counting.calls) * lengths[size] // short
     if elements > (_MOST_SEARCHED if profile.is_searched else _MOST_NAMED) * max(1, task.config.effort):
         raise CannotJudgeError("it costs the kernel far more than the reference; raise effort")

@@ -173,6 +173,10 @@ def _profiles(reports: Sequence[ProfileReport]) -> Iterator[tuple[str, ProfileRe
             yield report.profile, report.result.model_copy(update={"given_up": given_up})
 
 
+def is_failure(report: ProfileReport, config: CheckConfig) -> bool:
+    return bool(report.checks_failed) and not _legitimate_refusals([report], config)
+
+
 def _legitimate_refusals(reports: Sequence[ProfileReport], config: CheckConfig) -> dict[str, Skip]:
     """The profiles that every rank turned down and was entitled to. A refusal is no cure, so a remedy has none."""
     precision = config.precision

@@ -48,6 +48,11 @@ class Finder:
         for each in (*_joined(refused), *self._of_length_one()):
             if all(self._go_together(each, other) for other in found) and self._grows(each):
                 found.append(each)
+        for each in refused:  # such as a width that outgrows its scales, of which the reference takes any surplus
+            for other in (it for it in found if each.length % it.length == 0 and 1 < it.length < each.length):
+                both = Dimension(other.length, other.axes | dict.fromkeys(each.axes, each.length // other.length))
+                if not any(each.axes.keys() & it.axes.keys() for it in found) and self._grows(both):
+                    found[found.index(other)] = both
         for each in refused:  # such as positions that a table bounds; indices into it would have to follow
             is_alone = not any(each.axes.keys() & other.axes.keys() for other in found)
             if is_alone and all(t.is_floating_point() for t in self._tensors.values()) and self._shrinks(each):
@@ -143,7 +148,7 @@ class Finder:
         """It in two parts, as where a batch is as long as the heads are many, or a page table as a page."""
         leading = [(name, dim) for name, dim in whole.axes if not dim]
         of_indices = [(name, dim) for name, dim in whole.axes if dim and is_index(self._tensors[name])]
-        for axes in (each for each in (leading, of_indices) if each and self._is_wary):
+        for axes in (each for each in (leading, of_indices, leading[:1]) if each and self._is_wary):
             part = Dimension(whole.length, dict.fromkeys(axes, 1))
             rest = Dimension(whole.length, {axis: 1 for axis in whole.axes if axis not in axes})
             own, others = ([sorted(self._tensors[name].shape) for name, _ in each.axes] for each in (part, rest))
@@ -151,10 +156,7 @@ class Finder:
             # Neither a table nor its pages may shrink, while the lengths beside them stay.
             is_paged = axes is of_indices and any(is_index(t) and t.dim() == 1 for t in self._tensors.values())
             if rest.axes and not is_transposed and self._grows(part) and (is_paged or self._is_free(part)):
-                if not self._grows(rest):
-                    return [part]
-                if is_paged or self._is_free(rest):
-                    return [part, rest]
+                return [part, *[rest] * (self._grows(rest) and (is_paged or self._is_free(rest)))]
         return []
 
     def _is_free(self, part: Dimension) -> bool:

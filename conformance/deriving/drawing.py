@@ -25,7 +25,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
     shapes, drawn = operands.shapes_at(every, p.settings), {}
     changes_integers = any(f"{name}.values" in p.settings for name in (*operands.lengths, *operands.offsets))
     for name, given in every.items():
-        tensor = given.detach()
+        tensor = detached = given.detach()
         if name in operands.float8:
             tensor = tensor.to(where).float()
         if name in operands.outputs or (name in operands.in_place and not tensor.isfinite().all()):
@@ -47,6 +47,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         count = operands.count_of(name) if name in operands.indices.keys() - operands.lengths.keys() else None
         if count and (other := p.settings.get(f"{count}.option")):
             tensor = operands.indices[name].moved(tensor, operands.options[count], other, is_part=False)
+        tensor = values.in_the_memory_order_of(detached, tensor)
         tensor = tensor.to(given.dtype) if name in operands.float8 else tensor
         role = "input" if name in p.unasked_gradients else _role(given, name in operands.state.operands)
         drawn[name] = Operand(tensor, role, "B" if name in operands.weights else "A")
@@ -59,7 +60,8 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         scores = values.masked(
             drawn[name := operands.scores].value, -math.inf, labels, shortest=1024 if p.stress.masked else 4
         )
-        drawn[name] = replace(drawn[name], value=values.normalised(scores, operands.kinds[name]))
+        scores = values.in_the_memory_order_of(every[name], values.normalised(scores, operands.kinds[name]))
+        drawn[name] = replace(drawn[name], value=scores)
     if p.stress:
         _require_contract(operands, {name: each.value for name, each in drawn.items()}, p)
     return drawn

@@ -90,7 +90,7 @@ class Offsets:
 class Indices:
     into: Sequence[Span] = ()  # they stay below each of these
     roomy: Mapping[Span, int] | None = None  # where that is a guess: the other axes that they fit, with their lengths
-    is_sorted: bool = False
+    is_sorted: bool = False  # within each row
     starts_at_zero: bool = False  # as the starts of segments must
     is_distinct: bool = False  # all of them
     are_written_to: bool = False  # they may say where a result goes
@@ -106,14 +106,14 @@ class Indices:
         roomy = {length: spans for length, spans in _spans(shapes, name, 1).items() if length > tensor.max()}
         into = next((spans for length, spans in roomy.items() if length not in own), next(iter(roomy.values()), []))
         into = into or _spans(shapes, name, 1).get(int(tensor.max()), [])  # padding may be one past the last index
-        used, steps = tensor[tensor >= 0], tensor.flatten().diff()
+        used, steps = tensor[tensor >= 0], torch.atleast_1d(tensor).diff()
         is_distinct = len(used.unique()) == len(used)
-        in_order = tensor.dim() == 1 and len(tensor) >= _FEWEST_SORTED and bool((steps >= 0).all())
+        in_order = tensor.shape[-1:].numel() >= _FEWEST_SORTED and bool((steps >= 0).all())
         return cls(
             into,
             {span: length for length, spans in roomy.items() for span in spans if length not in own},
             is_sorted=in_order and bool((steps != 1).any() and steps.any()),
-            starts_at_zero=not tensor.flatten()[0],
+            starts_at_zero=not torch.atleast_1d(tensor)[..., 0].any(),
             is_distinct=is_distinct
             and (are_written_to or (len(used) >= _FEWEST_PERMUTED and len(used) in list(roomy)[:1])),
             are_written_to=are_written_to,
@@ -148,7 +148,7 @@ class Indices:
         indices = self.filled(indices)
         if old and new and is_part and new < old:  # they may be lengths after all, so none becomes 0
             indices = torch.where(indices > 0, (indices - 1) % max(new - 1, 1) + (new > 1), indices)
-        elif old and new and new != old:
+        elif old and new and new != old and not is_part:
             spread = (indices.long() * new + torch.randint(new, indices.shape).to(indices.device)) // old
             most = min(new - 1, torch.iinfo(indices.dtype).max)
             indices = torch.where(indices < 0, indices, spread.clamp(max=most).to(indices.dtype))
@@ -190,7 +190,7 @@ class Indices:
         if not self.is_sorted:
             return indices
         indices = indices.sort().values
-        indices[:1] *= not self.starts_at_zero
+        indices[..., :1] *= not self.starts_at_zero
         return indices
 
     def _drawn(self, like: Tensor, low: int, high: int) -> Tensor:

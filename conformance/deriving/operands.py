@@ -32,7 +32,6 @@ from conformance.torch_state import default_generator, seed_generators
 _WHOLE = (torch.int32, torch.int64)
 _LONGEST_FILTER = 8
 _LONGEST_NARROW = LENGTHS["odd"][0]
-_LONGEST_CONVOLVED = 129  # a convolution's time grows with its filter, which its work does not show
 _NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr)).*len", re.IGNORECASE)  # which may rise by chance, as offsets do
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
@@ -296,7 +295,7 @@ class Operands:
         if not rows or any(each > 0 and each % rows == 0 for each in self._whole_numbers()):
             return []
         if self.restating or any(
-            (each.is_sorted or each.is_distinct) and self.shapes[name][:1] == (rows,)
+            (each.is_sorted and self.shapes[name] == (rows,)) or (each.is_distinct and self.shapes[name][:1] == (rows,))
             for name, each in self.indices.items()
         ):
             return []
@@ -317,8 +316,7 @@ class Operands:
         heads = [name] * (first.dim() >= 4 and bool(self.products) and not self.weights)
         of_the_first = {size for size, each in self.dimensions.items() if any(it == name for it, _ in each.axes)}
         filters = {*self._widths_of(short)} - of_the_first if self.dimensions else ()
-        of_a_filter = _LONGEST_CONVOLVED if "convolution" in self.products else _LONGEST_NARROW
-        return dict.fromkeys(self._widths_of(heads), _LONGEST_NARROW) | dict.fromkeys(filters, of_a_filter)
+        return dict.fromkeys([*self._widths_of(heads), *filters], _LONGEST_NARROW)
 
     def _widths_of(self, names: Collection[str]) -> list[str]:
         last = {(name, self.given[name].dim() - 1) for name in names}

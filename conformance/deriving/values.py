@@ -52,7 +52,7 @@ def kind_of(tensor: Tensor) -> Kind:
 
 
 def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
-    """Values that are spread as the example's are, in its memory order."""
+    """Values that are spread as the example's are."""
     sample = _sample(tensor)
     if kind == "levels" or not (sample.abs() < _MASK).all():
         drawn = sample[torch.randint(len(sample), tuple(shape)).to(sample.device)]
@@ -62,10 +62,15 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
         place = uniform(tensor, shape).view(-1).mul_(len(sample) - 1)
         below, steps = place.int(), ordered.diff(append=ordered[-1:])
         drawn = ordered.index_select(0, below).addcmul_(steps.index_select(0, below), place.frac_()).view(tuple(shape))
-    order = tensor.dim_order() if tensor.dim() > 1 and min(tensor.shape) > 1 else range(tensor.dim())
-    if list(order) == sorted(order):
-        return drawn
-    return torch.empty_permuted(tuple(shape), tuple(order), dtype=drawn.dtype, device=drawn.device).copy_(drawn)
+    return drawn
+
+
+def in_the_memory_order_of(example: Tensor, tensor: Tensor) -> Tensor:
+    """A kernel may demand it, as one for channels-last does."""
+    if example.is_contiguous() or 0 in example.stride() or tensor is example or tensor.dim() != example.dim():
+        return tensor
+    order = sorted(range(example.dim()), key=lambda dim: (-example.stride()[dim], example.shape[dim] == 1))
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def tiled(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from conformance.oracle.operators import traits_of
 from conformance.oracle.place import NeedsHostError, Place
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import evaluate_widened
-from conformance.oracle.widening import COST_OF_A_CALL, Widening
+from conformance.oracle.widening import COST_OF_A_CALL, Widening, hidden_work
 from conformance.spec.op import Op, Profile
 from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
@@ -36,17 +37,20 @@ class Tally(Widening):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = self.work
         result = super().__torch_dispatch__(operator, types, args, kwargs)
-        self.made[operator].append(max(0, self.work - before - COST_OF_A_CALL))
+        if hidden := hidden_work(traits_of(operator), args):  # it grows by other powers than the result does
+            self.made[operator, "hidden"].append(hidden)
+        self.made[operator].append(max(0, self.work - before - COST_OF_A_CALL - hidden))
         return result
 
 
 class Counting(TorchDispatchMode):
-    """The elements that ordinary code makes."""
+    """The elements that ordinary code makes, and its calls."""
 
-    elements = 0
+    elements = calls = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
+        self.calls += 1
         if not operator.is_view:
             self.elements += sum(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))
         return result

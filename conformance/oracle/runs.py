@@ -201,8 +201,9 @@ def _require_fit(problem: Problem, truth: Evaluation, seen: Truth) -> None:
             raise NotFiniteError("the reference gives NaN")
         if (least.isinf() or most.isinf()) and not value.isfinite().any():
             raise NotFiniteError(f"the reference gives {least.item()}")
-        # An infinity of the reference's own is a mask, or the logarithm of one.
-        if max(-least, most) > largest and (value.nan_to_num(0, 0, 0).abs() > largest).any():
+        # An infinity of the reference's own is a mask, or the logarithm of one. So is the end of the dtype's range.
+        sizes = value.nan_to_num(0, 0, 0).abs() if max(-least, most) > largest else None
+        if sizes is not None and ((sizes > largest) & (sizes != (own.largest if own else 0))).any():
             raise CannotJudgeError("its true results do not fit the dtype")
 
 

@@ -47,6 +47,7 @@ COST_OF_A_CALL = 5000  # in elements that could be worked on in the same time
 _ABOUT_DTYPES = ("promote_types", "can_cast")  # they answer for the dtypes that are shown
 _ENCODING = replace(traits_of(CAST), name=ENCODE, decides=True)
 _ALIKE = 0.1  # the relative difference up to which a custom operator has done the same in the wide dtype
+_UNFOLDED_PER_ELEMENT = 8
 _SUMS = ("add", "sub", "rsub")
 _OVERWRITING = ("index_put", "index_copy", "scatter")
 
@@ -283,9 +284,7 @@ class Widening(TorchDispatchMode):
         operands: list[Wide],
         nominal: torch.dtype,
     ) -> Any:
-        self.work += COST_OF_A_CALL + (
-            args[0].numel() * math.prod(args[0].shape[-1:]) if traits.name in PAIRWISE else 0
-        )
+        self.work += COST_OF_A_CALL + hidden_work(traits, args)
         if self.home != HOST and not self.in_backward:
             require_safe_on_a_device(traits.name, args)
         if traits.random:
@@ -397,6 +396,13 @@ class Widening(TorchDispatchMode):
 def narrow(tensor: Tensor) -> Tensor:
     """The values that a tensor holds, as an ordinary one."""
     return tensor.wide_data if isinstance(tensor, Wide) else tensor.detach()
+
+
+def hidden_work(traits: Traits, args: Sequence[Any]) -> int:
+    """That of an operator which makes far more elements than it returns."""
+    if traits.name == "convolution":  # it unfolds its input, though only once and without a floor
+        return int(args[0].numel() * math.prod(args[1].shape[2:]) // _UNFOLDED_PER_ELEMENT)
+    return int(args[0].numel() * math.prod(args[0].shape[-1:])) if traits.name in PAIRWISE else 0
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

@@ -9,7 +9,10 @@ from conformance.spec.severity import Severity
 
 SEARCH = "search"  # the name that leaves all of it out
 TIES = "ties"  # the group of levels whose values repeat
-Kind = Literal["size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype"]
+UNDAMPED = "undamped"  # one that only a decay has
+Kind = Literal[
+    "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile"
+]
 
 # Kernels choose their paths by such classes of lengths. Each time, the search takes another member of the class.
 LENGTH_CLASSES = {

@@ -83,12 +83,14 @@ class Demands:
         far = next((each for each in allowed if each % usual[size] == 0 and each >= _FAR * max(small.values())), None)
         if far is None or not (skip := refusal({**small, size: far})):
             return
-        for peer in (each for each in small if each != size):
-            if not refusal({**small, size: far, peer: min(far, self._in_proportion(peer, size, far))}):
-                is_divisible = usual[peer] % usual[size] == 0 and size not in self._multiple_of
+        peers = [each for each in small if each != size]
+        shares = [(peer, length) for peer in peers if (length := self._in_proportion(peer, size, far)) < far]
+        for peer, length in (*shares, *((peer, far) for peer in peers)):
+            if not refusal({**small, size: far, peer: length}):
+                is_divisible = length == far and usual[peer] % usual[size] == 0 and size not in self._multiple_of
                 if is_divisible and refusal({**small, size: far, peer: far * 3 // 2}):
                     self._multiple_of[peer] = size
-                bound = Bound([size], [peer], spare=max(1, usual[peer] / usual[size]))
+                bound = Bound([size], [peer], spare=usual[peer] / usual[size] if length == far else 1)
                 self._room = replace(self._room, bounds=[*self._room.bounds, bound])
                 return
         self._refused.append((size, range(far, LONGEST + 1), skip))

@@ -5,32 +5,27 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from conformance.checking.search.demands import Demands
+from conformance.checking.search.coverage import Coverage
+from conformance.checking.search.inputs import EACH_INPUT, ONE_LONG_LOOP, Inputs
 from conformance.checking.search.pairs import Pairs, Point
 from conformance.checking.search.shrinking import plainly, point_named, shrunk
 from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport
-from conformance.deriving.profiles import MOST_WORK
-from conformance.deriving.work import WorkModel, work_at
 from conformance.oracle.place import Place
 from conformance.oracle.problem import derive_seed
 from conformance.results.failure import Skip
-from conformance.results.model import CheckResult, Searched
 from conformance.spec.op import Profile, SearchedProfile
 from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level, spelled
 from conformance.torch_compat import graphs_compiled
 
-# Work is counted in the elements that the reference's forward pass makes. These are for an effort of 1.
-_EACH_INPUT = 100_000  # what one costs, however small
+# The amounts of work are for an effort of 1.
 _ALL_INPUTS = 60_000_000
 _FEWEST_INPUTS, _CHEAP = 60, 4  # past the budget, they get this part of the work of one input
 _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _MOST_GRAPHS = 12  # each takes torch.compile seconds
 _ONE_INPUT, _ONE_LONG_INPUT = 1_500_000, 5_000_000
-_ONE_LONG_LOOP = 60_000_000  # most of it is the cost of calls, which takes no memory
-_PAST_A_BLOCK, _PAST_TWO_BLOCKS = 129, 512
+_BLOCK, _PAST_A_BLOCK, _PAST_TWO_BLOCKS = 128, 129, 512
 _LONG_LENGTHS = (66001, 8195, 4099, 2049, 1031, 513)
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
 _MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends
@@ -54,26 +49,23 @@ class Search:
         named: Sequence[ProfileReport],
         place: Place,
     ) -> None:
-        self._task, self._space, self._examine, self._place, effort = task, space, examine, place, task.config.effort
-        self._sizes = {name: space.base.get(name, length) for name, length in task.op.sizes.items()}
-        self._model: WorkModel = space.work or WorkModel.of(task.op, space.base, self._sizes, place)
-        self._taken = {size: {each.result.sizes[size] for each in named if each.result} for size in self._sizes}
-        self._is_refusing = any(skip.refusal for each in named for skip in each.skips)
+        self._task, self._space, self._examine, effort = task, space, examine, task.config.effort
+        self._inputs, self._coverage = Inputs(task.op, space, place), Coverage(space, named)
+        self._sizes, self._taken = self._inputs.usual, self._coverage.lengths
+        self._refused_profiles = {skip.name for each in named for skip in each.skips if skip.refusal}
         learns = any(each.has_gradients for each in named)
         # Other dtypes, and the gradients of a kernel for inference, are tried once and not with everything else.
-        self._combined = [each for each in space.factors if each.kind not in ("dtype", *["gradient"] * (not learns))]
-        self._demands = Demands(self._sizes, space.room)
-        self._most = _EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
+        self._combined = [
+            each for each in space.factors if each.kind not in ("dtype", "profile", *["gradient"] * (not learns))
+        ]
+        self._most = EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
         short = {size: range(2, length) for size, length in self._sizes.items()}  # 1 is a case of its own
         generator = random.Random(derive_seed(task.config.seed, SEARCH))
-        self._pairs = Pairs(self._combined, self._work, self._most, generator, short)
-        self._spent, self._runs, self._inputs, self._refusals = 0.0, 0, 0, 0
+        self._pairs = Pairs(self._combined, self._inputs.work, self._most, generator, short)
+        self._spent, self._runs, self._refusals = 0.0, 0, 0
         self._refused_lengths: set[Level] = set()
-        self._refused: list[str] = []
-        self._checks: set[str] = set()
         self._closest: tuple[float, Point] = 0.0, {}
         self._failures: dict[str, ProfileReport] = {}
-        self._left_out: dict[str, dict[str, str]] = {}  # by factor and level, why
 
     def explore(self) -> Iterator[ProfileReport]:
         """The failing input, if there is one, and then what was tried."""
@@ -86,22 +78,22 @@ class Search:
             self._try_dear_sizes()
         except _FailedError as error:
             yield self.explained(error.point)
-        yield self._summary()
+        yield self._coverage.report(self._pairs, has_failed=bool(self._failures))
 
     def explained(self, point: Point) -> ProfileReport:
         """The report of the plainest input like that failing one."""
-        point = shrunk(point, self._space.factors, self._is_affordable, self.fails)
+        point = shrunk(point, self._space.factors, self._inputs.is_affordable, self.fails)
         told = dict(point)
         for size in (size for size in self._space.true_lengths if size in point):
             true_length = self._space.true_lengths[size]
             true = size_level(size, true_length(point[size].settings[size]), true_length(self._sizes[size]))
             told[size] = replace(point[size], words=true.words, severity=true.severity)
-        name, needs = self._profile(point).name, SearchedProfile(self._space.base, [*told.values()]).needs
+        name, needs = self._inputs.profile(point).name, SearchedProfile(self._space.base, [*told.values()]).needs
         needs = replace(needs, input=name, words=needs.words or [self._space.base_words])
         return replace(self._failures[name], when=needs)
 
     def fails(self, point: Point) -> bool:
-        return self._profile(point).name in self._failures or self._is_confirmed(point, self._run(point))
+        return self._inputs.profile(point).name in self._failures or self._is_confirmed(point, self._run(point))
 
     def _is_confirmed(self, point: Point, report: ProfileReport) -> bool:
         """Among so many inputs, one may fail by bad luck. Other values of its kind then pass."""
@@ -112,25 +104,23 @@ class Search:
 
     def _learn_demands(self) -> None:
         """An op file declares what its reference takes."""
-        op, demands, usual = self._task.op, self._demands, self._sizes
+        op, demands, usual = self._task.op, self._inputs.demands, self._sizes
         is_short = op.plain is not None and any(max(each) <= _PAST_TWO_BLOCKS for each in self._taken.values())
-        if not (self._is_refusing or is_short) or self._task.config.effort < _EFFORT_TO_LEARN:
+        if not (self._refused_profiles or is_short) or self._task.config.effort < _EFFORT_TO_LEARN:
             return
 
         def refusal(lengths: Mapping[str, int]) -> Skip | None:
             point = {size: size_level(size, it, usual[size]) for size, it in lengths.items() if it != usual[size]}
-            if not self._is_affordable(point):
+            if not self._inputs.is_affordable(point):
                 return Skip(kind="profile", name=spelled(point.values()), reason="it is over the memory budget")
             return None if (report := self._try(point)).result else report.skips[0]
 
         free = [each for each in self._combined if each.kind == "size" and not each.is_asked_for]
         demands.learn({it.name: [each.settings[it.name] for each in it.levels] for it in free}, refusal)
-        if followers := demands.followers:
-            leaders = {size: length for size, length in usual.items() if size not in followers}
-            self._model = WorkModel.of(op, self._space.base, leaders, self._place, demands.with_ties)
+        self._inputs.weigh_tied_sizes()
         self._pairs.short |= {size: range(it, usual[size]) for size, it in demands.shortest.items()}
         for level in (level for each in free for level in each.levels):
-            if level.factor in followers:
+            if level.factor in demands.followers:
                 self._pairs.replace(level, None)
             elif skip := demands.refusal_of(level.factor, level.settings[level.factor]):
                 self._leave_out(level, skip)
@@ -142,6 +132,9 @@ class Search:
                 self._try_alone(level)
             if factor.kind == "size" and not factor.is_asked_for:
                 self._try_a_long_length(factor.name)
+            for level in factor.levels if factor.kind == "profile" and effort >= _EFFORT_TO_LEARN else ():
+                if level.name in self._refused_profiles:
+                    self._try_at_other_sizes(level)
         self._spent = self._runs = self._refusals = 0
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
@@ -152,18 +145,31 @@ class Search:
     def _try_a_long_length(self, size: str) -> None:
         """Where no profile reached one, since it was too dear or since the kernel refused the other sizes."""
         is_short, effort = max(self._taken[size]) <= _PAST_TWO_BLOCKS, self._task.config.effort
-        for length in _LONG_LENGTHS if is_short or self._is_refusing else ():
+        for length in _LONG_LENGTHS if is_short or self._refused_profiles else ():
             longer = (each for each in self._pairs.levels(size) if length <= each.settings[size] < 1.5 * length)
             level = min(longer, key=lambda each: each.settings[size], default=None)
             if level is None or 2 * max(self._taken[size]) > length + is_short * _PAST_TWO_BLOCKS:
                 continue
-            point, most = self._pairs.alone(level), _ONE_LONG_LOOP if is_short and length < 2048 else _ONE_LONG_INPUT
-            if self._pairs.most < self._work(point) <= most * effort and self._is_affordable(point):
+            point, most = self._pairs.alone(level), ONE_LONG_LOOP if is_short and length < 2048 else _ONE_LONG_INPUT
+            if self._pairs.most < self._inputs.work(point) <= most * effort and self._inputs.is_affordable(point):
                 self._try_alone(level)
+
+    def _try_at_other_sizes(self, like: Level) -> None:
+        """A refused profile's values, with an aligned length near the one that it stretches."""
+        own = next(each.settings for each in self._task.op.profiles if each.name == like.name)
+        stretched = [size for size, usual in self._sizes.items() if own.get(size, usual) > usual]
+        points = [] if stretched else [self._pairs.alone(like)]
+        for size in sorted(stretched, key=own.__getitem__)[-1:]:
+            levels = sorted(self._pairs.levels(size), key=lambda it: -it.settings[size])
+            aligned = (it for it in levels if _PAST_TWO_BLOCKS <= it.settings[size] <= 1.01 * own[size])
+            points = [{**self._pairs.alone(it), like.factor: like} for it in aligned if it.settings[size] % _BLOCK == 0]
+        fitting = (it for it in points if self._inputs.work(it) <= _ONE_LONG_INPUT / 2 * self._task.config.effort)
+        for point in itertools.islice(filter(self._inputs.is_affordable, fitting), 1):
+            self._try(point)
 
     def _try_pairs(self) -> None:
         effort = self._task.config.effort
-        for _ in range(math.ceil(_ALL_INPUTS * effort / _EACH_INPUT) if self._combined else 0):
+        for _ in range(math.ceil(_ALL_INPUTS * effort / EACH_INPUT) if self._combined else 0):
             is_spent = self._spent >= _ALL_INPUTS * effort
             if (is_spent and self._runs >= _FEWEST_INPUTS * effort) or self._refusals > 2 * _MOST_REFUSALS * effort:
                 return
@@ -177,14 +183,16 @@ class Search:
 
         Dear may be the first input's own, and the steps of a reference that loops.
         """
-        loops = self._model.looped_over()
+        loops = self._inputs.model.looped_over()
         levels = (level for each in self._combined if each.name in loops for level in self._pairs.levels(each.name))
         steps = [{each.factor: each} for each in levels if each.settings[each.factor] == _PAST_A_BLOCK]
-        dear = [each for each in ({}, *steps) if self._work(each) > self._most and self._is_affordable(each)]
+        dear = [
+            each for each in ({}, *steps) if self._inputs.work(each) > self._most and self._inputs.is_affordable(each)
+        ]
         count = math.ceil(_DEAR_INPUTS * self._task.config.effort)
         for turn, point in enumerate(itertools.islice(self._pairs.each_once(), count) if dear else ()):
             sizes = dear[turn % len(dear)]
-            if not self._is_affordable({**sizes, **point}):
+            if not self._inputs.is_affordable({**sizes, **point}):
                 point = {name: level for name, level in point.items() if level.cost <= 1}
             # The kernel may refuse a way of calling it, or a ragged length.
             tries = {**sizes, **point}, {**sizes, **plainly(point)}, {**dear[0], **plainly(point)}
@@ -193,20 +201,17 @@ class Search:
                     break
 
     def _fits(self, point: Point) -> bool:
-        return self._work(point) <= self._pairs.most and self._is_affordable(point)
+        return self._inputs.work(point) <= self._pairs.most and self._inputs.is_affordable(point)
 
     def _try(self, point: Point) -> ProfileReport:
         report = self._run(point)
         if self._is_confirmed(point, report):
             raise _FailedError(point)
         if report.result:
-            self._inputs += 1
-            self._checks.update(report.checks)
+            self._coverage.note(report)
             self._pairs.note(
-                {name: each for name, each in self._with_followers(point).items() if point.get(name) is each}
+                {name: each for name, each in self._inputs.with_followers(point).items() if point.get(name) is each}
             )
-            for size, length in report.result.sizes.items():
-                self._taken[size].add(length)
             used = max((each.budget_used for check in report.checks.values() for each in check.measurements), default=0)
             self._closest = max(self._closest, (used, point), key=lambda each: each[0])
         return report
@@ -224,7 +229,7 @@ class Search:
             for each in lengths:
                 self._pairs.replace(each, None)
         rest = {name: each for name, each in refused.items() if self._pairs.uses[each] or name not in self._sizes}
-        rest = {name: each for name, each in rest.items() if each.name not in self._left_out.get(name, ())}
+        rest = {name: each for name, each in rest.items() if each.name not in self._coverage.left_out.get(name, ())}
         for point in (rest, self._pairs.half_of(rest)):
             if 1 < len(point) < len(refused) and self._fits(point) and self._try(point).result:
                 return
@@ -232,20 +237,22 @@ class Search:
     def _try_alone(self, level: Level) -> bool:
         point = self._pairs.alone(level)
         for shorter in (each for each in point.values() if each != level and not self._pairs.uses[each]):
-            if self._work({shorter.factor: shorter}) <= self._pairs.most and not self._try_alone(shorter):
+            if self._inputs.work({shorter.factor: shorter}) <= self._pairs.most and not self._try_alone(shorter):
                 return self._try_alone(level)
         if (report := self._try(point)).result:
             return True
         self._leave_out(level, skip := report.skips[0])
         factor = next(each for each in self._space.factors if each.name == level.factor)
-        if factor.kind == "size" and not factor.is_asked_for and (skip.refusal or not self._reference_takes(point)):
+        if (
+            factor.kind == "size"
+            and not factor.is_asked_for
+            and (skip.refusal or not self._inputs.reference_takes(point))
+        ):
             self._round_up(factor, level, point)
         return False
 
     def _leave_out(self, level: Level, skip: Skip) -> None:
-        reason = f"the kernel raised {skip.refusal}" if skip.refusal else str(skip.reason)
-        self._left_out.setdefault(level.factor, {})[level.name] = reason
-        self._refused += [str(level)] * bool(skip.refusal)
+        self._coverage.leave_out(level, skip)
         self._pairs.replace(level, None)
 
     def _round_up(self, factor: Factor, refused: Level, point: Point) -> None:
@@ -266,7 +273,7 @@ class Search:
             if (level := rounded(refused, multiple)) in self._refused_lengths:
                 continue
             longer = {**point, size: level}
-            if self._pairs.uses[level] or (self._is_affordable(longer) and self._try(longer).result):
+            if self._pairs.uses[level] or (self._inputs.is_affordable(longer) and self._try(longer).result):
                 self._pairs.add(level)
                 is_needed = all(
                     each % multiple == 0 if multiple else each.bit_count() == 1 for each in self._taken[size]
@@ -279,65 +286,16 @@ class Search:
             if each.settings[size] > length:
                 self._pairs.replace(each, None)
 
-    def _reference_takes(self, point: Point) -> bool:
-        return isinstance(work_at(self._task.op, self._profile(point).settings, self._place), int)
-
-    def _profile(self, point: Point) -> SearchedProfile:
-        return SearchedProfile(self._space.base, list(self._with_followers(point).values()))
-
-    def _with_followers(self, point: Point) -> Point:
-        levels = (size_level(size, length, self._sizes[size]) for size, length in self._sizes_at(point).items())
-        return {**point, **{each.factor: each for each in levels if each != point.get(each.factor)}}
-
     def _run(self, point: Point, redraw: int = 0) -> ProfileReport:
-        profile = self._profile(point)
+        profile = self._inputs.profile(point)
         profile.redraw = redraw
         before, report = graphs_compiled(), self._examine(profile)
         graphs = graphs_compiled() - before
         has_floor = any(each.measurements for each in report.checks.values())
-        self._spent += self._work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor * report.cost
+        self._spent += (
+            self._inputs.work(point) * _WITH_BACKWARD**report.has_gradients * _WITH_A_FLOOR**has_floor * report.cost
+        )
         self._spent += graphs * _ALL_INPUTS / _MOST_GRAPHS
         self._runs += bool(report.result and len(point) > 1) + graphs * _FEWEST_INPUTS // _MOST_GRAPHS
         self._refusals += not report.result
         return report
-
-    def _sizes_at(self, point: Point) -> dict[str, int]:
-        return self._demands.met({size: point[size].settings[size] for size in self._sizes if size in point})
-
-    def _work(self, point: Point) -> float:
-        return _EACH_INPUT + self._model.total(self._sizes_at(point)) * math.prod(each.cost for each in point.values())
-
-    def _is_affordable(self, point: Point) -> bool:
-        elements = self._model.elements(self._sizes_at(point)) * math.prod(each.cost for each in point.values())
-        return elements <= MOST_WORK and self._work(point) <= _ONE_LONG_LOOP
-
-    def _summary(self) -> ProfileReport:
-        met, possible = self._pairs.coverage()
-        untried = dict(self._space.untried)
-        for factor in self._space.factors:
-            if left_out := self._left_out.get(factor.name):
-                names, why = (
-                    ", ".join(list(left_out)[:6]) + " and more" * (len(left_out) > 6),
-                    next(iter(left_out.values())),
-                )
-                untried[factor.name] = why if factor.kind == "gradient" else f"{names} did not run: {why}"
-            elif (
-                factor.kind == "size"
-                and not factor.is_asked_for
-                and (longest := max(self._taken[factor.name])) < min(4096, factor.levels[-1].settings[factor.name])
-            ):
-                untried.setdefault(factor.name, f"it never passed {longest:,}, since that is dear; raise effort")
-        if met < possible and not self._failures:
-            untried["pairs"] = (
-                f"{possible - met:,} of {possible:,} pairs of levels never met in one input; raise effort"
-            )
-        limited = {each.name for each in self._space.factors if each.kind in ("size", "option", "layout")}
-        taken = {str(level) for level, uses in self._pairs.uses.items() if uses and level.factor in limited}
-        tried: dict[str, Any] = {"taken": sorted(taken), "refused": sorted({*self._refused} - taken)}
-        return ProfileReport(
-            SEARCH,
-            0,
-            checks={name: CheckResult(status="pass") for name in sorted(self._checks)},
-            searched=Searched(inputs=self._inputs, pairs=met, possible_pairs=possible, **tried),
-            untried=untried,
-        )

@@ -8,7 +8,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from conformance.spec.space import Factor, Kind, Level
+from conformance.spec.space import UNDAMPED, Factor, Kind, Level
 
 Point = Mapping[str, Level]  # by factor. The others are as in the first input.
 Group = tuple[str, str]
@@ -61,7 +61,7 @@ class Pairs:
         self.most, self._is_short = max(most, _ROOM * self._least_work({})), is_short
 
     def levels(self, factor: str) -> list[Level]:
-        return [level for members in self._groups[factor].values() for level in members]
+        return [level for members in self._groups.get(factor, {}).values() for level in members]
 
     def note(self, point: Point) -> None:
         self.uses.update(point.values())
@@ -101,10 +101,14 @@ class Pairs:
         return self._completed(kept if self._least_work(kept) <= self.most else {})
 
     def each_once(self) -> Iterator[Point]:
-        """Inputs that change no size, and between them have a level of every other group, the ordinary ones first."""
+        """Inputs that change no size, and between them have a level of every other group.
+
+        A decay's come first, since it says how far one block reaches into the next, and then the ordinary ones.
+        """
         left = [group for name, kind in self._kinds.items() if kind != "size" for group in self._groups[name]]
         self._generator.shuffle(left)
         left.sort(key=lambda group: all(each.severity != "everyday" for each in self._members(group)))
+        left.sort(key=lambda group: not self._members((group[0], UNDAMPED)))
         while left := [group for group in left if self._members(group)]:
             point: dict[str, Level] = {}
             for group in left:

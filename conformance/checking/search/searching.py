@@ -7,7 +7,7 @@ from conformance.checking.search.explore import Search
 from conformance.checking.search.shrinking import point_like, point_named
 from conformance.checking.search.space import space_of, within
 from conformance.checking.task import Task
-from conformance.checking.verdict import ProfileReport
+from conformance.checking.verdict import ProfileReport, is_failure
 from conformance.oracle.place import Place
 from conformance.oracle.runs import CannotJudgeError
 from conformance.spec.op import OtherProblem, Profile, SearchedProfile
@@ -26,7 +26,8 @@ def search_after(
     examine: Callable[[Profile], ProfileReport],
 ) -> Iterator[ProfileReport]:
     op, ran = task.op, [each for each in named if each.result]
-    failed = {name for each in ran for name, check in each.checks.items() if check.failures}
+    failing = [each for each in ran if is_failure(each, task.config)]
+    failed = {name for each in failing for name in each.checks_failed}
     if not ran or ran[0].refusal or ran[0].checks_failed & OF_THE_PLAIN_CALL.keys():
         return
     try:
@@ -41,7 +42,7 @@ def search_after(
         return
     search, wrong = (
         Search(task, space, examine, named, place),
-        {each.profile for each in ran if each.checks_failed & OF_THE_PLAIN_CALL.keys()},
+        {each.profile for each in failing if each.checks_failed & OF_THE_PLAIN_CALL.keys()},
     )
     if not wrong:
         yield from search.explore()

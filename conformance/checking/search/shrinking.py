@@ -61,7 +61,7 @@ def point_like(profile: Profile, op: Op, space: Space) -> Point:
         "upstream_scale": profile.upstream_scale,
     }
     point = {}
-    for factor in space.factors:
+    for factor in (each for each in space.factors if each.kind != "profile"):
         if factor.kind == "size" and own[factor.name] != (usual := space.base.get(factor.name, op.sizes[factor.name])):
             point[factor.name] = size_level(factor.name, int(own[factor.name]), usual)
         same = (each for each in factor.levels if factor.kind != "size" and each.settings.items() <= own.items())
