@@ -171,15 +171,15 @@ class ProfileTrial:
 
     def _is_noise(self, key: Key, error: Error) -> bool:
         """That of fp32, at the size of the example's result or of this one."""
+        # Special values make single elements cancel, and so does what autograd makes of a kernel for inference.
+        is_special = any(name.endswith(".values") for name in self.profile.settings)
+        if error.bound.part == "element" and (is_special or key[1] in self.profile.unasked_gradients):
+            return True
         if key not in self.negligible or error.budget_used <= 1:
             return False
-        settings, usual = self.profile.settings, self.problem.op.sizes
-        if error.bound.part == "element":  # special values make single ones cancel
-            is_special = any(name.endswith(".values") for name in settings)
-            # Vectors of length 1 are all parallel, so that terms cancel in a chunked form and not in a recurrent one.
-            is_parallel = any(settings[size] == 1 < length for size, length in usual.items())
-            if key[0] == "gradient" or (is_special and is_parallel):
-                return is_special
+        if error.bound.part == "element":
+            if key[0] == "gradient":
+                return False
             worst = error.worst
             if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
                 return True  # it is what is left of terms that cancel

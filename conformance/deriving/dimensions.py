@@ -48,15 +48,15 @@ class Finder:
         for each in (*_joined(refused), *self._of_length_one()):
             if all(self._go_together(each, other) for other in found) and self._grows(each):
                 found.append(each)
+        for each in refused:  # such as positions that a table bounds; indices into it would have to follow
+            is_alone = not any(each.axes.keys() & other.axes.keys() for other in found)
+            if is_alone and all(t.is_floating_point() for t in self._tensors.values()) and self._shrinks(each):
+                found.append(each)
         for each in refused:  # such as a width that outgrows its scales, of which the reference takes any surplus
             for other in (it for it in found if each.length % it.length == 0 and 1 < it.length < each.length):
                 both = Dimension(other.length, other.axes | dict.fromkeys(each.axes, each.length // other.length))
                 if not any(each.axes.keys() & it.axes.keys() for it in found) and self._grows(both):
                     found[found.index(other)] = both
-        for each in refused:  # such as positions that a table bounds; indices into it would have to follow
-            is_alone = not any(each.axes.keys() & other.axes.keys() for other in found)
-            if is_alone and all(t.is_floating_point() for t in self._tensors.values()) and self._shrinks(each):
-                found.append(each)
         found.sort(key=lambda dimension: _first_axis(dimension, self._tensors)[0])
         named: dict[str, Dimension] = {}
         for each in found:
@@ -72,6 +72,8 @@ class Finder:
         for axis in dimension.axes if length > 1 and len({owner for owner, _ in dimension.axes}) > 1 else ():
             tensor, alone = self._tensors[axis[0]], Dimension(length, {axis: 1})
             is_a_later_width = axis[1] == tensor.dim() - 1 and axis != first
+            if self._may_be_a_twin(axis) and sum(t.shape == tensor.shape for t in [*self._tensors.values()][1:]) > 1:
+                continue
             if tensor.is_floating_point() and self._takes(alone, 2 * length):
                 if is_a_later_width and self._takes(alone, length // 2):  # as that of attention's values
                     yield (axis,), (2, 0.5, 3)
@@ -122,7 +124,21 @@ class Finder:
                 is_new = not any(each.axes.keys() & part.axes.keys() for each in parts)
                 if is_new and self._grows(part) and (not must_be_free or self._is_free(part)):
                     parts.append(part)
-        return parts
+        return self._with_twins_together(parts) if self._is_wary else parts
+
+    def _with_twins_together(self, parts: Sequence[Dimension]) -> list[Dimension]:
+        """Keys and values of one shape keep one, though the reference may treat each by itself."""
+        together: dict[object, Dimension] = {}
+        for part in parts:
+            axis, *others = part.axes
+            key = (self._tensors[axis[0]].shape, axis[1]) if self._may_be_a_twin(axis) and not others else id(part)
+            together.setdefault(key, Dimension(part.length, {})).axes |= part.axes
+        return [*together.values()]
+
+    def _may_be_a_twin(self, axis: Axis) -> bool:
+        """Their widths may differ, and so may the queries."""
+        name, dim = axis
+        return name != next(iter(self._tensors)) and dim + 1 < self._tensors[name].dim() > 2
 
     def _tables_in(self, whole: Dimension) -> Dimension | None:
         """Those of its axes that are rows which indices pick, if the others can do without them."""

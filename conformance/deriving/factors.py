@@ -11,7 +11,7 @@ from conformance.deriving import levels, values
 from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
-from conformance.deriving.options import follows_a_shape, option_factor, option_level
+from conformance.deriving.options import follows_a_shape, names_a_group_size, option_factor, option_level
 from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
@@ -19,6 +19,7 @@ from conformance.spec.op import Op
 from conformance.spec.space import LONGEST, Factor, Level, Space, bundled, size_factor, size_level
 
 Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
+_MOST_PER_WORD = 8  # packed codes
 _A_FUNCTION = "give a function of the sizes for args"
 _MOST_TRIED = 2**14  # elements, to see whether a level keeps to the example's range
 
@@ -37,7 +38,9 @@ def chosen_sizes(choices: Mapping[str, Any], sizes: Mapping[str, int], operands:
     return [name for name in sizes if name in choices and (operands.declared_sizes or name not in operands.options)]
 
 
-def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Space:
+def space_around(
+    op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]], as_given: bool
+) -> Space:
     torch.default_generator.manual_seed(0)  # so that it does not depend on what ran before
     found = [
         *_sizes(op, operands, choices),
@@ -48,6 +51,8 @@ def space_around(op: Op, operands: Operands, probe: Probe, choices: Mapping[str,
         *_quantised(operands),
         *_integers(operands, probe),
         *_gradients(operands),
+        *[("dtype", "results were judged for the example's alone; list others in dtype, and modes in autocast")]
+        * as_given,
     ]
     factors = [each for each in found if isinstance(each, Factor)]
     untried = dict(each for each in found if not isinstance(each, Factor))
@@ -123,7 +128,9 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         if name in op.sizes or name in operands.bounds or (is_a_length and name in operands.example.arguments):
             continue
         # A default stays while the dimension of that length changes, so the two are equal by chance.
-        if name in operands.sentinels() or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
+        if names_a_group_size(name, value) and (regrouped := [*_other_groups(name, value, operands, probe)]):
+            found = Factor(name, "option", regrouped)
+        elif name in operands.sentinels() or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
             found = "it seems to describe a tensor"
         elif operands.holds_option(value):
             found = f"{' and '.join(operands.restating)} may have to agree with it"
@@ -138,9 +145,28 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         )
 
 
+def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Iterator[Level]:
+    """A quantiser's groups of half and of twice the size, with as many more or fewer scales."""
+    axes = [
+        (owner, dim, n)
+        for owner, t in operands.resizable.items()
+        for dim, n in enumerate(t.shape)
+        if dim or t.dim() == 2
+    ]
+    counts = sorted({n for *_, n in axes if n * size <= _MOST_PER_WORD * max(each[2] for each in axes)})
+    for other in (size // 2, size * 2) if not (operands.declared_sizes or operands.fixed) else ():
+        for count in (each for each in counts if each * size % other == 0):
+            scales = {f"{owner}.shape[{dim}].times": size / other for owner, dim, n in axes if n == count}
+            if probe.effect(settings := {f"{name}.option": other, **scales}):
+                yield Level(name, str(other), f"{name} is {other}", settings, is_a_guess=True)
+                break
+
+
 def _omissions(operands: Operands, probe: Probe) -> Found:
     for name in (optional := operands.optional_tensors()):
-        if not (operands.is_whole(name) or name in operands.held) and probe.effect({f"{name}.option": None}):
+        effect = probe.effect({f"{name}.option": None})
+        # Without their integers, the other arguments often mean something else.
+        if effect and not (effect[0] and (operands.is_whole(name) or name in operands.held)):
             # Several may only be left out together, as the scales of keys and of values are.
             yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 

@@ -2,14 +2,17 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 Shapes = Mapping[str, Sequence[int]]
 Span = tuple[str, int, int]  # a tensor's axes from one up to another, which an index may take as one
+_NAMES_COUNTS = re.compile("^(?!.*(cu|offs|ptr)).*(size|count|len|split|_per_)", re.IGNORECASE)
 _MOST_BOUNDS = 8  # to try on the reference
 _FEWEST_SORTED, _FEWEST_PERMUTED = 4, 8  # fewer may be so by chance
 _MOST_PERMUTED = 2**20
@@ -24,6 +27,12 @@ def is_offsets(tensor: Tensor, lengths: Collection[int]) -> bool:
     """Such as cumulative sequence lengths, which rise to the length of what they cut up."""
     rises = is_index(tensor) and tensor.dim() == 1 and (tensor.diff() >= 0).all() and 0 <= tensor[0] < tensor[-1]
     return bool(rises) and int(tensor[-1]) in lengths
+
+
+def are_counts(name: str, tensor: Tensor, lengths: Collection[int]) -> bool:
+    """Such as the tokens of each expert, which add up to the length of what they cut up. Indices may, by chance."""
+    is_meant = is_index(tensor) and tensor.dim() == 1 and _NAMES_COUNTS.search(name) and tensor.min() >= 0
+    return bool(is_meant and tensor.max() < tensor.sum()) and int(tensor.sum()) in lengths
 
 
 def _length(span: Span, shapes: Shapes) -> int:
@@ -42,29 +51,32 @@ def _spans(shapes: Shapes, other_than: str, most_axes: int) -> dict[int, list[Sp
 
 @dataclass(frozen=True)
 class Offsets:
-    cuts: Sequence[Span]  # the axes that are as long as their last value
-    starts_at_zero: bool  # or else they are the ends alone
+    cuts: Sequence[Span]  # the axes that are as long as their segments together
+    form: Literal["starts and end", "ends", "counts"]
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, shapes: Shapes) -> "Offsets":
-        cuts = _spans(shapes, name, 1).get(int(tensor[-1]), [])
+        spans = _spans(shapes, name, 1)
+        counts = are_counts(name, tensor, spans)
+        cuts = spans.get(int(tensor.sum() if counts else tensor[-1]), [])
         if len({owner for owner, *_ in cuts}) < len(cuts):  # a width is as long by chance
             cuts = [each for each in cuts if not 1 < each[2] == len(shapes[each[0]])]
-        return cls(cuts, bool(tensor[0] == 0))
+        return cls(cuts, "counts" if counts else "ends" if tensor[0] else "starts and end")
 
     def segments(self, offsets: Tensor) -> Tensor:
-        return (offsets.diff() if self.starts_at_zero else offsets.diff(prepend=offsets.new_zeros(1))).long()
+        first = offsets.new_zeros(int(self.form == "ends"))
+        return (offsets if self.form == "counts" else offsets.diff(prepend=first)).long()
 
     def resized(self, offsets: Tensor, length: int, shapes: Shapes) -> Tensor:
-        if len(totals := {_length(each, shapes) for each in self.cuts} or {int(offsets[-1])}) > 1:
-            raise ValueError("the axes that its offsets cut up no longer have one length")
         own = self.segments(offsets)
-        shares = own[torch.arange(length - self.starts_at_zero, device=own.device) % len(own)]
-        return offsets if (length, *totals) == (len(offsets), int(offsets[-1])) else self._cut(offsets, shares, *totals)
+        if len(totals := {_length(each, shapes) for each in self.cuts} or {int(own.sum())}) > 1:
+            raise ValueError("the axes that its offsets cut up no longer have one length")
+        shares = own[torch.arange(length - len(offsets) + len(own), device=own.device) % len(own)]
+        return offsets if (length, *totals) == (len(offsets), int(own.sum())) else self._cut(offsets, shares, *totals)
 
     def at_level(self, offsets: Tensor, level: str, generator: torch.Generator) -> Tensor:
         """Offsets that get the same `generator` are cut alike."""
-        count, total = len(self.segments(offsets)), int(offsets[-1])
+        count, total = len(own := self.segments(offsets)), int(own.sum())
         shares, place = (
             torch.rand(count, generator=generator) + 0.01,
             int(torch.randint(count, (), generator=generator)),
@@ -83,7 +95,8 @@ class Offsets:
         shares = shares.double().cpu() if shares.any() else torch.ones(len(shares), dtype=torch.float64)
         least = (shares > 0).long() * (total >= shares.count_nonzero())
         ends = ((total - least.sum()) * shares.cumsum(0) / shares.sum()).round().long() + least.cumsum(0)
-        return torch.cat([ends.new_zeros(int(self.starts_at_zero)), ends]).to(like)
+        borders = torch.cat([ends.new_zeros(1), ends])
+        return {"starts and end": borders, "ends": ends, "counts": borders.diff()}[self.form].to(like)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from conformance.deriving.values import Stress, is_filled, stressed, uniform, varied
 from conformance.oracle import random_tensors
 from conformance.spec.severity import Severity
-from conformance.spec.space import TIES, UNDAMPED
+from conformance.spec.space import TIES, UNDAMPED, UNDECAYED
 
 _CHANNELS_PER_OUTLIER, _OUTLIER = 32, 60
 _BLOCK = 32
@@ -88,7 +88,7 @@ FLOATS: Mapping[str, Values] = {
     "outliers": Values("has a few channels far above the rest", _outliers, "outliers", ("large",), "everyday"),
     "heavy_tails": Values("has heavy tails", _heavy_tails, "outliers", ("large",), "everyday"),
     "undamped": Values("is at or just below the top of its range", _undamped, UNDAMPED, severity="everyday"),
-    "undecayed": Values("is at the top of its range", functools.partial(_undamped, spread=0), "undecayed"),
+    "undecayed": Values("is at the top of its range", functools.partial(_undamped, spread=0), UNDECAYED),
     "by_row": Values(
         "has rows of very different sizes",
         lambda t: t * _gains(t, (*t.shape[:-1], 1)[: t.dim()]),

@@ -78,7 +78,7 @@ class Derivation:
             derived = deriver.long_sums(operands.index_sizes())
         else:
             space = functools.partial(space_around, op, operands, Probe(op, operands, self._place), plain.choices)
-            find_space = functools.cache(lambda: replace(space(), work=model, room=room))
+            find_space = functools.cache(lambda: replace(space(plain.as_given), work=model, room=room))
             op = replace(op, has_lengths=bool(operands.lengths), find_space=find_space)
             derived = deriver.profiles(
                 has_values=bool(operands.free),

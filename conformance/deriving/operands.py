@@ -1,7 +1,6 @@
 """An example's tensors as an op's operands, for any sizes and values."""
 
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,7 +14,15 @@ from conformance.deriving import values
 from conformance.deriving.captured import names_in_closure
 from conformance.deriving.dimensions import Axis, Dimension, locked_lengths
 from conformance.deriving.example import BadExampleError, Example, Plain, signature_of, size_defaults
-from conformance.deriving.integers import Indices, Offsets, is_in_padded_runs, is_index, is_offsets, is_sparse_rows
+from conformance.deriving.integers import (
+    Indices,
+    Offsets,
+    are_counts,
+    is_in_padded_runs,
+    is_index,
+    is_offsets,
+    is_sparse_rows,
+)
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
@@ -32,6 +39,7 @@ from conformance.torch_state import default_generator, seed_generators
 _WHOLE = (torch.int32, torch.int64)
 _LONGEST_FILTER = 8
 _LONGEST_NARROW = LENGTHS["odd"][0]
+_LONGEST_CONVOLVED = 129  # kernels loop over the taps of a filter
 _NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr)).*len", re.IGNORECASE)  # which may rise by chance, as offsets do
 _LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
@@ -172,7 +180,8 @@ class Operands:
         self.offsets = {
             name: Offsets.of(name, each, self.shapes)
             for name, each in whole.items()
-            if is_offsets(each, lengths) and not (each[0] and _NAMES_LENGTHS.match(name))
+            if are_counts(name, each, lengths)
+            or (is_offsets(each, lengths) and not (each[0] and _NAMES_LENGTHS.match(name)))
         }
         self.indices = {
             name: Indices.guessed(name, each, self.shapes, are_written_to=bool(written))
@@ -316,7 +325,8 @@ class Operands:
         heads = [name] * (first.dim() >= 4 and bool(self.products) and not self.weights)
         of_the_first = {size for size, each in self.dimensions.items() if any(it == name for it, _ in each.axes)}
         filters = {*self._widths_of(short)} - of_the_first if self.dimensions else ()
-        return dict.fromkeys([*self._widths_of(heads), *filters], _LONGEST_NARROW)
+        of_a_filter = _LONGEST_CONVOLVED if "convolution" in self.products else _LONGEST_NARROW
+        return dict.fromkeys(self._widths_of(heads), _LONGEST_NARROW) | dict.fromkeys(filters, of_a_filter)
 
     def _widths_of(self, names: Collection[str]) -> list[str]:
         last = {(name, self.given[name].dim() - 1) for name in names}
@@ -355,9 +365,10 @@ class Operands:
                     shapes[name][dim] = shapes[name][dim] // dimension.length * sizes[size]
                 else:
                     shapes[name][dim] += (sizes[size] - dimension.length) * factor
-        for name, dim in itertools.chain(*self.may_part):
-            shapes[name][dim] = math.ceil(shapes[name][dim] * sizes.get(f"{name}.shape[{dim}].times", 1))
-        return {name: torch.Size(each) for name, each in shapes.items()}
+        return {
+            name: torch.Size(math.ceil(n * sizes.get(f"{name}.shape[{dim}].times", 1)) for dim, n in enumerate(shape))
+            for name, shape in shapes.items()
+        }
 
     def arguments_at(self, p: Profile, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """With the profile's options, and with the whole numbers that follow a length."""

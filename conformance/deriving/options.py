@@ -115,10 +115,14 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
         yield from _REDUCTIONS
 
 
+def names_a_group_size(name: str, value: Any) -> bool:
+    return "group" in name.lower() and _is_a_block(value)
+
+
 def is_a_group_size(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Of the elements that share a scale. An axis of that length then has it by chance."""
     lengths = {length for shape in shapes.values() for length in shape}
-    return "group" in name.lower() and _is_a_block(value) and any(n > 1 and n * value in lengths for n in lengths)
+    return names_a_group_size(name, value) and any(n > 1 and n * value in lengths for n in lengths)
 
 
 def follows_a_shape(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:

@@ -9,7 +9,7 @@ from conformance.spec.severity import Severity
 
 SEARCH = "search"  # the name that leaves all of it out
 TIES = "ties"  # the group of levels whose values repeat
-UNDAMPED = "undamped"  # one that only a decay has
+UNDAMPED, UNDECAYED = "undamped", "undecayed"  # those that only a decay has; in the second, its values repeat
 Kind = Literal[
     "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile"
 ]

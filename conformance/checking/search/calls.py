@@ -183,7 +183,8 @@ class Called(Variant):
 
 
 def _a_value_of(tensor: Tensor) -> Any:
-    return 1 if tensor.is_floating_point() or tensor.is_complex() else tensor.max()
+    """Never 0, which is what a stray write mostly stores."""
+    return 1 if tensor.is_floating_point() or tensor.is_complex() else tensor.max().item() or 1
 
 
 def _changed(before: Problem, after: Problem) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from conformance.checking.search.coverage import Coverage
@@ -26,6 +26,7 @@ _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _MOST_GRAPHS = 12  # each takes torch.compile seconds
 _ONE_INPUT, _ONE_LONG_INPUT = 1_500_000, 5_000_000
 _BLOCK, _PAST_A_BLOCK, _PAST_TWO_BLOCKS = 128, 129, 512
+_LONG_ROW = 8195
 _LONG_LENGTHS = (66001, 8195, 4099, 2049, 1031, 513)
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
 _MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends
@@ -135,6 +136,7 @@ class Search:
             for level in factor.levels if factor.kind == "profile" and effort >= _EFFORT_TO_LEARN else ():
                 if level.name in self._refused_profiles:
                     self._try_at_other_sizes(level)
+        self._try_many_long_rows()
         self._spent = self._runs = self._refusals = 0
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
@@ -154,6 +156,22 @@ class Search:
             if self._pairs.most < self._inputs.work(point) <= most * effort and self._inputs.is_affordable(point):
                 self._try_alone(level)
 
+    def _try_many_long_rows(self) -> None:
+        """More than one for each processor, so that a kernel's loop over rows meets its loop over blocks."""
+        rows, *others = [each.name for each in self._combined if each.kind == "size" and not each.is_asked_for] or [""]
+        many = sorted(self._pairs.levels(rows), key=lambda each: -each.settings[rows])
+        for size in others:
+            long = [each for each in self._pairs.levels(size) if _LONG_ROW <= each.settings[size] < 1.1 * _LONG_ROW]
+            points = (
+                {size: it, rows: each} for it in long[:1] for each in many if each.settings[rows] > self._sizes[rows]
+            )
+            self._try_the_first_within(points, _ONE_LONG_INPUT / len(others))
+
+    def _try_the_first_within(self, points: Iterable[Point], work: float) -> None:
+        fitting = (each for each in points if self._inputs.work(each) <= work * self._task.config.effort)
+        if point := next(filter(self._inputs.is_affordable, fitting), None):
+            self._try(point)
+
     def _try_at_other_sizes(self, like: Level) -> None:
         """A refused profile's values, with an aligned length near the one that it stretches."""
         own = next(each.settings for each in self._task.op.profiles if each.name == like.name)
@@ -163,9 +181,7 @@ class Search:
             levels = sorted(self._pairs.levels(size), key=lambda it: -it.settings[size])
             aligned = (it for it in levels if _PAST_TWO_BLOCKS <= it.settings[size] <= 1.01 * own[size])
             points = [{**self._pairs.alone(it), like.factor: like} for it in aligned if it.settings[size] % _BLOCK == 0]
-        fitting = (it for it in points if self._inputs.work(it) <= _ONE_LONG_INPUT / 2 * self._task.config.effort)
-        for point in itertools.islice(filter(self._inputs.is_affordable, fitting), 1):
-            self._try(point)
+        self._try_the_first_within(points, _ONE_LONG_INPUT / 2)
 
     def _try_pairs(self) -> None:
         effort = self._task.config.effort

@@ -9,6 +9,8 @@ from conformance.spec.profiles import wanted_settings
 from conformance.spec.severity import rank
 from conformance.spec.space import Factor, Level, Space, size_level
 
+_LONG = 1024
+
 
 def shrunk(
     point: Point, factors: Sequence[Factor], is_affordable: Callable[[Point], bool], fails: Callable[[Point], bool]
@@ -44,12 +46,13 @@ def _length(level: Level) -> int:
 
 
 def _milder(level: Level, factor: Factor) -> list[Level]:
-    """The shortest of each class of lengths, or the later members of its group of values."""
+    """The shortest of each class of lengths and the long powers of two, or the later members of its group of values."""
     if factor.kind == "size":
         shorter = sorted(
             (each for each in factor.levels if 8 < _length(each) < _length(level)), key=_length, reverse=True
         )
-        return sorted({each.group or each.name: each for each in shorter}.values(), key=_length)
+        powers = (each for each in shorter if _length(each) > _LONG and _length(each).bit_count() == 1)
+        return sorted({*{each.group or each.name: each for each in shorter}.values(), *powers}, key=_length)
     group = [each for each in factor.levels if each.group and each.group == level.group]
     return group[group.index(level) + 1 :] if factor.kind == "values" and level in group else []
 
