@@ -259,3 +259,22 @@ def test_indices_of_a_sum_come_to_repeat_only_if_they_are_distinct_by_chance(row
         lambda x, at, more: x.index_add_(0, at, more), args, lambda _, at, __: len(at.unique()) < len(at)
     )
     assert (True in seen) == may_repeat
+
+
+def test_counts_that_add_up_to_a_length_go_on_doing_so():
+    def sums(x, group_sizes):
+        return torch.stack([each.sum(0) for each in x.split(group_sizes.tolist())])
+
+    args = randn(24, 8), torch.tensor([7, 3, 14])
+    seen = seen_by_the_kernel(sums, args, lambda x, counts: (len(x), len(counts), int(counts.sum())))
+    assert all(rows == total for rows, _, total in seen)
+    assert min(max(each) for each in zip(*seen, strict=True)) > 100
+
+
+def test_keys_and_values_of_one_shape_keep_it():
+    def mixed(q, k, v):
+        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+        return q * k + v
+
+    args = randn(2, 4, 16), randn(2, 2, 16), randn(2, 2, 16)
+    assert seen_by_the_kernel(mixed, args, lambda _, k, v: k.shape[:-1] == v.shape[:-1]) == {True}

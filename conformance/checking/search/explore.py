@@ -136,8 +136,8 @@ class Search:
             for level in factor.levels if factor.kind == "profile" and effort >= _EFFORT_TO_LEARN else ():
                 if level.name in self._refused_profiles:
                     self._try_at_other_sizes(level)
-        self._try_many_long_rows()
         self._spent = self._runs = self._refusals = 0
+        self._try_many_long_rows()
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
         for level in (level for each in options for level in each.levels[: math.ceil(_OPTIONS_ALONE * effort)]):
