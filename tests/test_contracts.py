@@ -244,12 +244,13 @@ def test_indices_that_are_only_compared_stay_below_their_count():
     assert seen_by_the_kernel(sums, args, lambda _, experts, count: bool(experts.max() < count)) == {True}
 
 
-def test_a_group_size_does_not_follow_an_axis_of_its_length():
+def test_a_group_size_is_halved_and_doubled_and_follows_no_axis_of_its_length():
     def scaled(x, scales, group_size):
         return x * scales.repeat_interleave(group_size, 1)
 
     seen = seen_by_the_kernel(scaled, (randn(16, 64), randn(16, 4), 16), lambda x, _, size: (len(x), size))
-    assert ({size for _, size in seen}, len(seen) > 1) == ({16}, True)
+    assert {size for _, size in seen} == {8, 16, 32}
+    assert max(rows for rows, _ in seen) > 100
 
 
 @pytest.mark.parametrize(("rows", "may_repeat"), [(8, False), (1000, True)])

@@ -149,9 +149,9 @@ def among_the_unmasked(labels: Tensor, classes: int) -> Tensor:
 
 def swung(tensor: Tensor, *, changes_sign: bool) -> Tensor:
     values = tensor.float()
-    if max(tensor.shape, default=0) < _LONG or not (values.abs() < _MASK).all():
+    if not tensor.numel() or max(tensor.shape, default=0) < _LONG or not (values.abs() < _MASK).all():
         return tensor
-    values = values + (0.7 * values.std(correction=0) - values.mean()).clamp(min=0)
+    values = values + (0.7 * values.std() - values.mean()).clamp(min=0)
     if changes_sign:
         values.tensor_split(2, values.shape.index(max(values.shape)))[1].neg_()
     return values
