@@ -17,6 +17,6 @@ def test_a_sound_kernel_is_not_accused(name):
 @pytest.mark.thorough
 @pytest.mark.parametrize("path", STRUCTURED, ids=lambda path: path.stem)
 def test_a_kernel_that_counts_on_the_structure_of_its_arguments_is_not_accused(path):
-    """These are model-written and model-labelled too. The docs list the one that fails."""
+    """These are model-written and model-labelled too. The docs list those that fail."""
     outcome = Report(None, path).judged("ok")
     assert outcome.status == "pass" or f"`{path.stem}`" in (ROOT / "docs/scores.md").read_text(), outcome.why

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -122,12 +121,8 @@ def require_what_is_not_owed(trial: ProfileTrial) -> None:
     if trial.profile.is_derived and seen.stopped and seen.stopped.out_of_memory and trial.caller.link.world_size == 1:
         raise CannotJudgeError("the kernel runs out of memory on it")
     has_lone_axis = any(name.endswith(".times") for name in trial.profile.settings)
-    if (
-        trial.profile.is_a_guess
-        and (seen.stopped or has_lone_axis)
-        and (breakdown := next(iter(seen.breakdowns), None))
-    ):
-        raise CannotJudgeError(f"the kernel does not take it: {breakdown.message}")
+    if trial.profile.is_a_guess and (seen.stopped or (seen.misshapen and has_lone_axis)):
+        raise CannotJudgeError(f"the kernel does not take it: {seen.breakdowns[0].message}")
     if not unasked:
         return
     is_quantiser = any(is_narrow(each.dtype) for each in trial.outlines.values())
@@ -144,11 +139,11 @@ def require_what_is_not_owed(trial: ProfileTrial) -> None:
 def require_an_overflow_of_its_own(trial: ProfileTrial) -> None:
     """Special values at another size may be too much for the reference as it is written, and so for its equals."""
     op, profile = trial.problem.op, trial.profile
-    if op.plain is None or op.floor != "stepwise" or not any(key.endswith(".values") for key in profile.settings):
+    if op.plain is None or op.floor != "stepwise" or not profile.has_special_values:
         return
     is_resized = any(profile.settings[size] > length for size, length in op.sizes.items())
     if is_resized and (keys := [key for key, error in trial.first_errors.items() if error.not_finite]):
-        seen = replace(trial.caller, kernel=op.plain, remedy=None).observe(trial.problem, trial.outlines, Variant())
+        seen = trial.run_the_reference(Variant())
         errors = trial.errors(seen, trial.problem, screens=False)
         if seen.complete and all(key not in errors or errors[key].not_finite for key in keys):
             raise CannotJudgeError("the reference as it is written overflows too")

@@ -93,6 +93,11 @@ class ProfileTrial:
         self.repeats += [seen] * (not replaced)
         return seen
 
+    def run_the_reference(self, variant: Variant) -> Observation:
+        """A plain one as it is written, in the kernel's place."""
+        caller = replace(self.caller, kernel=self.problem.op.plain, remedy=None)
+        return caller.observe(self.problem, self.outlines, variant)
+
     def refuses(self, **replaced: Tensor) -> bool:
         seen = self.caller.observe(self.problem.with_values(replaced), self.outlines, Replaced(list(replaced)))
         return seen.stopped is not None and seen.stopped.in_forward
@@ -172,17 +177,14 @@ class ProfileTrial:
     def _is_noise(self, key: Key, error: Error) -> bool:
         """That of fp32, at the size of the example's result or of this one."""
         # Special values make single elements cancel, and so does what autograd makes of a kernel for inference.
-        is_special = any(name.endswith(".values") for name in self.profile.settings)
-        if error.bound.part == "element" and (is_special or key[1] in self.profile.unasked_gradients):
+        is_of_an_element, profile = error.bound.part == "element", self.profile
+        if is_of_an_element and (profile.has_special_values or key[1] in profile.unasked_gradients):
             return True
-        if key not in self.negligible or error.budget_used <= 1:
+        if key not in self.negligible or error.budget_used <= 1 or (is_of_an_element and key[0] == "gradient"):
             return False
-        if error.bound.part == "element":
-            if key[0] == "gradient":
-                return False
-            worst = error.worst
-            if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
-                return True  # it is what is left of terms that cancel
+        worst = error.worst if is_of_an_element else None
+        if worst and abs(worst.expected) < abs(worst.got) < policy.FP32_JITTER * self.negligible[key]:
+            return True  # it is what is left of terms that cancel
         share = policy.FP32_JITTER**2 * FP32.eps / 2
         # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
         factor = policy.FP32_JITTER if error.relative > 1 else share if error.relative > _LOST else 1

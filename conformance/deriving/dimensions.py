@@ -164,7 +164,8 @@ class Finder:
         """It in two parts, as where a batch is as long as the heads are many, or a page table as a page."""
         leading = [(name, dim) for name, dim in whole.axes if not dim]
         of_indices = [(name, dim) for name, dim in whole.axes if dim and is_index(self._tensors[name])]
-        for axes in (each for each in (leading, of_indices, leading[:1]) if each and self._is_wary):
+        first_alone = leading[:1] if leading[1:] else []
+        for axes in (each for each in (leading, of_indices, first_alone) if each and self._is_wary):
             part = Dimension(whole.length, dict.fromkeys(axes, 1))
             rest = Dimension(whole.length, {axis: 1 for axis in whole.axes if axis not in axes})
             own, others = ([sorted(self._tensors[name].shape) for name, _ in each.axes] for each in (part, rest))

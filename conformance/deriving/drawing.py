@@ -124,7 +124,7 @@ def _at_level(operands: Operands, name: str, tensor: Tensor, level: str, shapes:
 
 def _require_contract(operands: Operands, drawn: Mapping[str, Tensor], p: Profile) -> None:
     """What the example's integers keep to, a kernel may count on."""
-    if operands.declared_sizes and not any(key.endswith(".values") for key in p.settings):
+    if operands.declared_sizes and not p.has_special_values:
         return
     before, now = operands.spans_in(operands.given), operands.spans_in(drawn)
     broken = [*lost_orders(before, now)]

@@ -51,11 +51,11 @@ def space_around(
         *_quantised(operands),
         *_integers(operands, probe),
         *_gradients(operands),
-        *[("dtype", "results were judged for the example's alone; list others in dtype, and modes in autocast")]
-        * as_given,
     ]
     factors = [each for each in found if isinstance(each, Factor)]
     untried = dict(each for each in found if not isinstance(each, Factor))
+    if as_given:
+        untried["dtype"] = "results were judged for the example's alone; list others in dtype, and modes in autocast"
     true_lengths = {
         name: functools.partial(_first_length, operands, each) for name, each in operands.dimensions.items()
     }

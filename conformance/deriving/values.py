@@ -67,7 +67,7 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
 
 def in_the_memory_order_of(example: Tensor, tensor: Tensor) -> Tensor:
     """A kernel may demand it, as one for channels-last does."""
-    if example.is_contiguous() or 0 in example.stride() or tensor is example or tensor.dim() != example.dim():
+    if example.is_contiguous() or 0 in example.stride() or tensor is example:
         return tensor
     order = sorted(range(example.dim()), key=lambda dim: (-example.stride()[dim], example.shape[dim] == 1))
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

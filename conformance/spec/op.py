@@ -78,6 +78,11 @@ class Profile:
         """Their seed depends on it."""
         return self.name
 
+    @property
+    def has_special_values(self) -> bool:
+        """Whether the search has given some tensor other values."""
+        return any(name.endswith(".values") for name in self.settings)
+
     def __getattr__(self, setting: str) -> Any:
         try:
             return vars(self)["settings"][setting]

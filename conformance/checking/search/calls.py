@@ -8,7 +8,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -203,10 +203,9 @@ def judge_other_dtypes(trial: ProfileTrial) -> Records | None:
         return [each for each in found if getattr(each, "kind", None) != "wrong_dtype"]
 
     seen = trial.caller.observe(trial.problem, trial.outlines, called)
-    if found := faults(seen):  # unless the reference then means something else too, as with the eps of a dtype
-        control = replace(trial.caller, kernel=trial.problem.op.plain, remedy=None)
-        if (same := control.observe(trial.problem, trial.outlines, called)).complete and not faults(same):
-            return found
+    # The reference may then mean something else too, as with the eps of a dtype.
+    if (found := faults(seen)) and (control := trial.run_the_reference(called)).complete and not faults(control):
+        return found
     trial.refusal = seen.stopped.failure.raised if seen.stopped else None
     return [] if seen.complete and not found else None
 

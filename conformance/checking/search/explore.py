@@ -16,6 +16,7 @@ from conformance.oracle.place import Place
 from conformance.oracle.problem import derive_seed
 from conformance.results.failure import Skip
 from conformance.spec.op import Profile, SearchedProfile
+from conformance.spec.size_rule import LENGTHS
 from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level, spelled
 from conformance.torch_compat import graphs_compiled
 
@@ -26,7 +27,7 @@ _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _MOST_GRAPHS = 12  # each takes torch.compile seconds
 _ONE_INPUT, _ONE_LONG_INPUT = 1_500_000, 5_000_000
 _BLOCK, _PAST_A_BLOCK, _PAST_TWO_BLOCKS = 128, 129, 512
-_LONG_ROW = 8195
+_LONG_ROW = LENGTHS["long"][0]
 _LONG_LENGTHS = (66001, 8195, 4099, 2049, 1031, 513)
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
 _MOST_REFUSALS = 120  # after so many, no more limits of the kernel are looked for; after twice as many, it ends

@@ -139,7 +139,7 @@ class Pairs:
     def _shortest(self, point: Point) -> dict[str, Level]:
         """For each size that is still open, its shortest level."""
         found = {}
-        for name in (name for name in self.short if name in self._groups and name not in point):
+        for name in (name for name in self.short if name not in point):
             if shorter := [each for each in self.levels(name) if each.settings[name] in self.short[name]]:
                 found[name] = min(shorter, key=lambda each: each.settings[name])
         return found

@@ -12,7 +12,6 @@ from conformance.spec.op import Op, Profile, SearchedProfile
 from conformance.spec.profiles import Limits, wanted_settings
 from conformance.spec.space import LONGEST, Factor, Level, Space, size_factor
 
-LIKE = "like"
 _UPSTREAM = ("upstream_mean", "upstream_scale")
 
 
@@ -35,7 +34,7 @@ def space_of(task: Task, device: str, place: Place) -> Space:
         *(each for each in space.factors if each.kind != "gradient" or task.config.limits.backward),
         *calls.factors(first, max((len(each.shape) for each in roots.values()), default=0), garbage),
         *[_upstream(list(roots))] * bool(roots),
-        Factor(LIKE, "profile", [_like(op, each) for each in op.profiles if _has_values_of_its_own(op, each, space)]),
+        Factor("like", "profile", list(_like_profiles(op, space.base))),
     ]
     return replace(space, factors=factors)
 
@@ -77,18 +76,15 @@ def _upstream(roots: list[str]) -> Factor:
     return Factor("upstream", "upstream", levels)
 
 
-def _has_values_of_its_own(op: Op, profile: Profile, space: Space) -> bool:
-    own = {name: value for name, value in profile.settings.items() if name not in op.sizes}
-    return profile.is_derived and bool(profile.upstream_mean or not own.items() <= space.base.items())
-
-
-def _like(op: Op, profile: Profile) -> Level:
-    """For running it at other sizes, if the kernel refuses its own."""
-    settings = {name: value for name, value in profile.settings.items() if name not in op.sizes}
-    settings |= {name: getattr(profile, name) for name in (*_UPSTREAM, "upstream_swings", "finds")}
-    settings["milder"] = [each for each in profile.milder if each.keys().isdisjoint(op.sizes)]
-    words, severity = f'the values are those of "{profile.name}"', op.severity_of(profile)
-    return Level(LIKE, profile.name, words, settings, severity=severity, like=[profile.name])
+def _like_profiles(op: Op, base: Mapping[str, Any]) -> Iterator[Level]:
+    """For running one that has values of its own at other sizes, if the kernel refuses its own."""
+    for profile in (each for each in op.profiles if each.is_derived):
+        settings = {name: value for name, value in profile.settings.items() if name not in op.sizes}
+        if profile.upstream_mean or not settings.items() <= base.items():
+            settings |= {name: getattr(profile, name) for name in (*_UPSTREAM, "upstream_swings", "finds")}
+            settings["milder"] = [each for each in profile.milder if each.keys().isdisjoint(op.sizes)]
+            words, severity = f'the values are those of "{profile.name}"', op.severity_of(profile)
+            yield Level("like", profile.name, words, settings, severity=severity, like=[profile.name])
 
 
 def _from_profiles(op: Op) -> Space:
