@@ -23,8 +23,9 @@ def advise_on(
 ) -> None:
     """It is written into `failed`. `try_remedy` may be a quicker way to judge the whole cell under one."""
     config = replace(config.after(failed), reports_figures=False)
+    only_runs = replace(config, only_checks=("runs",), stops_early=True)
     failed.accepted_options = fewest_options(
-        failed.accepted_options, config.limits, lambda limits: attempt(replace(config, limits=limits))
+        failed.accepted_options, config.limits, lambda limits: attempt(replace(only_runs, limits=limits))
     )
     blame_tf32(failed, config, attempt)
     failed.workaround = find_workaround(symptoms, failed, config, try_remedy or attempt)

@@ -27,7 +27,7 @@ class Runner:
     def __init__(self, plan: Plan, cluster: Cluster | None = None) -> None:
         self.plan = plan
         self._pool = Pool(Site(plan.servers, plan.scratch, cluster), plan.settings.timeout, warm_groups(plan))
-        self._examiner = Examiner(self._pool, {*plan.cells})
+        self._examiner = Examiner(self._pool, plan)
         self._remedied: dict[tuple[Cell, str | None], Status] = {}
 
     def run(self, cell: Cell) -> CellResult:

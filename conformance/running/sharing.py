@@ -1,7 +1,7 @@
 """Having the workers examine a cell. A built-in kernel's cells share the work that they have in common."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -11,7 +11,7 @@ from conformance.isolation.group import Outcome
 from conformance.isolation.pool import Pool
 from conformance.results.model import CheckResult
 from conformance.running.jobs import CellJob, handler_request
-from conformance.spec.cell import Cell
+from conformance.running.plan import Plan
 from conformance.spec.space import is_searched
 
 _REMEMBERED = 128  # outcomes; the cells that share one follow each other
@@ -22,8 +22,8 @@ _WITHOUT_AUTOCAST = "autocast was seen to change nothing, so the verdict is that
 
 
 class Examiner:
-    def __init__(self, pool: Pool, planned: Collection[Cell]) -> None:
-        self._pool, self._planned = pool, planned
+    def __init__(self, pool: Pool, plan: Plan) -> None:
+        self._pool, self._plan, self._planned = pool, plan, {*plan.cells}
         self._known: LRUCache[str, Outcome] = LRUCache(_REMEMBERED)
 
     def outcome(self, job: CellJob) -> Outcome:
@@ -54,7 +54,8 @@ class Examiner:
 
     def _ignores_autocast(self, job: CellJob) -> bool:
         """Under the cell's own limits and workaround."""
-        config = CheckConfig(job.config.precision, job.config.limits, job.config.seed, remedy=job.config.remedy)
+        limits = self._plan.job(job.cell).config.limits  # not those of one step of a bisection
+        config = CheckConfig(job.config.precision, limits, job.config.seed, remedy=job.config.remedy)
         return bool(self._remembered("ignores_autocast", _on_one_rank(replace(job, config=config))).answer)
 
     def _remembered(self, handler: str, job: CellJob) -> Outcome:
