@@ -111,7 +111,8 @@ class Finder:
         """Axes of one length change together, unless a tensor has it twice and the reference lets them part."""
         alike: dict[object, list[Axis]] = defaultdict(list)
         for name, dim in axes:  # where there are many, tensors of one shape keep one shape
-            alike[self._tensors[name].shape if len(axes) > _MOST_TO_SPLIT else name, dim].append((name, dim))
+            keeps_its_shape = len(axes) > _MOST_TO_SPLIT or (self._is_wary and self._may_be_a_twin((name, dim)))
+            alike[self._tensors[name].shape if keeps_its_shape else name, dim].append((name, dim))
         whole = Dimension(length, dict.fromkeys(axes, 1))
         if tables := self._tables_in(whole):
             return [*self._split(length, [axis for axis in axes if axis not in tables.axes]), tables]
@@ -124,19 +125,10 @@ class Finder:
                 is_new = not any(each.axes.keys() & part.axes.keys() for each in parts)
                 if is_new and self._grows(part) and (not must_be_free or self._is_free(part)):
                     parts.append(part)
-        return self._with_twins_together(parts) if self._is_wary else parts
-
-    def _with_twins_together(self, parts: Sequence[Dimension]) -> list[Dimension]:
-        """Keys and values of one shape keep one, though the reference may treat each by itself."""
-        together: dict[object, Dimension] = {}
-        for part in parts:
-            axis, *others = part.axes
-            key = (self._tensors[axis[0]].shape, axis[1]) if self._may_be_a_twin(axis) and not others else id(part)
-            together.setdefault(key, Dimension(part.length, {})).axes |= part.axes
-        return [*together.values()]
+        return parts
 
     def _may_be_a_twin(self, axis: Axis) -> bool:
-        """Their widths may differ, and so may the queries."""
+        """Keys and values of one shape keep one. Their widths may differ, and so may the queries."""
         name, dim = axis
         return name != next(iter(self._tensors)) and dim + 1 < self._tensors[name].dim() > 2
 

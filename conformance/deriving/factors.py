@@ -1,6 +1,7 @@
 """The space around an example: a factor for each thing that may change, and the reason for each that may not."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from conformance.deriving import levels, values
 from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
-from conformance.deriving.options import follows_a_shape, names_a_group_size, option_factor, option_level
+from conformance.deriving.options import follows_a_shape, may_size_groups, option_factor, option_level
 from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
@@ -128,7 +129,9 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         if name in op.sizes or name in operands.bounds or (is_a_length and name in operands.example.arguments):
             continue
         # A default stays while the dimension of that length changes, so the two are equal by chance.
-        if names_a_group_size(name, value) and (regrouped := [*_other_groups(name, value, operands, probe)]):
+        if may_size_groups(name, value, operands.shapes) and (
+            regrouped := [*_other_groups(name, value, operands, probe)]
+        ):
             found = Factor(name, "option", regrouped)
         elif name in operands.sentinels() or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
             found = "it seems to describe a tensor"
@@ -155,8 +158,10 @@ def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Ite
     ]
     counts = sorted({n for *_, n in axes if n * size <= _MOST_PER_WORD * max(each[2] for each in axes)})
     for other in (size // 2, size * 2) if not (operands.declared_sizes or operands.fixed) else ():
-        for count in (each for each in counts if each * size % other == 0):
-            scales = {f"{owner}.shape[{dim}].times": size / other for owner, dim, n in axes if n == count}
+        for count, along in itertools.product((each for each in counts if each * size % other == 0), (1, 0, None)):
+            chosen = (f"{owner}.shape[{dim}].times" for owner, dim, n in axes if n == count and along in (dim, None))
+            if not (scales := dict.fromkeys(chosen, size / other)):
+                continue
             if probe.effect(settings := {f"{name}.option": other, **scales}):
                 yield Level(name, str(other), f"{name} is {other}", settings, is_a_guess=True)
                 break

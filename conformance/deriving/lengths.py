@@ -15,7 +15,7 @@ from conformance.oracle.widening import Widening
 
 # By comparison: whether a position equal to the length is still in use, when the length is its second argument.
 _INCLUDES_THE_END = {"lt": False, "ge": False, "le": True, "gt": True}
-_OVERRUN = 64
+_OVERRUN, _PAGE = 64, 8
 
 
 class Ends(Widening):
@@ -65,6 +65,8 @@ class Capacity:
 
     def scaled(self, lengths: Tensor, sizes: Mapping[str, int]) -> Tensor:
         scaled = (lengths.double() * self.ratio(sizes)).ceil().clamp(max=self.at(sizes))
+        if self.ratio(sizes) >= 2:  # or a ragged length would come to end where a page does
+            scaled -= ((lengths % _PAGE != 0) & (lengths < self.at_first) & (scaled % _PAGE == 0)).double()
         return torch.where(lengths < 0, lengths, scaled.to(lengths.dtype))
 
 

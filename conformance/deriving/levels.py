@@ -60,7 +60,19 @@ def _by_block(t: Tensor) -> Tensor:
 
 
 def _some_zero_rows(t: Tensor) -> Tensor:
-    return t.masked_fill(uniform(t, (*t.shape[:-1], 1) if t.dim() > 1 else t.shape) < 0.3, 0)
+    """Some here and there, and a run that may fill whole blocks."""
+    rows = uniform(t, (*t.shape[:-1], 1) if t.dim() > 1 else t.shape)
+    return t.masked_fill((rows < 0.15) | _run_of(rows.numel(), 0.3, t.device).view(rows.shape), 0)
+
+
+def _run_of(length: int, share: float, device: torch.device) -> Tensor:
+    count = round(length * share)
+    start, places = torch.randint(length - count + 1, ()).item(), torch.arange(length, device=device)
+    return (places >= start) & (places < start + count)
+
+
+def _cluster(t: Tensor) -> Tensor:
+    return t + 3 * t.std(correction=0) * _run_of(t.shape[-1:].numel(), 0.06, t.device).view(t.shape[-1:])
 
 
 def _undamped(t: Tensor, spread: float = 0.015) -> Tensor:
@@ -87,6 +99,7 @@ FLOATS: Mapping[str, Values] = {
     "ties": Values("has many equal values", _ties, TIES, severity="everyday"),
     "outliers": Values("has a few channels far above the rest", _outliers, "outliers", ("large",), "everyday"),
     "heavy_tails": Values("has heavy tails", _heavy_tails, "outliers", ("large",), "everyday"),
+    "cluster": Values("has its largest values side by side", _cluster, "outliers", ("large",), "everyday"),
     "undamped": Values("is at or just below the top of its range", _undamped, UNDAMPED, severity="everyday"),
     "undecayed": Values("is at the top of its range", functools.partial(_undamped, spread=0), UNDECAYED),
     "by_row": Values(
@@ -120,6 +133,7 @@ OFFSETS = {
 }
 LENGTHS = {
     "ragged": "is ragged",
+    "uneven": "has long entries beside very short ones",
     "full": "is as long as it can be",
     "one": "is 1",
     "blocks": "ends at a multiple of 16, or just past one",
@@ -175,6 +189,9 @@ def mask_at(shape: torch.Size, level: str) -> Tensor:
 def lengths_at(lengths: Tensor, level: str, most: int, generator: torch.Generator) -> Tensor:
     """None becomes 0, which few kernels are meant for."""
     drawn = (torch.rand(lengths.shape, generator=generator) * most).ceil()
+    if level == "uneven":
+        is_long = torch.randperm(lengths.numel(), generator=generator).view(lengths.shape) % 2 == 0
+        drawn = torch.where(is_long, most - drawn // 4, drawn % 8)
     if level == "blocks":
         drawn = (drawn / 16).round().clamp(min=1) * 16 + torch.randint(2, lengths.shape, generator=generator)
     drawn = torch.full_like(drawn, {"full": most, "one": 1}[level]) if level in ("full", "one") else drawn

@@ -165,7 +165,7 @@ class Operands:
             for name, each in example.tensors.items()
         }
         unfixed = {name: each for name, each in self.given.items() if name not in self.fixed | self.outputs}
-        self.patterns = {name: found for name, each in unfixed.items() if (found := pattern_of(each.detach()))}
+        self.patterns = {name: found for name, each in unfixed.items() if (found := pattern_of(name, each.detach()))}
         spared = self.fixed | self.weights | self.outputs
         self.free = [n for n, kind in self.kinds.items() if kind in ("free", "log_probabilities") and n not in spared]
         self.probabilities = [n for n, kind in self.kinds.items() if kind == "probabilities" and n not in spared]

@@ -119,6 +119,12 @@ def names_a_group_size(name: str, value: Any) -> bool:
     return "group" in name.lower() and _is_a_block(value)
 
 
+def may_size_groups(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
+    """Or the blocks that have a scale each. A block that is as long as an axis is more likely a page."""
+    is_a_block = "block" in name.lower() and _is_a_block(value) and not any(value in each for each in shapes.values())
+    return names_a_group_size(name, value) or (is_a_block and follows_a_shape(name, value, shapes))
+
+
 def is_a_group_size(name: str, value: Any, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Of the elements that share a scale. An axis of that length then has it by chance."""
     lengths = {length for shape in shapes.values() for length in shape}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from conformance.deriving.state import is_constant
 
 _LEAST_SIDE = 4  # of a matrix, or of a mask's row
 _FEW_COLUMNS, _MANY_ROWS = 8, 16
+_NAMES_SEGMENTS = re.compile(r"(\b|_)(idx|ids?|index|indices)\b", re.IGNORECASE)  # two of them look like padding
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,14 @@ class Pattern:
     pads: bool = False  # it is that of a mask which pads its rows on one side
 
 
-def pattern_of(example: Tensor) -> Pattern | None:
+def pattern_of(name: str, example: Tensor) -> Pattern | None:
     """A constant tensor has none."""
     if not example.dim() or example.numel() < _LEAST_SIDE or example.is_complex():
         return None
     if example.itemsize == 1 and example.dtype != torch.bool:  # codes
         return None
-    found = (*_of_a_square(example), *_of_padding(example), *_of_columns(example))
+    padding = () if _NAMES_SEGMENTS.search(name) else _of_padding(example)
+    found = (*_of_a_square(example), *padding, *_of_columns(example))
     return found[0] if found and not is_constant(example) else None
 
 

@@ -27,6 +27,7 @@ from conformance.checking.trial import ProfileTrial, Records
 from conformance.spec.formats import FP16
 from conformance.spec.op import Op, Profile
 from conformance.spec.protocols import Trial
+from conformance.spec.space import EARLIER
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,8 @@ ENGINES = {
 # An op's own check may have one of these names, and then takes its place.
 ACROSS_CALLS = {
     # Calls do not affect each other: a second call, one between a forward and its backward pass, one before the results
-    # are read, and one after the inputs and parameters were updated in place.
+    # are read, and one after the inputs and parameters were updated in place. Some searched inputs also follow a call
+    # whose floats were all NaN.
     "between_calls": Check(between_calls.judge),
     # Where rows are independent, they are right in batches of 1, 2, 4 and 8, and at the end of one of about 600.
     "other_batches": Check(batches.other_batches),
@@ -171,6 +173,8 @@ def for_sampled() -> dict[str, Check]:
 def for_searched(profile: Profile) -> dict[str, Check]:
     further = calls.Called.of(profile).check
     check = {further: OF_THE_SEARCH.get(further, OF_THE_SEARCH[calls.UNREAD_MEMORY])} if further else {}
+    if EARLIER in profile.settings:
+        check["between_calls"] = Check(between_calls.judge_after_nan, "a searched input")
     return OF_THE_PLAIN_CALL | check | OF_ALL_RUNS
 
 

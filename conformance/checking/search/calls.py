@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.checking.checks import strided
+from conformance.checking.checks import between_calls, strided
 from conformance.checking.checks.autograd_modes import NoGrad
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.observation import Observation, equal
@@ -25,7 +25,7 @@ from conformance.oracle.unread import with_garbage
 from conformance.spec import policy
 from conformance.spec.formats import PACKED_BITS, dtype_name
 from conformance.spec.op import Profile
-from conformance.spec.space import Factor, Level, bundled
+from conformance.spec.space import EARLIER, Factor, Level, bundled
 from conformance.torch_compat import filling_empty_tensors
 
 UNREAD_MEMORY, OTHER_DTYPES = "unread_memory", "other_dtypes"
@@ -73,7 +73,11 @@ def factors(first: Problem, dims_of_outputs: int, garbage: Collection[str]) -> I
     for label, names in bundled(first.differentiable if len(first.differentiable) > 1 else ()):
         settings = {f"{name}.frozen": True for name in names}
         modes.append(_level("grad", f"not {label}", f"{label} needs no gradient", settings, like=["frozen"]))
+    for label, names in bundled(first.differentiable if len(first.differentiable) > 2 else ()):
+        settings = {f"{name}.frozen": True for name in first.differentiable if name not in names}
+        modes.append(_level("grad", f"only {label}", f"only {label} needs a gradient", settings, like=["frozen"]))
     yield Factor("grad", "mode", modes)
+    yield Factor(EARLIER, "mode", between_calls.EARLIER_CALLS)
     if first.differentiable:
         yield _layouts("upstream", "the upstream gradient", ["upstream.layout"], dims_of_outputs)
     for part, levels in _MEMORY.items():

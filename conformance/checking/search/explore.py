@@ -17,7 +17,7 @@ from conformance.oracle.problem import derive_seed
 from conformance.results.failure import Skip
 from conformance.spec.op import Profile, SearchedProfile
 from conformance.spec.size_rule import LENGTHS
-from conformance.spec.space import SEARCH, Factor, Level, Space, is_searched, size_level, spelled
+from conformance.spec.space import EARLIER, SEARCH, Factor, Level, Space, is_searched, size_level, spelled
 from conformance.torch_compat import graphs_compiled
 
 # The amounts of work are for an effort of 1.
@@ -84,7 +84,14 @@ class Search:
 
     def explained(self, point: Point) -> ProfileReport:
         """The report of the plainest input like that failing one."""
-        point = shrunk(point, self._space.factors, self._inputs.is_affordable, self.fails)
+        # What such a call leaves behind may spoil all later ones, which then seem not to need it.
+        lasts = self._failures[self._inputs.profile(point).name].checks_failed == {"between_calls"}
+        point = shrunk(
+            point,
+            self._space.factors,
+            lambda other: self._inputs.is_affordable(other) and (EARLIER in other or not lasts),
+            self.fails,
+        )
         told = dict(point)
         for size in (size for size in self._space.true_lengths if size in point):
             true_length = self._space.true_lengths[size]

@@ -13,7 +13,7 @@ _LONG = 1024
 
 
 def shrunk(
-    point: Point, factors: Sequence[Factor], is_affordable: Callable[[Point], bool], fails: Callable[[Point], bool]
+    point: Point, factors: Sequence[Factor], may_try: Callable[[Point], bool], fails: Callable[[Point], bool]
 ) -> Point:
     by_name, tried = {each.name: each for each in factors}, {frozenset(point.values())}
 
@@ -28,7 +28,7 @@ def shrunk(
     def still_fails(other: Point) -> bool:
         is_new = (key := frozenset(other.values())) not in tried
         tried.add(key)
-        return is_new and is_affordable(other) and fails(other)
+        return is_new and may_try(other) and fails(other)
 
     while (other := next(filter(still_fails, plainer(point)), None)) is not None:
         point = other
