@@ -187,8 +187,14 @@ class ProfileTrial:
             return True  # it is what is left of terms that cancel
         share = policy.FP32_JITTER**2 * FP32.eps / 2
         # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
-        factor = policy.FP32_JITTER if error.relative > 1 else share if error.relative > _LOST else 1
+        has_cancelled = error.relative > 1 or (profile.has_special_values and self._has_a_lone_term)
+        factor = policy.FP32_JITTER if has_cancelled else share if error.relative > _LOST else 1
         return error.max_abs < factor * self.negligible[key] or error.relative < share
+
+    @property
+    def _has_a_lone_term(self) -> bool:
+        """What is normalised over a length of 1 cancels exactly in the reference, and only nearly in a kernel."""
+        return any(self.profile.settings[size] == 1 < usual for size, usual in self.problem.op.sizes.items())
 
     def noise_of_fp32(self) -> dict[Key, float]:
         """At the size of the first run's results. Another formula keeps that noise where the results cancel."""

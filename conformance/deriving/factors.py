@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from conformance.deriving import levels, values
 from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
-from conformance.deriving.options import follows_a_shape, may_size_groups, option_factor, option_level
+from conformance.deriving.options import Effect, follows_a_shape, may_size_groups, option_factor, option_level
 from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
@@ -140,7 +140,9 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         elif operands.unchecked and type(value) is int:
             found = "an operator that runs as it is may not check it"
         else:
-            found = option_factor(name, value, _effect_of(name, probe), operands.least_count(value), operands.words)
+            found = option_factor(
+                name, value, _effect_of(name, op, operands, probe), operands.least_count(value), operands.words
+            )
         yield (
             found
             if isinstance(found, Factor)
@@ -176,8 +178,22 @@ def _omissions(operands: Operands, probe: Probe) -> Found:
             yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 
 
-def _effect_of(name: str, probe: Probe) -> Callable[[Any], tuple[bool, float] | None]:
-    return lambda value: probe.effect({f"{name}.option": value})
+def _effect_of(name: str, op: Op, operands: Operands, probe: Probe) -> Effect:
+    """A switch may matter only at a ragged or a longer size, as ceil_mode does, or beside another switch."""
+    lengths = {**op.sizes, **op.few_rows}
+    others = [
+        *({size: length + 1} for size, length in lengths.items()),
+        {size: 2 * length for size, length in lengths.items()},
+        *({f"{n}.option": not it} for n, it in operands.options.items() if type(it) is bool and n != name),
+    ]
+
+    def effect(value: Any) -> tuple[bool, float] | None:
+        found = probe.effect(settings := {f"{name}.option": value})
+        if found and not found[0] and type(value) is bool:
+            return any((each.effect(settings) or found)[0] for each in probe.elsewhere(others)), found[1]
+        return found
+
+    return effect
 
 
 def _floats(operands: Operands, probe: Probe) -> Found:

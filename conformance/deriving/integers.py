@@ -105,6 +105,7 @@ class Indices:
     roomy: Mapping[Span, int] | None = None  # where that is a guess: the other axes that they fit, with their lengths
     is_sorted: bool = False  # within each row
     starts_at_zero: bool = False  # as the starts of segments must
+    points_back: bool = False  # each is below its own place in its row, as the parents in a tree are
     is_distinct: bool = False  # all of them
     are_written_to: bool = False  # they may say where a result goes
     has_distinct_rows: bool = False
@@ -127,6 +128,7 @@ class Indices:
             {span: length for length, spans in roomy.items() for span in spans if length not in own},
             is_sorted=in_order and bool((steps != 1).any() and steps.any()),
             starts_at_zero=not torch.atleast_1d(tensor)[..., 0].any(),
+            points_back=len(places := _places(tensor)) >= _FEWEST_SORTED and bool((tensor < places).all()),
             is_distinct=is_distinct
             and (are_written_to or (len(used) >= _FEWEST_PERMUTED and len(used) in list(roomy)[:1])),
             are_written_to=are_written_to,
@@ -185,7 +187,7 @@ class Indices:
         ranges = {"highest": (max(low, high - few), high), "lowest": (low, min(high, low + few))}
         drawn = self._drawn(indices, *ranges.get(level, (low, max(high, low + 1))))
         if level == "ignored" and self.sentinel is not None:
-            return drawn.masked_fill((torch.rand(drawn.shape) < 0.6).to(drawn.device), self.sentinel)
+            return self._in_order(drawn).masked_fill((torch.rand(drawn.shape) < 0.6).to(drawn.device), self.sentinel)
         return self.repeated(drawn) if level == "repeated" else self._in_order(drawn)
 
     def repeated(self, indices: Tensor) -> Tensor:
@@ -200,11 +202,10 @@ class Indices:
         return repeats or (self.has_distinct_rows and _repeats_in_a_row(indices))
 
     def _in_order(self, indices: Tensor) -> Tensor:
-        if not self.is_sorted:
-            return indices
-        indices = indices.sort().values
-        indices[..., :1] *= not self.starts_at_zero
-        return indices
+        if self.is_sorted:
+            indices = indices.sort().values
+            indices[..., :1] *= not self.starts_at_zero
+        return indices.minimum(_places(indices) - 1) if self.points_back else indices
 
     def _drawn(self, like: Tensor, low: int, high: int) -> Tensor:
         room, count = max(1, min(high, torch.iinfo(like.dtype).max) - low), like.numel()
@@ -242,6 +243,10 @@ def chance_of_no_repeat(count: int, choices: int) -> float:
 
 def with_largest_as(indices: Tensor, value: int) -> Tensor:
     return indices.flatten().index_fill(0, indices.argmax()[None], value).view_as(indices)
+
+
+def _places(indices: Tensor) -> Tensor:
+    return torch.arange(indices.shape[-1:].numel()).to(indices)
 
 
 def _repeats_in_a_row(indices: Tensor) -> bool:

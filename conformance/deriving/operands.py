@@ -322,7 +322,10 @@ class Operands:
         (name, first), *others = floats.items()
         short = [n for n, t in others if t.dim() > 1 and 4 * t.shape[-1] <= min(_LONGEST_FILTER * 4, max(first.shape))]
         short += [n for n, each in self.indices.items() if each.has_distinct_rows and not each.is_distinct]
-        heads = [name] * (first.dim() >= 4 and bool(self.products) and not self.weights)
+        has_keys = any(
+            t.dim() == first.dim() and (len(t), t.shape[-1]) == (len(first), first.shape[-1]) for _, t in others
+        )
+        heads = [name] * (first.dim() >= 4 and bool(self.products) and (has_keys or not self.weights))
         of_the_first = {size for size, each in self.dimensions.items() if any(it == name for it, _ in each.axes)}
         filters = {*self._widths_of(short)} - of_the_first if self.dimensions else ()
         of_a_filter = _LONGEST_CONVOLVED if "convolution" in self.products else _LONGEST_NARROW

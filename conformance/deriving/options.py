@@ -90,7 +90,7 @@ def _is_a_block(value: Any) -> bool:
 
 
 def _candidates(name: str, value: Any) -> Iterator[Any]:
-    """The dearest last. 0 and negative numbers often mean "off", so only an axis gets them."""
+    """The dearest last. 0 and negative numbers often mean "off", so only an axis or a padding gets them."""
     if value is None:
         yield from next((each for word, each in _FOR_NONE.items() if re.search(word, name.lower())), ())
     elif isinstance(value, bool):
@@ -106,6 +106,7 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
         yield value * 3 // 4 + 1
         yield from (2**power for power in range(3, _LARGEST_BLOCK.bit_length()))
     elif isinstance(value, int):
+        yield from [0] * (name in ("pad", "padding"))
         yield from sorted({1, 2, 3, 8} | ({value + 1, 2 * value, 4 * value} if value > 0 else {16}))
     elif _is_by_axis(value):
         for at, own in enumerate(value):

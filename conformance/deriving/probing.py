@@ -1,7 +1,7 @@
 """What an example's integers and options mean, found by running its reference on others."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -41,8 +41,12 @@ class _Signs(Widening):
 
 
 class Probe:
-    def __init__(self, op: Op, operands: Operands, place: Place) -> None:
-        self._op, self._operands, self._place = op, operands, place
+    def __init__(self, op: Op, operands: Operands, place: Place, base: Mapping[str, Any] = {}) -> None:
+        self._op, self._operands, self._place, self._base = op, operands, place, {**op.few_rows, **base}
+
+    def elsewhere(self, changes: Iterable[Mapping[str, Any]]) -> Iterator["Probe"]:
+        """Around each of those settings that the reference takes, in the place of the example's."""
+        return (Probe(self._op, self._operands, self._place, each) for each in changes if self.effect(each))
 
     def effect(self, settings: Mapping[str, Any] = {}, **tensors: Tensor) -> tuple[bool, float] | None:
         """Whether the results or their layout change, and by what factor their cost does. None if it is refused."""
@@ -205,7 +209,7 @@ class Probe:
 
     def _problem(self, settings: Mapping[str, Any]) -> Problem:
         in_fp32 = replace(self._op, own_dtypes={})  # type: ignore[call-arg]
-        return first_problem(in_fp32, {**self._op.few_rows, **settings}, Precision(), self._place)
+        return first_problem(in_fp32, {**self._base, **settings}, Precision(), self._place)
 
     def _run(self, problem: Problem) -> tuple[Mapping[Key, Tensor], Widening]:
         return evaluate_widened(problem, mode := Widening(torch.float64), Precision()).values, mode

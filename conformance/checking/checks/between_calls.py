@@ -16,15 +16,7 @@ from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.problem import Problem, draw_operands
 from conformance.oracle.runs import CannotJudgeError
 from conformance.spec import policy
-from conformance.spec.space import EARLIER, Level
 
-EARLIER_CALLS = [
-    Level(EARLIER, name, words, {EARLIER: name}, like=["between_calls", "nan_and_inf", *like], is_of_the_call=True)
-    for name, words, like in (
-        ("nan", "an earlier call of the same shapes had NaN", []),
-        ("no_grad", "an earlier call of the same shapes had NaN, and both run under no_grad", ["no_grad"]),
-    )
-]
 _KEEPS = "it keeps something from an earlier call"
 
 
@@ -70,7 +62,7 @@ class AfterNan(Variant):
 
 def judge_after_nan(trial: ProfileTrial) -> Records | None:
     """Whatever it keeps of the earlier call then shows, even where it is multiplied by zero."""
-    problem, variant = trial.problem, AfterNan(trial.profile.settings[EARLIER] == "no_grad")
+    problem, variant = trial.problem, AfterNan(trial.profile.settings.get("no_grad", False))
     spoilt = {name: torch.full_like(problem.tensors[name], torch.nan) for name in problem.op.free(problem.operands)}
     earlier = problem.with_values(_usual_integers(problem) | spoilt)
     is_ready = trial.caller.observe(earlier, trial.outlines, variant, stage := Stage()).complete

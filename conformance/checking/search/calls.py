@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from conformance.checking.checks import between_calls, strided
+from conformance.checking.checks import strided
 from conformance.checking.checks.autograd_modes import NoGrad
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.observation import Observation, equal
@@ -77,7 +77,8 @@ def factors(first: Problem, dims_of_outputs: int, garbage: Collection[str]) -> I
         settings = {f"{name}.frozen": True for name in first.differentiable if name not in names}
         modes.append(_level("grad", f"only {label}", f"only {label} needs a gradient", settings, like=["frozen"]))
     yield Factor("grad", "mode", modes)
-    yield Factor(EARLIER, "mode", between_calls.EARLIER_CALLS)
+    words, like = "an earlier call of the same shapes had NaN", ["between_calls", "nan_and_inf"]
+    yield Factor(EARLIER, "mode", [_level(EARLIER, "nan", words, {EARLIER: "nan"}, like=like)])
     if first.differentiable:
         yield _layouts("upstream", "the upstream gradient", ["upstream.layout"], dims_of_outputs)
     for part, levels in _MEMORY.items():

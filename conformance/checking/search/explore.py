@@ -146,6 +146,9 @@ class Search:
                     self._try_at_other_sizes(level)
         self._spent = self._runs = self._refusals = 0
         self._try_many_long_rows()
+        # Most caches are for inference.
+        inference = [it for each in self._combined for it in each.levels if {EARLIER, "no_grad"} & it.settings.keys()]
+        self._try_the_first_within([{each.factor: each for each in inference}], _ONE_LONG_INPUT)
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
         for level in (level for each in options for level in each.levels[: math.ceil(_OPTIONS_ALONE * effort)]):
