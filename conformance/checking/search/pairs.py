@@ -4,6 +4,7 @@ A covering array is built greedily, row by row, since which rows are possible is
 """
 
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,13 +18,15 @@ _CHANCES: Mapping[Kind, float] = {
     "size": 0.8,
     "option": 0.7,
     "values": 0.7,
-    "integers": 0.6,
+    "integers": 0.8,
     "gradient": 0.3,
     "upstream": 0.5,
     "layout": 0.6,
     "mode": 0.3,
-    "memory": 0.7,
+    "memory": 0.95,
 }
+# Reported faults mostly need a size, an option or a pattern of integers, and seldom two layouts.
+_WEIGHTS: Mapping[Kind, float] = {"size": 2, "option": 2, "integers": 2, "layout": 0.4}
 _MOST_CHANGED_VALUES = 2  # tensors in one input; with more, its results seldom fit their dtype
 _ROOM = 1.5  # times the least work
 _UNUSED = 4  # what a group that has never run is worth, in pairs
@@ -51,10 +54,13 @@ class Pairs:
         self._met: dict[Group, set[Group]] = {each: set() for groups in self._groups.values() for each in groups}
         self.uses = Counter[Level]()
         every = [pair for pair in itertools.combinations(self._met, 2) if pair[0][0] != pair[1][0]]
-        generator.shuffle(every)
+        every.sort(key=lambda pair: -self._weight(pair[0]) * self._weight(pair[1]) * generator.random())
         self._every, self._pending = every, iter(every)
         self._too_dear: set[tuple[Group, Group]] = set()
         self.allow(most)
+
+    def _weight(self, group: Group) -> float:
+        return _WEIGHTS.get(self._kinds[group[0]], 1)
 
     def allow(self, most: float, *, is_short: bool = False) -> None:
         """More, if even the smallest input needs that. The pairs that do not fit a short allowance count as missed."""
@@ -150,7 +156,7 @@ class Pairs:
     def _completed(self, start: Point) -> Point:
         point, names = dict(start), [name for name in self._kinds if name not in start]
         self._generator.shuffle(names)
-        names.sort(key=lambda name: self._kinds[name] != "size")
+        names.sort(key=lambda name: (self._kinds[name] != "size", self._kinds[name] == "layout"))
         rest = self._shortest(point) if self._work(point) > self.most / 4 else {}
         for name in names:
             kind = self._kinds[name]
@@ -170,7 +176,8 @@ class Pairs:
         for group, members in self._groups[factor].items():
             if members:
                 level = min(members, key=lambda each: self.uses[each] + self._generator.random())
-                gain = len(groups - self._met[group]) + _UNUSED * (not self._met[group]) + self._generator.random()
+                gain = math.fsum(map(self._weight, groups - self._met[group])) + _UNUSED * (not self._met[group])
+                gain += self._generator.random()
                 is_dear = self._kinds[factor] == "size" or level.cost > 1
                 work = self._work({**rest, **point, factor: level}) if is_dear else 0
                 scored.append(
