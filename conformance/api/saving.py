@@ -68,7 +68,7 @@ def _case(behind: Behind, failure: Failure) -> dict[str, Any]:
         "autocast": (behind.operands.device.type, autocast and autocast.dtype, bool(autocast)),
         "no_grad": isinstance(variant, NoGrad) or getattr(variant, "no_grad", False),
         "fills_empty_tensors": "empty" in getattr(variant, "memory", ()),
-        "backward_passes": 2 if isinstance(variant, SecondBackward) else 1,
+        "backward_passes": 2 if isinstance(variant, SecondBackward) or getattr(variant, "twice", False) else 1,
         "failure": failure.model_dump(include={"kind", "tensor", "phase", "got", "due"}),
         "bound": failure.bound and vars(failure.bound),
         "expected": expected.screen[key].truth if failure.bound else None,

@@ -12,7 +12,7 @@ from conformance.deriving import levels, values
 from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
-from conformance.deriving.options import Effect, follows_a_shape, may_size_groups, option_factor, option_level
+from conformance.deriving.options import Eavesdropper, follows_a_shape, may_size_groups, option_factor, option_level
 from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
@@ -62,7 +62,8 @@ def space_around(
     }
     flat = [name for name in operands.given if operands.is_learned(name) and is_constant(operands.given[name])]
     words = f"the values of {' and '.join(flat)} are not all equal" if flat else Space.base_words
-    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, true_lengths)
+    rows = [name for name, each in operands.dimensions.items() if operands.counts_rows(each)]
+    return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, true_lengths, rows)
 
 
 def _first_length(operands: Operands, dimension: Dimension, size: int) -> int:
@@ -140,9 +141,7 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         elif operands.unchecked and type(value) is int:
             found = "an operator that runs as it is may not check it"
         else:
-            found = option_factor(
-                name, value, _effect_of(name, op, operands, probe), operands.least_count(value), operands.words
-            )
+            found = _option_factor(name, value, op, operands, probe)
         yield (
             found
             if isinstance(found, Factor)
@@ -178,22 +177,34 @@ def _omissions(operands: Operands, probe: Probe) -> Found:
             yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 
 
-def _effect_of(name: str, op: Op, operands: Operands, probe: Probe) -> Effect:
-    """A switch may matter only at a ragged or a longer size, as ceil_mode does, or beside another switch."""
+def _option_factor(name: str, value: Any, op: Op, operands: Operands, probe: Probe) -> Factor | str:
+    unknown_word = Eavesdropper()
+    # A word that the reference takes as it would any other means nothing.
+    takes_any_word = isinstance(value, str) and probe.effect({f"{name}.option": unknown_word}) is not None
+    words = [*unknown_word.heard, *(() if takes_any_word else operands.words)]
+
+    def effect(other: Any) -> tuple[bool, float] | None:
+        found = probe.effect(settings := {f"{name}.option": other})
+        if found and not found[0] and type(other) is bool:
+            probes = probe.elsewhere(_near_the_example(op, operands))
+            return any((each.effect(settings) or found)[0] for each in probes), found[1]
+        return found and (found[0] or other in unknown_word.heard, found[1])
+
+    return option_factor(name, value, effect, operands.least_count(value), words)
+
+
+def _near_the_example(op: Op, operands: Operands) -> Iterator[Mapping[str, Any]]:
+    """A switch may matter only there, as ceil_mode does at a ragged size."""
     lengths = {**op.sizes, **op.few_rows}
-    others = [
-        *({size: length + 1} for size, length in lengths.items()),
-        {size: 2 * length for size, length in lengths.items()},
-        *({f"{n}.option": not it} for n, it in operands.options.items() if type(it) is bool and n != name),
-    ]
-
-    def effect(value: Any) -> tuple[bool, float] | None:
-        found = probe.effect(settings := {f"{name}.option": value})
-        if found and not found[0] and type(value) is bool:
-            return any((each.effect(settings) or found)[0] for each in probe.elsewhere(others)), found[1]
-        return found
-
-    return effect
+    yield from ({size: length + 1} for size, length in lengths.items())
+    yield {size: 2 * length for size, length in lengths.items()}
+    yield from ({f"{name}.option": not it} for name, it in operands.options.items() if type(it) is bool)
+    flat = [name for name, each in operands.resizable.items() if each.numel() and is_constant(each.float())]
+    yield {
+        f"{name}.values": "random" if operands.mask_values(name) else "varied"
+        for name in flat
+        if operands.mask_values(name) or operands.given[name].is_floating_point()
+    }
 
 
 def _floats(operands: Operands, probe: Probe) -> Found:

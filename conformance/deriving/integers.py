@@ -10,6 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from conformance.deriving.values import some_of
+
 Shapes = Mapping[str, Sequence[int]]
 Span = tuple[str, int, int]  # a tensor's axes from one up to another, which an index may take as one
 _NAMES_COUNTS = re.compile("^(?!.*(cu|offs|ptr)).*(size|count|len|split|_per_)", re.IGNORECASE)
@@ -187,7 +189,7 @@ class Indices:
         ranges = {"highest": (max(low, high - few), high), "lowest": (low, min(high, low + few))}
         drawn = self._drawn(indices, *ranges.get(level, (low, max(high, low + 1))))
         if level == "ignored" and self.sentinel is not None:
-            return self._in_order(drawn).masked_fill((torch.rand(drawn.shape) < 0.6).to(drawn.device), self.sentinel)
+            return self._in_order(drawn).masked_fill(some_of(drawn.shape, 0.4, 0.35).to(drawn.device), self.sentinel)
         return self.repeated(drawn) if level == "repeated" else self._in_order(drawn)
 
     def repeated(self, indices: Tensor) -> Tensor:

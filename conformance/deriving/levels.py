@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from conformance.deriving.values import Stress, is_filled, stressed, uniform, varied
+from conformance.deriving.values import Stress, is_filled, some_of, stressed, uniform, varied
 from conformance.oracle import random_tensors
 from conformance.spec.severity import Severity
 from conformance.spec.space import TIES, UNDAMPED, UNDECAYED
@@ -60,19 +60,11 @@ def _by_block(t: Tensor) -> Tensor:
 
 
 def _some_zero_rows(t: Tensor) -> Tensor:
-    """Some here and there, and a run that may fill whole blocks."""
-    rows = uniform(t, (*t.shape[:-1], 1) if t.dim() > 1 else t.shape)
-    return t.masked_fill((rows < 0.15) | _run_of(rows.numel(), 0.3, t.device).view(rows.shape), 0)
-
-
-def _run_of(length: int, share: float, device: torch.device) -> Tensor:
-    count = round(length * share)
-    start, places = torch.randint(length - count + 1, ()).item(), torch.arange(length, device=device)
-    return (places >= start) & (places < start + count)
+    return t.masked_fill(some_of((*t.shape[:-1], 1) if t.dim() > 1 else t.shape, 0.3, 0.15).to(t.device), 0)
 
 
 def _cluster(t: Tensor) -> Tensor:
-    return t + 3 * t.std(correction=0) * _run_of(t.shape[-1:].numel(), 0.06, t.device).view(t.shape[-1:])
+    return t + 3 * t.std(correction=0) * some_of(t.shape[-1:], 0.06, 0).to(t.device)
 
 
 def _undamped(t: Tensor, spread: float = 0.015) -> Tensor:

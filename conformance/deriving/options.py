@@ -51,6 +51,22 @@ def words_in(function: Any) -> list[str]:
     return [each for each in tree_leaves(getattr(code, "co_consts", ())) if type(each) is str and each.isidentifier()]
 
 
+class Eavesdropper(str):
+    """An empty word that notes those with which it is compared."""
+
+    __hash__ = str.__hash__
+
+    def __init__(self) -> None:
+        self.heard: list[str] = []
+
+    def __eq__(self, other: object) -> bool:
+        self.heard += [other] if type(other) is str else []
+        return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 def option_level(name: str, value: Any, cost: float = 1.0, *, is_a_guess: bool = False) -> Level:
     return Level(name, str(value), f"{name} is {value!r}", {f"{name}.option": value}, cost=cost, is_a_guess=is_a_guess)
 
@@ -58,9 +74,7 @@ def option_level(name: str, value: Any, cost: float = 1.0, *, is_a_guess: bool =
 def option_factor(name: str, value: Any, effect: Effect, least: int = 0, words: Sequence[str] = ()) -> Factor | str:
     """Or why it is held still. A whole number stays at `least` or above."""
     effects: dict[Any, tuple[bool, float]] = {}
-    candidates = [*_candidates(name, value)]
-    if isinstance(value, str) and not candidates:  # a word that it takes as it would any other means nothing
-        candidates = [] if effect("\N{REPLACEMENT CHARACTER}") not in (None, effect(value)) else [*words]
+    candidates: list[Any] = [*_candidates(name, value)] or [*words] * isinstance(value, str)
     for other in dict.fromkeys(candidates):
         if other != value and not (least and other < least) and (found := effect(other)):
             if found[1] > _MOST_COST:

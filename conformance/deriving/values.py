@@ -166,6 +166,14 @@ def normalised(tensor: Tensor, kind: Kind) -> Tensor:
     return tensor.log_softmax(-1) if kind == "log_probabilities" else tensor
 
 
+def some_of(shape: Sequence[int], in_a_run: float, scattered: float) -> Tensor:
+    """A mask with those shares of its elements set. The run may fill whole blocks."""
+    is_set = torch.rand(tuple(shape)) < scattered
+    count = round(is_set.numel() * in_a_run)
+    is_set.view(-1)[int(torch.randint(is_set.numel() - count + 1, ())) :][:count] = True
+    return is_set
+
+
 def uniform(like: Tensor, shape: Sequence[int]) -> Tensor:
     return random_tensors.drawn(torch.rand, shape, like.device)
 

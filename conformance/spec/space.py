@@ -68,6 +68,7 @@ class Space:
     base_words: str = "its values are drawn again"  # for a failure that needs no level
     # For a size that counts blocks: the length of its first axis, from its own.
     true_lengths: Mapping[str, Callable[[int], int]] = field(default_factory=dict)
+    rows: Sequence[str] = ()  # the sizes that count the first tensor's rows, where they are known
     work: Any = None  # the model of what they cost, if one has been made
     room: Room = field(default_factory=Room)
 

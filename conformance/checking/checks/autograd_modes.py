@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from conformance.checking.checks.rerun import new_faults, rerun
+from conformance.checking.observation import Observation
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.problem import DIFFERENTIABLE
@@ -74,12 +75,17 @@ class Checkpointed(Variant):
         return forward
 
 
+def is_a_clean_refusal(seen: Observation) -> bool:
+    """Of a second backward pass."""
+    return seen.stopped is None or (seen.stopped.is_clean and bool(seen.outputs))
+
+
 def second_backward(trial: ProfileTrial) -> Records:
     try:
         seen = trial.run_variant(twice := SecondBackward())
     except RunFailedError as error:
-        if error.seen.stopped is None or (error.seen.stopped.is_clean and error.seen.outputs):
-            return []  # a clean refusal
+        if is_a_clean_refusal(error.seen):
+            return []
         raise
     first = {name: each.to(trial.problem.place.device) for name, each in getattr(twice, "first", {}).items()}
     first = trial.caller.sharding(trial.problem).joined(first, trial.problem.tensors)

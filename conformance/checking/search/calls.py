@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.checking.checks import strided
-from conformance.checking.checks.autograd_modes import NoGrad
+from conformance.checking.checks.autograd_modes import NoGrad, SecondBackward, is_a_clean_refusal
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.observation import Observation, equal
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
@@ -48,6 +48,7 @@ _LAYOUTS: Mapping[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
     "transposed": (strided.transposed, 2, "is transposed"),
     "permuted": (strided.permuted, 3, "has its first two dimensions swapped in memory"),
     "heads_inside": (strided.heads_inside, 4, "has its second and third dimensions swapped in memory"),
+    "channels_last": (strided.channels_last, 4, "is channels-last"),
     "padded": (strided.padded, 2, "is a slice of wider rows"),
     "sliced": (strided.sliced, 1, "has a gap after each element"),
     "misaligned": (misaligned, 1, "starts one element past an aligned address"),
@@ -76,6 +77,8 @@ def factors(first: Problem, dims_of_outputs: int, garbage: Collection[str]) -> I
     for label, names in bundled(first.differentiable if len(first.differentiable) > 2 else ()):
         settings = {f"{name}.frozen": True for name in first.differentiable if name not in names}
         modes.append(_level("grad", f"only {label}", f"only {label} needs a gradient", settings, like=["frozen"]))
+    if first.differentiable:
+        modes.append(_level("grad", "twice", "backward runs twice", {"twice": True}, like=["second_backward"]))
     yield Factor("grad", "mode", modes)
     words, like = "an earlier call of the same shapes had NaN", ["between_calls", "nan_and_inf"]
     yield Factor(EARLIER, "mode", [_level(EARLIER, "nan", words, {EARLIER: "nan"}, like=like)])
@@ -118,6 +121,7 @@ class Called(Variant):
     no_grad: bool
     memory: dict[str, str]
     recast: Sequence[str] = ()
+    twice: bool = False  # backward runs
     _rooms: dict[str, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -126,14 +130,15 @@ class Called(Variant):
             return {key.removesuffix(suffix): it for key, it in profile.settings.items() if key.endswith(suffix)}
 
         memory = {part: fill for part in _MEMORY if (fill := profile.settings.get(f"memory.{part}"))}
-        no_grad = profile.settings.get("no_grad", False)
-        return cls(ending(".layout"), [*ending(".frozen")], no_grad, memory, [*ending(".recast")])
+        no_grad, twice = (profile.settings.get(each, False) for each in ("no_grad", "twice"))
+        return cls(ending(".layout"), [*ending(".frozen")], no_grad, memory, [*ending(".recast")], twice)
 
     @property
     def check(self) -> str | None:
         """The one that a failure of this call belongs to. None if it is the plain call."""
         uses = {UNREAD_MEMORY: self.memory, "strided": self.layouts, "no_grad": self.no_grad, "frozen": self.frozen}
-        return next((name for name, is_used in (uses | {OTHER_DTYPES: self.recast}).items() if is_used), None)
+        uses |= {"second_backward": self.twice, OTHER_DTYPES: self.recast}
+        return next((name for name, is_used in uses.items() if is_used), None)
 
     def pose(self, problem: Problem) -> Problem:
         return with_garbage(problem, nan=self.memory["unread"] == "nan") if "unread" in self.memory else problem
@@ -157,7 +162,7 @@ class Called(Variant):
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
         for gradient in (each for each in upstream if each.dim() and "upstream" in self.layouts):
             gradient.data = _LAYOUTS[self.layouts["upstream"]][0](gradient.data)
-        self._within(torch.autograd.backward, roots, upstream)
+        self._within((SecondBackward() if self.twice else Variant()).backward, roots, upstream, leaves)
 
     def stray_writes(self) -> Iterator[str]:
         """The tensors beside or between whose elements the kernel has written."""
@@ -225,6 +230,8 @@ def judge(trial: ProfileTrial) -> Records | None:
         seen = trial.run_variant(called, problem)
     except RunFailedError as error:
         trial.refusal = trial.refusal_in(error.seen, problem, called)
+        if called.twice and error.seen.stopped and is_a_clean_refusal(error.seen):
+            trial.refusal = error.seen.stopped.failure.raised
         if trial.refusal:
             return None
         raise

@@ -146,9 +146,7 @@ class Search:
                     self._try_at_other_sizes(level)
         self._spent = self._runs = self._refusals = 0
         self._try_many_long_rows()
-        # Most caches are for inference.
-        inference = [it for each in self._combined for it in each.levels if {EARLIER, "no_grad"} & it.settings.keys()]
-        self._try_the_first_within([{each.factor: each for each in inference}], _ONE_LONG_INPUT)
+        self._try_inference()
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
         for level in (level for each in options for level in each.levels[: math.ceil(_OPTIONS_ALONE * effort)]):
@@ -177,6 +175,13 @@ class Search:
                 {size: it, rows: each} for it in long[:1] for each in many if each.settings[rows] > self._sizes[rows]
             )
             self._try_the_first_within(points, _ONE_LONG_INPUT / len(others))
+
+    def _try_inference(self) -> None:
+        """Most caches are for that, and one token at a time often has a path of its own."""
+        mode = [it for each in self._combined for it in each.levels if {EARLIER, "no_grad"} & it.settings.keys()]
+        one_token = [it for size in self._space.rows for it in self._pairs.levels(size) if it.settings[size] == 1]
+        for levels in dict.fromkeys([(*mode,), (*mode, *one_token)]):
+            self._try_the_first_within([{each.factor: each for each in levels}], _ONE_LONG_INPUT)
 
     def _try_the_first_within(self, points: Iterable[Point], work: float) -> None:
         fitting = (each for each in points if self._inputs.work(each) <= work * self._task.config.effort)
