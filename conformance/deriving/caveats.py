@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from conformance.deriving.arguments import differing_defaults
 from conformance.deriving.calls import Effects
 from conformance.deriving.operands import Operands
 
@@ -42,7 +43,7 @@ def leads(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
                 "example",
                 "if its weights are quantised, give the reference the dequantised ones (docs/method/quantised.md)",
             )
-    if defaults := operands.differing_defaults():
+    if defaults := differing_defaults(operands):
         yield "defaults", f"the kernel's are not the reference's: {_listed(defaults, '; ')}"
     declared = {*operands.declared_in_place, *operands.state.operands}
     if undeclared := [name for name in effects.written if name not in declared]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from conformance.deriving.axes import batched
 from conformance.deriving.calls import Calls
 from conformance.deriving.operands import Operands
 from conformance.spec.op import Op, Operand, Profile
@@ -74,7 +75,7 @@ class DerivedOp(Op):
         return []
 
     def batch(self, p: Profile, operands: Mapping[str, Operand], *, is_asked_for: bool) -> tuple[int, list[str]]:
-        names = self.given.batched() if (self.may_regroup or is_asked_for) and not self.random else []
+        names = batched(self.given) if (self.may_regroup or is_asked_for) and not self.random else []
         return len(operands[names[0]].value) if names else 0, names
 
     def other_values(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

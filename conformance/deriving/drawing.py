@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from conformance.deriving import levels, values
+from conformance.deriving.arguments import count_of
 from conformance.deriving.integers import Shapes, lost_orders
 from conformance.deriving.operands import Operands
 from conformance.deriving.patterns import with_a_whole_end
@@ -44,7 +45,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             tensor = _at_level(operands, name, tensor, level, shapes, p)
         if (pattern := operands.patterns.get(name)) and (p.stress or tensor.shape != given.shape):
             tensor = pattern.restore(tensor)
-        count = operands.count_of(name) if name in operands.indices.keys() - operands.lengths.keys() else None
+        count = count_of(operands, name) if name in operands.indices.keys() - operands.lengths.keys() else None
         if count and (other := p.settings.get(f"{count}.option")):
             tensor = operands.indices[name].moved(tensor, operands.options[count], other, is_part=False)
         tensor = values.in_the_memory_order_of(detached, tensor)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from conformance.deriving import levels, values
+from conformance.deriving.arguments import least_count, optional_tensors, sentinels
+from conformance.deriving.axes import counts_rows, narrow_sizes, still_axes
 from conformance.deriving.dimensions import Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.operands import Operands
@@ -62,7 +64,7 @@ def space_around(
     }
     flat = [name for name in operands.given if operands.is_learned(name) and is_constant(operands.given[name])]
     words = f"the values of {' and '.join(flat)} are not all equal" if flat else Space.base_words
-    rows = [name for name, each in operands.dimensions.items() if operands.counts_rows(each)]
+    rows = [name for name, each in operands.dimensions.items() if counts_rows(operands, each)]
     return Space(factors, untried, {"stress": values.Stress(), **op.few_rows}, words, true_lengths, rows)
 
 
@@ -79,12 +81,12 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield Factor(name, "size", [size_level(name, each, own) for each in lengths], is_asked_for=True)
             yield from [(name, f"choices holds it at {choices[name][0]:,}")] * (len(choices[name]) == 1)
         else:
-            longest = operands.narrow_sizes().get(name, LONGEST)
+            longest = narrow_sizes(operands).get(name, LONGEST)
             yield size_factor(name, op.few_rows.get(name, own), longest=longest)
             if longest < LONGEST:
                 yield name, f"it is taken to be at most {longest:,}; list longer ones in choices"
     by_weights = {n for name, t in operands.given.items() if name not in operands.resizable for n in t.shape}
-    for length, axes in operands.still_axes(op.sizes).items():
+    for length, axes in still_axes(operands, op.sizes).items():
         name, where = f"{axes[0][0]}.shape[{axes[0][1]}]", f"{length:,}"
         if length in by_weights:
             yield name, f"{where} is fixed by the module's weights; assert again with another module"
@@ -134,7 +136,7 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
             regrouped := [*_other_groups(name, value, operands, probe)]
         ):
             found = Factor(name, "option", regrouped)
-        elif name in operands.sentinels() or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
+        elif name in sentinels(operands) or (not is_a_length and follows_a_shape(name, value, operands.shapes)):
             found = "it seems to describe a tensor"
         elif operands.holds_option(value):
             found = f"{' and '.join(operands.restating)} may have to agree with it"
@@ -169,7 +171,7 @@ def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Ite
 
 
 def _omissions(operands: Operands, probe: Probe) -> Found:
-    for name in (optional := operands.optional_tensors()):
+    for name in (optional := optional_tensors(operands)):
         effect = probe.effect({f"{name}.option": None})
         # Without their integers, the other arguments often mean something else.
         if effect and not (effect[0] and (operands.is_whole(name) or name in operands.held)):
@@ -190,7 +192,7 @@ def _option_factor(name: str, value: Any, op: Op, operands: Operands, probe: Pro
             return any((each.effect(settings) or found)[0] for each in probes), found[1]
         return found and (found[0] or other in unknown_word.heard, found[1])
 
-    return option_factor(name, value, effect, operands.least_count(value), words)
+    return option_factor(name, value, effect, least_count(operands, value), words)
 
 
 def _near_the_example(op: Op, operands: Operands) -> Iterator[Mapping[str, Any]]:

@@ -9,6 +9,15 @@ from typing import Any
 import torch
 
 from conformance.deriving import caveats
+from conformance.deriving.arguments import bounds_of, may_be_lengths, seeds
+from conformance.deriving.axes import (
+    counts_rows,
+    declared_leading_sizes,
+    index_sizes,
+    is_safe_to_resize,
+    mask_sizes,
+    narrow_sizes,
+)
 from conformance.deriving.calls import Calls
 from conformance.deriving.derived_op import DerivedOp
 from conformance.deriving.dimensions import Dimension, Finder, leading_dimensions
@@ -71,11 +80,11 @@ class Derivation:
         chosen = chosen_sizes(plain.choices, op.sizes, operands)
         free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
         model = WorkModel.of(op, {}, {**op.sizes, **op.few_rows}, self._place)
-        narrow = {} if plain.only_long_sums else operands.narrow_sizes()
+        narrow = {} if plain.only_long_sums else narrow_sizes(operands)
         room = room_of(operands, chosen)
         deriver = Deriver(free, functools.partial(work_at, op, place=self._place), model, few_rows, narrow, room)
         if plain.only_long_sums:
-            derived = deriver.long_sums(operands.index_sizes())
+            derived = deriver.long_sums(index_sizes(operands))
         else:
             space = functools.partial(space_around, op, operands, Probe(op, operands, self._place), plain.choices)
             find_space = functools.cache(lambda: replace(space(plain.as_given), work=model, room=room))
@@ -84,8 +93,8 @@ class Derivation:
                 has_values=bool(operands.free),
                 has_probabilities=bool(operands.probabilities),
                 has_gradient=any(each.requires_grad for each in operands.given.values()),
-                index_sizes=(sizes := operands.index_sizes()) and [each for each in sizes if each in free],
-                mask_sizes=operands.mask_sizes(),
+                index_sizes=(sizes := index_sizes(operands)) and [each for each in sizes if each in free],
+                mask_sizes=mask_sizes(operands),
             )
         op = replace(op, profiles=[*op.profiles, *derived])
         if real := plain.real_size:
@@ -104,7 +113,7 @@ class Derivation:
         operands, short, work = self.operands, dict[str, int](), 0
         if sum(each.numel() for each in operands.resizable.values()) <= _LARGE:
             return short
-        declared = [(name, Dimension(length, {})) for name, length in operands.declared_leading_sizes().items()]
+        declared = [(name, Dimension(length, {})) for name, length in declared_leading_sizes(operands).items()]
         candidates = (
             declared
             if operands.declared_sizes
@@ -112,7 +121,7 @@ class Derivation:
         )
         candidates = [each for each in candidates if not any(name in operands.held for name, _ in each[1].axes)]
         if operands.has_codes and not operands.declared_sizes:  # what reads them may not check their sizes
-            candidates = [each for each in candidates if operands.counts_rows(each[1])]
+            candidates = [each for each in candidates if counts_rows(operands, each[1])]
         cut: dict[str, Dimension] = {}
         for name, dimension in sorted(candidates, key=lambda each: -each[1].length):
             operands.dimensions = {**cut, name: dimension}
@@ -142,7 +151,7 @@ class Derivation:
             )
 
         def takes(dimension: Dimension, length: int) -> object:
-            if not operands.is_safe_to_resize(dimension):
+            if not is_safe_to_resize(operands, dimension):
                 return None
             rest = {n: {a: it for a, it in each.axes.items() if a not in dimension.axes} for n, each in cut.items()}
             operands.dimensions = {
@@ -179,12 +188,12 @@ class Derivation:
         operands, probe = self.operands, Probe(op, self.operands, self._place)
         wanted = {
             it: most
-            for it, most in operands.may_be_lengths().items()
+            for it, most in may_be_lengths(operands).items()
             if isinstance(it, str) or not operands.declared_sizes
         }
         capacities = {it: probe.capacity(it, longest) for it, longest in wanted.items()}
         operands.lengths = {it: capacity for it, capacity in capacities.items() if capacity}
-        operands.find_bounds()
+        operands.bounds = dict(bounds_of(operands))
 
     def _on_the_example(self) -> DerivedOp:
         plain, operands, calls = self._plain, self.operands, self.calls
@@ -251,7 +260,7 @@ class Derivation:
             op,
             dtypes=DtypeRule(autocast={device: "lower" if lowers else "input"}, loss=is_loss),
             random=len(plain.draws),
-            seeds=operands.seeds(),
+            seeds=seeds(operands),
             few_rows=few_rows,
             in_place=[*op.in_place, *uncompared, *_upstream_of(operands.spent_upstream, calls.results)],
             notes=[*self._plain.notes, *caveats.notes(operands, effects, uncompared)],

@@ -30,23 +30,19 @@ from conformance.deriving.options import is_a_group_size, shared_defaults, words
 from conformance.deriving.patterns import pattern_of
 from conformance.deriving.ranges import SHARE, meant_ranges, range_left, ranges_holding
 from conformance.deriving.state import State, has_same_values, is_constant, state_of_one, state_of_two
-from conformance.deriving.trees import leaves, tensors_in
+from conformance.deriving.trees import tensors_in
 from conformance.spec.formats import PACKED_BITS, is_narrow
 from conformance.spec.op import Profile
-from conformance.spec.size_rule import LENGTHS
 from conformance.torch_state import default_generator, seed_generators
 
 _WHOLE = (torch.int32, torch.int64)
-_LONGEST_FILTER = 8
-_LONGEST_NARROW = LENGTHS["odd"][0]
-_LONGEST_CONVOLVED = 129  # kernels loop over the taps of a filter
 _NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr)).*len", re.IGNORECASE)  # which may rise by chance, as offsets do
-_LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
+LEAST_SIZE_AS_ARGUMENT = 5  # a smaller number is more likely an axis or a count
 
 
 class Operands:
     def __init__(self, plain: Plain, kernel: Any) -> None:
-        self._plain = plain
+        self._plain, self.reference = plain, plain.reference
         self._failed_build: Exception | None = None
         if isinstance(kernel, type):
             seed_generators(0)  # as for the reference, so that random buffers agree
@@ -54,7 +50,7 @@ class Operands:
                 kernel = kernel(*plain.build_with)
             except Exception as error:
                 kernel, self._failed_build = None, error
-        self._kernel, self._callables = kernel, [plain.reference] + [kernel] * (kernel is not None)
+        self.kernel, self.callables = kernel, [plain.reference] + [kernel] * (kernel is not None)
         self.declared_sizes = size_defaults(plain.args) if callable(plain.args) else {}
         self.dimensions: dict[str, Dimension] = {}  # found, where none are declared
         self.lengths: dict[str | int, Capacity] = {}  # by operand, or by the value of a whole number
@@ -63,7 +59,7 @@ class Operands:
         self.outputs = example.operands_under("out", {"out"} & set(plain.kwargs), ())  # they are only written to
         self.spent_upstream = [each for each in plain.in_place if str(each).endswith(".grad")]  # it may overwrite these
         arguments = [each for each in plain.in_place if each not in self.spent_upstream]
-        self.declared_in_place = self.outputs | example.operands_under("in_place", arguments, self._callables)
+        self.declared_in_place = self.outputs | example.operands_under("in_place", arguments, self.callables)
         self.captured: dict[str, list[Tensor]] = {}  # the reference's own leaves, by the operand that stands for them
         self.fills_scores = False  # whether the first free operand may be masked with -inf
         self.unchecked: set[int] = set()  # the lengths that go into an operator which runs as it is
@@ -71,12 +67,12 @@ class Operands:
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restating: Sequence[str] = ()  # the arguments that the reference ignores and the kernel reads
         self.held: dict[str, str] = {}  # the operands that keep their values and their shapes, and why
-        self._held_bounds: set[int] = set()  # the lengths that such indices may point into
+        self.held_bounds: set[int] = set()  # the lengths that such indices may point into
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
         # Those that the reference lets change alone, with the factors by which that seems to be meant.
         self.may_part: dict[tuple[Axis, ...], Sequence[float]] = {}
         given = {name: it for name, it in example.arguments.items() if not (tensors_in(it, "") or callable(it))}
-        self.options = given | shared_defaults(self._callables, example.positional, example.arguments)
+        self.options = given | shared_defaults(self.callables, example.positional, example.arguments)
         self.words = words_in(plain.reference)
         self.keywords = [name for name in signature_of(plain.reference) if name not in example.arguments]
         self.state = self._state()
@@ -86,11 +82,11 @@ class Operands:
         """The kernel, built if it was a class."""
         if self._failed_build:
             raise self._failed_build
-        return self._kernel
+        return self.kernel
 
     def learn(self, written: Collection[str], captured: Collection[Tensor]) -> None:
         """What a first call of the reference has shown."""
-        state, names = self.state, names_in_closure(self._plain.reference) if captured else {}
+        state, names = self.state, names_in_closure(self.reference) if captured else {}
         for leaf in filter(is_plain, captured):
             if (name := self.standing_for(leaf)) is None:
                 name = names.get(leaf, "")
@@ -114,7 +110,7 @@ class Operands:
         return self.state.gradient_from.get(leaf) or next(iter(same), None) or next(equal, None)
 
     def _state(self) -> State:
-        example, reference, kernel = self.example, self._plain.reference, self._kernel
+        example, reference, kernel = self.example, self.reference, self.kernel
         theirs, ours = module_of(reference), module_of(kernel)
 
         def name_of(path: str) -> str:
@@ -148,12 +144,12 @@ class Operands:
         # Such as a scale or a table in fp32, beside half or float8 inputs.
         wider = {n for n, t in floats.items() if t.itemsize > first.itemsize and not t.requires_grad}
         self.uncast = self.float8 | wider | (self.state.keep_dtype & floats.keys())
-        self.keep_dtype = self.uncast | example.operands_under("dtype", list(plain.dtypes), self._callables)
+        self.keep_dtype = self.uncast | example.operands_under("dtype", list(plain.dtypes), self.callables)
 
         written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
         self.shapes = {name: each.shape for name, each in self.given.items()}
-        self.fixed = example.operands_under("fixed", plain.fixed, self._callables) | self.state.fixed | {*self.held}
+        self.fixed = example.operands_under("fixed", plain.fixed, self.callables) | self.state.fixed | {*self.held}
         self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
         self.weights = {
             *self.state.operands,
@@ -188,7 +184,6 @@ class Operands:
             for name, each in whole.items()
             if name not in self.offsets
         }
-        self._indices = [name for name in self.indices if is_index(whole[name])]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
         codes = {name for name, each in example.tensors.items() if each.itemsize == 1 and each.dtype != torch.bool}
         self.masks = [
@@ -215,22 +210,9 @@ class Operands:
             self.is_whole(name) and each.abs().max() > PACKED_BITS for name, each in self.resizable.items()
         )
 
-    def counts_rows(self, dimension: Dimension) -> bool:
-        name, first = next(iter(self.resizable.items()))
-        return any(owner == name and dim < first.dim() - 1 for owner, dim in dimension.axes)
-
-    def is_safe_to_resize(self, dimension: Dimension) -> bool:
-        lengths = {self.shapes[name][dim] for name, dim in dimension.axes}
-        if any(name in self.held for name, _ in dimension.axes) or lengths & self._held_bounds:
-            return False
-        for name in (name for name, each in self.patterns.items() if each.is_square):
-            if len({(name, self.given[name].dim() - back) in dimension.axes for back in (1, 2)}) > 1:
-                return False
-        return not lengths & self.unchecked or (self.counts_rows(dimension) and len(dimension.axes) == 1)
-
     @property
     def kernel_as_a_function(self) -> Callable[..., Any] | None:
-        return None if module_of(self._kernel) else self._kernel
+        return None if module_of(self.kernel) else self.kernel
 
     def hold(self, restating: Sequence[str]) -> None:
         """Those that cannot be drawn again. Integers restate integers, floats anything, and a constant nothing."""
@@ -248,35 +230,13 @@ class Operands:
                 self.held |= dict.fromkeys([name, *cuts], f"the kernel may count on the order of {name}")
         tops = (int(self.given[name].max()) for name in self.held if self.is_whole(name))
         lengths = sorted({length for shape in self.shapes.values() for length in shape})
-        self._held_bounds = {each for top in tops for each in [length for length in lengths if length > top][:1]}
+        self.held_bounds = {each for top in tops for each in [length for length in lengths if length > top][:1]}
 
     def holds_option(self, value: Any) -> bool:
         return self.held.keys() >= self.given.keys() or (type(value) is int and any(map(self.is_whole, self.restating)))
 
     def hold_offsets(self) -> None:
         self.fixed, self.offsets = self.fixed | self.offsets.keys(), {}
-
-    def declared_leading_sizes(self) -> dict[str, int]:
-        """Those that are not just the width of its matrices."""
-        leading = {
-            length
-            for each in self.resizable.values()
-            for length in each.shape[: max(1, each.dim() - 1)]
-            if each.dim() > 1
-        }
-        widths = {each.shape[-1] for each in self.resizable.values() if each.dim() > 1}
-        return {
-            name: length for name, length in self.declared_sizes.items() if length in leading or length not in widths
-        }
-
-    def may_be_lengths(self) -> dict[str | int, int]:
-        """Each integer operand and whole number that may be a length, with its largest value."""
-        tensors = {n: t for n, t in self.resizable.items() if t.dtype in _WHOLE and t.numel()}
-        found: dict[str | int, int] = {name: int(each.max()) for name, each in tensors.items() if name in self.indices}
-        taken = {length for each in self.resizable.values() for length in each.shape}
-        return found | {
-            each: each for each in self._whole_numbers() if each >= _LEAST_SIZE_AS_ARGUMENT and each not in taken
-        }
 
     def outside_domain(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         """Each argument that has left a range which its example keeps to, with that range in words."""
@@ -286,57 +246,20 @@ class Operands:
     def keeps_its_range(self, name: str, drawn: Tensor) -> bool:
         return not self.ranges.get(name) or set(self.ranges[name]) <= set(ranges_holding(drawn))
 
-    def _whole_numbers(self) -> list[int]:
-        return [each for each in leaves(dict(self.example.arguments), "").values() if type(each) is int]
-
     def other_values(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For another call. The rows change places, which keeps what structure they have."""
-        moved = [*self.free, *(n for n in self._indices if self._plain.stress and not self.indices[n].is_sorted)]
+        moved = [
+            *self.free,
+            *(
+                n
+                for n, it in self.indices.items()
+                if self._plain.stress and is_index(self.given[n]) and not it.is_sorted
+            ),
+        ]
         other = {name: tensors[name].flip(0) for name in moved if tensors[name].dim()}
         scaled = [name for name in self.unstructured if self.kinds.get(name) != "log_probabilities"]
         other |= {name: other.get(name, tensors[name]) * 0.75 for name in scaled}
         return {name: self.patterns[name].restore(it) if name in self.patterns else it for name, it in other.items()}
-
-    def batched(self) -> list[str]:
-        """None where a whole number among the arguments may follow their length, or the rows belong together."""
-        tensors = {name: each for name, each in self.resizable.items() if each.dim()}
-        rows = len(next(iter(tensors.values()), ()))
-        if not rows or any(each > 0 and each % rows == 0 for each in self._whole_numbers()):
-            return []
-        if self.restating or any(
-            (each.is_sorted and self.shapes[name] == (rows,)) or (each.is_distinct and self.shapes[name][:1] == (rows,))
-            for name, each in self.indices.items()
-        ):
-            return []
-        lacking = self.weights - {name for name, each in tensors.items() if each.shape[1:] and len(each) == rows}
-        return [name for name, each in tensors.items() if len(each) == rows and name not in lacking]
-
-    def mask_sizes(self) -> list[str]:
-        """The sizes along which a mask can fill whole blocks."""
-        return self._widths_of([*self.masks, *self.free[: self.fills_scores]])
-
-    def narrow_sizes(self) -> dict[str, int]:
-        """The most for those that are never long in a model: the width of a head, a filter or a short list."""
-        if not (floats := {n: t for n, t in self.resizable.items() if t.is_floating_point() and t.dim()}):
-            return {}
-        (name, first), *others = floats.items()
-        short = [n for n, t in others if t.dim() > 1 and 4 * t.shape[-1] <= min(_LONGEST_FILTER * 4, max(first.shape))]
-        short += [n for n, each in self.indices.items() if each.has_distinct_rows and not each.is_distinct]
-        has_keys = any(
-            t.dim() == first.dim() and (len(t), t.shape[-1]) == (len(first), first.shape[-1]) for _, t in others
-        )
-        heads = [name] * (first.dim() >= 4 and bool(self.products) and (has_keys or not self.weights))
-        of_the_first = {size for size, each in self.dimensions.items() if any(it == name for it, _ in each.axes)}
-        filters = {*self._widths_of(short)} - of_the_first if self.dimensions else ()
-        of_a_filter = _LONGEST_CONVOLVED if "convolution" in self.products else _LONGEST_NARROW
-        return dict.fromkeys(self._widths_of(heads), _LONGEST_NARROW) | dict.fromkeys(filters, of_a_filter)
-
-    def _widths_of(self, names: Collection[str]) -> list[str]:
-        last = {(name, self.given[name].dim() - 1) for name in names}
-        found = [size for size, each in self.dimensions.items() if last & each.axes.keys()]
-        for size, longer in self._doubled.items() if names else ():
-            found += [size] * any(longer.tensors[name].shape[-1:] != self.given[name].shape[-1:] for name in names)
-        return found
 
     def is_learned(self, name: str) -> bool:
         """Such a tensor does not stay constant, however it starts."""
@@ -394,7 +317,7 @@ class Operands:
         numbers: dict[int, int] = {}
         for name, dimension in reversed(self.dimensions.items()):
             for factor in set(dimension.axes.values()):
-                if dimension.length * factor >= _LEAST_SIZE_AS_ARGUMENT:
+                if dimension.length * factor >= LEAST_SIZE_AS_ARGUMENT:
                     numbers.setdefault(dimension.length * factor, sizes[name] * factor)
         for number, capacity in self.lengths.items():
             if isinstance(number, int):
@@ -408,63 +331,13 @@ class Operands:
     def follows_a_size(self, name: str, value: int) -> bool:
         if not self.declared_sizes:
             lengths = {each.length for each in self.dimensions.values()} - self._group_sizes
-            return value >= _LEAST_SIZE_AS_ARGUMENT and value in lengths
-        return any(each.arguments.get(name, value) != value for each in self._doubled.values())
+            return value >= LEAST_SIZE_AS_ARGUMENT and value in lengths
+        return any(each.arguments.get(name, value) != value for each in self.doubled.values())
 
     def spans_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The lengths that each tensor of lengths or of offsets stands for."""
         spans = {name: each.segments(tensors[name]) for name, each in self.offsets.items()}
         return spans | {name: tensors[name] for name in self.lengths if isinstance(name, str)}
-
-    def find_bounds(self) -> None:
-        """The options, such as max_seqlen, that no length may pass."""
-        longest = {name: int(each.max()) for name, each in self.spans_in(self.given).items()}
-        for name, value in (
-            (name, it) for name, it in self.options.items() if type(it) is int and name in self.example.arguments
-        ):
-            exact, below = (
-                [n for n, most in longest.items() if holds(most, value)] for holds in (int.__eq__, int.__le__)
-            )
-            is_a_length = any(value in shape for shape in self.shapes.values())
-            if (below and "max" in name.lower()) or (exact and "len" in name.lower() and not is_a_length):
-                self.bounds[name] = exact or below, bool(exact)
-
-    def seeds(self) -> list[str]:
-        whole = [*(name for name, it in self.options.items() if type(it) is int), *filter(self.is_whole, self.given)]
-        return [name for name in whole if "seed" in name.lower()]
-
-    def sentinels(self) -> dict[str, int]:
-        """The options that say which index is to be ignored."""
-        whole = {name: value for name, value in self.options.items() if type(value) is int}
-        return {name: value for name, value in whole.items() if self.indices and ("ignore" in name or "pad" in name)}
-
-    def kernel_defaults(self) -> dict[str, Any]:
-        """Of the arguments that the example leaves out."""
-        given = self.example.positional, self.example.arguments
-        return {} if self._kernel is None else shared_defaults([self._kernel], *given)
-
-    def differing_defaults(self) -> list[str]:
-        theirs = shared_defaults([self._plain.reference], self.example.positional, self.example.arguments)
-        ours = self.kernel_defaults().items()
-        return [f"{n} is {it!r} and not {theirs[n]!r}" for n, it in ours if theirs.get(n, it) != it]
-
-    def least_count(self, value: Any) -> int:
-        """A number just above some indices may count what they choose from."""
-        tops = [int(self.given[name].max()) for name, each in self.indices.items() if not each.is_bounded]
-        return value if type(value) is int and any(top < value <= 2 * top + 2 for top in tops) else 0
-
-    def count_of(self, name: str) -> str | None:
-        """The option that says how many things those indices choose from, where no tensor's length does."""
-        counts = [n for n, it in self.options.items() if re.match("n_|num_|vocab", n.lower()) and type(it) is int]
-        top = int(self.given[name].max())
-        fitting = (n for n in counts if top < self.options[n] <= 2 * top + 2 and not self.indices[name].is_bounded)
-        return min(fitting, key=self.options.__getitem__, default=None)
-
-    def optional_tensors(self) -> list[str]:
-        """The arguments that the example gives, and that are None by default."""
-        defaults = [signature_of(each) for each in self._callables]
-        given = (name for name in self.resizable if name in self.example.arguments)
-        return [name for name in given if all(name in each and each[name].default is None for each in defaults)]
 
     def mask_values(self, name: str) -> tuple[float, float] | None:
         """Where it is set and where it is not, if it is a mask."""
@@ -485,21 +358,8 @@ class Operands:
     def locked_lengths(self) -> set[int]:
         return locked_lengths(self.resizable, self.fixed)
 
-    def still_axes(self, sizes: Mapping[str, int]) -> dict[int, list[Axis]]:
-        """By their length, those that follow no size."""
-        doubled = [{name: t.shape for name, t in each.tensors.items()} for each in self._doubled.values()]
-        moving = {axis for each in self.dimensions.values() for axis in each.axes}
-        found: dict[int, list[Axis]] = {}
-        for name, tensor in self.resizable.items():
-            for dim, length in enumerate(tensor.shape):
-                if (name, dim) not in moving and all(
-                    each.get(name, tensor.shape)[dim:][:1] == (length,) for each in doubled
-                ):
-                    found.setdefault(length, []).append((name, dim))
-        return found
-
     @cached_property
-    def _doubled(self) -> dict[str, Example]:
+    def doubled(self) -> dict[str, Example]:
         """The example with each declared size doubled in turn. Its tensors have shapes alone."""
         found = {}
         for size, length in self.declared_sizes.items():
@@ -512,12 +372,6 @@ class Operands:
     def device_of(self, tensors: Mapping[str, Tensor]) -> torch.device:
         return next(each.device for name, each in tensors.items() if name not in self.on_host)
 
-    def index_sizes(self) -> list[str] | None:
-        """The sizes of the tensors of indices that may repeat, if there are such tensors."""
-        names = [name for name in self._indices if not self.indices[name].is_distinct]
-        found = [size for size, each in self.dimensions.items() if any(name in names for name, _ in each.axes)]
-        return found if names else None
-
     def _example_at(self, sizes: Mapping[str, int], level: str | None = None) -> Example:
         made = self._plain.args
         try:
@@ -528,7 +382,7 @@ class Operands:
             raise BadExampleError(
                 f"the function that makes the arguments raised {type(error).__name__}: {error}"
             ) from error
-        return Example.of(made, self._plain.kwargs, self._callables).cast(self._plain.dtypes, self._callables)
+        return Example.of(made, self._plain.kwargs, self.callables).cast(self._plain.dtypes, self.callables)
 
 
 def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

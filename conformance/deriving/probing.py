@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from conformance.deriving.arguments import count_of, kernel_defaults, sentinels
 from conformance.deriving.integers import Indices, chance_of_no_repeat, with_largest_as
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
@@ -132,7 +133,7 @@ class Probe:
         limit, used = found.limit(shapes) or 0, tensor[tensor >= 0]
         if found.is_distinct and chance_of_no_repeat(len(used), limit) > _BY_CHANCE and self._accumulates():
             found = replace(found, is_distinct=False)
-        if not found.is_bounded and (self._operands.count_of(name) or _LOOSE_FIT * (tensor.max() + 1) < limit):
+        if not found.is_bounded and (count_of(self._operands, name) or _LOOSE_FIT * (tensor.max() + 1) < limit):
             found = replace(found, into=(), roomy={})  # they would follow an axis that they have nothing to do with
         if turns_angles and not found.is_bounded:
             far, further = ({name: torch.full_like(tensor, 2**12 + step)} for step in range(2))
@@ -143,14 +144,10 @@ class Probe:
             fills = (tensor.where(tensor >= 0, each) for each in (0, tensor.max()))
             is_padding = not (tensor < 0).any() or all(self._is_ignored(name, each) for each in fills)
             return replace(found, has_padding=is_padding, sentinel=None if is_padding else least)
-        sentinels = self._operands.sentinels().values() if len(self._operands.indices) == 1 else ()
-        sentinel = next(iter(sentinels), None) or self._sentinel_in(name)
+        declared = sentinels(self._operands).values() if len(self._operands.indices) == 1 else ()
+        sentinel = next(iter(declared), None) or self._sentinel_in(name)
         # PyTorch's losses ignore it unasked, so it is in the contract only if the kernel says so.
-        if (
-            sentinel is None
-            and IGNORED_LABEL in self._operands.kernel_defaults().values()
-            and self.ignores_labels(name)
-        ):
+        if sentinel is None and IGNORED_LABEL in kernel_defaults(self._operands).values() and self.ignores_labels(name):
             sentinel = IGNORED_LABEL
         return replace(found, sentinel=sentinel)
 
