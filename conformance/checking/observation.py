@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,12 +86,9 @@ class Stage:
 
     def set(self, caller: "Caller", problem: Problem, variant: Variant) -> tuple[Subject, Tensors]:
         """With the tensors that have gradients."""
+        where = caller.device.activate()
         if self.subject is None:
-            where = caller.device.activate()
             self.subject = Subject(caller.kernel, problem, where, caller.remedy)
-            self.fed = {name: problem.tensors[name].to(where, copy=True) for name in problem.named("input", "constant")}
-            for name in problem.named("input"):
-                caller.device.distribute(self.fed[name])
         else:
             self.subject.update(problem)
             # One that the kernel has worked on in place belongs to the first call's graph.
@@ -99,11 +96,23 @@ class Stage:
             with torch.no_grad():
                 for name, tensor in [*self.fed.items(), *self.inputs.items()]:
                     tensor.copy_(problem.tensors[name]).grad = None
+        fresh = [name for name in problem.named("input", "constant") if name not in self.fed]
+        self.fed = {
+            name: problem.tensors[name].to(where, copy=True) if name in fresh else self.fed[name]
+            for name in problem.named("input", "constant")
+        }
+        for name in (name for name in problem.named("input") if name in fresh):
+            caller.device.distribute(self.fed[name])
         every = self.fed | self.subject.state
         leaves = {name: every[name].requires_grad_(variant.requires_grad(name)) for name in problem.differentiable}
         self.inputs = {n: self.inputs[n] if n in self.inputs else variant.lay_out(n, t) for n, t in self.fed.items()}
         self._histories = {name: each.grad_fn for name, each in self.inputs.items()}
         return self.subject, leaves
+
+    def keeping(self, names: Collection[str] = ()) -> "Stage":
+        """The next call gets new tensors for the other inputs."""
+        self.fed, self.inputs = ({n: t for n, t in each.items() if n in names} for each in (self.fed, self.inputs))
+        return self
 
 
 @dataclass(frozen=True)

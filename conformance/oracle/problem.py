@@ -38,6 +38,7 @@ class Upstream:
     repeated: bool
     loss_scale: float
     swings: bool
+    is_sparse: bool  # as that of a likelihood with ignored labels is
     is_huge: bool  # the problem is
     device: str
 
@@ -146,9 +147,18 @@ class Problem:
     def upstream_recipe(self) -> Upstream:
         dtypes = tuple(each.dtype for each in self.allowance.working)
         mean, scale, swings = self.profile.upstream_mean, self.profile.upstream_scale, self.profile.upstream_swings
+        is_sparse = "upstream.values" in self.profile.settings
         is_huge = any(each.numel() >= HUGE for each in self.tensors.values())
         return Upstream(
-            mean, scale, dtypes, self.repeated_upstream, self.loss_scale, swings, is_huge, str(self.place.device)
+            mean,
+            scale,
+            dtypes,
+            self.repeated_upstream,
+            self.loss_scale,
+            swings,
+            is_sparse,
+            is_huge,
+            str(self.place.device),
         )
 
     def upstream(self, output: str, shape: Sequence[int]) -> Tensor:
@@ -171,6 +181,12 @@ def draw_upstream(seed: int, shape: Sequence[int], recipe: Upstream) -> Tensor:
     if recipe.swings and max(shape, default=0) > 1024:  # the second and the last quarter change sign
         for quarter in gradient.tensor_split(4, shape.index(max(shape)))[1::2]:
             quarter.neg_()
+    if recipe.is_sparse:
+        is_kept = (
+            torch.rand(shape, generator=generator)
+            < torch.rand((*shape[:-1], 1)[: len(shape)], generator=generator) - 0.4
+        )
+        gradient = -gradient.abs() * (is_kept if is_kept.any() else ~is_kept).to(gradient)
     if recipe.repeated and shape:
         gradient = gradient[:1].expand_as(gradient).contiguous()
     if recipe.scale != 1:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from conformance import cases
-from conformance.checking.checks.between_calls import AfterNan
+from conformance.checking.checks.earlier_calls import AfterNan
 from conformance.checking.search.calls import Called
 from conformance.checking.task import Task
 from conformance.checking.variant import Variant

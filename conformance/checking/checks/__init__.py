@@ -114,8 +114,8 @@ ENGINES = {
 ACROSS_CALLS = {
     # Calls do not affect each other: a second call, one between a forward and its backward pass, one before the results
     # are read, and one after the inputs and parameters were updated in place. Some searched inputs also follow a call
-    # whose floats were all NaN.
-    "between_calls": Check(between_calls.judge),
+    # whose floats were all NaN. With a plain reference, a module also goes from the example to a long input and back.
+    "between_calls": Check(between_calls.judge, "a complete run"),
     # Where rows are independent, they are right in batches of 1, 2, 4 and 8, and at the end of one of about 600.
     "other_batches": Check(batches.other_batches),
     # A NaN or inf in an operand or an upstream gradient reaches what depends on it, as GradScaler needs. Kernels spread
@@ -174,7 +174,7 @@ def for_searched(profile: Profile) -> dict[str, Check]:
     further = calls.Called.of(profile).check
     check = {further: OF_THE_SEARCH.get(further, OF_THE_SEARCH[calls.UNREAD_MEMORY])} if further else {}
     if EARLIER in profile.settings:
-        check["between_calls"] = Check(between_calls.judge_after_nan, "a searched input")
+        check["between_calls"] = ACROSS_CALLS["between_calls"]
     return OF_THE_PLAIN_CALL | check | OF_ALL_RUNS
 
 

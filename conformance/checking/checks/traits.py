@@ -44,6 +44,7 @@ _NO_WORK = frozenset(
         "view_as",
     ]
 )
+KEEPS = "it keeps something from an earlier call"
 _CAUSES: dict[Trait, str] = {
     "repeatable": "atomic additions, memory that was never written, or a generator of its own",
     "batch_invariant": "its order of summation, or its choice of path, follows the size of the batch",
@@ -70,7 +71,7 @@ def call_again(trial: ProfileTrial) -> Records:
     trial.caller.device.seed(trial.problem.seed + trial.problem.seed_offset)
     seen = trial.run_variant(Again())
     note_differences(trial, "repeatable", seen, Again())
-    return new_faults(trial, seen, Again(), "it keeps something from an earlier call")
+    return new_faults(trial, seen, Again(), KEEPS)
 
 
 def note_differences(trial: ProfileTrial, trait: Trait, seen: Observation, variant: Variant) -> None:

@@ -27,7 +27,9 @@ def space_of(task: Task, device: str, place: Place) -> Space:
         return space_of(task, device, Place())
     roots = {name: each for name, each in outlines.items() if each.has_gradient}
     # Unless an argument says what is in use, an unread element is one of the data, such as the last key, and no NaN.
-    is_told = op.has_lengths or not all(each.is_floating_point() for each in first.tensors.values())
+    is_told = op.has_lengths or not all(
+        t.is_floating_point() and t.float().isfinite().all() for t in first.tensors.values()
+    )
     is_idle = expected.fact("has idle elements", lambda: has_idle_elements(first))
     garbage = ["large", "nan"] if is_told or (is_idle and op.written(first.operands)) else ["large"] * is_idle
     factors = [
@@ -71,6 +73,8 @@ def _lengths_allowed(size: str, op: Op, limits: Limits) -> Collection[int] | Non
 def _upstream(roots: list[str]) -> Factor:
     words = "the upstream gradient has a mean of 1"
     levels = [Level("upstream", "mean", words, {"upstream_mean": 1}, like=["upstream_mean"])]
+    words, sparse = "the upstream gradient is mostly zero, and elsewhere negative", {"upstream.values": "sparse"}
+    levels.append(Level("upstream", "sparse", words, sparse, like=["zero_rows"]))
     for name in roots[:4] if len(roots) > 1 else ():
         levels.append(Level("upstream", f"not {name}", f"{name} is not used in the loss", {"unused_output": name}))
     return Factor("upstream", "upstream", levels)
