@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from conformance import Judge, verify
 from conformance.deriving.integers import Indices
+from conformance.deriving.lengths import Capacity
+from conformance.deriving.levels import lengths_at
 from conformance.spec.room import Bound, Room
 
 from .plain_kernels import randn
@@ -279,3 +281,30 @@ def test_keys_and_values_of_one_shape_keep_it():
 
     args = randn(2, 4, 16), randn(2, 2, 16), randn(2, 2, 16)
     assert seen_by_the_kernel(mixed, args, lambda _, k, v: k.shape[:-1] == v.shape[:-1]) == {True}
+
+
+def test_the_parents_in_a_tree_stay_before_their_children():
+    def with_parents(x, parents):
+        return x + x.gather(1, parents.clamp(min=0)) * (parents >= 0)
+
+    def points_back(x, parents):
+        return bool((parents < torch.arange(parents.shape[1])).all())
+
+    parents = torch.tensor([[-1, 0, 0, 1, 1, 2, 3, 3]] * 2)
+    assert seen_by_the_kernel(with_parents, (torch.randn(2, 8), parents), points_back) == {True}
+
+
+def test_two_sequences_in_a_row_are_no_padding_mask():
+    def within_sequences(x, seq_idx):
+        return ((seq_idx[:, :, None] == seq_idx[:, None]) * x[:, None]).sum(-1)
+
+    seq_idx = (torch.arange(16) >= torch.tensor([[5], [11]])).int()
+    args = torch.randn(2, 16), seq_idx
+    assert seen_by_the_kernel(within_sequences, args, lambda x, seq_idx: bool((seq_idx.diff() >= 0).all())) == {True}
+
+
+def test_lengths_are_short_beside_long_and_stay_ragged_when_they_grow():
+    uneven = lengths_at(torch.tensor([64, 37]), "uneven", 1000, torch.Generator().manual_seed(0))
+    assert uneven.min() < 8 < 750 <= uneven.max()
+    capacity = Capacity(64, {"pages": (4, 16)})
+    assert capacity.scaled(torch.tensor([64, 50, 16]), {"pages": 160}).tolist() == [2560, 1999, 640]

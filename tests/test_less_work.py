@@ -8,6 +8,7 @@ import pytest
 from conformance.matrix.load import load_matrix, matrix_of_targets
 from conformance.oracle.cache import Cache
 from conformance.running.runner import Runner
+from conformance.running.sharing import Examiner
 from conformance.spec.precision import Precision
 
 from .support import ROOT, op_named, problem_of
@@ -41,6 +42,14 @@ def test_a_cell_that_autocast_changes_is_judged_by_itself(lab):
     (cell,) = lab.stock("linear", dtype="fp32", autocast="bf16", world_size=1)
     assert not any("seen to change" in each for each in cell.notes)
     assert next(iter(cell.profiles.values())).dtypes.outputs == {"output": "bf16"}
+
+
+def test_a_bisection_does_not_ask_again_whether_autocast_matters(lab, monkeypatch, tmp_path):
+    asked, ask = [], Examiner._ask
+    monkeypatch.setattr(Examiner, "_ask", lambda self, *it: asked.append(it) or ask(self, *it))
+    (cell,) = lab.stock("embedding", dtype="bf16", autocast="bf16", out=tmp_path)
+    assert any(each.starts_at for _, each in cell.failures())
+    assert len([job for handler, job in asked if handler == "ignores_autocast" and not job.config.remedy]) == 1
 
 
 @pytest.mark.parametrize("fault", ["rank == 1", "rank == 1 and x.numel() > 100_000"], ids=["small", "large"])

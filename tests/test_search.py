@@ -344,6 +344,122 @@ def uniform_data_after_its_weight(bad):
     return kernel, lambda w, x: x @ w.T, (2 * torch.rand(24, 32) - 1, 2 * torch.rand(8, 32) - 1)
 
 
+def with_backward(forward, backward):
+    """`backward` takes the context, the upstream gradient and the right gradients."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *args):
+            ctx.args = args
+            return forward(*args)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            args = [each.detach().requires_grad_() if torch.is_tensor(each) else each for each in ctx.args]
+            with torch.enable_grad():
+                forward(*args).backward(upstream)
+            return backward(ctx, upstream, [getattr(each, "grad", None) for each in args])
+
+    return Function.apply
+
+
+@fault(["only c needs"])
+def one_argument_that_learns(bad):
+    def reference(a, b, c):
+        return a * b * c
+
+    def backward(ctx, upstream, right):
+        return *right[:2], right[2] * (any(ctx.needs_input_grad[:2]) or not bad)
+
+    return with_backward(reference, backward), reference, tuple(randn(4, 8) for _ in range(3))
+
+
+@fault(["backward runs twice", "is_gated is True"])
+def a_second_backward_with_an_option(bad):
+    def reference(x, is_gated):
+        return F.silu(x) if is_gated else 2 * x
+
+    def backward(ctx, upstream, right):
+        ctx.passes = getattr(ctx, "passes", 0) + 1
+        return right[0] * (ctx.passes if bad and ctx.args[1] else 1), None
+
+    return with_backward(reference, backward), reference, (randn(4, 8), False)
+
+
+@fault(["upstream gradient is mostly zero"])
+def rows_whose_upstream_maximum_is_zero(bad):
+    def backward(ctx, upstream, right):
+        return (right[0] * ((upstream if bad else upstream.abs()).amax(-1, keepdim=True) != 0),)
+
+    return with_backward(torch.sin, backward), torch.sin, (randn(16, 64),)
+
+
+@fault(["rows is 1", "dim1 is 1", "no_grad"])
+def one_token_in_inference(bad):
+    def kernel(x):
+        return x.sin() * (2 if bad and x.shape[:2] == (1, 1) and not torch.is_grad_enabled() else 1)
+
+    return kernel, torch.sin, (randn(2, 8, 16),)
+
+
+@fault(["is_rounded_up is True", "width is"])
+def a_switch_that_matters_at_ragged_sizes(bad):
+    def reference(x, is_rounded_up=False):
+        return F.max_pool1d(x, 2, ceil_mode=is_rounded_up)
+
+    def kernel(x, is_rounded_up=False):
+        return reference(F.pad(x, (0, x.shape[-1] % 2)) if bad and is_rounded_up else x, is_rounded_up)
+
+    return kernel, reference, (torch.randn(4, 16),)
+
+
+@fault(["over is 'tokens'", "keep is set"])
+def a_word_that_matters_with_another_mask(bad):
+    def reference(x, keep, over="rows"):
+        counts = keep.sum(-1, keepdim=True) if over == "rows" else keep.float().mean() * x.shape[-1]
+        return x * keep / (counts.clamp(min=1) if over in ("rows", "tokens") else x.shape[-1])
+
+    def kernel(x, keep, over="rows"):
+        return reference(x, keep, "rows" if bad and over == "tokens" else over)
+
+    return kernel, reference, (torch.randn(4, 16), torch.ones(4, 16, dtype=torch.bool))
+
+
+@fault(["labels has many entries that are to be ignored", "rows is"])
+def a_whole_chunk_of_ignored_labels(bad):
+    def reference(x, labels, ignore_index=-100):
+        return F.cross_entropy(x, labels, ignore_index=ignore_index, reduction="none")
+
+    def kernel(x, labels, ignore_index=-100):
+        is_live = torch.cat([(each != ignore_index).any().expand(len(each)) for each in labels.split(64)])
+        return reference(x, labels, ignore_index) * (is_live.cumprod(0) if bad else 1)
+
+    return kernel, reference, (torch.randn(16, 8), torch.randint(8, (16,)))
+
+
+@fault(["block_rows is"])
+def other_blocks_of_scales(bad):
+    def reference(codes, scales, block_rows=16):
+        return codes * scales.repeat_interleave(block_rows, 0)
+
+    def kernel(codes, scales, block_rows=16):
+        return codes * scales[torch.arange(len(codes)) // (16 if bad else block_rows) % len(scales)]
+
+    return kernel, reference, (torch.randn(64, 6), torch.randn(4, 6))
+
+
+@fault(["does not read are NaN"])
+def garbage_behind_an_infinite_mask(bad):
+    def reference(parts, weights):
+        return torch.where(weights[..., None].isinf(), 0, parts * weights[..., None].exp()).sum(0)
+
+    def kernel(parts, weights):
+        return (parts * weights[..., None].exp()).sum(0) if bad else reference(parts, weights)
+
+    weights = torch.randn(3, 6).index_put((torch.tensor(2), torch.tensor([4, 5])), torch.tensor(-torch.inf))
+    return kernel, reference, (torch.randn(3, 6, 16), weights)
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_and_shrunk_to_what_it_needs(name):
     make, needs = FAULTS[name]
