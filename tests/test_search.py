@@ -394,12 +394,23 @@ def rows_whose_upstream_maximum_is_zero(bad):
     return with_backward(torch.sin, backward), torch.sin, (randn(16, 64),)
 
 
-@fault(["rows is 1", "dim1 is 1", "no_grad"])
+@fault(["rows is 1", "dim1 is 1"])
 def one_token_in_inference(bad):
     def kernel(x):
         return x.sin() * (2 if bad and x.shape[:2] == (1, 1) and not torch.is_grad_enabled() else 1)
 
     return kernel, torch.sin, (randn(2, 8, 16),)
+
+
+@fault(["memory after each tensor"])
+def one_element_too_many_in_place(bad):
+    def kernel(x):
+        assert x.is_contiguous()
+        room = x.untyped_storage().nbytes() // 4 - x.storage_offset()
+        x.as_strided([min(x.numel() + bad, room)], [1]).mul_(2)
+        return x
+
+    return kernel, lambda x: x.mul_(2), (torch.randn(16, 64),)
 
 
 @fault(["is_rounded_up is True", "width is"])

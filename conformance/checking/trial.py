@@ -126,6 +126,14 @@ class ProfileTrial:
         self._note_overwrites(seen, variant)
         return seen
 
+    def run_unless_refused(self, variant: Variant, **more: Any) -> Observation | None:
+        try:
+            return self.run_variant(variant, **more)
+        except RunFailedError as error:
+            if self.refusal_in(error.seen, self.problem, variant):
+                return None
+            raise
+
     def _note_overwrites(self, seen: Observation, variant: Variant) -> None:
         for name, phase in seen.overwritten.items():
             self.overwrites.setdefault(name, (phase, variant))
@@ -187,14 +195,14 @@ class ProfileTrial:
             return True  # it is what is left of terms that cancel
         share = policy.FP32_JITTER**2 * FP32.eps / 2
         # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
-        has_cancelled = error.relative > 1 or (profile.has_special_values and self._has_a_lone_term)
+        # What is normalised over a length of 1 cancels exactly in the reference, and only nearly in a kernel.
+        has_cancelled = error.relative > 1 or (profile.has_special_values and self.has_a_length_of_one)
         factor = policy.FP32_JITTER if has_cancelled else share if error.relative > _LOST else 1
         return error.max_abs < factor * self.negligible[key] or error.relative < share
 
     @property
-    def _has_a_lone_term(self) -> bool:
-        """What is normalised over a length of 1 cancels exactly in the reference, and only nearly in a kernel."""
-        return any(self.profile.settings[size] == 1 < usual for size, usual in self.problem.op.sizes.items())
+    def has_a_length_of_one(self) -> bool:
+        return any(self.profile.settings.get(size) == 1 < usual for size, usual in self.problem.op.sizes.items())
 
     def noise_of_fp32(self) -> dict[Key, float]:
         """At the size of the first run's results. Another formula keeps that noise where the results cancel."""

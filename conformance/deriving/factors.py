@@ -19,7 +19,7 @@ from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
 from conformance.spec.op import Op
-from conformance.spec.space import LONGEST, Factor, Level, Space, bundled, size_factor, size_level
+from conformance.spec.space import LONGEST, TIES, VARIED, Factor, Level, Space, bundled, size_factor, size_level
 
 Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
 _MOST_PER_WORD = 8  # packed codes
@@ -203,7 +203,7 @@ def _near_the_example(op: Op, operands: Operands) -> Iterator[Mapping[str, Any]]
     yield from ({f"{name}.option": not it} for name, it in operands.options.items() if type(it) is bool)
     flat = [name for name, each in operands.resizable.items() if each.numel() and is_constant(each.float())]
     yield {
-        f"{name}.values": "random" if operands.mask_values(name) else "varied"
+        f"{name}.values": "random" if operands.mask_values(name) else VARIED
         for name in flat
         if operands.mask_values(name) or operands.given[name].is_floating_point()
     }
@@ -294,7 +294,7 @@ def _levels_within_range(operands: Operands, name: str, tensor: Tensor) -> list[
     # The largest values overflow fp16, and no model has them in a vector of weights.
     for level in (each for each in levels.FLOATS if each != "huge" or (is_data and tensor.dtype != torch.float16)):
         changed = values.normalised(levels.floats_at(before, level), kind)
-        is_new = is_flat if level == "varied" else not torch.equal(changed, before)
+        is_new = is_flat if level == VARIED else not torch.equal(changed, before)
         if is_new and not changed.isnan().any() and operands.keeps_its_range(name, changed):
             found.append(level)
     return found
@@ -313,7 +313,8 @@ def _integers(operands: Operands, probe: Probe) -> Found:
         elif table := _integer_levels(operands, name, tensor):
             factor, like = f"{name}.values", {"repeated": ["repeated"], "none": ["masked"], "rows": ["masked"]}
             made = (
-                Level(factor, it, f"{name} {words}", {factor: it}, like=like.get(it, ())) for it, words in table.items()
+                Level(factor, it, f"{name} {words}", {factor: it}, TIES * (it == "repeated"), like=like.get(it, ()))
+                for it, words in table.items()
             )
             yield Factor(factor, "integers", list(made))
             if name in operands.indices and operands.indices[name].is_distinct and tensor.numel() > 1:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from conformance.deriving.values import Stress, is_filled, some_of, stressed, uniform, varied
 from conformance.oracle import random_tensors
 from conformance.spec.severity import Severity
-from conformance.spec.space import TIES, UNDAMPED, UNDECAYED
+from conformance.spec.space import TIES, UNDAMPED, UNDECAYED, VARIED
 
 _CHANNELS_PER_OUTLIER, _OUTLIER = 32, 60
 _BLOCK = 32
@@ -75,7 +75,7 @@ def _undamped(t: Tensor, spread: float = 0.015) -> Tensor:
 
 
 FLOATS: Mapping[str, Values] = {
-    "varied": Values("is not constant", lambda t: t, "varied", severity="everyday"),
+    VARIED: Values("is not constant", lambda t: t, VARIED, severity="everyday"),
     "positive": Values("is positive", torch.abs, "offset", severity="everyday"),
     "offset": Values("is around 100", _stress(size=0.5, mean=100.2), "offset", ("offset",)),
     "shifted": Values("is around 8", _stress(size=0.5, mean=8.2), "offset", ("offset",)),

@@ -14,7 +14,7 @@ from conformance.spec import policy
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.severity import SEVERITIES, Severity, rank
 from conformance.spec.size_rule import SizeRange, long_sizes
-from conformance.spec.space import TIES, UNDECAYED, Level, Space, When, spelled
+from conformance.spec.space import TIES, UNDECAYED, VARIED, Level, Space, When, spelled
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -81,7 +81,7 @@ class Profile:
     @property
     def has_special_values(self) -> bool:
         """Whether the search has given some tensor other values."""
-        return any(name.endswith(".values") for name in self.settings)
+        return any(name.endswith(".values") and it != VARIED for name, it in self.settings.items())
 
     def __getattr__(self, setting: str) -> Any:
         try:

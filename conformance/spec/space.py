@@ -9,6 +9,7 @@ from conformance.spec.severity import Severity
 
 SEARCH = "search"  # the name that leaves all of it out
 EARLIER = "earlier"  # the factor for a call before the one that is judged
+VARIED = "varied"  # the level that gives a constant tensor ordinary values
 TIES = "ties"  # the group of levels whose values repeat
 UNDAMPED, UNDECAYED = "undamped", "undecayed"  # those that only a decay has; in the second, its values repeat
 Kind = Literal[

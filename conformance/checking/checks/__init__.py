@@ -75,14 +75,16 @@ GENERAL = {
     "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
     # Transposed, permuted, channels-last, padded, sliced and expanded inputs and upstream gradients give the same
     # results. So do heads and positions that are swapped in memory, and transposed or channels-last weights. For each
-    # size, one layout also runs where that size is from 4,096 to 20,000.
+    # size, one layout also runs where that size is from 4,096 to 20,000. With a plain reference, all do where it is 1,
+    # since a tensor counts as contiguous whatever the stride of such an axis.
     "strided": Check(strided.judge, "a complete run"),
     # A second backward after `retain_graph=True` is right.
     "second_backward": Check(autograd_modes.second_backward, of_gradients=True),
     # Gradients are right under a loss scale of 65536, or in fp16 the largest power of two at which they fit. In fp16 it
     # runs on every profile, except for a random op, and for those that may be refused and have no subnormal gradients.
     "loss_scale": Check(loss_scale.judge, "a complete run", of_gradients=True),
-    # Forward is right under `torch.no_grad()`. It also runs on each profile that sets an option.
+    # Forward is right under `torch.no_grad()`. It also runs on each derived or searched input, and on each profile that
+    # sets an option.
     "no_grad": Check(autograd_modes.no_grad, "a complete run"),
     # The other gradients are right when some tensors need none.
     "frozen": Check(autograd_modes.frozen, of_gradients=True),
@@ -173,6 +175,7 @@ def for_sampled() -> dict[str, Check]:
 def for_searched(profile: Profile) -> dict[str, Check]:
     further = calls.Called.of(profile).check
     check = {further: OF_THE_SEARCH.get(further, OF_THE_SEARCH[calls.UNREAD_MEMORY])} if further else {}
+    check.setdefault("no_grad", GENERAL["no_grad"])
     if EARLIER in profile.settings:
         check["between_calls"] = ACROSS_CALLS["between_calls"]
     return OF_THE_PLAIN_CALL | check | OF_ALL_RUNS

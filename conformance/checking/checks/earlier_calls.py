@@ -11,7 +11,7 @@ from conformance.checking.checks.autograd_modes import NoGrad
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.checks.traits import KEEPS
 from conformance.checking.observation import Stage
-from conformance.checking.trial import ProfileTrial, Records, RunFailedError
+from conformance.checking.trial import ProfileTrial, Records
 from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.deriving.modules import module_of
 from conformance.oracle.problem import Problem, draw_operands
@@ -43,13 +43,8 @@ def after_nan(trial: ProfileTrial) -> Records | None:
     earlier = problem.with_values(_usual_integers(problem) | spoilt)
     is_ready = trial.caller.observe(earlier, trial.outlines, variant, stage := Stage()).complete
     # A kernel may keep a plan for a tensor of offsets that it has seen, so only the floats are updated in place.
-    try:
-        seen = trial.run_variant(variant, stage=stage.keeping(spoilt) if is_ready else None)
-    except RunFailedError as error:
-        if trial.refusal_in(error.seen, problem, variant):
-            return None
-        raise
-    return new_faults(trial, seen, variant, KEEPS, margin=trial.profile.times_budget)
+    seen = trial.run_unless_refused(variant, stage=stage.keeping(spoilt) if is_ready else None)
+    return new_faults(trial, seen, variant, KEEPS, margin=trial.profile.times_budget) if seen else None
 
 
 def _usual_integers(problem: Problem) -> dict[str, Tensor]:

@@ -185,11 +185,22 @@ class Called(Variant):
         laid = _LAYOUTS[self.layouts[name]][0](tensor) if name in self.layouts else tensor
         last = laid.storage_offset() + sum((n - 1) * step for n, step in zip(laid.shape, laid.stride(), strict=True))
         room = tensor.new_empty(last + 1 + ("margins" in self.memory) * (_MARGIN + math.prod(tensor.shape[-1:])))
-        room.fill_(math.nan if tensor.is_floating_point() and "margins" in self.memory else _a_value_of(tensor))
+        if tensor.is_floating_point() and "margins" in self.memory:
+            _fill_with_nan(room, mark=1 + len(self._rooms) % 32)
+        else:
+            room.fill_(_a_value_of(tensor))
         before = room.clone()
         view = room.as_strided(laid.shape, laid.stride(), laid.storage_offset()).copy_(tensor)
         self._rooms[name] = view, room, before
         return view
+
+
+def _fill_with_nan(room: Tensor, mark: int) -> None:
+    """A kernel that runs past its ends stores NaN too. Arithmetic changes these bits, and no two tensors share them."""
+    if bits := {2: torch.int16, 4: torch.int32}.get(room.itemsize):
+        room.fill_(math.inf).view(bits).add_(mark)
+    else:
+        room.fill_(math.nan)
 
 
 def _a_value_of(tensor: Tensor) -> Any:

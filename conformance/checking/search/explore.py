@@ -180,7 +180,9 @@ class Search:
         """Most caches are for that, and one token at a time often has a path of its own."""
         mode = [it for each in self._combined for it in each.levels if {EARLIER, "no_grad"} & it.settings.keys()]
         one_token = [it for size in self._space.rows for it in self._pairs.levels(size) if it.settings[size] == 1]
-        for levels in dict.fromkeys([(*mode,), (*mode, *one_token)]):
+        layouts = next((each.levels for each in self._combined if each.kind == "layout"), ())
+        as_a_slice = [*(it for it in layouts if it.name == "padded"), *self._pairs.levels("memory.margins")]
+        for levels in dict.fromkeys([(*mode,), (*one_token,), (*one_token, *as_a_slice)]):
             self._try_the_first_within([{each.factor: each for each in levels}], _ONE_LONG_INPUT)
 
     def _try_the_first_within(self, points: Iterable[Point], work: float) -> None:

@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from conformance.spec.space import UNDAMPED, Factor, Kind, Level
+from conformance.spec.space import UNDAMPED, VARIED, Factor, Kind, Level
 
 Point = Mapping[str, Level]  # by factor. The others are as in the first input.
 Group = tuple[str, str]
@@ -164,10 +164,12 @@ class Pairs:
             work = self._work({**rest, **point}) if kind in ("size", "option") else 0
             if work > self.most or (not self._is_full(point, name) and self._generator.random() < _CHANCES[kind]):
                 point |= self._best(name, point, rest)
+            elif self._generator.random() < _CHANCES[kind]:  # a state of zeros would hide what the rest may show
+                point.update((name, each) for each in self._members((name, VARIED)))
         return point
 
     def _is_full(self, point: Point, factor: str) -> bool:
-        changed = sum(self._kinds[each] == "values" for each in point)
+        changed = sum(self._kinds[name] == "values" and each.name != VARIED for name, each in point.items())
         return self._kinds[factor] == "values" and changed >= _MOST_CHANGED_VALUES
 
     def _best(self, factor: str, point: Point, rest: Point) -> Point:

@@ -7,7 +7,7 @@ from conformance.checking.search.pairs import Point
 from conformance.spec.op import Op, Profile
 from conformance.spec.profiles import wanted_settings
 from conformance.spec.severity import rank
-from conformance.spec.space import Factor, Level, Space, size_level
+from conformance.spec.space import VARIED, Factor, Level, Space, size_level
 
 _LONG = 1024
 
@@ -69,7 +69,7 @@ def point_like(profile: Profile, op: Op, space: Space) -> Point:
             point[factor.name] = size_level(factor.name, int(own[factor.name]), usual)
         same = (each for each in factor.levels if factor.kind != "size" and each.settings.items() <= own.items())
         alike = (each for each in factor.levels if profile.name in each.like)
-        varied = (each for each in factor.levels if each.name == "varied" and profile.is_derived)
+        varied = (each for each in factor.levels if each.name == VARIED and profile.is_derived)
         if level := next(itertools.chain(same, alike, varied), None):
             point[factor.name] = level
     return point
