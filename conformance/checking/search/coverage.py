@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from conformance.checking.checks import OF_THE_PLAIN_CALL, OF_THE_SEARCH
 from conformance.checking.search.pairs import Pairs
 from conformance.checking.verdict import ProfileReport
 from conformance.results.failure import Skip
@@ -23,7 +24,8 @@ class Coverage:
 
     def note(self, report: ProfileReport) -> None:
         self._inputs += 1
-        self._checks.update(report.checks)
+        # Which of the others an input counts for is chance, and the gate would miss one that went.
+        self._checks.update(report.checks.keys() & {*OF_THE_PLAIN_CALL, *OF_THE_SEARCH})
         self._note_lengths(report)
 
     def _note_lengths(self, report: ProfileReport) -> None:
