@@ -169,26 +169,3 @@ def test_indices_repeat_fewer_times_where_their_sum_would_not_fit():
 def test_a_length_that_a_fixed_table_holds_is_named():
     verdict = verify(torch.mul, torch.mul, (randn(16, 32), torch.rand(16, 32)), fixed=[1], skip=FEW_SHAPES)
     assert "32 is held by a fixed table" in str(verdict)
-
-
-@pytest.mark.parametrize("trusts_its_stride", [True, False])
-def test_a_single_row_may_have_any_stride(trusts_its_stride):
-    def kernel(x):
-        x = x.contiguous()
-        return x.sum(-1) / (x.stride(0) if trusts_its_stride and len(x) == 1 else x.shape[-1])
-
-    verdict = verify(kernel, lambda x: x.mean(-1), (torch.randn(16, 64),), skip=["search"])
-    assert {(each.check, each.profile) for each in verdict.failures} == {*[("strided", "one_rows")] * trusts_its_stride}
-
-
-def test_the_inference_path_runs_at_every_size_that_it_takes():
-    def kernel(x):
-        if not torch.is_grad_enabled():
-            assert len(x) > 1
-            return x.sin() * (1 if len(x) < 1000 else 2)
-        return x.sin()
-
-    verdict = verify(kernel, torch.sin, (torch.randn(16, 8, requires_grad=True),), skip=["search"])
-    assert {each.check for each in verdict.failures} == {"no_grad"}
-    assert "odd_rows" in (profiles := {each.profile for each in verdict.failures})
-    assert "one_rows" not in profiles

@@ -394,7 +394,7 @@ def rows_whose_upstream_maximum_is_zero(bad):
     return with_backward(torch.sin, backward), torch.sin, (randn(16, 64),)
 
 
-@fault(["rows is 1", "dim1 is 1"])
+@fault(["rows is 1", "dim1 is 1", "no_grad"])
 def one_token_in_inference(bad):
     def kernel(x):
         return x.sin() * (2 if bad and x.shape[:2] == (1, 1) and not torch.is_grad_enabled() else 1)
@@ -411,6 +411,15 @@ def one_element_too_many_in_place(bad):
         return x
 
     return kernel, lambda x: x.mul_(2), (torch.randn(16, 64),)
+
+
+@fault(["rows is 1", "x is "])
+def the_stride_of_a_single_row(bad):
+    def kernel(x):
+        x = x.contiguous()
+        return x.sum(-1) / (x.stride(0) if bad and len(x) == 1 else x.shape[-1])
+
+    return kernel, lambda x: x.mean(-1), (torch.randn(16, 64),)
 
 
 @fault(["is_rounded_up is True", "width is"])
@@ -624,6 +633,14 @@ def test_effort_scales_the_calls_and_the_longest_size():
 
 def test_the_seed_alone_decides_what_is_tried():
     assert shapes_seen(effort=0.1) == shapes_seen(effort=0.1) != shapes_seen(effort=0.1, seed=1)
+
+
+def test_an_inference_path_may_refuse_a_searched_size():
+    def kernel(x):
+        assert torch.is_grad_enabled() or len(x) == 16
+        return x.sin()
+
+    assert (verdict := verify(kernel, torch.sin, (randn(16, 8),), effort=0.1)).ok, verdict
 
 
 def test_a_compiled_kernel_is_not_compiled_for_every_input():

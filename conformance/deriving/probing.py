@@ -107,6 +107,11 @@ class Probe:
             return False
         return all(torch.equal(after[key].isfinite(), before[key].isfinite()) for key in before)
 
+    def takes_holes_in_all(self, names: Iterable[str]) -> bool:
+        """Where they meet, nothing is left to weigh."""
+        tensors = self._first[0].tensors
+        return self.effect({}, **{n: torch.full_like(tensors[n], -torch.inf) for n in names}) is not None
+
     def takes_rows_of_nothing(self, name: str) -> bool:
         """As a log-sum-exp does, and a softmax does not."""
         return self.effect({}, **{name: floats_at(self._first[0].tensors[name], "void")}) is not None

@@ -75,16 +75,15 @@ GENERAL = {
     "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
     # Transposed, permuted, channels-last, padded, sliced and expanded inputs and upstream gradients give the same
     # results. So do heads and positions that are swapped in memory, and transposed or channels-last weights. For each
-    # size, one layout also runs where that size is from 4,096 to 20,000. With a plain reference, all do where it is 1,
-    # since a tensor counts as contiguous whatever the stride of such an axis.
+    # size, one layout also runs where that size is from 4,096 to 20,000.
     "strided": Check(strided.judge, "a complete run"),
     # A second backward after `retain_graph=True` is right.
     "second_backward": Check(autograd_modes.second_backward, of_gradients=True),
     # Gradients are right under a loss scale of 65536, or in fp16 the largest power of two at which they fit. In fp16 it
     # runs on every profile, except for a random op, and for those that may be refused and have no subnormal gradients.
     "loss_scale": Check(loss_scale.judge, "a complete run", of_gradients=True),
-    # Forward is right under `torch.no_grad()`. It also runs on each derived or searched input, and on each profile that
-    # sets an option.
+    # Forward is right under `torch.no_grad()`. It also runs on each searched input, and on each profile that sets an
+    # option.
     "no_grad": Check(autograd_modes.no_grad, "a complete run"),
     # The other gradients are right when some tensors need none.
     "frozen": Check(autograd_modes.frozen, of_gradients=True),

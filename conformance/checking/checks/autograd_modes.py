@@ -96,10 +96,10 @@ def second_backward(trial: ProfileTrial) -> Records:
 def no_grad(trial: ProfileTrial) -> Records | None:
     """An inference path can drop any one option, or be taken only at some sizes."""
     profile = trial.profile
-    if not (profile.rerun or profile.is_derived) and trial.problem.op.options.items() <= profile.settings.items():
+    if not (profile.rerun or profile.is_searched) and trial.problem.op.options.items() <= profile.settings.items():
         return None
     likely = "the inference path differs from the training path"
-    seen = trial.run_unless_refused(NoGrad()) if profile.is_derived else trial.run_variant(NoGrad())
+    seen = trial.run_unless_refused(NoGrad()) if profile.is_searched else trial.run_variant(NoGrad())
     return new_faults(trial, seen, NoGrad(), likely, margin=profile.times_budget) if seen else None
 
 

@@ -106,8 +106,7 @@ class StridedUpstream(Strided):
 
 def judge(trial: ProfileTrial) -> Records | None:
     problem, fed, op = trial.problem, trial.problem.named("input", "constant"), trial.problem.op
-    is_squeezed = trial.profile.is_derived and trial.has_a_length_of_one
-    if not ((takes_all := trial.profile.rerun or is_squeezed) or _is_first_with_a_long_size(trial)):
+    if not (trial.profile.rerun or _is_first_with_a_long_size(trial)):
         return None
     if op.random:
         trial.skip("strides change which element gets which random number")
@@ -116,7 +115,7 @@ def judge(trial: ProfileTrial) -> Records | None:
     deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
     every = [(transposed, 2), (permuted, 3), (heads_inside, 4), (channels_last, 4), (padded, 2), (sliced, 1)]
-    for layout, fewest_dims in every if takes_all else [(padded, 2) if deepest_input > 1 else (sliced, 1)]:
+    for layout, fewest_dims in every if trial.profile.rerun else [(padded, 2) if deepest_input > 1 else (sliced, 1)]:
         if deepest_input >= fewest_dims:
             variants.append(StridedInputs(layout, fed))
         if deepest_output >= fewest_dims:

@@ -60,6 +60,8 @@ class Search:
         self._combined = [
             each for each in space.factors if each.kind not in ("dtype", "profile", *["gradient"] * (not learns))
         ]
+        levels = (level for each in self._combined for level in each.levels)
+        self._inference = [each for each in levels if {EARLIER, "no_grad"} & each.settings.keys()]
         self._most = EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
         short = {size: range(2, length) for size, length in self._sizes.items()}  # 1 is a case of its own
         generator = random.Random(derive_seed(task.config.seed, SEARCH))
@@ -84,12 +86,14 @@ class Search:
 
     def explained(self, point: Point) -> ProfileReport:
         """The report of the plainest input like that failing one."""
-        # What such a call leaves behind may spoil all later ones, which then seem not to need it.
-        lasts = self._failures[self._inputs.profile(point).name].checks_failed == {"between_calls"}
+        # Every input runs under no_grad, and an earlier call may spoil all later ones, so neither would seem needed.
+        failed = self._failures[self._inputs.profile(point).name].checks_failed
+        needed = {each.factor: each for each in self._inference if failed <= {*each.like}}
+        needed = needed if self.fails({**point, **needed}) else {}
         point = shrunk(
-            point,
+            {**point, **needed},
             self._space.factors,
-            lambda other: self._inputs.is_affordable(other) and (EARLIER in other or not lasts),
+            lambda other: self._inputs.is_affordable(other) and needed.items() <= other.items(),
             self.fails,
         )
         told = dict(point)
@@ -146,7 +150,7 @@ class Search:
                     self._try_at_other_sizes(level)
         self._spent = self._runs = self._refusals = 0
         self._try_many_long_rows()
-        self._try_inference()
+        self._try_decoding()
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
         for level in (level for each in options for level in each.levels[: math.ceil(_OPTIONS_ALONE * effort)]):
@@ -176,13 +180,19 @@ class Search:
             )
             self._try_the_first_within(points, _ONE_LONG_INPUT / len(others))
 
-    def _try_inference(self) -> None:
-        """Most caches are for that, and one token at a time often has a path of its own."""
-        mode = [it for each in self._combined for it in each.levels if {EARLIER, "no_grad"} & it.settings.keys()]
-        one_token = [it for size in self._space.rows for it in self._pairs.levels(size) if it.settings[size] == 1]
+    def _try_decoding(self) -> None:
+        """Most caches are for inference, and one token has a path of its own. Its axes of length 1 have any stride."""
+        ones = [it for size in self._sizes for it in self._pairs.levels(size) if it.settings[size] == 1]
+        one_token = tuple(each for each in ones if each.factor in self._space.rows)
         layouts = next((each.levels for each in self._combined if each.kind == "layout"), ())
-        as_a_slice = [*(it for it in layouts if it.name == "padded"), *self._pairs.levels("memory.margins")]
-        for levels in dict.fromkeys([(*mode,), (*one_token,), (*one_token, *as_a_slice)]):
+        margins = self._pairs.levels("memory.margins")
+        strided = (
+            (*sizes, layout, *margins)
+            for sizes in (one_token, *zip(one_token))
+            for layout in layouts
+            if sizes and layout.name in ("padded", "transposed")
+        )
+        for levels in filter(None, dict.fromkeys([(*self._inference,), one_token, *strided])):
             self._try_the_first_within([{each.factor: each for each in levels}], _ONE_LONG_INPUT)
 
     def _try_the_first_within(self, points: Iterable[Point], work: float) -> None:
