@@ -245,9 +245,7 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         if operands.scores and operands.scores in names and probe.takes_rows_of_nothing(operands.scores):
             words, settings = f"{operands.scores} is -inf in whole rows", {f"{operands.scores}.values": "void"}
             made.append(Level(f"{label}.values", "void", words, settings, severity="extreme", like=["masked"]))
-        holed = {
-            "holes": [name for name in names if name in scores],
-        }
+        holed = {"holes": [name for name in names if name in scores]}
         holed["all_holes"] = scores * (scores[1:2] == [label] and probe.takes_holes_in_all(scores))
         for level, some in ((level, some) for level, some in holed.items() if some):
             words, settings = (
