@@ -1,5 +1,6 @@
 """Derived inputs keep to the structure that an example shows, and lose no sizes over it."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conformance import Judge, verify
+from conformance.api.judge import Occasion
 from conformance.deriving.integers import Indices
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import lengths_at
@@ -308,3 +310,19 @@ def test_lengths_are_short_beside_long_and_stay_ragged_when_they_grow():
     assert uneven.min() < 8 < 750 <= uneven.max()
     capacity = Capacity(64, {"pages": (4, 16)})
     assert capacity.scaled(torch.tensor([64, 50, 16]), {"pages": 160}).tolist() == [2560, 1999, 640]
+
+
+@pytest.mark.parametrize(("gain", "is_sound"), [(2e-4, True), (4e-4, False)])
+def test_what_cancels_over_a_length_of_one_keeps_the_noise_of_fp32(gain, is_sound):
+    def reference(x, labels):
+        return F.cross_entropy(x := x.float(), labels, reduction="none") + 2e-4 * x.logsumexp(-1).square()
+
+    def kernel(x, labels):
+        total = (x := x.float()).logsumexp(-1)
+        return total - x.gather(1, labels[:, None])[:, 0] + (gain if x.shape[1] == 1 else 2e-4) * total.square()
+
+    inputs = ("example", "width=1,x.values=tiny", "width=1,x.values=minute", "width=1,x.values=raised")
+    occasion = Occasion(before=lambda cell, config: replace(config, only_profiles=inputs, found=inputs[1:]))
+    verdict = Judge(reference, (randn(12, 256).bfloat16(), torch.randint(256, (12,)))).once(kernel, occasion)
+    assert set(verdict.settings[0].cell.profiles) == set(inputs)
+    assert verdict.ok == is_sound, verdict

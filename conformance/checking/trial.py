@@ -195,14 +195,10 @@ class ProfileTrial:
             return True  # it is what is left of terms that cancel
         share = policy.FP32_JITTER**2 * FP32.eps / 2
         # A result that is smaller than its error has cancelled, and its terms were larger. One that is lost has not.
-        # What is normalised over a length of 1 cancels exactly in the reference, and only nearly in a kernel.
-        has_cancelled = error.relative > 1 or (profile.has_special_values and self._has_a_length_of_one)
-        factor = policy.FP32_JITTER if has_cancelled else share if error.relative > _LOST else 1
+        factor = policy.FP32_JITTER if error.relative > 1 else share if error.relative > _LOST else 1
+        if profile.has_special_values:  # at a length of 1, one term that cancels has what the example's many shared
+            factor = max([factor, *(n for size, n in self.problem.op.sizes.items() if profile.settings[size] == 1 < n)])
         return error.max_abs < factor * self.negligible[key] or error.relative < share
-
-    @property
-    def _has_a_length_of_one(self) -> bool:
-        return any(self.profile.settings.get(size) == 1 < usual for size, usual in self.problem.op.sizes.items())
 
     def noise_of_fp32(self) -> dict[Key, float]:
         """At the size of the first run's results. Another formula keeps that noise where the results cancel."""
