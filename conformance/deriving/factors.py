@@ -75,13 +75,14 @@ def _first_length(operands: Operands, dimension: Dimension, size: int) -> int:
 
 
 def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> Found:
+    chosen, narrow = chosen_sizes(choices, op.sizes, operands), narrow_sizes(operands)
     for name, own in op.sizes.items():
-        if name in chosen_sizes(choices, op.sizes, operands):
+        if name in chosen:
             lengths = [each for each in choices[name] if each != op.few_rows.get(name, own)]
             yield Factor(name, "size", [size_level(name, each, own) for each in lengths], is_asked_for=True)
             yield from [(name, f"choices holds it at {choices[name][0]:,}")] * (len(choices[name]) == 1)
         else:
-            longest = narrow_sizes(operands).get(name, LONGEST)
+            longest = narrow.get(name, LONGEST)
             yield size_factor(name, op.few_rows.get(name, own), longest=longest)
             if longest < LONGEST:
                 yield name, f"it is taken to be at most {longest:,}; list longer ones in choices"

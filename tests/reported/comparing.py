@@ -38,3 +38,11 @@ def worst_error(reference, fn, args, grad):
         out = f(*xs)
         results.append([out, *torch.autograd.grad(out, [x for x in xs if x.requires_grad], grad.to(out.dtype))])
     return torch.stack([(a - b).abs().max() / b.abs().max() for a, b in zip(*results, strict=True)]).max().item()
+
+
+def raises(kernel, args):
+    try:
+        kernel(*args)
+    except (AssertionError, RuntimeError, TypeError, ValueError):
+        return True
+    return False

@@ -50,11 +50,13 @@ def after_nan(trial: ProfileTrial) -> Records | None:
 def _usual_integers(problem: Problem) -> dict[str, Tensor]:
     """Those that its sizes alone would give. What an empty segment skips has then been written before."""
     whole = [name for name, each in problem.tensors.items() if not each.is_floating_point()]
-    changed, usual = {f"{name}.values" for name in whole}, copy.copy(problem.profile)
+    if not (changed := {f"{name}.values" for name in whole} & problem.profile.settings.keys()):
+        return {}
+    usual = copy.copy(problem.profile)
     usual.settings = {key: it for key, it in usual.settings.items() if key not in changed}
     with contextlib.suppress(Exception):  # they may not go with its other levels
-        drawn = draw_operands(problem.op, usual, problem.seed) if changed & problem.profile.settings.keys() else {}
-        if drawn and all(drawn[name].value.shape == problem.tensors[name].shape for name in whole):
+        drawn = draw_operands(problem.op, usual, problem.seed)
+        if all(drawn[name].value.shape == problem.tensors[name].shape for name in whole):
             return {name: drawn[name].value.to(problem.tensors[name].device) for name in whole}
     return {}
 

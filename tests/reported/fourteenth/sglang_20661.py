@@ -6,6 +6,8 @@ Chosen: the failed build is a RuntimeError. Sizes that the fix still refuses, 16
 
 import torch
 
+from tests.reported.comparing import raises
+
 
 def reference(x, weight, eps):
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -44,16 +46,8 @@ def _right(kernel, args):
     return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-3)
 
 
-def _raises(kernel, args):
-    try:
-        kernel(*args)
-    except (AssertionError, RuntimeError, TypeError, ValueError):
-        return True
-    return False
-
-
 def trigger():
     assert _right(ok, example())
     args = torch.randn(8, 128).bfloat16(), torch.randn(128).bfloat16(), 1e-6
     assert _right(ok, args)
-    assert _raises(bad, args)
+    assert raises(bad, args)

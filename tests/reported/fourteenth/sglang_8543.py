@@ -6,6 +6,8 @@ Chosen: codes and scales are returned; the kernel divides by the scale; a row of
 
 import torch
 
+from tests.reported.comparing import raises
+
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
@@ -47,16 +49,8 @@ def _right(kernel, args):
     return all(torch.allclose(a.double(), b.double(), rtol=1e-6, atol=0) for a, b in pairs)
 
 
-def _raises(kernel, args):
-    try:
-        kernel(*args)
-    except (AssertionError, RuntimeError, TypeError, ValueError):
-        return True
-    return False
-
-
 def trigger():
     assert _right(ok, example())
     args = (torch.randn(32, 1368).half(),)
     assert _right(ok, args)
-    assert _raises(bad, args)
+    assert raises(bad, args)

@@ -8,6 +8,8 @@ read past the end of the scales gives the last one.
 
 import torch
 
+from tests.reported.comparing import raises
+
 
 def reference(x, weight, scale, block_rows, block_cols):
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -77,23 +79,15 @@ def _right(kernel, args):
     return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-3)
 
 
-def _raises(kernel, args):
-    try:
-        kernel(*args)
-    except (AssertionError, RuntimeError, TypeError, ValueError):
-        return True
-    return False
-
-
 def trigger():
     assert _right(ok, example())
     args = _layer(200, 200, 128, 128)
     assert _right(ok, args)
-    assert _raises(bad, args)
+    assert raises(bad, args)
     x, weight, scale, *block = example()
     args = x, weight, scale.to(torch.float8_e8m0fnu), *block
     assert _right(ok, args)
-    assert _raises(bad, args)
+    assert raises(bad, args)
     args = _layer(256, 256, 128, 64)
     want, good, wrong = (torch.autograd.grad(f(*args).sum(), args[0])[0].float() for f in (reference, ok, bad))
     assert torch.allclose(good, want, rtol=1e-2, atol=1e-3)

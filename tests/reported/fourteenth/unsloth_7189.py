@@ -7,6 +7,8 @@ Chosen: the helper and the linear layer as one function, with square blocks and 
 
 import torch
 
+from tests.reported.comparing import raises
+
 
 def reference(x, weight, scale, block, lora_a, lora_b, adapters_off):
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -63,14 +65,6 @@ def _right(kernel, args):
     return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-3)
 
 
-def _raises(kernel, args):
-    try:
-        kernel(*args)
-    except (AssertionError, RuntimeError, TypeError, ValueError):
-        return True
-    return False
-
-
 def trigger():
     assert _right(ok, example())
     args = _layer(192, 96, True)
@@ -78,4 +72,4 @@ def trigger():
     assert not _right(bad, args)
     args = _layer(256, 64, True)
     assert _right(ok, args)
-    assert _raises(bad, args)
+    assert raises(bad, args)
