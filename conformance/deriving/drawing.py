@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from conformance.deriving import levels, values
 from conformance.deriving.arguments import count_of
-from conformance.deriving.integers import Shapes, lost_orders
+from conformance.deriving.integers import Shapes
 from conformance.deriving.operands import Operands
 from conformance.deriving.patterns import with_a_whole_end
+from conformance.deriving.relations import lost_orders
 from conformance.deriving.values import Stress
 from conformance.oracle import random_tensors
 from conformance.oracle.runs import CannotJudgeError
@@ -58,9 +59,9 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         tensor = tensor.to(given.dtype) if name in operands.float8 else tensor
         role = "input" if name in p.unasked_gradients else _role(given, name in operands.state.operands)
         drawn[name] = Operand(tensor, role, "B" if name in operands.weights else "A")
-    if (operands.ordered or operands.extents) and (p.stress or shapes != operands.shapes):
-        restored = _with_relations(operands, {name: each.value for name, each in drawn.items()})
-        drawn = {name: replace(each, value=restored[name]) for name, each in drawn.items()}
+    for relation in operands.relations if p.stress or shapes != operands.shapes else ():
+        restored = relation.restored({name: each.value for name, each in drawn.items()}, operands.given)
+        drawn |= {name: replace(drawn[name], value=each) for name, each in restored.items()}
     if p.stress and operands.scores and (p.stress.masked or p.settings.get(f"{operands.scores}.masked")):
         classes = drawn[operands.scores].value.shape[-1]
         for name, indices in operands.indices.items():  # a label in a masked block would keep that from being whole
@@ -132,17 +133,6 @@ def _at_level(operands: Operands, name: str, tensor: Tensor, level: str, shapes:
     if not tensor.is_floating_point():
         return levels.codes_at(tensor, level)
     return values.normalised(levels.floats_at(tensor, level), operands.kinds.get(name, "free"))
-
-
-def _with_relations(operands: Operands, drawn: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Those between two tensors of integers."""
-    for low, high, gap in operands.ordered:
-        if drawn[low].shape == drawn[high].shape:
-            least = min(1, int(operands.given[low].min()))
-            drawn[low] = drawn[low].minimum((drawn[high] - gap).clamp(min=least).to(drawn[low]))
-    for extents in operands.extents:
-        drawn |= extents.restored(drawn, operands.given)
-    return drawn
 
 
 def _require_contract(operands: Operands, drawn: Mapping[str, Tensor], p: Profile) -> None:

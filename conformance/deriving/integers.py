@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,10 +14,8 @@ from conformance.deriving.values import some_of
 
 Shapes = Mapping[str, Sequence[int]]
 Span = tuple[str, int, int]  # a tensor's axes from one up to another, which an index may take as one
-_NAMES_COUNTS = re.compile("^(?!.*(cu|offs|ptr)).*(size|count|len|split|_per_)", re.IGNORECASE)
+NAMES_COUNTS = re.compile("^(?!.*(cu|offs|ptr)).*(size|count|len|split|_per_)", re.IGNORECASE)
 _NAMES_LENGTHS = re.compile("(?!.*(cu|offs|ptr))(.*len|num_)", re.IGNORECASE)
-_NAMES_STARTS = re.compile("start|begin|_loc", re.IGNORECASE)
-_NAMES_EXTENTS = re.compile("len|start|begin|end", re.IGNORECASE)
 _MOST_BOUNDS = 8  # to try on the reference
 _FEWEST_SORTED, _FEWEST_PERMUTED, _FEWEST_RISING = 4, 5, 8  # fewer may be so by chance
 _MOST_PERMUTED = 2**20
@@ -37,11 +35,11 @@ def is_offsets(name: str, tensor: Tensor, lengths: Collection[int]) -> bool:
 
 def are_counts(name: str, tensor: Tensor, lengths: Collection[int]) -> bool:
     """Such as the tokens of each expert, which add up to the length of what they cut up. Indices may, by chance."""
-    is_meant = is_index(tensor) and tensor.dim() == 1 and _NAMES_COUNTS.search(name) and tensor.min() >= 0
+    is_meant = is_index(tensor) and tensor.dim() == 1 and NAMES_COUNTS.search(name) and tensor.min() >= 0
     return bool(is_meant and tensor.max() < tensor.sum()) and int(tensor.sum()) in lengths
 
 
-def _length(span: Span, shapes: Shapes) -> int:
+def span_length(span: Span, shapes: Shapes) -> int:
     return math.prod(shapes[span[0]][span[1] : span[2]])
 
 
@@ -75,7 +73,7 @@ class Offsets:
 
     def resized(self, offsets: Tensor, length: int, shapes: Shapes) -> Tensor:
         own = self.segments(offsets)
-        if len(totals := {_length(each, shapes) for each in self.cuts} or {int(own.sum())}) > 1:
+        if len(totals := {span_length(each, shapes) for each in self.cuts} or {int(own.sum())}) > 1:
             raise ValueError("the axes that its offsets cut up no longer have one length")
         shares = own[torch.arange(length - len(offsets) + len(own), device=own.device) % len(own)]
         return offsets if (length, *totals) == (len(offsets), int(own.sum())) else self._cut(offsets, shares, *totals)
@@ -103,41 +101,6 @@ class Offsets:
         ends = ((total - least.sum()) * shares.cumsum(0) / shares.sum()).round().long() + least.cumsum(0)
         borders = torch.cat([ends.new_zeros(1), ends])
         return {"starts and end": borders, "ends": ends, "counts": borders.diff()}[self.form].to(like)
-
-
-@dataclass(frozen=True)
-class Extents:
-    """Where each sequence starts in a buffer, beside its length. They stay apart, and within the buffer."""
-
-    starts: str
-    lengths: str
-    buffers: Sequence[Span]  # the axes that may be the one
-
-    @classmethod
-    def among(cls, whole: Mapping[str, Tensor], shapes: Shapes) -> Iterator["Extents"]:
-        vectors = {name: each for name, each in whole.items() if each.dim() == 1 and each.min() >= 0}
-        longest_first = sorted(filter(_NAMES_COUNTS.search, vectors), key=lambda name: -int(vectors[name].sum()))
-        rows = [(name, dim, dim + 1) for name in shapes.keys() - whole.keys() for dim in range(len(shapes[name]) - 1)]
-        for starts in filter(_NAMES_STARTS.search, vectors):
-            for lengths in (name for name in longest_first if name != starts and shapes[name] == shapes[starts]):
-                ends = vectors[starts].cpu() + vectors[lengths].cpu()
-                filled = [each for each in rows if _length(each, shapes) == ends[-1]]
-                buffers = filled or [each for each in rows if _length(each, shapes) > ends[-1]]
-                if buffers and len(ends) > 1 and (ends[:-1] <= vectors[starts][1:].cpu()).all():
-                    yield cls(starts, lengths, buffers)
-                    break
-
-    def restored(self, drawn: Mapping[str, Tensor], example: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        room = min(drawn[name].shape[dim] for name, dim, _ in self.buffers)
-        lengths, count = drawn[self.lengths].long(), len(drawn[self.lengths])
-        if room < count:
-            raise ValueError(f"there is no room for the sequences in {self.lengths}")
-        if lengths.sum() > room:
-            lengths = 1 + lengths * (room - count) // lengths.sum()
-        has_gaps = example[self.starts][-1] > example[self.lengths][:-1].sum()
-        gap = (room - int(lengths.sum())) // count if has_gaps else 0
-        starts = (lengths + gap).cumsum(0) - lengths - gap
-        return {self.starts: starts.to(drawn[self.starts]), self.lengths: lengths.to(drawn[self.lengths])}
 
 
 @dataclass(frozen=True)
@@ -199,8 +162,10 @@ class Indices:
         return self.roomy is None
 
     def limit(self, shapes: Shapes) -> int | None:
-        shrunk = [_length(each, shapes) for each, was in (self.roomy or {}).items() if _length(each, shapes) < was]
-        return min([*(_length(each, shapes) for each in self.into), *shrunk], default=None)
+        shrunk = [
+            span_length(each, shapes) for each, was in (self.roomy or {}).items() if span_length(each, shapes) < was
+        ]
+        return min([*(span_length(each, shapes) for each in self.into), *shrunk], default=None)
 
     def moved(self, indices: Tensor, old: int | None, new: int | None, *, is_part: bool) -> Tensor:
         """For a range, or a shape of their own, that has changed. Negative ones mean "none", and stay."""
@@ -267,13 +232,6 @@ class Indices:
         return torch.where(like < 0, like, (drawn + low).to(like))
 
 
-def ordered_pairs(whole: Mapping[str, Tensor], may_fall: Collection[str]) -> Iterator[tuple[str, str, int]]:
-    """Such as a prefix and the whole length, or a start and an end. Each with the least gap, which is 0 or 1."""
-    for low, high in itertools.permutations(filter(_NAMES_EXTENTS.search, whole), 2):
-        if low in may_fall and whole[low].dim() == 1 and is_within(whole[low], whole[high]):
-            yield low, high, int(is_within(whole[low] + 1, whole[high]))
-
-
 def is_sparse_rows(indices: Tensor, segments: Tensor) -> bool:
     """Whether they rise within each segment and recur in others, as the columns of a sparse matrix do."""
     if indices.dim() != 1 or len(indices) != segments.sum() or len(indices) - len(segments) < _FEWEST_RISING:
@@ -306,14 +264,3 @@ def _places(indices: Tensor) -> Tensor:
 def _repeats_in_a_row(indices: Tensor) -> bool:
     ordered = indices.sort().values
     return bool(((ordered.diff() == 0) & (ordered[..., 1:] >= 0)).any())
-
-
-def lost_orders(example: Mapping[str, Tensor], drawn: Mapping[str, Tensor]) -> Iterator[str]:
-    """Of lengths that go together, such as those of queries and of keys, one may never exceed the other."""
-    for one, other in itertools.permutations(example, 2):
-        if is_within(example[one], example[other]) and not is_within(drawn[one], drawn[other]):
-            yield f"the lengths in {one} would exceed those in {other}"
-
-
-def is_within(lengths: Tensor, others: Tensor) -> bool:
-    return lengths.shape == others.shape and bool((lengths <= others.to(lengths.device)).all())

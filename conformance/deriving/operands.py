@@ -14,7 +14,6 @@ from conformance.deriving.captured import names_in_closure
 from conformance.deriving.dimensions import Axis, Dimension, locked_lengths
 from conformance.deriving.example import BadExampleError, Example, Plain, signature_of, size_defaults
 from conformance.deriving.integers import (
-    Extents,
     Indices,
     Offsets,
     are_counts,
@@ -22,7 +21,6 @@ from conformance.deriving.integers import (
     is_index,
     is_offsets,
     is_sparse_rows,
-    ordered_pairs,
 )
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
@@ -30,6 +28,7 @@ from conformance.deriving.modules import is_plain, module_of, needs_state_of
 from conformance.deriving.options import is_a_group_size, is_a_tile, shared_defaults, words_in
 from conformance.deriving.patterns import pattern_of
 from conformance.deriving.ranges import SHARE, meant_ranges, range_left, ranges_holding
+from conformance.deriving.relations import Extents, Order
 from conformance.deriving.state import State, has_same_values, is_constant, state_of_one, state_of_two
 from conformance.deriving.trees import tensors_in
 from conformance.spec.formats import PACKED_BITS, is_narrow
@@ -188,8 +187,8 @@ class Operands:
             for name, each in whole.items()
             if name not in self.offsets
         }
-        self.ordered = list(ordered_pairs(whole, self.indices))
         self.extents = list(Extents.among(whole, self.shapes))
+        self.relations: list[Order | Extents] = [*Order.among(whole, self.indices), *self.extents]
         self.unstructured = [*self.free, *(n for n in self.given if n in self.weights and self._may_vary(n))]
         codes = {name for name, each in example.tensors.items() if each.itemsize == 1 and each.dtype != torch.bool}
         self.masks = [
@@ -254,8 +253,7 @@ class Operands:
 
     def other_values(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For another call. The rows change places, which keeps what structure they have."""
-        in_order = {name for each in self.extents for name in (each.starts, each.lengths)}
-        in_order |= {name for *names, _ in self.ordered for name in names}
+        in_order = {name for each in self.relations for name in each.names}
         indices = [
             n for n, it in self.indices.items() if is_index(self.given[n]) and not (it.is_sorted or n in in_order)
         ]

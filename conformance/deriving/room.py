@@ -4,8 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from conformance.deriving.integers import Span, is_within
+from conformance.deriving.integers import Span
 from conformance.deriving.operands import Operands
+from conformance.deriving.relations import is_within
 from conformance.spec.room import Bound, Room
 
 _ROUNDING = 0.8  # of the room that is to spare, since each length is rounded by itself
