@@ -81,7 +81,6 @@ def last_instruction(error: Exception) -> tuple[int, str]:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    before = (
-        [each for each in dis.get_instructions(last.tb_frame.f_code) if each.offset <= last.tb_lasti] if last else []
-    )
-    return (last.tb_lasti, before[-1].opname) if last and before else (-1, "")
+    before = last.tb_frame.f_code.co_code[: last.tb_lasti + 1 : 2] if last else b""
+    names = (dis.opname[each] for each in reversed(before))
+    return last.tb_lasti if last else -1, next((each for each in names if each != "CACHE"), "")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -58,7 +59,7 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
         drawn = sample[torch.randint(len(sample), tuple(shape)).to(sample.device)]
     else:
         # Between the example's own values, which would make many ties.
-        ordered = sample.float().sort().values
+        ordered = torch.from_numpy(numpy.sort(sample.float().cpu().numpy())).to(sample.device)  # far quicker than torch
         place = uniform(tensor, shape).view(-1).mul_(len(sample) - 1)
         below, steps = place.int(), ordered.diff(append=ordered[-1:])
         drawn = ordered.index_select(0, below).addcmul_(steps.index_select(0, below), place.frac_()).view(tuple(shape))
