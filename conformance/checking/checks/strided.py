@@ -47,9 +47,26 @@ def sliced(t: Tensor) -> Tensor:
     return torch.stack([t, torch.ones_like(t)], -1)[..., 0]
 
 
+def misaligned(t: Tensor) -> Tensor:
+    return torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape)
+
+
 def expanded(t: Tensor) -> Tensor:
     # Full-sized storage, so that a kernel that ignores strides reads wrong values and not foreign memory.
     return torch.cat([t[:1], torch.ones_like(t)])[:1].expand_as(t) if t.dim() else t.clone()
+
+
+# Each with the fewest dimensions that it needs.
+LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
+    "transposed": (transposed, 2, "is transposed"),
+    "permuted": (permuted, 3, "has its first two dimensions swapped in memory"),
+    "heads_inside": (heads_inside, 4, "has its second and third dimensions swapped in memory"),
+    "channels_last": (channels_last, 4, "is channels-last"),
+    "padded": (padded, 2, "is a slice of wider rows"),
+    "interleaved": (interleaved, 3, "takes turns with another tensor, block by block"),
+    "sliced": (sliced, 1, "has a gap after each element"),
+    "misaligned": (misaligned, 1, "starts one element past an aligned address"),
+}
 
 
 @dataclass
@@ -118,14 +135,14 @@ def judge(trial: ProfileTrial) -> Records | None:
     deepest_input = max((problem.tensors[name].dim() for name in fed), default=0)
     deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
-    every = [(transposed, 2), (permuted, 3), (heads_inside, 4), (channels_last, 4), (padded, 2), (sliced, 1)]
-    for layout, fewest_dims in every if trial.profile.rerun else [(padded, 2) if deepest_input > 1 else (sliced, 1)]:
+    every = [name for name in LAYOUTS if name != "misaligned"]  # which is left to the search
+    for name in every if trial.profile.rerun else ["padded" if deepest_input > 1 else "sliced"]:
+        layout, fewest_dims, _ = LAYOUTS[name]
         if deepest_input >= fewest_dims:
             variants.append(StridedInputs(layout, fed))
-        if deepest_output >= fewest_dims:
+        if deepest_output >= fewest_dims and layout is not interleaved:
             variants.append(StridedUpstream(layout))
     if trial.profile.rerun:
-        variants += [StridedInputs(interleaved, fed)] * (deepest_input > 2)
         variants += [
             StridedInputs(expanded, [name])
             for name in op.expandable(problem.operands)[:1]

@@ -7,16 +7,16 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from conformance.checking.checks import strided
 from conformance.checking.checks.autograd_modes import NoGrad, SecondBackward, is_a_clean_refusal
 from conformance.checking.checks.rerun import new_faults
+from conformance.checking.checks.strided import LAYOUTS
 from conformance.checking.observation import Observation, equal
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
@@ -37,23 +37,6 @@ _OTHER_DTYPE = {
 }
 _MISREAD = "it reads that tensor as the dtype that it usually gets; have it convert the tensor, or assert its dtype"
 _MARGIN = 1024  # elements, beyond the length of one row
-
-
-def misaligned(t: Tensor) -> Tensor:
-    return torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape)
-
-
-# Each with the fewest dimensions that it needs.
-_LAYOUTS: Mapping[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
-    "transposed": (strided.transposed, 2, "is transposed"),
-    "permuted": (strided.permuted, 3, "has its first two dimensions swapped in memory"),
-    "heads_inside": (strided.heads_inside, 4, "has its second and third dimensions swapped in memory"),
-    "channels_last": (strided.channels_last, 4, "is channels-last"),
-    "padded": (strided.padded, 2, "is a slice of wider rows"),
-    "interleaved": (strided.interleaved, 3, "takes turns with another tensor, block by block"),
-    "sliced": (strided.sliced, 1, "has a gap after each element"),
-    "misaligned": (misaligned, 1, "starts one element past an aligned address"),
-}
 _GROUPS = {"permuted": "transposed", "heads_inside": "transposed", "interleaved": "padded", "misaligned": "sliced"}
 _level = functools.partial(Level, is_of_the_call=True)
 _MEMORY = {
@@ -109,7 +92,7 @@ def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Fact
     factor = f"{label}.layout"
     levels = [
         _level(factor, name, f"{words} {how}", dict.fromkeys(settings, name), _GROUPS.get(name, ""), like=["strided"])
-        for name, (_, fewest, how) in _LAYOUTS.items()
+        for name, (_, fewest, how) in LAYOUTS.items()
         if dims >= fewest
     ]
     return Factor(factor, "layout", levels)
@@ -162,7 +145,7 @@ class Called(Variant):
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
         for gradient in (each for each in upstream if each.dim() and "upstream" in self.layouts):
-            gradient.data = _LAYOUTS[self.layouts["upstream"]][0](gradient.data)
+            gradient.data = LAYOUTS[self.layouts["upstream"]][0](gradient.data)
         self._within((SecondBackward() if self.twice else Variant()).backward, roots, upstream, leaves)
 
     def stray_writes(self) -> Iterator[str]:
@@ -183,7 +166,7 @@ class Called(Variant):
 
     def _in_a_room(self, name: str, tensor: Tensor) -> Tensor:
         """Around integers lie others of their own, so that a stray read of one does no further harm."""
-        laid = _LAYOUTS[self.layouts[name]][0](tensor) if name in self.layouts else tensor
+        laid = LAYOUTS[self.layouts[name]][0](tensor) if name in self.layouts else tensor
         last = laid.storage_offset() + sum((n - 1) * step for n, step in zip(laid.shape, laid.stride(), strict=True))
         room = tensor.new_empty(last + 1 + ("margins" in self.memory) * (_MARGIN + math.prod(tensor.shape[-1:])))
         if tensor.is_floating_point() and "margins" in self.memory:
