@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -112,6 +112,14 @@ def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 def is_users(filename: str) -> bool:
     return not filename.startswith(_PLUMBING)
+
+
+def is_installed(filename: str | Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def import_source(source: Source) -> ModuleType:

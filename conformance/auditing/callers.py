@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance import errors
+from conformance.loading import package_of
 
 _THE_SUITES = (f"{Path(errors.__file__).parent}/", "<workaround", "<keep_in")
 _NOT_THE_USERS = (*_THE_SUITES, f"{Path(torch.__file__).parent}/")
@@ -67,9 +68,9 @@ def _only_relays(frame: FrameType) -> bool:
 def library_function(error: Exception, own_package: str) -> LibraryFunction | None:
     """The function through which a module's code entered the package that raised, if that is another than its own."""
     frames = [frame for frame, _ in frames_of(error)]
-    if not frames or (package := _package(frames[-1])) == own_package:
+    if not frames or (package := package_of(frames[-1])) == own_package:
         return None
-    entered = max((index + 1 for index, frame in enumerate(frames) if _package(frame) != package), default=0)
+    entered = max((index + 1 for index, frame in enumerate(frames) if package_of(frame) != package), default=0)
     named = (frame.f_globals.get(frame.f_code.co_name) for frame in frames[entered:])
     if not entered or (function := next(filter(callable, named), None)) is None:
         return None
@@ -82,10 +83,6 @@ def library_function(error: Exception, own_package: str) -> LibraryFunction | No
     caller = frames[entered - 1].f_globals
     holders = [*places.values(), *((caller, key) for key in _names_of(function, caller))]
     return LibraryFunction(min(places, key=len), holders) if places else None
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _names_of(function: object, namespace: dict[str, Any]) -> list[str]:

@@ -29,6 +29,7 @@ from conformance.checking.observation import Caller
 from conformance.checking.pilot import require_affordable
 from conformance.checking.remedies import Symptoms
 from conformance.checking.reporting import report_on
+from conformance.checking.search.branches import Branches
 from conformance.checking.search.searching import profiles_named, search_after
 from conformance.checking.sharding import some_group
 from conformance.checking.task import Task
@@ -123,7 +124,9 @@ def symptoms_of(kernel: Any, task: Task, device: str, verdict: Verdict) -> Sympt
 def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Iterator[ProfileReport]:
     """One rank's part. With a remedy, it stops at the first failure."""
     op, config = task.op, task.config
-    caller = Caller(kernel, device, link, config.remedy, task.surround)
+    searches = config.searches and not config.only_profiles
+    branches = Branches(is_wanted=searches and op.plain is not None)
+    caller = Caller(kernel, device, link, config.remedy, task.surround, watched=branches.watched)
     pin()
     examiner = _Examiner(task, caller)
     profiles = [*config.limits.profiles_of(op), *profiles_named(config.found, task, device.kind, examiner.place)]
@@ -153,10 +156,10 @@ def check_profiles(kernel: Any, task: Task, device: Device, link: Link) -> Itera
                 link.gather(bool(report.obstacle or (is_failure(report, config) and config.stops_at(profile.name))))
             ):
                 return
-        if config.searches and not config.only_profiles:
+        if searches:
             examiner.idle = {name for each in reports for name in each.checks_failed} - checks.OF_THE_PLAIN_CALL.keys()
             examine = functools.partial(examiner.examine, caller=caller, is_first=False)
-            yield from search_after(reports, task, device.kind, link.world_size, examiner.place, examine)
+            yield from search_after(reports, task, device.kind, link.world_size, examiner.place, examine, branches)
 
 
 def _suspects(task: Task, named: Sequence[Profile], device: str, place: Place) -> list[Profile]:

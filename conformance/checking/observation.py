@@ -125,6 +125,7 @@ class Caller:
     remedy: str | None = None  # the code of a workaround to call it through
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
     most_programs: float = float("inf")  # in one launch under Triton's interpreter
+    watched: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # around each pass
 
     def observe(
         self,
@@ -152,7 +153,7 @@ class Caller:
             forward = variant.prepare(subject, inputs, leaves)
             if not problem.op.recover:  # it is to draw what the reference drew
                 self.device.seed(problem.seed + problem.seed_offset)
-            with problem.allowance.precision.autocasting(self.device.kind):
+            with problem.allowance.precision.autocasting(self.device.kind), self.watched():
                 outputs = forward(inputs)
             self.device.synchronize()
             seen.outputs = _copy_outputs(outputs, outlines, home)
@@ -180,7 +181,8 @@ class Caller:
         upstream = {name: gradient.to(where, copy=True) for name, gradient in expected.items()}
         with charged("backward"):
             if roots:
-                variant.backward(list(roots.values()), list(upstream.values()), leaves)
+                with self.watched():
+                    variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
             seen.gradients = gradients_of(leaves, home)
             upstream = {name: each for name, each in upstream.items() if name not in problem.writable}

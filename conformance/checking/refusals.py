@@ -14,7 +14,7 @@ from torch import nn
 from conformance.checking.raised import is_an_accident, is_from_a_raise_statement, last_instruction
 from conformance.checking.remedies import REMEDY_FILE
 from conformance.checking.variant import Forward, Tensors, Variant
-from conformance.loading import is_users
+from conformance.loading import is_users, package_of
 from conformance.torch_compat import operator_in
 from conformance.torch_state import eagerly
 
@@ -83,7 +83,7 @@ def _is_refusal(error: Exception, callees: Mapping[tuple[CodeType, int], Any]) -
         for index, frame in enumerate(frames)
         if (file := frame.f_code.co_filename) != REMEDY_FILE
         and is_users(file)
-        and _package(frame) not in _TENSOR_LIBRARIES
+        and package_of(frame) not in _TENSOR_LIBRARIES
     ]
     if not authors:  # the kernel is PyTorch's own, or its signature lacks an option
         return not isinstance(error, IndexError)
@@ -93,14 +93,14 @@ def _is_refusal(error: Exception, callees: Mapping[tuple[CodeType, int], Any]) -
             namespace, _, name = operator.partition("::")
             return bool(_SPECIALISED.match(name)) if namespace == "aten" else _is_own_check(error)
         name = called[0].f_code.co_name
-        if _package(called[0]) == "torch" and (
+        if package_of(called[0]) == "torch" and (
             name.startswith(_ASSERTIONS) or (_SPECIALISED.match(name) and not name.endswith("_impl"))
         ):
             return True
         return isinstance(error, torch.jit.Error) or _lacks_an_option(error)
     if by_statement or not author.f_code.co_filename.endswith((".py", ">")):  # a binding may add frames of its own
         return True
-    if not instruction.startswith(("CALL", "PRECALL")) or _package(author) == "triton":  # a launch that failed
+    if not instruction.startswith(("CALL", "PRECALL")) or package_of(author) == "triton":  # a launch that failed
         return False
     if (function := callees.get((author.f_code, at))) is None:
         return _lacks_an_option(error) or (isinstance(error, RuntimeError) and _is_own_check(error))
@@ -117,7 +117,3 @@ def _is_own_check(error: Exception) -> bool:
 
 def _lacks_an_option(error: Exception) -> bool:
     return isinstance(error, TypeError) and "unexpected keyword argument" in str(error)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

@@ -1,5 +1,6 @@
 """One profile of one cell on one rank: what the checks work with."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -95,7 +96,7 @@ class ProfileTrial:
 
     def run_the_reference(self, variant: Variant) -> Observation:
         """A plain one as it is written, in the kernel's place."""
-        caller = replace(self.caller, kernel=self.problem.op.plain, remedy=None)
+        caller = replace(self.caller, kernel=self.problem.op.plain, remedy=None, watched=contextlib.nullcontext)
         return caller.observe(self.problem, self.outlines, variant)
 
     def refuses(self, **replaced: Tensor) -> bool:

@@ -16,7 +16,7 @@ from conformance.checking.checks.earlier_calls import AfterNan
 from conformance.checking.search.calls import Called
 from conformance.checking.task import Task
 from conformance.checking.variant import Variant
-from conformance.loading import import_source
+from conformance.loading import import_source, is_installed
 from conformance.repro import script
 from conformance.repro.case import Case
 from conformance.repro.excerpt import Excerpt, NotLiftableError, OpExcerpt, top_level
@@ -135,5 +135,4 @@ def kernel_import(source: Source) -> str:
         lines = [f"from {module.__name__} import {attribute} as kernel"]
         if "." in attribute:
             lines = [f"import {module.__name__}", f"kernel = {module.__name__}.{attribute}"]
-    installed = root.name in ("site-packages", "dist-packages")
-    return "\n".join(lines if installed else [f"sys.path.insert(0, {str(root)!r})", *lines])
+    return "\n".join(lines if is_installed(root.name) else [f"sys.path.insert(0, {str(root)!r})", *lines])

@@ -28,6 +28,7 @@ LENGTH_CLASSES = {
     "aligned": (24, 40, 48, 72, 80, 96, 160, 192, 320, 384, 768),
     "long and aligned": (1024, 2048, 4096, 5120, 8192, 14336),
     "long and ragged": (1031, 2049, 4099, 8195),
+    "a vocabulary": (32000, 50257),  # in the largest blocks that hold a whole row
     "past 16 bits": (66001, 66048),
 }
 LONGEST = max(map(max, LENGTH_CLASSES.values()))

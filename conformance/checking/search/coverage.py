@@ -1,8 +1,10 @@
 """What a search has tried, and what it has not."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from conformance.checking.checks import OF_THE_PLAIN_CALL, OF_THE_SEARCH
+from conformance.checking.search.branches import Branches
 from conformance.checking.search.pairs import Pairs
 from conformance.checking.verdict import ProfileReport
 from conformance.results.failure import Skip
@@ -37,9 +39,11 @@ class Coverage:
         self.left_out.setdefault(level.factor, {})[level.name] = reason
         self._refused |= {str(level)} if skip.refusal else set()
 
-    def report(self, pairs: Pairs, *, has_failed: bool) -> ProfileReport:
+    def report(self, pairs: Pairs, branches: Branches, *, has_failed: bool) -> ProfileReport:
         met, possible = pairs.coverage()
         untried = {**self._space.untried, **dict(self._untried())}
+        if not has_failed:
+            untried |= {each.place: str(each) for each in itertools.islice(branches.untaken(), _MOST_NAMED)}
         if met < possible and not has_failed:
             untried["pairs"] = (
                 f"{possible - met:,} of {possible:,} pairs of changes were never made in one input; raise effort"

@@ -6,12 +6,15 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from conformance.checking.search.branches import Branches
 from conformance.checking.search.coverage import Coverage
 from conformance.checking.search.inputs import EACH_INPUT, ONE_LONG_LOOP, Inputs
 from conformance.checking.search.pairs import Pairs, Point
 from conformance.checking.search.shrinking import plainly, point_named, shrunk
+from conformance.checking.search.space import lengths_allowed
 from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport
+from conformance.deriving.profiles import MOST_WORK
 from conformance.oracle.place import Place
 from conformance.oracle.problem import derive_seed
 from conformance.results.failure import Skip
@@ -26,7 +29,7 @@ _FEWEST_INPUTS, _CHEAP = 60, 4  # past the budget, they get this part of the wor
 _WITH_BACKWARD, _WITH_A_FLOOR = 2, 3  # times the work
 _MOST_GRAPHS = 12  # each takes torch.compile seconds
 _ONE_INPUT, _ONE_LONG_INPUT = 1_500_000, 5_000_000
-_BLOCK, _PAST_A_BLOCK, _PAST_TWO_BLOCKS = 128, 129, 512
+_SHORT, _BLOCK, _PAST_A_BLOCK, _PAST_TWO_BLOCKS = 8, 128, 129, 512
 _LONG_ROW = LENGTHS["long"][0]
 _LONG_LENGTHS = (66001, 8195, 4099, 2049, 1031, 513)
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128)
@@ -60,6 +63,7 @@ class Search:
         self._combined = [
             each for each in space.factors if each.kind not in ("dtype", "profile", *["gradient"] * (not learns))
         ]
+        self._free_sizes = [each.name for each in self._combined if each.kind == "size" and not each.is_asked_for]
         levels = (level for each in self._combined for level in each.levels)
         self._inference = [each for each in levels if {EARLIER, "no_grad"} & each.settings.keys()]
         self._most = EACH_INPUT + _ONE_INPUT * math.sqrt(effort)
@@ -71,7 +75,7 @@ class Search:
         self._closest: tuple[float, Point] = 0.0, {}
         self._failures: dict[str, ProfileReport] = {}
 
-    def explore(self) -> Iterator[ProfileReport]:
+    def explore(self, branches: Branches) -> Iterator[ProfileReport]:
         """The failing input, if there is one, and then what was tried."""
         try:
             for name in filter(is_searched, self._task.config.suspects):
@@ -80,9 +84,10 @@ class Search:
             self._try_alone_what_must_be()
             self._try_pairs()
             self._try_dear_sizes()
+            self._try_to_take(branches)
         except _FailedError as error:
             yield self.explained(error.point)
-        yield self._coverage.report(self._pairs, has_failed=bool(self._failures))
+        yield self._coverage.report(self._pairs, branches, has_failed=bool(self._failures))
 
     def explained(self, point: Point) -> ProfileReport:
         """The report of the plainest input like that failing one."""
@@ -128,7 +133,7 @@ class Search:
                 return Skip(kind="profile", name=spelled(point.values()), reason="it is over the memory budget")
             return None if (report := self._try(point)).result else report.skips[0]
 
-        free = [each for each in self._combined if each.kind == "size" and not each.is_asked_for]
+        free = [each for each in self._combined if each.name in self._free_sizes]
         demands.learn({it.name: [each.settings[it.name] for each in it.levels] for it in free}, refusal)
         self._inputs.weigh_tied_sizes()
         self._pairs.short |= {size: range(it, usual[size]) for size, it in demands.shortest.items()}
@@ -171,14 +176,14 @@ class Search:
 
     def _try_many_long_rows(self) -> None:
         """More than one for each processor, so that a kernel's loop over rows meets its loop over blocks."""
-        rows, *others = [each.name for each in self._combined if each.kind == "size" and not each.is_asked_for] or [""]
+        rows, *others = self._free_sizes or [""]
         many = sorted(self._pairs.levels(rows), key=lambda each: -each.settings[rows])
         for size in others:
             long = [each for each in self._pairs.levels(size) if _LONG_ROW <= each.settings[size] < 1.1 * _LONG_ROW]
             points = (
                 {size: it, rows: each} for it in long[:1] for each in many if each.settings[rows] > self._sizes[rows]
             )
-            self._try_the_first_within(points, _ONE_LONG_INPUT / len(others))
+            self._try_the_first_within(points, MOST_WORK / len(others))
 
     def _try_decoding(self) -> None:
         """Most caches are for inference, and one token has a path of its own. Its axes of length 1 have any stride."""
@@ -233,6 +238,9 @@ class Search:
         dear = [
             each for each in ({}, *steps) if self._inputs.work(each) > self._most and self._inputs.is_affordable(each)
         ]
+        self._try_other_values_at(dear)
+
+    def _try_other_values_at(self, dear: Sequence[Point]) -> None:
         count = math.ceil(_DEAR_INPUTS * self._task.config.effort)
         for turn, point in enumerate(itertools.islice(self._pairs.each_once(), count) if dear else ()):
             sizes = dear[turn % len(dear)]
@@ -243,6 +251,29 @@ class Search:
             for each in {spelled(each.values()): each for each in tries}.values():
                 if self._try(each).result:
                     break
+
+    def _try_to_take(self, branches: Branches) -> None:
+        """A kernel may keep a path for a length that no class has, such as the width of one model."""
+        self._spent, most = 0, _ALL_INPUTS * self._task.config.effort / 2
+        for branch, numbers in branches.untaken().items():
+            for point in filter(self._inputs.is_affordable, self._points_at(numbers)):
+                if branch not in branches.untaken():
+                    break
+                if (work := self._inputs.work(point)) <= most - self._spent and self._try(point).result:
+                    self._try_other_values_at([point] * (branch not in branches.untaken() and work <= _ONE_LONG_INPUT))
+
+    def _points_at(self, numbers: Sequence[int]) -> Iterator[Point]:
+        """Each size at those lengths and just past them, and then every two sizes."""
+        lengths = sorted({each + more for each in numbers if each not in self._sizes.values() for more in (0, 1)})
+        levels = []
+        for size in self._free_sizes:
+            own = [each.settings[size] for each in self._pairs.levels(size)] or [0]
+            allowed = lengths_allowed(size, self._task.op, self._task.config.limits) or lengths
+            fitting = (each for each in lengths if max(min(own), _SHORT) <= each <= max(own) and each in allowed)
+            levels += [size_level(size, each, self._sizes[size]) for each in fitting]
+        yield from map(self._pairs.alone, levels)
+        for one, other in itertools.combinations(levels, 2):
+            yield from [{**self._pairs.alone(one), other.factor: other}] * (one.factor != other.factor)
 
     def _fits(self, point: Point) -> bool:
         return self._inputs.work(point) <= self._pairs.most and self._inputs.is_affordable(point)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from conformance.checking.checks import OF_THE_PLAIN_CALL
+from conformance.checking.search.branches import Branches
 from conformance.checking.search.explore import Search
 from conformance.checking.search.shrinking import point_like, point_named
 from conformance.checking.search.space import space_of, within
@@ -24,6 +25,7 @@ def search_after(
     world_size: int,
     place: Place,
     examine: Callable[[Profile], ProfileReport],
+    branches: Branches,
 ) -> Iterator[ProfileReport]:
     op, ran = task.op, [each for each in named if each.result]
     failing = [each for each in ran if is_failure(each, task.config)]
@@ -45,7 +47,7 @@ def search_after(
         {each.profile for each in failing if each.checks_failed & OF_THE_PLAIN_CALL.keys()},
     )
     if not wrong:
-        yield from search.explore()
+        yield from search.explore(branches)
     profiles = (each for each in op.profiles if each.name in wrong and not isinstance(each, OtherProblem))
     for profile in sorted(profiles, key=lambda each: rank(op.severity_of(each)))[:_MOST_TO_SHRINK]:
         if search.fails(point := point_like(profile, op, space)):

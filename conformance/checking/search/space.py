@@ -49,7 +49,7 @@ def within(space: Space, op: Op, limits: Limits, failed: Collection[str], effort
     for factor in space.factors:
         levels = [each for each in factor.levels if skipped.isdisjoint(each.like)]
         if factor.kind == "size" and not factor.is_asked_for:
-            lengths, usual = _lengths_allowed(factor.name, op, limits), op.sizes[factor.name]
+            lengths, usual = lengths_allowed(factor.name, op, limits), op.sizes[factor.name]
             levels = [each for each in levels if lengths is None or each.settings[factor.name] in lengths]
             levels = [each for each in levels if each.settings[factor.name] <= max(usual, LONGEST * effort)]
         if len(levels) < len(factor.levels) and not failed and factor.kind == "size":
@@ -59,7 +59,7 @@ def within(space: Space, op: Op, limits: Limits, failed: Collection[str], effort
     return replace(space, factors=factors, untried=untried)
 
 
-def _lengths_allowed(size: str, op: Op, limits: Limits) -> Collection[int] | None:
+def lengths_allowed(size: str, op: Op, limits: Limits) -> Collection[int] | None:
     """Who skips a profile of some length has declared a limit, and only the other profiles show where it lies."""
     if size in limits.sizes:
         return limits.sizes[size]
