@@ -11,6 +11,7 @@ SEARCH = "search"  # the name that leaves all of it out
 EARLIER = "earlier"  # the factor for a call before the one that is judged
 VARIED = "varied"  # the level that gives a constant tensor ordinary values
 TIES = "ties"  # the group of levels whose values repeat
+VOCABULARY = "a vocabulary"  # a class of lengths
 UNDAMPED, UNDECAYED = "undamped", "undecayed"  # those that only a decay has; in the second, its values repeat
 Kind = Literal[
     "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile"
@@ -28,7 +29,7 @@ LENGTH_CLASSES = {
     "aligned": (24, 40, 48, 72, 80, 96, 160, 192, 320, 384, 768),
     "long and aligned": (1024, 2048, 4096, 5120, 8192, 14336),
     "long and ragged": (1031, 2049, 4099, 8195),
-    "a vocabulary": (32000, 50257),  # in the largest blocks that hold a whole row
+    VOCABULARY: (32000, 50257),  # in the two largest blocks that hold a whole row
     "past 16 bits": (66001, 66048),
 }
 LONGEST = max(map(max, LENGTH_CLASSES.values()))

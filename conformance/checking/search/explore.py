@@ -20,7 +20,7 @@ from conformance.oracle.problem import derive_seed
 from conformance.results.failure import Skip
 from conformance.spec.op import Profile, SearchedProfile
 from conformance.spec.size_rule import LENGTHS
-from conformance.spec.space import EARLIER, SEARCH, Factor, Level, Space, is_searched, size_level, spelled
+from conformance.spec.space import EARLIER, SEARCH, VOCABULARY, Factor, Level, Space, is_searched, size_level, spelled
 from conformance.torch_compat import graphs_compiled
 
 # The amounts of work are for an effort of 1.
@@ -154,7 +154,7 @@ class Search:
                 if level.name in self._refused_profiles:
                     self._try_at_other_sizes(level)
         self._spent = self._runs = self._refusals = 0
-        self._try_many_long_rows()
+        self._try_long_rows()
         self._try_decoding()
         # Beside other changes an option mostly meets short sizes, at which its path may not be taken.
         options = (each for each in self._space.factors if each.kind == "option" and not each.is_asked_for)
@@ -174,8 +174,8 @@ class Search:
             if self._pairs.most < self._inputs.work(point) <= most * effort and self._inputs.is_affordable(point):
                 self._try_alone(level)
 
-    def _try_many_long_rows(self) -> None:
-        """More than one for each processor, so that a kernel's loop over rows meets its loop over blocks."""
+    def _try_long_rows(self) -> None:
+        """More than one for each processor, so that a loop over rows meets that over blocks. Then the widest blocks."""
         rows, *others = self._free_sizes or [""]
         many = sorted(self._pairs.levels(rows), key=lambda each: -each.settings[rows])
         for size in others:
@@ -184,6 +184,8 @@ class Search:
                 {size: it, rows: each} for it in long[:1] for each in many if each.settings[rows] > self._sizes[rows]
             )
             self._try_the_first_within(points, MOST_WORK / len(others))
+            for level in (each for each in self._pairs.levels(size) if each.group == VOCABULARY):
+                self._try_the_first_within([self._pairs.alone(level)], _ONE_LONG_INPUT / len(others))
 
     def _try_decoding(self) -> None:
         """Most caches are for inference, and one token has a path of its own. Its axes of length 1 have any stride."""
