@@ -756,6 +756,32 @@ def test_a_block_that_costs_the_kernel_far_more_than_the_reference_is_left_out()
     assert 512 <= max(finished) < 8192
 
 
+SIZE_UNDER_AN_OPTION = """
+import torch
+from conformance import Op, Profile
+
+def kernel(x):
+    if x.numel() > 12_000_000:
+        return x
+    return 2 * x
+
+OP = Op(
+    inputs=lambda p: {"x": torch.randn(p.rows, *[p.length] * p.is_sequence)},
+    reference=lambda p, x: 2 * x,
+    call_function=lambda kernel, p, x: kernel(x),
+    sizes={"rows": 512, "length": 2},
+    options={"is_sequence": False},
+    size_ranges={"length": (2, 66000, {"is_sequence": True, "rows": 2})},
+    profiles=[Profile("typical"), Profile("sequence", is_sequence=True)],
+)
+"""
+
+
+def test_a_size_that_counts_only_under_an_option_keeps_to_the_memory_budget(lab, project):
+    path = project.write("doubling.py", SIZE_UNDER_AN_OPTION)
+    assert lab.cell(str(path), f"{path}:kernel", searches=True).status == "pass"
+
+
 def test_a_running_maximum_has_to_rise_on_a_named_profile():
     def kernel(x):
         blocks = x.float().split(4096, -1)

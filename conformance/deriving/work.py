@@ -130,6 +130,9 @@ class WorkModel:
     def total(self, sizes: Mapping[str, int]) -> float:
         return self.elements(sizes) + COST_OF_A_CALL * self._sum(self.call_terms, sizes)
 
+    def counts_every_size(self) -> bool:
+        return self.sizes.keys() <= {size for powers in self.element_terms for size, _, _ in powers}
+
     def looped_over(self) -> set[str]:
         """The sizes with which the number of calls grows."""
         return {size for powers in self.call_terms for size, shrinking, _ in powers if shrinking}

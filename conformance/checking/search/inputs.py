@@ -1,5 +1,6 @@
 """From some levels to a whole input, and what that costs. Work is counted in the elements that the reference makes."""
 
+import itertools
 import math
 
 from conformance.checking.search.demands import Demands
@@ -19,7 +20,14 @@ class Inputs:
         self._op, self._base, self._place = op, space.base, place
         self.usual = {name: space.base.get(name, length) for name, length in op.sizes.items()}
         self.demands = Demands(self.usual, space.room)
-        self.model: WorkModel = space.work or WorkModel.of(op, space.base, self.usual, place)
+        self.model: WorkModel = space.work or self._model_of_every_size(space)
+
+    def _model_of_every_size(self, space: Space) -> WorkModel:
+        """One may count only under an option, as a length does once there are three dimensions."""
+        options = (level.settings for each in space.factors if each.kind == "option" for level in each.levels)
+        models = (WorkModel.of(self._op, {**self._base, **each}, self.usual, self._place) for each in ({}, *options))
+        first = next(models)
+        return next((each for each in itertools.chain([first], models) if each.counts_every_size()), first)
 
     def weigh_tied_sizes(self) -> None:
         """Sizes that only change together look far dearer than they are, when each is watched alone."""
