@@ -59,11 +59,16 @@ def resampled(tensor: Tensor, shape: Sequence[int], kind: Kind) -> Tensor:
         drawn = sample[torch.randint(len(sample), tuple(shape)).to(sample.device)]
     else:
         # Between the example's own values, which would make many ties.
-        ordered = torch.from_numpy(numpy.sort(sample.float().cpu().numpy())).to(sample.device)  # far quicker than torch
+        ordered = _sorted(sample.float())
         place = uniform(tensor, shape).view(-1).mul_(len(sample) - 1)
         below, steps = place.int(), ordered.diff(append=ordered[-1:])
         drawn = ordered.index_select(0, below).addcmul_(steps.index_select(0, below), place.frac_()).view(tuple(shape))
     return drawn
+
+
+def _sorted(values: Tensor) -> Tensor:
+    """On the CPU, NumPy is far quicker."""
+    return torch.from_numpy(numpy.sort(values.numpy())) if values.is_cpu else values.sort().values
 
 
 def in_the_memory_order_of(example: Tensor, tensor: Tensor) -> Tensor:
