@@ -22,12 +22,12 @@ def is_found(report):
 
 @every_report
 def test_a_fault_is_told_from_its_fix_on_the_input_that_was_found(lab, path):
-    report, name = Report(lab, path), f"`{path.stem}`"
+    name = f"`{path.stem}`"
+    found = "example" if name in MISSED else INPUTS.get(path.stem, "example")
+    report = Report(lab, path, stress=found != "example")
     report.names["trigger"]()
-    if name not in MISSED:
-        assert report.judged("bad", only=INPUTS.get(path.stem, "example")).status == "fail" or is_found(report)
-    if name not in ACCUSED:
-        assert (fixed := report.judged("ok", only=INPUTS.get(path.stem, "example"))).status != "fail", fixed.why
+    assert name in MISSED or report.judged("bad", only=found).status == "fail" or is_found(Report(lab, path))
+    assert name in ACCUSED or (fixed := report.judged("ok", only=found)).status != "fail", fixed.why
 
 
 @every_report

@@ -32,12 +32,12 @@ class Outcome:
 
 
 class Report:
-    def __init__(self, lab, path):
+    def __init__(self, lab, path, stress=True):
         self._lab, self._path, self.names = lab, path, runpy.run_path(str(path))
         if "cell" not in self.names:
             torch.manual_seed(0)
             given = self.names["reference"], self.names["example"](), self.names.get("kwargs")
-            self._judge = Judge(*given, in_place=self.names.get("in_place", ()))
+            self._judge = Judge(*given, in_place=self.names.get("in_place", ()), stress=stress)
 
     def judged(self, kernel, effort=1.0, only=None):
         """With `only`, on the example and on that input, or in a cell on its short profiles."""
