@@ -55,7 +55,16 @@ def test_an_assertion_gives_the_size_where_its_fault_starts():
     verdict = verify(kernel, torch.tanh, (torch.randn(16, 8),), skip=["other_batches"])
     assert (verdict.severity, {each.severity for each in verdict.failures}) == ("at_scale", {"at_scale"})
     start = int(str(verdict).partition("from about ")[2].split()[0].replace(",", ""))
-    assert 2000 < start <= 3100
+    assert 2000 <= start <= 3100  # it is given in two digits
+
+
+def test_a_fault_starts_no_later_than_the_input_that_it_was_shrunk_to():
+    def kernel(x):
+        return x.tanh() * (1.1 if x.numel() > 2**19 and len(x) > 2**14 else 1)
+
+    verdict = verify(kernel, torch.tanh, (torch.randn(16, 64),), skip=["other_batches"])
+    start = int(str(verdict).partition("from about ")[2].split()[0].replace(",", ""))
+    assert 2**14 < start <= len(verdict.failures[0].args[0]) < 2**16
 
 
 def test_a_workaround_is_credited_for_the_one_fault_that_it_cures(lab, project):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from conformance.checking.verdict import CheckConfig
 from conformance.results.failure import Failure
 from conformance.results.model import Verdict
+from conformance.spec.space import lengths_in
 
 _CLOSE_ENOUGH = 1.5  # the failing length, over the passing one
 
@@ -29,8 +30,12 @@ def find_onsets(failed: Verdict, config: CheckConfig, attempt: Callable[[CheckCo
         for size, (length, check, failure) in shortest.items():
             usual = next(iter(failed.profiles.values())).sizes[size]
             probe = replace(config, only_profiles=(str(failure.profile),), only_checks=(check,))
-            if onset := _bisected(size, usual, length, failure, probe, attempt):
-                failure.starts_at = {size: onset}
+            onset = _bisected(size, usual, length, failure, probe, attempt)
+            # A profile's other sizes may be so small that it fails later than the input that it was shrunk to.
+            if (shrunk := lengths_in(name := failure.input or "").get(size, length)) < (onset or length):
+                probe = replace(probe, only_profiles=(name,), found=(name,))
+                onset = _bisected(size, usual, shrunk, failure, probe, attempt) or shrunk
+            failure.starts_at = {size: onset} if onset else {}
 
 
 def _bisected(

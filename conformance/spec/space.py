@@ -109,5 +109,11 @@ def spelled(levels: Iterable[Level]) -> str:
     return ",".join(sorted(map(str, levels))) or SEARCH
 
 
+def lengths_in(name: str) -> dict[str, int]:
+    """The whole numbers in an input's name, by factor."""
+    parts = (part.partition("=") for part in name.split(","))
+    return {factor: int(level) for factor, _, level in parts if level.isdigit()}
+
+
 def is_searched(profile: str) -> bool:
     return profile == SEARCH or "=" in profile

@@ -7,7 +7,7 @@ from conformance.checking.search.pairs import Point
 from conformance.spec.op import Op, Profile
 from conformance.spec.profiles import wanted_settings
 from conformance.spec.severity import rank
-from conformance.spec.space import VARIED, Factor, Level, Space, size_level
+from conformance.spec.space import VARIED, Factor, Level, Space, lengths_in, size_level
 
 _LONG = 1024
 
@@ -78,7 +78,7 @@ def point_like(profile: Profile, op: Op, space: Space) -> Point:
 def point_named(name: str, op: Op, space: Space) -> Point:
     """The reverse of `spelled`."""
     point = {level.factor: level for each in space.factors for level in each.levels if f",{level}," in f",{name},"}
-    for size, _, length in (part.partition("=") for part in name.split(",")):
-        if size in op.sizes and length.isdigit():
-            point[size] = size_level(size, int(length), space.base.get(size, op.sizes[size]))
+    for size, length in lengths_in(name).items():
+        if size in op.sizes:
+            point[size] = size_level(size, length, space.base.get(size, op.sizes[size]))
     return point
