@@ -457,6 +457,17 @@ def a_whole_chunk_of_ignored_labels(bad):
     return kernel, reference, (torch.randn(16, 8), torch.randint(8, (16,)))
 
 
+@fault(["slots has"])
+def a_padded_slot_that_python_skips(bad):
+    def reference(pool, slots):
+        return torch.stack([pool[each] if each >= 0 else 0 * pool[0] for each in slots.tolist()])
+
+    def kernel(pool, slots):
+        return pool[slots] if bad else torch.where(slots[:, None] >= 0, pool[slots], 0)
+
+    return kernel, reference, (torch.randn(12, 8), torch.tensor([5, 2, 7, 1]))
+
+
 @fault(["labels has only entries that are to be ignored"])
 def a_mean_over_no_labels(bad):
     def reference(x, labels, ignore_index=-100, least=1):

@@ -121,7 +121,7 @@ def require_what_is_not_owed(trial: ProfileTrial) -> None:
     if trial.profile.is_derived and seen.stopped and seen.stopped.out_of_memory and trial.caller.link.world_size == 1:
         raise CannotJudgeError("the kernel runs out of memory on it")
     has_lone_axis = any(name.endswith(".times") for name in trial.profile.settings)
-    if trial.profile.is_a_guess and (seen.stopped or (seen.misshapen and has_lone_axis)):
+    if trial.profile.is_a_guess and (seen.stopped or (seen.misshapen and (has_lone_axis or trial.profile.invented))):
         raise CannotJudgeError(f"the kernel does not take it: {seen.breakdowns[0].message}")
     if not unasked:
         return

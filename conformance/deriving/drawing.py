@@ -73,6 +73,10 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         )
         scores = values.in_the_memory_order_of(every[name], values.normalised(scores, operands.kinds[name]))
         drawn[name] = replace(drawn[name], value=scores)
+    for name, each in p.invented.items():
+        drawn[name] = Operand(
+            each.drawn().to(where), "input" if name in p.unasked_gradients else "constant", each.dtype
+        )
     if p.stress:
         _require_contract(operands, {name: each.value for name, each in drawn.items()}, p)
     return drawn

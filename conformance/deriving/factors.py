@@ -13,6 +13,7 @@ from conformance.deriving.arguments import kernel_defaults, least_count, optiona
 from conformance.deriving.axes import allowed_lengths, counts_rows, still_axes
 from conformance.deriving.dimensions import LEAST_BLOCK, Dimension
 from conformance.deriving.example import BadExampleError
+from conformance.deriving.invented import invented_levels
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import (
     eavesdropper,
@@ -58,7 +59,7 @@ def space_around(
         *_sizes(op, operands, choices),
         *_last_blocks(operands, probe),
         *_lone_axes(operands, probe),
-        *_options(op, operands, probe, choices),
+        *_options(op, operands, probe, choices, as_given),
         *_options_of_the_kernel(operands, choices),
         *_omissions(operands, probe),
         *_floats(operands, probe),
@@ -142,7 +143,7 @@ def _lone_axes(operands: Operands, probe: Probe) -> Found:
             yield name, "it was always as long as the axes that match it; if it may differ, let it in the example"
 
 
-def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]]) -> Found:
+def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]], as_given: bool) -> Found:
     sizes = chosen_sizes(choices, op.sizes, operands)
     for name, value in (operands.options | {n: ... for n in choices if n not in (*operands.options, *sizes)}).items():
         found: Factor | str
@@ -168,6 +169,16 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
             found = "an operator that runs as it is may not check it"
         else:
             found = _option_factor(name, value, op, operands, probe)
+        if (
+            value is None
+            and isinstance(found, str)
+            and name not in operands.given
+            and (shapes := probe.shapes_for(name))
+        ):
+            learns = any(each.requires_grad for each in operands.given.values())
+            has_halves = not as_given or any(each.itemsize == 2 for each in operands.given.values())
+            found = Factor(name, "invented", [*invented_levels(name, shapes, has_halves=has_halves, learns=learns)])
+            yield name, "it was a tensor only at the example's sizes; give one in the example"
         yield (
             found
             if isinstance(found, Factor)

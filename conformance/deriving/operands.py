@@ -315,7 +315,7 @@ class Operands:
         ):
             capacity = self.lengths.get(own) if type(own := self.options.get(name)) is int else None
             arguments[name] = min(value, capacity.at(p.settings)) if capacity else value
-        return arguments
+        return arguments | {name: tensors[name] for name in p.invented}
 
     def _following(self, sizes: Mapping[str, int]) -> dict[int, int]:
         numbers: dict[int, int] = {}

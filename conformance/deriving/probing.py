@@ -1,7 +1,7 @@
 """What an example's integers and options mean, found by running its reference on others."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from conformance.deriving.arguments import count_of, kernel_defaults, sentinels
 from conformance.deriving.integers import Indices, chance_of_no_repeat, with_largest_as
+from conformance.deriving.invented import Invented, Shape, is_named_a_mask, shapes_taken
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
@@ -20,7 +21,7 @@ from conformance.oracle.place import Place
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate_widened
 from conformance.oracle.rounding import takes_any_dtype
-from conformance.oracle.widening import Widening
+from conformance.oracle.widening import Wide, Widening
 from conformance.spec.op import Op
 from conformance.spec.precision import Precision
 
@@ -39,6 +40,17 @@ class _Signs(Widening):
         limit = {"ge": 0, "lt": 0, "gt": -1, "le": -1, "eq": self._value, "ne": self._value}.get(traits.name)
         if limit is not None and type(args[1]) is int and args[1] == limit:
             self.is_asked_for |= bool((args[0] == self._value).any())
+
+
+class _Shapes(Widening):
+    """Notes those of the floats that are made, in order."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float32)
+        self.made: dict[Shape, None] = {}
+
+    def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
+        self.made[(*result.shape,)] = None
 
 
 class Probe:
@@ -95,6 +107,26 @@ class Probe:
         if own <= 2 or self.effect({size: 2}) or not self.effect({size: 1}):
             return False
         return any(self.effect({size: each}) for each in (own - 1, own + 1))  # or else it takes divisors, as of heads
+
+    def shapes_for(self, name: str) -> list[Shape]:
+        """Of the tensors that it takes for an argument which is None, with a first result of the same shape."""
+        (first, before, _), is_a_mask = self._first, is_named_a_mask(name)
+
+        def changes(tensor: Invented) -> bool:
+            after = outcome[0] if (outcome := self._outcome(tensor.settings(name), {})) else before
+            return next(iter(after.values())).shape == next(iter(before.values())).shape and not _are_all_same(
+                after, before
+            )
+
+        evaluate_widened(first, mode := _Shapes(), Precision())
+        given = [(*each.shape,) for each in (*first.tensors.values(), *before.values())]
+        kinds = ("prefix", "suffix") if is_a_mask else ("positive",)
+        shapes = shapes_taken(given, mode.made, lambda shape: any(changes(Invented(shape, it)) for it in kinds))
+        if is_a_mask or not shapes:
+            return shapes
+        # If a small change does not show, it stands for lengths, indices or flags, of which nothing is known.
+        probe = Probe(self._op, self._operands, self._place, Invented(shapes[0], "positive").settings(name))
+        return [] if probe._is_ignored(name, 1.01 * probe._first[0].tensors[name]) else shapes
 
     def ignored_buffers(self) -> list[str]:
         """They may restate the others, for the kernel's sake."""
@@ -158,6 +190,8 @@ class Probe:
             return replace(found, has_padding=is_padding, sentinel=None if is_padding else least)
         declared = sentinels(self._operands).values() if len(self._operands.indices) == 1 else ()
         sentinel = next(iter(declared), None) or self._sentinel_in(name)
+        if sentinel is None and found.is_bounded and self._skips_minus_one(name, found.limit(shapes) or 0):
+            sentinel = -1
         # PyTorch's losses ignore it unasked, so it is in the contract only if the kernel says so.
         if sentinel is None and IGNORED_LABEL in kernel_defaults(self._operands).values() and self.ignores_labels(name):
             sentinel = IGNORED_LABEL
@@ -179,6 +213,17 @@ class Probe:
                 if mode.is_asked_for:
                     return value
         return None
+
+    def _skips_minus_one(self, name: str, limit: int) -> bool:
+        """Where Python's own `if` asks for it. It is then no index from the end, and -2 is either that or the same."""
+
+        def results(value: int) -> Mapping[Key, Tensor]:
+            return (self._outcome({}, {name: with_largest_as(self._first[0].tensors[name], value)}) or [{}])[0]
+
+        if not (marked := results(-1)) or _are_all_same(marked, results(limit - 1)):
+            return False
+        is_like_zero = _are_all_same(marked, results(0))  # as a length or a clamped index is
+        return not is_like_zero and any(_are_all_same(results(-2), each) for each in (marked, results(limit - 2)))
 
     def capacity(self, length: str | int, longest: int) -> Capacity | None:
         op, operands = self._op, self._operands

@@ -14,7 +14,7 @@ from conformance.spec import policy
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.severity import SEVERITIES, Severity, rank
 from conformance.spec.size_rule import SizeRange, long_sizes
-from conformance.spec.space import TIES, UNDECAYED, VARIED, Level, Space, When, spelled
+from conformance.spec.space import INVENTED, TIES, UNDECAYED, VARIED, Level, Space, When, spelled
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -82,6 +82,11 @@ class Profile:
     def has_special_values(self) -> bool:
         """Whether the search has given some tensor other values."""
         return any(name.endswith(".values") and it != VARIED for name, it in self.settings.items())
+
+    @property
+    def invented(self) -> dict[str, Any]:
+        """By argument, the tensor that the search gives for a None."""
+        return {name.removesuffix(INVENTED): it for name, it in self.settings.items() if name.endswith(INVENTED)}
 
     def __getattr__(self, setting: str) -> Any:
         try:

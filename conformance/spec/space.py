@@ -11,11 +11,13 @@ SEARCH = "search"  # the name that leaves all of it out
 EARLIER = "earlier"  # the factor for a call before the one that is judged
 VARIED = "varied"  # the level that gives a constant tensor ordinary values
 TIES = "ties"  # the group of levels whose values repeat
+INVENTED = ".invented"  # it ends the setting that gives a tensor for an argument which is None
 VOCABULARY = "a vocabulary"  # a class of lengths
 UNDAMPED, UNDECAYED = "undamped", "undecayed"  # those that only a decay has; in the second, its values repeat
 Kind = Literal[
-    "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile"
-]
+    "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile",
+    "invented",
+]  # fmt: skip
 
 # Kernels choose their paths by such classes of lengths. Each time, the search takes another member of the class.
 LENGTH_CLASSES = {

@@ -173,6 +173,8 @@ def for_sampled() -> dict[str, Check]:
 
 
 def for_searched(profile: Profile) -> dict[str, Check]:
+    if profile.invented:  # its dtype, and what a kernel may then write to, are not known
+        return {name: GENERAL[name] for name in ("forward", "backward")}
     further = calls.Called.of(profile).check
     check = {further: OF_THE_SEARCH.get(further, OF_THE_SEARCH[calls.UNREAD_MEMORY])} if further else {}
     check.setdefault("no_grad", GENERAL["no_grad"])

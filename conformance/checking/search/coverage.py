@@ -62,7 +62,7 @@ class Coverage:
             if left_out := self.left_out.get(name := factor.name):
                 names = ", ".join(list(left_out)[:_MOST_NAMED]) + " and more" * (len(left_out) > _MOST_NAMED)
                 why = next(iter(left_out.values()))
-                yield name, why if factor.kind == "gradient" else f"{names} did not run: {why}"
+                yield name, why if factor.kind in ("gradient", "invented") else f"{names} did not run: {why}"
             elif factor.kind == "size" and not factor.is_asked_for and name not in self._space.untried:
                 longest, wanted = max(self.lengths[name]), min(_LONG, factor.levels[-1].settings[name])
                 if longest < wanted:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from conformance.checking.checks import OF_THE_PLAIN_CALL
 from conformance.checking.search.branches import Branches
 from conformance.checking.search.explore import Search
-from conformance.checking.search.shrinking import point_like, point_named
+from conformance.checking.search.shrinking import explained, point_like, point_named
 from conformance.checking.search.space import space_of, within
+from conformance.checking.search.tries import Tries
 from conformance.checking.task import Task
 from conformance.checking.verdict import ProfileReport, is_failure
 from conformance.oracle.place import Place
@@ -42,16 +43,14 @@ def search_after(
     if not space.factors:
         yield ProfileReport(SEARCH, 0, untried=space.untried)
         return
-    search, wrong = (
-        Search(task, space, examine, named, place),
-        {each.profile for each in failing if each.checks_failed & OF_THE_PLAIN_CALL.keys()},
-    )
+    tries = Tries(task, space, examine, named, place)
+    wrong = {each.profile for each in failing if each.checks_failed & OF_THE_PLAIN_CALL.keys()}
     if not wrong:
-        yield from search.explore(branches)
+        yield from Search(tries).explore(branches)
     profiles = (each for each in op.profiles if each.name in wrong and not isinstance(each, OtherProblem))
     for profile in sorted(profiles, key=lambda each: rank(op.severity_of(each)))[:_MOST_TO_SHRINK]:
-        if search.fails(point := point_like(profile, op, space)):
-            yield ProfileReport(profile.name, 0, when=search.explained(point).when)
+        if tries.fails(point := point_like(profile, op, space)):
+            yield ProfileReport(profile.name, 0, when=explained(point, tries).when)
             return
 
 

@@ -1,10 +1,13 @@
 """Taking a failing input back toward the example, for as long as it still fails."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 from conformance.checking.search.pairs import Point
-from conformance.spec.op import Op, Profile
+from conformance.checking.search.tries import Tries
+from conformance.checking.verdict import ProfileReport
+from conformance.spec.op import Op, Profile, SearchedProfile
 from conformance.spec.profiles import wanted_settings
 from conformance.spec.severity import rank
 from conformance.spec.space import VARIED, Factor, Level, Space, lengths_in, size_level
@@ -12,10 +15,25 @@ from conformance.spec.space import VARIED, Factor, Level, Space, lengths_in, siz
 _LONG = 1024
 
 
-def shrunk(
-    point: Point, factors: Sequence[Factor], may_try: Callable[[Point], bool], fails: Callable[[Point], bool]
-) -> Point:
-    by_name, tried = {each.name: each for each in factors}, {frozenset(point.values())}
+def explained(point: Point, tries: Tries) -> ProfileReport:
+    """The report of the plainest input like that failing one."""
+    space, inputs = tries.space, tries.inputs
+    # Every input runs under no_grad, and an earlier call may spoil all later ones, so neither would seem needed.
+    failed = tries.failures[inputs.profile(point).name].checks_failed
+    needed = {each.factor: each for each in tries.inference if failed <= {*each.like}}
+    needed = needed if tries.fails({**point, **needed}) else {}
+    point = _shrunk({**point, **needed}, needed, tries)
+    told = dict(point)
+    for size in (size for size in space.true_lengths if size in point):
+        true_length = space.true_lengths[size]
+        true = size_level(size, true_length(point[size].settings[size]), true_length(inputs.usual[size]))
+        told[size] = replace(point[size], words=true.words, severity=true.severity)
+    name, needs = inputs.profile(point).name, SearchedProfile(space.base, [*told.values()]).needs
+    return replace(tries.failures[name], when=replace(needs, input=name, words=needs.words or [space.base_words]))
+
+
+def _shrunk(point: Point, needed: Point, tries: Tries) -> Point:
+    by_name, tried = {each.name: each for each in tries.space.factors}, {frozenset(point.values())}
 
     def plainer(point: Point) -> Iterator[Point]:
         # A failing input costs far more than a passing one, and most failures need none of the ways of calling.
@@ -28,7 +46,7 @@ def shrunk(
     def still_fails(other: Point) -> bool:
         is_new = (key := frozenset(other.values())) not in tried
         tried.add(key)
-        return is_new and may_try(other) and fails(other)
+        return is_new and tries.inputs.is_affordable(other) and needed.items() <= other.items() and tries.fails(other)
 
     while (other := next(filter(still_fails, plainer(point)), None)) is not None:
         point = other

@@ -1,0 +1,99 @@
+"""Tensors for an argument that the example leaves at None."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from conformance import verify
+
+from .plain_kernels import randn
+
+pytestmark = pytest.mark.usefixtures("seeded")
+EFFORT = {"effort": 0.2}
+
+
+def read(tensor, *shape):
+    """As through a pointer, whatever shape it has. Past its end lies garbage."""
+    count = torch.Size(shape).numel()
+    return F.pad(tensor.flatten().float(), (0, count), value=9.0)[:count].view(shape)
+
+
+def gated(x, bias=None):
+    return F.silu(x if bias is None else x + bias)
+
+
+def weights(scores, mask=None):
+    return (scores if mask is None else scores.masked_fill(mask, -torch.inf)).softmax(-1)
+
+
+def reasons(verdict):
+    return {each.name: each.reason for each in verdict.untried}
+
+
+@pytest.mark.parametrize("axes", [(2,), (1, 2), (0, 2), ()])
+def test_a_kernel_may_read_any_shape_that_the_reference_broadcasts(axes):
+    def kernel(x, bias=None):
+        return gated(x, bias if bias is None else read(bias, *(n if d in axes else 1 for d, n in enumerate(x.shape))))
+
+    verdict = verify(kernel, gated, (torch.randn(3, 5, 16),), **EFFORT)
+    assert verdict.ok, verdict
+    assert "was a tensor only at the example's sizes" in reasons(verdict)["bias"]
+
+
+def test_a_bias_that_is_added_too_late_fails_and_gives_its_arguments():
+    def kernel(x, bias=None):
+        return F.silu(x) if bias is None else F.silu(x) + read(bias, x.shape[-1])
+
+    failure = verify(kernel, gated, (torch.randn(8, 16),), **EFFORT).failures[0]
+    assert failure.when == ("bias is a random tensor of shape [8, 16]",)
+    assert not torch.allclose(*(each(*failure.args, **failure.kwargs) for each in (kernel, gated)), atol=0.01)
+
+
+def test_its_gradient_is_judged():
+    def kernel(x, bias=None):
+        return gated(x, bias if bias is None else 2 * bias - bias.detach())
+
+    failure = verify(kernel, gated, (randn(8, 16),), **EFFORT).failures[0]
+    assert (failure.check, "that needs a gradient" in failure.when[0]) == ("backward", True)
+
+
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_mask_may_count_on_padding_but_is_not_ignored(is_ignored):
+    def kernel(scores, mask=None):
+        if mask is None or is_ignored:
+            return weights(scores)
+        return weights(scores, torch.arange(scores.shape[-1]) >= (1 - read(mask, *scores.shape)).sum(-1, keepdim=True))
+
+    assert verify(kernel, weights, (torch.randn(8, 16),), **EFFORT).ok != is_ignored
+
+
+def test_a_kernel_may_refuse_it_or_write_to_it():
+    def refusing(x, bias=None):
+        assert bias is None
+        return gated(x)
+
+    def writing(x, bias=None):
+        return gated(x) if bias is None else F.silu(bias.add_(x))
+
+    verdicts = [verify(each, gated, (torch.randn(8, 16),), **EFFORT) for each in (refusing, writing)]
+    assert all(each.ok for each in verdicts), verdicts
+    assert "the kernel does not take it" in reasons(verdicts[0])["bias"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, lengths: x * (torch.arange(x.shape[1]) < lengths[:, None]),
+        lambda x, state: x + state[:, -3:].flatten(1) @ torch.ones(3, 1),  # no axis has its true length
+    ],
+)
+def test_nothing_is_invented_where_its_form_is_not_known(use):
+    def reference(x, other=None):
+        return x * 1 if other is None else use(x, other)
+
+    def kernel(x, other=None):
+        return x * (1 if other is None else 0)
+
+    verdict = verify(kernel, reference, (torch.randn(8, 16),), **EFFORT)
+    assert verdict.ok, verdict
+    assert "it is always None" in reasons(verdict)["other"]
