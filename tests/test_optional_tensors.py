@@ -49,6 +49,22 @@ def test_a_bias_that_is_added_too_late_fails_and_gives_its_arguments():
     assert not torch.allclose(*(each(*failure.args, **failure.kwargs) for each in (kernel, gated)), atol=0.01)
 
 
+@pytest.mark.parametrize("use", [lambda x, other: x + other, lambda x, other: x * other[:, None]])
+def test_no_wrong_shape_makes_a_tensor_far_larger_than_the_example(use):
+    made = []
+
+    def reference(x, other=None):
+        result = x * 1 if other is None else use(x, other)
+        made.append(result.numel() * (other is not None))
+        return result
+
+    def kernel(x, other=None):
+        return x * 1
+
+    assert not verify(kernel, reference, (x := torch.randn(32, 1024),), **EFFORT).ok
+    assert max(made) <= 8 * x.numel()
+
+
 def test_its_gradient_is_judged():
     def kernel(x, bias=None):
         return gated(x, bias if bias is None else 2 * bias - bias.detach())

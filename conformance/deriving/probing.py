@@ -1,6 +1,7 @@
 """What an example's integers and options mean, found by running its reference on others."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
 from conformance.deriving.work import first_problem
-from conformance.oracle.operators import Traits
+from conformance.oracle.operators import Traits, traits_of
 from conformance.oracle.place import Place
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate_widened
@@ -27,6 +28,7 @@ from conformance.spec.precision import Precision
 
 IGNORED_LABEL = -100
 _BY_CHANCE, _LOOSE_FIT = 0.5, 8
+_ALWAYS_AFFORDABLE = 2**18  # elements
 
 
 class _Signs(Widening):
@@ -53,6 +55,20 @@ class _Shapes(Widening):
         self.made[(*result.shape,)] = None
 
 
+class _Bounded(Widening):
+    """Stops before it broadcasts to more elements, as a tensor of the wrong shape may make it do by gigabytes."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__(torch.float64)
+        self._most = most
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        shapes = {each.shape for each in args if isinstance(each, Tensor)} if traits_of(operator).pointwise else ()
+        if len(shapes) > 1 and math.prod(torch.broadcast_shapes(*shapes)) > self._most:  # type: ignore[no-untyped-call]
+            raise MemoryError
+        return super().__torch_dispatch__(operator, types, args, kwargs)
+
+
 class Probe:
     def __init__(self, op: Op, operands: Operands, place: Place, base: Mapping[str, Any] = {}) -> None:
         self._op, self._operands, self._place, self._base = op, operands, place, {**op.few_rows, **base}
@@ -72,12 +88,12 @@ class Probe:
         return is_relaid or not _are_all_same(values, before), mode.work / max(first.work, 1)
 
     def _outcome(
-        self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
+        self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], mode: Widening | None = None
     ) -> tuple[Mapping[Key, Tensor], Widening] | None:
         """None if the reference raises, or newly draws random numbers or gives NaN."""
         try:
             problem = self._problem(settings) if settings else self._first[0]
-            values, mode = self._run(problem.with_values(tensors))
+            values, mode = self._run(problem.with_values(tensors), mode)
         except Exception:
             return None
         _, before, first = self._first
@@ -111,15 +127,17 @@ class Probe:
     def shapes_for(self, name: str) -> list[Shape]:
         """Of the tensors that it takes for an argument which is None, with a first result of the same shape."""
         (first, before, _), is_a_mask = self._first, is_named_a_mask(name)
-
-        def changes(tensor: Invented) -> bool:
-            after = outcome[0] if (outcome := self._outcome(tensor.settings(name), {})) else before
-            return next(iter(after.values())).shape == next(iter(before.values())).shape and not _are_all_same(
-                after, before
-            )
-
         evaluate_widened(first, mode := _Shapes(), Precision())
         given = [(*each.shape,) for each in (*first.tensors.values(), *before.values())]
+        most = max(_ALWAYS_AFFORDABLE, *map(math.prod, (*given, *mode.made)))
+
+        def changes(tensor: Invented) -> bool:
+            if math.prod(tensor.shape) > most:
+                return False
+            after, _ = self._outcome(tensor.settings(name), {}, _Bounded(most)) or (before, None)
+            keeps_its_shape = next(iter(after.values())).shape == next(iter(before.values())).shape
+            return keeps_its_shape and not _are_all_same(after, before)
+
         kinds = ("prefix", "suffix") if is_a_mask else ("positive",)
         shapes = shapes_taken(given, mode.made, lambda shape: any(changes(Invented(shape, it)) for it in kinds))
         if is_a_mask or not shapes:
@@ -265,8 +283,9 @@ class Probe:
         in_fp32 = replace(self._op, own_dtypes={})  # type: ignore[call-arg]
         return first_problem(in_fp32, {**self._base, **settings}, Precision(), self._place)
 
-    def _run(self, problem: Problem) -> tuple[Mapping[Key, Tensor], Widening]:
-        return evaluate_widened(problem, mode := Widening(torch.float64), Precision()).values, mode
+    def _run(self, problem: Problem, mode: Widening | None = None) -> tuple[Mapping[Key, Tensor], Widening]:
+        mode = mode or Widening(torch.float64)
+        return evaluate_widened(problem, mode, Precision()).values, mode
 
 
 def _has_nan(values: Mapping[Key, Tensor]) -> bool:
