@@ -64,7 +64,7 @@ class _Bounded(Widening):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         shapes = {each.shape for each in args if isinstance(each, Tensor)} if traits_of(operator).pointwise else ()
-        if len(shapes) > 1 and math.prod(torch.broadcast_shapes(*shapes)) > self._most:  # type: ignore[no-untyped-call]
+        if len(shapes) > 1 and math.prod(torch.broadcast_shapes(*shapes)) > self._most:
             raise MemoryError
         return super().__torch_dispatch__(operator, types, args, kwargs)
 
