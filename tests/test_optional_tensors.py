@@ -1,5 +1,7 @@
 """Tensors for an argument that the example leaves at None."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,35 @@ def test_no_wrong_shape_makes_a_tensor_far_larger_than_the_example(use):
 
     assert not verify(kernel, reference, (x := torch.randn(32, 1024),), **EFFORT).ok
     assert max(made) <= 8 * x.numel()
+
+
+def weighted_loss(x, weight=None):
+    return (x.square() if weight is None else x.square() * weight).mean()
+
+
+def masked_loss(x, mask=None):
+    return weighted_loss(x, mask)
+
+
+@pytest.mark.parametrize("reference", [weighted_loss, masked_loss])
+def test_ignoring_it_fails_even_where_a_mean_would_take_any_shape_and_ones_would_change_nothing(reference):
+    @functools.wraps(reference)
+    def kernel(x, *ignored, **also_ignored):
+        return reference(x)
+
+    (when,) = verify(kernel, reference, (torch.randn(3, 5, 16),), **EFFORT).failures[0].when
+    assert "tensor of shape [3, 5, 16]" in when
+
+
+def test_a_kernel_may_count_on_a_sign_that_only_larger_values_bring_out():
+    def reference(logits, heat=None):
+        return (logits if heat is None else logits * heat[:, None]).softmax(-1)
+
+    def kernel(logits, heat=None):
+        powers = ((logits - logits.amax(-1, keepdim=True)) * (1 if heat is None else heat[:, None])).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    assert (verdict := verify(kernel, reference, (torch.randn(8, 32),))).ok, verdict
 
 
 def test_its_gradient_is_judged():

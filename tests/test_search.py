@@ -767,6 +767,21 @@ def test_a_block_that_costs_the_kernel_far_more_than_the_reference_is_left_out()
     assert 512 <= max(finished) < 8192
 
 
+def test_a_loop_that_costs_the_kernel_far_more_is_stopped_though_it_makes_no_elements():
+    finished = []
+
+    def kernel(x, block_size=16):
+        for _ in range(200_000 * (block_size == 512)):
+            x.view(-1)
+        finished.append(block_size)
+        return 2 * x
+
+    choices = {"block_size": [16, 256, 512]}
+    verdict = verify(kernel, lambda x, block_size=16: 2 * x, (torch.randn(40, 4),), choices=choices, effort=0.01)
+    assert (verdict.ok, max(finished)) == (True, 256)
+    assert any("costs the kernel far more" in each.reason for each in verdict.untried)
+
+
 SIZE_UNDER_AN_OPTION = """
 import torch
 from conformance import Op, Profile

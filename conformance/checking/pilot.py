@@ -22,18 +22,20 @@ from conformance.torch_state import eagerly
 
 _SHORTEST, _PILOT_LENGTH = 128, 16
 _LARGE_BLOCK = 512
-_EACH_CALL = 100  # elements
-_MOST_NAMED, _MOST_SEARCHED = 150_000_000, 40_000_000  # elements that its forward pass makes, at an effort of 1
+# The elements that its forward pass may make at an effort of 1, and how many of them a call counts for.
+# A long loop in Python is worth running once, in a named profile, but not again with every other change.
+_NAMED, _SEARCHED = (150_000_000, 100), (40_000_000, 500)
 
 
 @dataclass
 class Counted(Variant):
     most: float = math.inf
+    each_call: int = 0
 
     def prepare(self, model: nn.Module, inputs: Tensors, leaves: Tensors) -> Forward:
         def forward(tensors: Tensors) -> Mapping[str, Any]:
             with eagerly(), Counting() as self.counting:  # type: ignore[no-untyped-call]
-                self.counting.most = self.most
+                self.counting.most, self.counting.each_call = self.most, self.each_call
                 return dict(model(tensors))
 
         return forward
@@ -51,14 +53,15 @@ def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
         return
     longest = max(grown, key=lengths.__getitem__, default=None)
     length, short = (lengths[longest], max(_PILOT_LENGTH, min(usual[longest], _SHORTEST))) if longest else (1, 1)
-    most = (_MOST_SEARCHED if profile.is_searched else _MOST_NAMED) * max(1, task.config.effort)
+    most, each_call = _SEARCHED if profile.is_searched else _NAMED
+    most_per_length = most * max(1, task.config.effort) / length
     for tried in (short, length):  # there may be no room for its indices at the short length
         pilot = copy.copy(profile)
         pilot.settings = {**profile.settings, **{each: tried for each in grown if lengths[each] == length}}
         try:
             problem = replace(task.problem(pilot, "cpu"), backward=False)
-            caller.observe(problem, {}, counted := Counted(most * tried / length))
-            elements = counted.counting.elements + _EACH_CALL * counted.counting.calls
+            caller.observe(problem, {}, counted := Counted(most_per_length * tried, each_call))
+            elements = counted.counting.elements
         except Exception:  # the input itself will show what is wrong
             continue
         if elements > counted.most:

@@ -173,11 +173,11 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
             value is None
             and isinstance(found, str)
             and name not in operands.given
-            and (shapes := probe.shapes_for(name))
+            and (tensors := probe.tensors_for(name))
         ):
             learns = any(each.requires_grad for each in operands.given.values())
             has_halves = not as_given or any(each.itemsize == 2 for each in operands.given.values())
-            found = Factor(name, "invented", [*invented_levels(name, shapes, has_halves=has_halves, learns=learns)])
+            found = Factor(name, "invented", [*invented_levels(name, tensors, has_halves=has_halves, learns=learns)])
             yield name, "it was a tensor only at the example's sizes; give one in the example"
         yield (
             found

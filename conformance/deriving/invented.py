@@ -35,7 +35,10 @@ class Invented:
     dtype: Literal["A", "fp32"] = "A"
 
     def drawn(self) -> Tensor:
-        return {**_FLOATS, **_MASKS}[self.values](self.shape)
+        """Always the same, so that one which was seen to matter to the reference still does."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(1)
+            return {**_FLOATS, **_MASKS}[self.values](self.shape)
 
     def settings(self, name: str) -> dict[str, "Invented"]:
         return {name + INVENTED: self}
@@ -57,28 +60,32 @@ def shapes_taken(given: Sequence[Shape], made: Iterable[Shape], takes: Callable[
     def is_padded(shape: Shape) -> bool:
         return shape[:1] == (1,) != given[0][:1]
 
+    def has_spare_elements(shape: Shape) -> bool:
+        """The reference slices, indexes or sums it, where a kernel may count on the exact length."""
+        return any(takes((*shape[:dim], n - 1, *shape[dim + 1 :])) for dim, n in enumerate(shape) if n > 2)
+
     queue = [*dict.fromkeys(itertools.filterfalse(is_padded, (*parts, *ends)))]
     for shape in queue:
         if len(queue) > _MOST_TRIED:
             return []
-        if takes(shape):
+        if takes(shape) and not has_spare_elements(shape):
             taken.append(shape)
             queue += [(n, *shape) for n in lengths if (n, *shape) not in queue and len(shape) < _MOST_AXES]
 
-    def has_spare_elements(shape: Shape) -> bool:
-        """The reference slices or indexes it, where a kernel may count on the exact length."""
-        return any(takes((*shape[:dim], n - 1, *shape[dim + 1 :])) for dim, n in enumerate(shape) if n > 2)
-
-    taken = [each for each in taken if not (is_padded(each) or has_spare_elements(each))]
+    taken = [*itertools.filterfalse(is_padded, taken)]
     return sorted(taken, key=lambda each: (-len(each), -math.prod(each))) if len(taken) <= _MOST_TAKEN else []
 
 
-def invented_levels(name: str, shapes: Sequence[Shape], *, has_halves: bool, learns: bool) -> Iterator[Level]:
-    """The first of each group needs no gradient."""
+def tensors_of(name: str, shapes: Sequence[Shape]) -> list[Invented]:
     kinds = [*_MASKS, "binary"] if is_named_a_mask(name) else _FLOATS
-    for values, shape in itertools.product(kinds, shapes):
-        is_float = Invented((), values).drawn().is_floating_point()
-        for tensor in (Invented(shape, values), *[Invented(shape, values, "fp32")] * (has_halves and is_float)):
+    return [Invented(shape, values) for values in kinds for shape in shapes]
+
+
+def invented_levels(name: str, tensors: Iterable[Invented], *, has_halves: bool, learns: bool) -> Iterator[Level]:
+    """The first of each group needs no gradient."""
+    for each in tensors:
+        shape, values, is_float = each.shape, each.values, each.drawn().is_floating_point()
+        for tensor in (each, *[Invented(shape, values, "fp32")] * (has_halves and is_float)):
             size, dtype = "x".join(map(str, shape)) or "scalar", " in fp32" * (tensor.dtype == "fp32")
             label, settings = f"{values} {size}{dtype}", tensor.settings(name)
             words = f"{name} is a {values} tensor of shape {list(shape)}{dtype}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from conformance.deriving.arguments import count_of, kernel_defaults, sentinels
 from conformance.deriving.integers import Indices, chance_of_no_repeat, with_largest_as
-from conformance.deriving.invented import Invented, Shape, is_named_a_mask, shapes_taken
+from conformance.deriving.invented import Invented, Shape, is_named_a_mask, shapes_taken, tensors_of
 from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
@@ -124,8 +124,8 @@ class Probe:
             return False
         return any(self.effect({size: each}) for each in (own - 1, own + 1))  # or else it takes divisors, as of heads
 
-    def shapes_for(self, name: str) -> list[Shape]:
-        """Of the tensors that it takes for an argument which is None, with a first result of the same shape."""
+    def tensors_for(self, name: str) -> list[Invented]:
+        """For an argument which is None: those that change the results, but not the shape of the first."""
         (first, before, _), is_a_mask = self._first, is_named_a_mask(name)
         evaluate_widened(first, mode := _Shapes(), Precision())
         given = [(*each.shape,) for each in (*first.tensors.values(), *before.values())]
@@ -140,11 +140,12 @@ class Probe:
 
         kinds = ("prefix", "suffix") if is_a_mask else ("positive",)
         shapes = shapes_taken(given, mode.made, lambda shape: any(changes(Invented(shape, it)) for it in kinds))
-        if is_a_mask or not shapes:
-            return shapes
+        tensors = [*filter(changes, tensors_of(name, shapes))]
+        if is_a_mask or not tensors:
+            return tensors
         # If a small change does not show, it stands for lengths, indices or flags, of which nothing is known.
         probe = Probe(self._op, self._operands, self._place, Invented(shapes[0], "positive").settings(name))
-        return [] if probe._is_ignored(name, 1.01 * probe._first[0].tensors[name]) else shapes
+        return [] if probe._is_ignored(name, 1.01 * probe._first[0].tensors[name]) else tensors
 
     def ignored_buffers(self) -> list[str]:
         """They may restate the others, for the kernel's sake."""

@@ -47,14 +47,14 @@ class Tally(Widening):
 
 
 class Counting(TorchDispatchMode):
-    """The elements that ordinary code makes, and its calls."""
+    """The elements that ordinary code makes."""
 
-    elements = calls = 0
+    elements = each_call = 0  # a call may count for some too
     most = math.inf  # elements, past which it stops the code
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        self.calls += 1
+        self.elements += self.each_call
         if not operator.is_view:
             self.elements += sum(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))
         if self.elements > self.most:

@@ -167,24 +167,35 @@ class Search:
     def _try_a_tensor_for(self, factor: Factor) -> None:
         """A kernel may misread any but the one that is meant, so it fails only if it is right on none."""
         self._tries.spent, wrong, skips = 0, list[Point](), list[Skip]()
+        some = itertools.islice(self._pairs.each_once(), math.ceil(_DEAR_INPUTS * self._effort / 2))
+        others = [{name: it for name, it in plainly(each).items() if not it.is_a_guess} for each in some]
         for _, (plain, *learned) in itertools.groupby(factor.levels, key=lambda each: each.group):
             if not wrong and self._tries.has_spent():
                 break
             report = self._tries.run(point := {factor.name: plain})
-            if report.result and not report.checks_failed:
+            further = [*({**point, **each} for each in others), *({factor.name: each} for each in learned)]
+            if report.checks_failed:
+                wrong.append(point)
+            elif not report.result:
+                skips += report.skips
+            elif failing := self._first_to_fail(further):
+                wrong.insert(0, failing)  # it says more than a shape that was misread
+            else:
+                self._tries.failures.clear()
                 self._tries.coverage.note(report)
-                for other in itertools.islice(self._pairs.each_once(), math.ceil(_DEAR_INPUTS * self._effort / 2)):
-                    of_one_shape = {name: each for name, each in plainly(other).items() if not each.is_a_guess}
-                    self._tries.attempt({**point, **of_one_shape})
-                for each in learned:
-                    self._tries.attempt({factor.name: each})
                 return
-            wrong += [point] * bool(report.result)
-            skips += report.skips
         if wrong:
             self._tries.attempt(wrong[0])
         else:
             self._tries.coverage.leave_out(factor.levels[0], skips[0])
+
+    def _first_to_fail(self, points: Sequence[Point]) -> Point | None:
+        try:
+            for each in points:
+                self._tries.attempt(each)
+        except FailedError as error:
+            return error.point
+        return None
 
     def _try_to_take(self, branches: Branches) -> None:
         """A kernel may keep a path for a length that no class has, such as the width of one model."""
