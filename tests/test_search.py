@@ -433,6 +433,18 @@ def a_switch_that_matters_at_ragged_sizes(bad):
     return kernel, reference, (torch.randn(4, 16),)
 
 
+@fault(["is_causal is False"])
+def a_switch_that_changes_no_true_result(bad):
+    def reference(x, is_causal=True):
+        last_query = x.shape[-1] - 1
+        return (x[:, : last_query + 1] if is_causal else x).softmax(-1)
+
+    def kernel(x, is_causal=True):
+        return F.pad(x, (0, 3), value=0 if bad and not is_causal else -torch.inf).softmax(-1)[:, :-3]
+
+    return kernel, reference, (torch.randn(4, 16),)
+
+
 @fault(["over is 'tokens'", "keep is set"])
 def a_word_that_matters_with_another_mask(bad):
     def reference(x, keep, over="rows"):
@@ -669,6 +681,33 @@ def test_a_side_of_zero_does_not_become_negative():
     seen = set()
     verify(kernel, reference, (torch.randn(16, 64),), effort=0.3)
     assert seen == {0, 1}
+
+
+@pytest.mark.parametrize(("scratch", "overwritten"), [("mean", set()), ("x", {"x"})])
+def test_under_another_option_a_kernel_may_write_only_where_its_reference_does(scratch, overwritten):
+    def reference(x, mean, training=False):
+        result = x - mean
+        if training:
+            mean.lerp_(x[0], 0.1)
+        return result
+
+    def kernel(x, mean, training=False):
+        result = reference(x, mean, training)
+        if training:
+            {"x": x, "mean": mean}[scratch].mul_(2)
+        return result
+
+    verdict = verify(kernel, reference, (torch.randn(4, 16), torch.randn(16)), effort=0.1)
+    assert ({each.tensor for each in verdict.failures}, verdict.ok) == (overwritten, not overwritten), verdict
+    assert "mean (written)" in [each.name for each in verdict.untried]
+
+
+def test_a_switch_that_the_reference_never_reads_stays():
+    def kernel(x, is_positive=False):
+        return x if is_positive else x.abs()
+
+    verdict = verify(kernel, lambda x, is_positive=False: x.abs(), (torch.randn(4, 16),), effort=0.1)
+    assert (verdict.ok, "is_positive" in [each.name for each in verdict.untried]) == (True, True), verdict
 
 
 def test_defaults_that_differ_are_named():

@@ -104,7 +104,7 @@ def refused_shape(trial: ProfileTrial) -> Raised | None:
     if not (is_optional or is_foreign or op.is_shrunk or profile.is_searched):
         return None
     raised = trial.first.stopped and trial.first.stopped.failure.raised
-    if raised and raised.type == KeyError.__name__ and any(name.endswith(".option") for name in profile.settings):
+    if raised and raised.type == KeyError.__name__ and profile.has_other_options:
         return raised  # it has a table of the values that it takes
     refusal = trial.refusal_in(trial.first, trial.problem, Variant())
     if not refusal and (stopped := trial.first.stopped) and stopped.in_forward:

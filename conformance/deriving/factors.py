@@ -168,7 +168,7 @@ def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Seq
         elif operands.unchecked and type(value) is int:
             found = "an operator that runs as it is may not check it"
         else:
-            found = _option_factor(name, value, op, operands, probe)
+            found = _option_factor(name, value, operands, probe)
         if (
             value is None
             and isinstance(found, str)
@@ -220,7 +220,7 @@ def _omissions(operands: Operands, probe: Probe) -> Found:
             yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 
 
-def _option_factor(name: str, value: Any, op: Op, operands: Operands, probe: Probe) -> Factor | str:
+def _option_factor(name: str, value: Any, operands: Operands, probe: Probe) -> Factor | str:
     heard: list[Any] = []
     is_taken = type(value) in (str, int, float) and probe.effect({f"{name}.option": eavesdropper(value, heard)})
     # A word that the reference takes as it would any other means nothing.
@@ -229,27 +229,10 @@ def _option_factor(name: str, value: Any, op: Op, operands: Operands, probe: Pro
     def effect(other: Any) -> tuple[bool, float] | None:
         if not keeps_its_side(name, other, operands.options):
             return None
-        found = probe.effect(settings := {f"{name}.option": other})
-        if found and not found[0] and type(other) is bool:
-            probes = probe.elsewhere(_near_the_example(op, operands))
-            return any((each.effect(settings) or found)[0] for each in probes), found[1]
-        return found and (found[0] or other in heard, found[1])
+        found = probe.effect({f"{name}.option": other})
+        return found and (found[0] or other in heard or (type(other) is bool and probe.reads(name)), found[1])
 
     return option_factor(name, value, effect, least_count(operands, value), heard, words)
-
-
-def _near_the_example(op: Op, operands: Operands) -> Iterator[Mapping[str, Any]]:
-    """A switch may matter only there, as ceil_mode does at a ragged size."""
-    lengths = {**op.sizes, **op.few_rows}
-    yield from ({size: length + 1} for size, length in lengths.items())
-    yield {size: 2 * length for size, length in lengths.items()}
-    yield from ({f"{name}.option": not it} for name, it in operands.options.items() if type(it) is bool)
-    flat = [name for name, each in operands.resizable.items() if each.numel() and is_constant(each.float())]
-    yield {
-        f"{name}.values": "random" if operands.mask_values(name) else VARIED
-        for name in flat
-        if operands.mask_values(name) or operands.given[name].is_floating_point()
-    }
 
 
 def _floats(operands: Operands, probe: Probe) -> Found:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -69,13 +69,14 @@ class _Bounded(Widening):
         return super().__torch_dispatch__(operator, types, args, kwargs)
 
 
+class _Unreadable:
+    def __bool__(self) -> bool:
+        raise TypeError
+
+
 class Probe:
     def __init__(self, op: Op, operands: Operands, place: Place, base: Mapping[str, Any] = {}) -> None:
         self._op, self._operands, self._place, self._base = op, operands, place, {**op.few_rows, **base}
-
-    def elsewhere(self, changes: Iterable[Mapping[str, Any]]) -> Iterator["Probe"]:
-        """Around each of those settings that the reference takes, in the place of the example's."""
-        return (Probe(self._op, self._operands, self._place, each) for each in changes if self.effect(each))
 
     def effect(self, settings: Mapping[str, Any] = {}, **tensors: Tensor) -> tuple[bool, float] | None:
         """Whether the results or their layout change, and by what factor their cost does. None if it is refused."""
@@ -102,7 +103,6 @@ class Probe:
     def ignored_arguments(self) -> list[str]:
         """Whatever the switches are set to. Zeros may stand for what is to be ignored, such as a stale state."""
         operands, tensors = self._operands, self._first[0].tensors
-        switches = [{f"{name}.option": not it} for name, it in operands.options.items() if type(it) is bool]
 
         def is_ignored(name: str) -> bool:
             if operands.is_whole(name):
@@ -112,10 +112,19 @@ class Probe:
             if not (tensors[name].is_floating_point() and tensors[name].float().any() and self.ignores(name)):
                 return False
             spoilt = {name: torch.full_like(tensors[name], torch.nan)}
-            return all(self._outcome(each, spoilt) or not self._outcome(each, {}) for each in ({}, *switches))
+            return all(self._outcome(each, spoilt) or not self._outcome(each, {}) for each in self._switch_settings())
 
         names = [name for name in operands.resizable if name not in operands.in_place and tensors[name].numel()]
         return list(filter(is_ignored, names)) if len(operands.given) > 1 else []
+
+    def reads(self, switch: str) -> bool:
+        """Whether it asks about that boolean, which may then matter on other inputs than the example."""
+        unreadable = {f"{switch}.option": _Unreadable()}
+        return any(self.effect(each) and not self.effect(each | unreadable) for each in self._switch_settings())
+
+    def _switch_settings(self) -> list[dict[str, Any]]:
+        """The example's, and each boolean flipped in turn."""
+        return [{}, *({f"{name}.option": not it} for name, it in self._operands.options.items() if type(it) is bool)]
 
     def only_broadcasts(self, size: str) -> bool:
         """Whether it takes a length of 1 but not of 2, as where a slice of a table that is too short is expanded."""

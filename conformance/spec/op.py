@@ -84,6 +84,11 @@ class Profile:
         return any(name.endswith(".values") and it != VARIED for name, it in self.settings.items())
 
     @property
+    def has_other_options(self) -> bool:
+        """Whether the search has changed an option of a plain reference."""
+        return any(name.endswith(".option") for name in self.settings)
+
+    @property
     def invented(self) -> dict[str, Any]:
         """By argument, the tensor that the search gives for a None."""
         return {name.removesuffix(INVENTED): it for name, it in self.settings.items() if name.endswith(INVENTED)}

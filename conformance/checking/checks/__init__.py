@@ -74,9 +74,9 @@ GENERAL = {
     # the op in that. `.grad` cannot show this, since autograd casts it first, so a dispatch mode watches that cast.
     "grad_dtype": Check(grad_dtype.judge, of_gradients=True),
     # Transposed, permuted, channels-last, padded, sliced and expanded inputs and upstream gradients give the same
-    # results. So do heads and positions that are swapped in memory, inputs that are interleaved as the halves of a
-    # cache are, and transposed or channels-last weights. For each size, one layout also runs where that size is from
-    # 4,096 to 20,000.
+    # results. So do rows that one more element has misaligned, heads and positions that are swapped in memory, inputs
+    # that are interleaved as the halves of a cache are, and transposed or channels-last weights. For each size, one
+    # layout also runs where that size is from 4,096 to 20,000.
     "strided": Check(strided.judge, "a complete run"),
     # A second backward after `retain_graph=True` is right.
     "second_backward": Check(autograd_modes.second_backward, of_gradients=True),

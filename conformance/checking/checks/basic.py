@@ -32,6 +32,10 @@ def backward(trial: ProfileTrial) -> Records | None:
 
 
 def inputs_untouched(trial: ProfileTrial) -> Records:
+    if trial.overwrites and trial.profile.has_other_options:
+        for name in trial.run_the_reference(Variant()).overwritten:
+            if trial.overwrites.pop(name, None):
+                trial.untried[f"{name} (written)"] = "it is written only under other options; assert with those too"
     likely = f"it works in place; if that is meant, {trial.problem.op.to_allow_writes}"
     return [
         trial.failure(

@@ -39,6 +39,10 @@ def padded(t: Tensor) -> Tensor:
     return torch.cat([t[..., 1:], t[..., :1], t], -1)[..., t.shape[-1] :] if t.dim() else t.clone()
 
 
+def pitched(t: Tensor) -> Tensor:
+    return torch.cat([t, t[..., :1]], -1)[..., : t.shape[-1]] if t.dim() else t.clone()
+
+
 def interleaved(t: Tensor) -> Tensor:
     return torch.stack([t, torch.ones_like(t)], 1)[:, 0] if t.dim() > 2 else t.clone()
 
@@ -63,6 +67,7 @@ LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
     "heads_inside": (heads_inside, 4, "has its second and third dimensions swapped in memory"),
     "channels_last": (channels_last, 4, "is channels-last"),
     "padded": (padded, 2, "is a slice of wider rows"),
+    "pitched": (pitched, 2, "is a slice of rows that are one element wider"),
     "interleaved": (interleaved, 3, "takes turns with another tensor, block by block"),
     "sliced": (sliced, 1, "has a gap after each element"),
     "misaligned": (misaligned, 1, "starts one element past an aligned address"),

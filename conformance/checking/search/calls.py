@@ -37,7 +37,13 @@ _OTHER_DTYPE = {
 }
 _MISREAD = "it reads that tensor as the dtype that it usually gets; have it convert the tensor, or assert its dtype"
 _MARGIN = 1024  # elements, beyond the length of one row
-_GROUPS = {"permuted": "transposed", "heads_inside": "transposed", "interleaved": "padded", "misaligned": "sliced"}
+_GROUPS = {
+    "permuted": "transposed",
+    "heads_inside": "transposed",
+    "interleaved": "padded",
+    "misaligned": "sliced",
+    "pitched": "sliced",
+}
 _level = functools.partial(Level, is_of_the_call=True)
 _MEMORY = {
     "margins": {"nan": "the memory after each tensor holds NaN"},
