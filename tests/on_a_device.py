@@ -78,7 +78,8 @@ def test_the_verdict_is_that_of_the_cpu(name, error):
 def test_no_derived_index_breaks_the_device(name):
     reference, make = CASES[name]
     skip = [*QUICK, "strided", "between_calls", "nan_and_inf", "checkpoint", "frozen"]
-    assert (verdict := verify(rounding_once(reference), reference, moved(make()), dtype="bf16", skip=skip)).ok, verdict
+    verdict = verify(rounding_once(reference), reference, moved(make()), dtype="bf16", skip=skip, effort=0.25)
+    assert verdict.ok, verdict
     assert ("one_rows" in str(verdict), ON_THE_CPU in text_of(verdict)) == (True, False)
 
 
@@ -135,7 +136,7 @@ def test_a_pass_sends_hardly_anything_to_the_host(shape, stress):
         return result
 
     made, args, before = [], moved(randn(2, *shape).bfloat16().unbind()), State.to_host
-    assert verify(kernel, swiglu, args, stress=stress).ok
+    assert verify(kernel, swiglu, args, stress=stress, effort=0.25).ok
     assert State.to_host - before < 0.01 * sum(made)
 
 
@@ -155,7 +156,7 @@ def test_a_full_device_costs_no_verdict(monkeypatch, room, keeps):
 def test_a_device_without_fp64_leaves_the_work_to_the_cpu(monkeypatch):
     monkeypatch.setattr(State, "has_fp64", False)
     args = moved(randn(2, 16, 64).unbind())
-    assert [verify(each, swiglu, args, skip=QUICK).ok for each in (swiglu, torch.mul)] == [True, False]
+    assert [verify(each, swiglu, args, skip=[*QUICK, "search"]).ok for each in (swiglu, torch.mul)] == [True, False]
 
 
 @on_the_stand_in

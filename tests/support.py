@@ -34,15 +34,10 @@ from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 from conformance.torch_state import borrowed_state
 
+from .forked import run_forked
+
 ROOT = Path(__file__).parents[1]
 _REFERENCES = Cache()
-_FORKING = """
-import functools, runpy, sys, torch
-if "DistributedDataParallel" in open(sys.argv[1]).read():
-    import torch._dynamo
-torch.multiprocessing.spawn = functools.partial(torch.multiprocessing.start_processes, start_method="fork")
-runpy.run_path(sys.argv[1], run_name="__main__")
-"""
 ONLY_ONE = {"skip_profiles": [profile.name for profile in layer_norm.OP.profiles[1:]] + ["search"]}
 
 
@@ -114,17 +109,24 @@ def norm(x, shape, weight=None, bias=None, eps=1e-5):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, **{"cwd": self.folder, "env": self.env, **pipes, **options})
 
-    def run(self, *arguments, **options):
-        with self.start(*arguments, **options) as process:
+    def run(self, *arguments, module="conformance", fresh=False, **options):
+        """Only with `fresh`, with Popen's options or on another PYTHONPATH does it start a new interpreter."""
+        if not (fresh or options) and self._is_on_the_checkout():
+            return run_forked(["-m", module, *map(str, arguments)], self.folder, self.env)
+        with self.start(*arguments, module=module, **options) as process:
             stdout, stderr = process.communicate()
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
-    def script(self, path, forking=False):
-        """Run a repro script, which must manage without the suite. Forked ranks need not import torch again."""
+    def script(self, path, fresh=False):
+        """Run a repro script, which must manage without the suite."""
         assert "import conformance" not in (text := (self.folder / path).read_text())
         assert "from conformance" not in text
-        command = [sys.executable, *("-c", _FORKING) * forking, path]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+        if not fresh and self._is_on_the_checkout():
+            return run_forked([str(path)], self.folder, self.env)
+        return subprocess.run([sys.executable, path], cwd=self.folder, capture_output=True, text=True, check=False)
+
+    def _is_on_the_checkout(self):
+        return self.env.get("PYTHONPATH") == str(ROOT)
 
     def results(self, folder="reports/latest"):
         def refuse(constant):

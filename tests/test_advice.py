@@ -52,7 +52,7 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
     def run():
         if kernel.world_size == 1:
             return run_here(script)
-        done = project.script(result.repro, forking=True)
+        done = project.script(result.repro)
         return done.returncode, done.stdout + done.stderr
 
     status, output = run()
@@ -78,7 +78,7 @@ def test_a_repro_fails_until_the_kernel_is_fixed(lab, project, run_here, kernel)
 def test_a_crash_or_a_hang_has_a_repro(lab, project, body, status, timeout):
     result = lab.cell("layer_norm", project.norm(body), out=project.folder, timeout=timeout)
     assert result.status == status
-    assert project.script(result.repro).returncode != 0
+    assert project.script(result.repro, fresh=True).returncode != 0
     project.norm("")
     assert project.script(result.repro).returncode == 0
 

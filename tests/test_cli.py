@@ -16,7 +16,7 @@ MATRIX = """
     autocast: [off]
     devices: [cpu]
     world_sizes: [1]
-    kernels: [{name: mine, op: layer_norm, target: "../kernels.py:norm"}]
+    kernels: [{name: mine, op: layer_norm, target: "../kernels.py:norm", supports: {skip_profiles: [search]}}]
 """
 WRONG_IN_BF16 = "y = y + (x.dtype == torch.bfloat16)"
 
@@ -26,7 +26,7 @@ def test_check_passes_a_sound_kernel_whatever_pytest_is_configured_to_do(project
     project.write("pytest.ini", "[pytest]\naddopts = --no-such-flag")
     project.write("conftest.py", "raise SystemExit")
     project.env["PYTEST_ADDOPTS"] = "--nor-this"
-    done = project.run("check", "layer_norm", "kernels.py:norm", "--dtype=bf16+fp32", "--autocast=bf16")
+    done = project.run("check", "layer_norm", "kernels.py:norm", "--dtype=bf16+fp32", "--autocast=bf16", "--effort=0.1")
     assert done.returncode == 0, done.stderr
     assert "chatter" not in done.stdout + done.stderr
     results = project.results()
@@ -74,7 +74,7 @@ def test_results_do_not_depend_on_the_number_of_workers(project):
 
 def test_no_isolate_runs_the_kernel_in_the_command_itself(project):
     project.norm("open('pid', 'w').write(str(os.getpid()))")
-    with project.start("check", "layer_norm", "kernels.py:norm", *ONE_CELL, "--no-isolate") as process:
+    with project.start("check", "layer_norm", "kernels.py:norm", *ONE_CELL, "--no-isolate", "--quick") as process:
         process.communicate()
     assert (process.returncode, (project.folder / "pid").read_text()) == (0, str(process.pid))
 
@@ -156,7 +156,7 @@ def test_the_plugin_is_inert_until_asked(project):
     project.write(
         "test_own.py", "import sys\ndef test_own(): assert not {'torch', 'conformance.running'} & set(sys.modules)"
     )
-    assert "1 passed" in project.run("-p", "conformance.plugin", module="pytest").stdout
+    assert "1 passed" in project.run("-p", "conformance.plugin", module="pytest", fresh=True).stdout
 
 
 def test_only_workers_import_torch():

@@ -57,10 +57,10 @@ def test_a_fault_fails_its_engine_and_gets_a_repro(lab, project, fault, engine):
     target = project.norm(fault, preamble)
     result = lab.cell("layer_norm", target, supports, world_size=2, engines=(engine,), out=project.folder)
     assert failed_checks(result) == {engine}, messages(result)
-    faulty = project.script(result.repro, forking=True)
+    faulty = project.script(result.repro)
     assert (faulty.returncode, "expected" in faulty.stdout) == (1, True), faulty.stderr
     project.norm("")
-    assert project.script(result.repro, forking=True).returncode == 0
+    assert project.script(result.repro).returncode == 0
 
 
 def test_a_modules_workaround_holds_under_fsdp2(lab, project):

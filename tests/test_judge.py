@@ -133,7 +133,7 @@ def test_each_configuration_of_an_autotuned_kernel_is_judged_under_the_interpret
     pytest.importorskip("triton")
     project.write("tuned.py", TUNED)
     project.env["TRITON_INTERPRET"] = "1"
-    sound, _, faulty = " ".join((done := project.run(module="tuned")).stdout.split()).partition("FAIL")
+    sound, _, faulty = " ".join((done := project.run(module="tuned", fresh=True)).stdout.split()).partition("FAIL")
     assert (sound.startswith("PASS"), "too many programs" in sound) == (True, True), done
     assert "autotuned with _double at {BLOCK: 512," in faulty
     assert '"usual_width"' in faulty

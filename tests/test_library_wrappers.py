@@ -341,5 +341,5 @@ def test_a_users_kernel_of_the_same_name_inherits_no_known_issue(project):
 def test_a_wrappers_repro_needs_no_suite(lab, project):
     axes = {"dtype": "fp32", "autocast": "off", "world_size": 1}
     (cell,) = lab.run(CATALOG, kernel="sdpa_flash_cpu", out=project.folder, **axes)
-    done = project.script(cell.repro)
+    done = project.script(cell.repro, fresh=True)
     assert (done.returncode, "rounding allows" in done.stdout) == (1, True), done.stderr

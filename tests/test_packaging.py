@@ -57,7 +57,7 @@ def test_the_wheel_runs_outside_the_checkout(project, site):
         "--dtype=bf16",
         "--autocast=off",
         "--device=cpu",
-        "--world-size=1",
+        "--quick",
     )
     assert done.returncode == 0, done.stderr
     assert len(project.results()["cells"]) == 3

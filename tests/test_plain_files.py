@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 
@@ -97,7 +95,7 @@ def test_its_repro_script_fails_until_the_kernel_is_fixed(lab, project, swiglu):
     result = lab.cell(*swiglu("overflows"), SMALL, dtype="fp16", out=project.folder)
 
     def status():
-        return subprocess.run([sys.executable, project.folder / result.repro], env=project.env, check=False).returncode
+        return project.script(result.repro).returncode
 
     assert status() == 1
     project.write("kernels.py", f"{KERNELS}\noverflows = sound")

@@ -30,10 +30,11 @@ def test_the_table_is_made_from_these_results(table):
 def test_the_page_is_redrawn_only_when_its_content_changes(project):
     def draw(hash_seed, *files):
         project.env["PYTHONHASHSEED"] = hash_seed
-        assert project.run("report", *files, "--out=.").returncode == 0
+        assert project.run("report", *files, "--out=.", fresh=True).returncode == 0
         return (project.folder / "index.html").stat().st_ino
 
-    assert draw("1", *FILES[:4]) == draw("2", *FILES[:4]) != draw("2", *FILES[:2])
+    files = [ROOT / f"reports/results/{name}.json.gz" for name in ("compile", "cuda-bench", "cuda-libraries", "liger")]
+    assert draw("1", *files) == draw("2", *files) != draw("2", *files[:2])
 
 
 def test_mse_loss_raises_in_backward_in_2_9_1_only(table):

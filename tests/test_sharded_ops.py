@@ -60,7 +60,7 @@ def test_a_repro_script_starts_its_ranks(project, centring):
     done = project.script(script)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     project.write("kernels.py", f"{KERNELS}\n    as_if_even = centred")
-    assert (done := project.script(script, forking=True)).returncode == 0, done.stdout + done.stderr
+    assert (done := project.script(script)).returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

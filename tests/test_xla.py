@@ -268,7 +268,7 @@ def test_half_dropout_drops_nothing_at_a_small_rate(lab, project, world_size):
     result = cell(lab, op="dropout", dtype="bf16", world_size=world_size, out=project.folder)
     assert (failed_checks(result), "drops 0 of 1,000,000" in messages(result)) == ({"mask"}, True)
     assert any("SPMD" in note for note in result.notes) == (world_size == 2)
-    done = project.script(result.repro)
+    done = project.script(result.repro, fresh=True)
     assert (done.returncode, "drops 0 of" in done.stdout) == (1, True), done.stderr
 
 
@@ -281,7 +281,7 @@ def test_under_xla_use_bf16_float32_has_bf16_accuracy(lab):
 
 def test_gru_is_not_accused_of_a_crash_that_watching_its_backward_would_cause(project):
     one_cell = ["--op=gru", "--kernel=torch", "--dtype=fp32", "--autocast=off", "--device=xla", "--world-size=1"]
-    project.run("run", *one_cell, "--quick", "--no-advice")
+    project.run("run", *one_cell, "--quick", "--no-advice", fresh=True)
     (result,) = project.results()["cells"]
     assert result["status"] != "crash"
     assert "grad_dtype" in {skip["name"] for skip in result["skips"]}

@@ -4,6 +4,7 @@ import ast
 import copy
 import functools
 import inspect
+import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,7 +52,7 @@ class Excerpt:
 
     def simplified(self, statement: ast.stmt, file: Path) -> Any:
         """A copy of `statement`, with all that it uses included."""
-        plain = self.simplifier.visit(copy.deepcopy(statement))
+        plain = self.simplifier.visit(_copy_of(statement))
         if isinstance(plain, ast.FunctionDef):
             self._inline_last_call(plain, file)
         local = {node.arg for node in ast.walk(plain) if isinstance(node, ast.arg)}
@@ -74,7 +75,7 @@ class Excerpt:
                 if isinstance(helper, ast.FunctionDef) and [*map(ast.unparse, arguments)] == [
                     a.arg for a in helper.args.args
                 ]:
-                    function.body[-1:] = self.simplifier.visit(copy.deepcopy(helper)).body
+                    function.body[-1:] = self.simplifier.visit(_copy_of(helper)).body
                     self._inline_last_call(function, file)
 
 
@@ -125,6 +126,10 @@ class OpExcerpt(Excerpt):
 
     def _from_the_suite(self, name: str, file: Path) -> None:
         raise NotLiftableError(f"it needs {name} from the suite")
+
+
+def _copy_of(statement: ast.stmt) -> Any:
+    return pickle.loads(pickle.dumps(statement))  # many times quicker than deepcopy
 
 
 @functools.cache

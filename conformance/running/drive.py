@@ -57,7 +57,7 @@ def drive(plan: Plan, workers: int | None, on_result: Callable[[CellResult], Non
     workers = 0 if cluster else capacity.workers(plan, workers)
     arguments = [str(plan.scratch / "pytest"), "-p", "amp_conformance_plugin"]
     arguments += ["-qq", "--no-summary", "--tb=native"]  # the command tells of each failure itself
-    if plan.settings.isolate and workers:
+    if plan.settings.isolate and workers > 1:
         arguments += ["-p", "xdist.plugin", "-n", str(workers), "--dist", "worksteal"]
 
     collected, chatter = Collected(plan, on_result), io.StringIO()
