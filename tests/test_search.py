@@ -683,33 +683,6 @@ def test_a_side_of_zero_does_not_become_negative():
     assert seen == {0, 1}
 
 
-@pytest.mark.parametrize(("scratch", "overwritten"), [("mean", set()), ("x", {"x"})])
-def test_under_another_option_a_kernel_may_write_only_where_its_reference_does(scratch, overwritten):
-    def reference(x, mean, training=False):
-        result = x - mean
-        if training:
-            mean.lerp_(x[0], 0.1)
-        return result
-
-    def kernel(x, mean, training=False):
-        result = reference(x, mean, training)
-        if training:
-            {"x": x, "mean": mean}[scratch].mul_(2)
-        return result
-
-    verdict = verify(kernel, reference, (torch.randn(4, 16), torch.randn(16)), effort=0.1)
-    assert ({each.tensor for each in verdict.failures}, verdict.ok) == (overwritten, not overwritten), verdict
-    assert "mean (written)" in [each.name for each in verdict.untried]
-
-
-def test_a_switch_that_the_reference_never_reads_stays():
-    def kernel(x, is_positive=False):
-        return x if is_positive else x.abs()
-
-    verdict = verify(kernel, lambda x, is_positive=False: x.abs(), (torch.randn(4, 16),), effort=0.1)
-    assert (verdict.ok, "is_positive" in [each.name for each in verdict.untried]) == (True, True), verdict
-
-
 def test_defaults_that_differ_are_named():
     verdict = verify(lambda x, by=2.0: x * by, lambda x, by=3.0: x * by, (torch.randn(4, 8),), stress=False)
     assert "by is 2.0 and not 3.0" in str(verdict)

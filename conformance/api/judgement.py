@@ -49,7 +49,7 @@ class Behind:
     def call(self) -> Call:
         operands, lent = self.operands, self.operands.state.kernel.lent
         arguments = operands.arguments_at(self.problem.profile, self.tensors)
-        args, kwargs = operands.example.call(lambda *args, **kwargs: (args, kwargs), arguments)
+        args, kwargs = operands.example.spread(operands.kernel, arguments)
         return args, kwargs, {path: self.tensors[name].detach() for path, name in lent.items()}
 
 

@@ -158,7 +158,8 @@ class Caller:
             self.device.synchronize()
             seen.outputs = _copy_outputs(outputs, outlines, home)
             seen.misshapen = list(_misshapen(outputs, outlines, where, place))
-            handed = {name: (subject.state | inputs)[name] for name in problem.operands if name not in problem.writable}
+            to_be_kept = (name for name in problem.operands if name not in problem.writable and name not in outlines)
+            handed = {name: (subject.state | inputs)[name] for name in to_be_kept}
             _note_overwritten(seen, "forward", handed, problem.tensors)
         if not self._all_ranks_go_on(seen):
             return replace(seen, outputs={}) if sharding.dims else seen
@@ -268,8 +269,10 @@ def _alike(one: Tensor, other: Tensor) -> bool:
 
 def _copy_outputs(outputs: Mapping[str, Any], outlines: Outlines, home: torch.device) -> dict[str, Tensor]:
     for name in outlines:
-        if not isinstance(outputs.get(name), Tensor):
-            raise NotADropInError(f"it returned {type(outputs.get(name)).__name__} for {name}, not a tensor")
+        if name not in outputs:
+            raise NotADropInError(f"it gave no {name}, where the reference gives {', '.join(outlines)}")
+        if not isinstance(outputs[name], Tensor):
+            raise NotADropInError(f"it returned {type(outputs[name]).__name__} for {name}, not a tensor")
     return {name: snapshot(outputs[name], home) for name in outlines}
 
 

@@ -74,7 +74,6 @@ def report_on(
         cost=sampling.COST if trial.has_own_draws else 1,
         aims=(wanted.finds, wanted.finds_in_backward),
         observed=observed,
-        untried=trial.untried,
         gaps=list(_gaps(trial, task.config.limits)),
         leads=_leads(trial, is_first=is_first) if failed else {},
         outside_domain=[_outside_domain(trial, each) for result in results.values() for each in result.failures],

@@ -63,7 +63,6 @@ class ProfileTrial:
         self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
         self.skips: list[Skip] = []
         self.notes: list[str] = []
-        self.untried: dict[str, str] = {}  # the results that were not compared, and why
         self.raised_later = False
         self.refusal: Raised | None = None  # of a searched input's further call
         self.has_own_draws = False

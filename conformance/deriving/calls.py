@@ -79,8 +79,8 @@ class Calls:
         return _as_tensors(results | {name: after[name] for name in written})
 
     def reference(self, p: Profile, /, **tensors: Tensor) -> dict[str, Tensor]:
-        operands = self._operands
-        return _as_tensors(self._call(self._reference, operands.state.reference, p, tensors, operands.kernel_only))
+        holder, without = self._operands.state.reference, self._operands.kernel_only
+        return _as_tensors(self._call(self._reference, holder, p, tensors, without))
 
     def kernel(self, kernel: Any, reach: Callable[[Any], Any], p: Profile, tensors: Tensors) -> dict[str, Any]:
         operands, holder, device = self._operands, self._holder_of(kernel), self._operands.device_of(tensors)
@@ -91,7 +91,7 @@ class Calls:
                 tensors[name].data = relaid  # behind autograd's back, so that it keeps its gradient
         self._gradients.operands, captured_behind = tensors, finder_of_captured(tensors.values())
         function = operands.instance() if kernel is self._kernel else kernel
-        outputs = self._call(reach(function), holder, p, tensors, operands.kernel_only * (kernel is self._reference))
+        outputs = self._call(function, holder, p, tensors, operands.kernel_only * (kernel is self._reference), reach)
         self._gradients.watch(captured_behind(outputs.values()))
         missing = [name for name in self.results if outputs.get(name) is None]
         if outputs["output"] is None and len(missing) <= len(operands.in_place):  # its results are in its arguments
@@ -127,16 +127,29 @@ class Calls:
         return self._operands.arguments_at(p, tensors)
 
     def _call(
-        self, function: Any, holder: Holder, p: Profile, tensors: Tensors, without: Collection[str]
+        self,
+        function: Any,
+        holder: Holder,
+        p: Profile,
+        tensors: Tensors,
+        without: Collection[str],
+        reach: Callable[[Any], Any] | None = None,
     ) -> dict[str, Any]:
-        """What it returns, and what it leaves where the reference writes."""
-        arguments = self._prepared(holder, p, tensors)
-        returned = self._operands.example.call(function, arguments, without)
+        """What it returns, and what it leaves where the reference writes. Only a kernel is reached."""
+        example, arguments = self._operands.example, self._prepared(holder, p, tensors)
+        args, kwargs = example.spread(function, arguments, without)
+        watched = {name: it for name, it in arguments.items() if p.has_other_options and name not in p.invented}
+        before = {name: _snapshot(each) for name, each in example.leaves_of(watched).items()}
+        returned = (reach(function) if reach else function)(*args, **kwargs)
         after = self._reachable(holder, arguments) if self.effects.written else {}
         written = {name: after[name] for name in self.effects.written if name in after}
         for name in written.keys() & holder.paths.keys():
             is_own = holder.paths[name] not in holder.lent and written[name].is_floating_point()
             written[name] = written[name].detach().to(tensors[name].dtype if is_own else written[name].dtype, copy=True)
+        # Under other options the reference may write to more, and a kernel that fails to must show that.
+        for name, each in example.leaves_of(watched).items():
+            if _is_result(each) and ((reach and name in tensors) or _differs(each, before.get(name))):
+                written[name] = each
         return {"output": returned, **leaves(returned, "output"), **written}
 
     def _reachable(self, holder: Holder, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """How an op that was made from a plain reference answers what the suite asks of any op."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from conformance.deriving.axes import batched
 from conformance.deriving.calls import Calls
 from conformance.deriving.operands import Operands
+from conformance.deriving.options import RESULT_DTYPE
 from conformance.spec.op import Op, Operand, Profile
 from conformance.spec.space import Space
 
@@ -93,6 +95,11 @@ class DerivedOp(Op):
 
     def written(self, operands: Mapping[str, Operand]) -> Collection[str]:
         return {*self.calls.effects.written, *self.given.outputs}
+
+    def dtypes_asked_for(self, profile: Profile) -> Collection[torch.dtype]:
+        options = self.given.options.items()
+        values = (profile.settings.get(f"{n}.option", it) for n, it in options if re.search(RESULT_DTYPE, n.lower()))
+        return [each for each in values if isinstance(each, torch.dtype)]
 
     def control(self) -> Any:
         return self.calls.control()

@@ -1,6 +1,7 @@
 """The arguments that a user gave, with a name for each tensor."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -150,10 +151,21 @@ class Example:
             found |= {self.operand_at[path] for path in tensors_in(self.arguments[name], name) if path in self.paths}
         return found
 
-    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any], without: Collection[str] = ()) -> Any:
+    def spread(
+        self, function: Any, arguments: Mapping[str, Any], without: Collection[str] = ()
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """As the positional and the keyword arguments of that function."""
         given = list(arguments.items())
-        keywords = {name: value for name, value in given[self.positional :] if name not in without}
-        return function(*(value for _, value in given[: self.positional]), **keywords)
+        args = [value for _, value in given[: self.positional]]
+        kwargs = {name: value for name, value in given[self.positional :] if name not in without}
+        later = [*signature_of(function).values()][self.positional :] if kwargs else []
+        while any(each.kind == each.POSITIONAL_ONLY and each.name in kwargs for each in later):
+            args.append(kwargs.pop(later[0].name, later.pop(0).default))
+        return tuple(args), kwargs
+
+    def call(self, function: Callable[..., Any], arguments: Mapping[str, Any], without: Collection[str] = ()) -> Any:
+        args, kwargs = self.spread(function, arguments, without)
+        return function(*args, **kwargs)
 
 
 def _is_operand(tensor: Tensor) -> bool:
@@ -167,14 +179,27 @@ def _operand_name(path: str) -> str:
 
 
 def signature_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    if forward := _forward_behind(function):
+        parameters = signature_of(forward).values()
+        by_position = (it.replace(kind=it.POSITIONAL_ONLY) if it.kind < it.VAR_POSITIONAL else it for it in parameters)
+        return {each.name: each for each in by_position}
     function = function.forward if isinstance(function, torch.nn.Module) else function
     with contextlib.suppress(TypeError, ValueError):  # a built-in
         return inspect.signature(function).parameters
     return {}
 
 
+def _forward_behind(function: Any) -> Any:
+    """That of an autograd function, without its context, if this is its `apply`."""
+    owner = getattr(function, "__self__", None)
+    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply"):
+        return None
+    takes_a_context = owner.setup_context is torch.autograd.Function.setup_context
+    return functools.partial(owner.forward, None) if takes_a_context else owner.forward
+
+
 def parameter_names(function: Any) -> list[str]:
-    parameters = signature_of(function).values()
+    parameters = () if _forward_behind(function) else signature_of(function).values()
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
 

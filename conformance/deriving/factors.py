@@ -14,8 +14,10 @@ from conformance.deriving.axes import allowed_lengths, counts_rows, still_axes
 from conformance.deriving.dimensions import LEAST_BLOCK, Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.invented import invented_levels
+from conformance.deriving.modules import module_of
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import (
+    code_of,
     eavesdropper,
     follows_a_shape,
     is_a_tile,
@@ -61,6 +63,7 @@ def space_around(
         *_lone_axes(operands, probe),
         *_options(op, operands, probe, choices, as_given),
         *_options_of_the_kernel(operands, choices),
+        *_other_mode(operands),
         *_omissions(operands, probe),
         *_floats(operands, probe),
         *_quantised(operands),
@@ -190,6 +193,13 @@ def _options_of_the_kernel(operands: Operands, choices: Collection[str]) -> Foun
     for name, value in kernel_defaults(operands).items():
         if name in operands.kernel_only and name not in choices and value is not None:
             yield name, f"it is always {value!r}, since only the kernel has it; list others in choices"
+
+
+def _other_mode(operands: Operands) -> Found:
+    modules = [part for each in map(module_of, operands.callables) if each is not None for part in each.modules()]
+    for module in (each for each in modules if "training" in getattr(code_of(each), "co_names", ())):
+        own, other = ("train", "eval") if module.training else ("eval", "train")
+        yield "mode", f"the module is always in {own} mode; assert again after {other}()"
 
 
 def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Iterator[Level]:

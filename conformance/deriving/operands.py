@@ -73,7 +73,7 @@ class Operands:
         self.may_part: dict[tuple[Axis, ...], Sequence[float]] = {}
         given = {name: it for name, it in example.arguments.items() if not (tensors_in(it, "") or callable(it))}
         self.options = given | shared_defaults(self.callables, example.positional, example.arguments)
-        self.words = words_in(plain.reference)
+        self.words = words_in(self.callables)
         self.kernel_only = _lacking_in(plain.reference, ["out", *signature_of(kernel)])  # keywords
         later = (it for each in self.callables for it in signature_of(each).values() if it.default is not it.empty)
         self.keywords = [each.name for each in later if each.name not in example.arguments]

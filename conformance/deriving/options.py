@@ -1,9 +1,12 @@
 """The other values that an example's numbers and booleans can have."""
 
+import enum
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,7 +21,9 @@ _KINDRED_DTYPES = (
     (torch.float16, torch.bfloat16),
     (torch.int32, torch.int64),
 )
-_PLAIN = (int, float, str, torch.dtype, type(None))
+_PLAIN = (int, float, str, enum.Enum, torch.dtype, type(None))
+_ANYTHING = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+RESULT_DTYPE = "(out|result).*dtype"  # the name of an option that says which it is to have
 _ENDS = (("min", "max"), ("low", "high"), ("lower", "upper"), ("start", "end"))
 _REDUCTIONS = ("mean", "sum", "none")
 # For an option that is None. Any other name more likely stands for a tensor.
@@ -29,6 +34,7 @@ _FOR_NONE = {
     "limit": (2.0,),
     "cl(ip|amp)": (2.0,),
     "top_?k": (3,),
+    RESULT_DTYPE: (torch.float32,),
 }
 _LEAST_BLOCK, _LARGEST_BLOCK, _TUNED_BLOCKS = 8, 8192, (16, 32, 64, 128, 256)
 _MOST_COST = 30  # times the example's work
@@ -37,23 +43,28 @@ Effect = Callable[[Any], tuple[bool, float] | None]
 
 
 def shared_defaults(callables: Sequence[Any], positional: int, given: Collection[str]) -> dict[str, Any]:
-    """The keywords that the example leaves out, and that the kernel and the reference have with the same default."""
+    """The options that the example leaves out, and that the kernel and the reference have with the same default.
+
+    A built-in function, or a wrapper that hands on whatever it gets, is taken to have those of the other.
+    """
     found = []
-    for function in callables:
-        later = [
-            each
-            for at, each in enumerate(signature_of(function).values())
-            if at >= positional or each.kind == each.KEYWORD_ONLY
-        ]
-        named = (each for each in later if each.kind != inspect.Parameter.POSITIONAL_ONLY and each.name not in given)
-        found.append({it.name: it.default for it in named if isinstance(it.default, _PLAIN) or _is_by_axis(it.default)})
-    return {name: value for name, value in found[0].items() if all(each.get(name, ...) == value for each in found[1:])}
+    for parameters in (signature_of(each).values() for each in callables):
+        later = (it for at, it in enumerate(parameters) if at >= positional or it.kind == it.KEYWORD_ONLY)
+        plain = {it.name: it.default for it in later if isinstance(it.default, _PLAIN) or _is_by_axis(it.default)}
+        if [each.kind for each in parameters] not in ([], _ANYTHING):
+            found.append({name: value for name, value in plain.items() if name not in given})
+    first, *others = found or [{}]
+    return {name: value for name, value in first.items() if all(each.get(name, ...) == value for each in others)}
 
 
-def words_in(function: Any) -> list[str]:
-    """The strings in its code, among which are the values of its options."""
-    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
-    return [each for each in tree_leaves(getattr(code, "co_consts", ())) if type(each) is str and each.isidentifier()]
+def code_of(function: Any) -> CodeType | None:
+    return getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+
+
+def words_in(callables: Sequence[Any]) -> list[str]:
+    """The strings in the code of the first that is no built-in, among which are the values of its options."""
+    constants = getattr(next(filter(None, map(code_of, callables)), None), "co_consts", ())
+    return [each for each in tree_leaves(constants) if type(each) is str and each.isidentifier()]
 
 
 def eavesdropper(value: Any, heard: list[Any]) -> Any:
@@ -93,7 +104,7 @@ def option_factor(
         if not is_a_tile(name, value):
             return "the reference ignores it" if effects else "no other value of it is known to be valid"
         effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
-    is_a_guess = value is None or isinstance(value, str | torch.dtype | tuple)
+    is_a_guess = value is None or isinstance(value, str | enum.Enum | torch.dtype | tuple)
     kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_a_guess}
     levels = [option_level(name, it, cost, is_a_guess=is_a_guess or it not in usual) for it, cost in kept.items()]
     return Factor(name, "option", levels)
@@ -117,12 +128,16 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
     if value is None:
         yield from next((each for word, each in _FOR_NONE.items() if re.search(word, name.lower())), ())
     elif isinstance(value, bool):
-        yield not value
+        if "sorted" not in name.lower():  # that leaves an order open, or promises one
+            yield not value
+    elif isinstance(value, enum.Enum):
+        yield from itertools.islice(type(value), _MOST_CASES)
     elif isinstance(value, float) and math.isfinite(value):
         others = (value / 4, math.sqrt(value)) if 0 < value < 1 else (0.4 * value, 2.5 * value) if value else (0.1,)
         yield from (float(f"{each:.3g}") for each in others)
     elif isinstance(value, torch.dtype):
         yield from (other for kin in _KINDRED_DTYPES if value in kin for other in kin)
+        yield from [torch.float32] * bool(value.itemsize == 2 and re.search(RESULT_DTYPE, name.lower()))
     elif _is_an_axis(name, value):
         yield from (0, 1, -1, -2)
     elif _is_a_block(value):

@@ -131,6 +131,8 @@ class Problem:
             return {self.tensors[output].dtype}
         if not reference.is_floating_point:
             return _INDEX_DTYPES if reference in _INDEX_DTYPES else {reference}
+        if reference in self.op.dtypes_asked_for(self.profile):
+            return {reference}
         if self.op.dtypes_follow_reference:
             return self.allowance.dtypes_beside(reference)
         return self.allowance.output_dtypes(self.tensors)

@@ -293,6 +293,10 @@ class Op(Findings):
         """The operands that are there to hold a result."""
         return ()
 
+    def dtypes_asked_for(self, profile: Profile) -> Collection[dtype]:
+        """By an option. A result that has one in the reference must have it."""
+        return ()
+
     def control(self) -> Any:
         """A copy of `plain`, as a kernel of its own."""
         return None

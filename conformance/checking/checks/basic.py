@@ -12,6 +12,7 @@ from conformance.results.failure import Failure
 from conformance.spec.formats import FP32, dtype_name
 
 _SMALL_RESULTS = "small results flushed or cut off, a formula that cancels in half precision, or an element left out"
+_WRITTEN = "under these options the reference writes to it; if that is not meant, have it work on a clone"
 _BIAS = "truncation in the place of rounding, or a constant that is slightly off"
 
 
@@ -32,10 +33,6 @@ def backward(trial: ProfileTrial) -> Records | None:
 
 
 def inputs_untouched(trial: ProfileTrial) -> Records:
-    if trial.overwrites and trial.profile.has_other_options:
-        for name in trial.run_the_reference(Variant()).overwritten:
-            if trial.overwrites.pop(name, None):
-                trial.untried[f"{name} (written)"] = "it is written only under other options; assert with those too"
     likely = f"it works in place; if that is meant, {trial.problem.op.to_allow_writes}"
     return [
         trial.failure(
@@ -105,6 +102,8 @@ def _likely(trial: ProfileTrial, key: Key, error: Error) -> str | None:
         return detached
     if key[0] == "gradient" and key[1] not in trial.first.gradients:
         return None
+    if key[0] == "output" and key[1] in trial.problem.operands and key[1] not in trial.problem.writable:
+        return _WRITTEN
     if error.finer:
         return _SMALL_RESULTS if error.bound.part == "element" else _BIAS
     outputs_are_right = all(each.budget_used <= 1 for at, each in trial.first_errors.items() if at[0] == "output")

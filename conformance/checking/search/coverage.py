@@ -18,7 +18,7 @@ _LONG = 4096
 class Coverage:
     def __init__(self, space: Space, named: Sequence[ProfileReport]) -> None:
         self._space, self._inputs, self._checks = space, 0, set[str]()
-        self._refused, self._uncompared = set[str](), dict[str, str]()
+        self._refused: set[str] = set()
         self.lengths: dict[str, set[int]] = {}  # by size, those that ran
         self.left_out: dict[str, dict[str, str]] = {}  # by factor and level, why
         for report in named:
@@ -26,7 +26,6 @@ class Coverage:
 
     def note(self, report: ProfileReport) -> None:
         self._inputs += 1
-        self._uncompared |= report.untried
         # Which of the others an input counts for is chance, and the gate would miss one that went.
         self._checks.update(report.checks.keys() & {*OF_THE_PLAIN_CALL, *OF_THE_SEARCH})
         self._note_lengths(report)
@@ -42,7 +41,7 @@ class Coverage:
 
     def report(self, pairs: Pairs, branches: Branches, *, has_failed: bool) -> ProfileReport:
         met, possible = pairs.coverage()
-        untried = {**self._space.untried, **self._uncompared, **dict(self._untried())}
+        untried = {**self._space.untried, **dict(self._untried())}
         if not has_failed:
             untried |= {each.place: str(each) for each in itertools.islice(branches.untaken(), _MOST_NAMED)}
         if met < possible and not has_failed:

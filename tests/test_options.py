@@ -1,0 +1,139 @@
+"""Which of a plain reference's options are varied, and what is compared under their other values."""
+
+import enum
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from conformance import verify
+
+from .support import checks_of, text_of
+
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("seeded")]
+SPECIAL_VALUES = ["large", "huge", "tiny", "minute", "subnormal", "far_below", "far_above", "cancel"]
+briefly = functools.partial(verify, effort=0.05, skip=SPECIAL_VALUES)
+
+
+def needs(verdict):
+    return {words for failure in verdict.failures for words in failure.when}
+
+
+def centred(x, mean, stats, training=False):
+    result = x - mean
+    if training:
+        mean.lerp_(x[0], 0.1)
+        stats["top"] = x.amax()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("spoil", "wrong"),
+    [
+        (lambda x, mean, stats, before: None, set()),
+        (lambda x, mean, stats, before: mean.copy_(before), {("forward", "mean")}),
+        (lambda x, mean, stats, before: stats.update(top=x.amin()), {("forward", "stats['top']")}),
+        (lambda x, mean, stats, before: x.mul_(2), {("inputs_untouched", "x")}),
+    ],
+    ids=["sound", "no update", "another entry", "another tensor"],
+)
+def test_under_another_option_a_kernel_writes_just_what_its_reference_does(spoil, wrong):
+    def kernel(x, mean, stats, training=False):
+        before, result = mean.clone(), centred(x, mean, stats, training)
+        if training:
+            spoil(x, mean, stats, before)
+        return result
+
+    verdict = briefly(kernel, centred, (torch.randn(4, 16), torch.randn(16), {}))
+    assert ({(each.check, each.tensor) for each in verdict.failures}, verdict.ok) == (wrong, not wrong), verdict
+    assert ("work on a clone" in text_of(verdict)) == (wrong == {("forward", "mean")})
+
+
+def test_a_switch_that_the_reference_never_reads_stays():
+    def kernel(x, is_positive=False):
+        return x if is_positive else x.abs()
+
+    verdict = briefly(kernel, lambda x, is_positive=False: x.abs(), (torch.randn(4, 16),))
+    assert (verdict.ok, "is_positive" in [each.name for each in verdict.untried]) == (True, True), verdict
+
+
+def test_a_result_may_be_sorted_where_it_need_not_be():
+    def reference(x, sorted=True):
+        return x.topk(min(12, x.shape[-1]), sorted=sorted).values
+
+    assert (verdict := briefly(lambda x, sorted=True: reference(x), reference, (torch.randn(4, 16),))).ok, verdict
+
+
+def scaled(x, shift=0, doubles=False):
+    return x * (1 + doubles) + shift
+
+
+def as_an_autograd_function(function, *, takes_a_context):
+    class Old(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, shift=0, doubles=False):
+            return function(x, shift, doubles)
+
+    class New(torch.autograd.Function):
+        forward = staticmethod(function)
+        setup_context = staticmethod(lambda *_: None)
+
+    return (Old if takes_a_context else New).apply
+
+
+FORMS = {
+    "apply": functools.partial(as_an_autograd_function, takes_a_context=True),
+    "apply without a context": functools.partial(as_an_autograd_function, takes_a_context=False),
+    "wrapper": lambda function: lambda *args, **kwargs: function(*args, **kwargs),
+    "positional only": lambda function: lambda x, shift=0, doubles=False, /: function(x, shift, doubles),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_default_is_varied_however_the_kernel_takes_it(form):
+    kernel, args = FORMS[form](lambda x, shift=0, doubles=False: scaled(x, shift)), (torch.randn(4, 16),)
+    (failure,) = briefly(kernel, scaled, args).failures
+    assert failure.when == ("doubles is True",)
+    assert torch.equal(kernel(*failure.args, **failure.kwargs), failure.args[0])
+    assert (verdict := briefly(FORMS[form](scaled), scaled, args)).ok, verdict
+
+
+def test_a_wrapper_need_not_take_the_options_of_its_reference():
+    assert (verdict := briefly(FORMS["wrapper"](lambda x: x * 1), scaled, (torch.randn(4, 16),))).ok, verdict
+
+
+def test_a_built_in_reference_gets_the_options_of_its_kernel():
+    def kernel(x, approximate="none"):
+        return F.silu(x) if approximate == "tanh" else F.gelu(x)
+
+    assert needs(briefly(kernel, F.gelu, (torch.randn(4, 16),), skip=["nan_and_inf"])) == {"approximate is 'tanh'"}
+
+
+def test_each_member_of_an_enum_is_tried():
+    Kind = enum.IntEnum("Kind", ["ONE", "TWO", "THREE"])
+    verdict = briefly(lambda x, kind=Kind.ONE: x * min(kind, 2), lambda x, kind=Kind.ONE: x * kind, (torch.ones(4, 8),))
+    assert needs(verdict) == {f"kind is {Kind.THREE!r}"}, verdict
+
+
+@pytest.mark.parametrize("given", [None, torch.bfloat16, torch.float32])
+def test_a_result_has_the_dtype_that_an_option_asks_for(given):
+    def reference(x, out_dtype=given):
+        return (x.float() * 3).to(out_dtype or x.dtype)
+
+    args = (torch.randn(4, 16).bfloat16(),)
+    assert checks_of(briefly(lambda x, out_dtype=given: x * 3, reference, args)) == {"dtype"}
+    verdict = briefly(lambda x, out_dtype=given: (x * 3).to(out_dtype or x.dtype), reference, args)
+    assert verdict.ok, verdict
+
+
+@pytest.mark.parametrize(("module", "has_modes"), [(nn.Dropout().eval(), True), (nn.Tanh(), False)])
+def test_a_modules_other_mode_is_untried(module, has_modes):
+    verdict = briefly(nn.Sequential(module), nn.Sequential(module), (torch.randn(4, 16),))
+    assert ("assert again after train()" in str(verdict.untried), verdict.ok) == (has_modes, True), verdict
+
+
+def test_a_missing_result_is_named():
+    verdict = briefly(torch.neg, lambda x: (-x, x.sum()), (torch.randn(4, 16),))
+    assert "it gave no output[0], where the reference gives output[0], output[1]" in text_of(verdict)
