@@ -49,7 +49,7 @@ def test_a_sound_backward_need_not_cancel_where_the_reference_does():
     assert alone(causal, causal, randn(3, 2, 2, 64, 32).unbind(), dtype=["fp16", "bf16"]).ok
 
 
-@pytest.mark.parametrize("wrong_call", range(2, 18, 3))
+@pytest.mark.parametrize("wrong_call", [2, 5, 8, 11, 13, 17])  # 12 and 14 are only the yardsticks of 11 and 13
 def test_every_call_has_its_values_looked_at(wrong_call):
     calls = itertools.count(1)
     verdict = alone(lambda x: x.sin() * (1 + (next(calls) == wrong_call)), torch.sin, (randn(16, 64),))
@@ -107,7 +107,7 @@ def follows_the_batch(x):
     [(jitters, "repeatable", "not bitwise repeatable"), (follows_the_batch, "batch_invariant", "not batch-invariant")],
 )
 def test_a_trait_is_shown_and_fails_only_if_promised(kernel, promise, words):
-    settings = {"args": (randn(16, 64),), "skip": ["odd", "long", "many", "cancel", "usual"]}
+    settings = {"args": (randn(16, 64),), "skip": ["odd", "long", "many", "cancel", "usual", "search"]}
     assert (verdict := verify(kernel, torch.sin, **settings)).ok
     assert words in str(verdict)
     assert checks_of(verify(kernel, torch.sin, promises=[promise], **settings)) == {promise}

@@ -74,7 +74,7 @@ def test_results_do_not_depend_on_the_number_of_workers(project):
 
 def test_no_isolate_runs_the_kernel_in_the_command_itself(project):
     project.norm("open('pid', 'w').write(str(os.getpid()))")
-    with project.start("check", "layer_norm", "kernels.py:norm", *ONE_CELL, "--no-isolate", "--quick") as process:
+    with project.start("check", "layer_norm", "kernels.py:norm", *ONE_CELL, "--no-isolate", "--effort=0.02") as process:
         process.communicate()
     assert (process.returncode, (project.folder / "pid").read_text()) == (0, str(process.pid))
 

@@ -23,7 +23,7 @@ def judged(ragged, wrap=lambda kernel: kernel):
             ragged(x)
         return x.sin()
 
-    return verify(wrap(kernel), torch.sin, (torch.randn(4, 16),), skip=[*ONLY_SHORT, "strided"])
+    return verify(wrap(kernel), torch.sin, (torch.randn(4, 16),), skip=[*ONLY_SHORT, "strided"], effort=0.2)
 
 
 def raising(error, words="the width must be a multiple of 8"):

@@ -59,7 +59,7 @@ def a_long_multiple_of_what_it_demands(bad):
 @fault(["x "])
 def data_after_its_weight(bad):
     def kernel(w, x):
-        return (w * x.float() / (x.square().float() if bad else x.float().square()).sum(-1, True).add(1).sqrt()).half()
+        return (w * x.float() / (x.clamp(-9, 9) if bad else x).float().square().sum(-1, True).add(1).sqrt()).half()
 
     return kernel, lambda w, x: w * x / x.square().sum(-1, True).add(1).sqrt(), (randn(64).half(), randn(16, 64).half())
 
@@ -596,7 +596,7 @@ def test_a_fault_is_found_and_shrunk_to_what_it_needs(name):
     assert "\n  when " in str(verdict)
 
 
-@pytest.mark.parametrize("name", in_turn(FAULTS, 2))
+@pytest.mark.parametrize("name", in_turn(FAULTS, 3))
 def test_its_twin_passes(name):
     assert (verdict := verify(*FAULTS[name][0](False))).ok, verdict
 

@@ -158,8 +158,9 @@ def test_a_worker_that_eats_the_memory_is_killed_first(monkeypatch):
     assert memory.worker_to_kill([os.getpid()]) == os.getpid()
 
 
+@pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(("how", "send"), [(signal.SIGKILL, os.kill), (signal.SIGINT, os.killpg)])
-def test_no_process_outlives_a_run_that_is_killed(project, how, send):
+def test_no_process_outlives_a_run_that_is_killed(project, how, send, workers):
     started = project.folder / "started"
     body = f"""
         if x.dtype == torch.bfloat16:
@@ -167,16 +168,21 @@ def test_no_process_outlives_a_run_that_is_killed(project, how, send):
             open({str(started)!r}, "a").write("x")
             time.sleep(600)
     """
-    filters = ["--dtype=fp32,bf16", "--autocast=off", "--device=cpu", "--world-size=2", "-n1"]
+    filters = ["--dtype=fp32,bf16", "--autocast=off", "--device=cpu", "--world-size=2", f"-n{workers}"]
+
+    def has_a_verdict():
+        results = project.folder / "reports/latest/results.json"
+        return results.exists() and '"status":"pass"' in results.read_text()
+
     # A shell's background job inherits SIGINT as ignored, which a terminal's foreground job does not.
     as_in_a_terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     target = project.norm(body, "import subprocess")
     with project.start("check", "layer_norm", target, *filters, **as_in_a_terminal) as run:
-        wait_until(lambda: started.exists() and len(started.read_text()) == 2)
+        wait_until(lambda: started.exists() and len(started.read_text()) == 2 and has_a_verdict())
         descendants = psutil.Process(run.pid).children(recursive=True)
         send(run.pid, how)
         _, stderr = run.communicate()
-    assert len(descendants) >= 6  # an xdist worker, the fork server, two ranks and their two children
+    assert len(descendants) >= 5 + 2 * (workers > 1)  # the server, two ranks, their two children, and those of xdist
     wait_until(lambda: not any(map(running, descendants)), 30)
     if how == signal.SIGINT:
         results = project.results()
