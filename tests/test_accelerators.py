@@ -247,9 +247,9 @@ class WithoutFp64(torch.overrides.TorchFunctionMode):
 def test_an_audit_needs_no_fp64_on_the_device_or_says_that_it_does():
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8)), torch.randn(32, 8)
     model[2].bias.data += 1e5  # too large for sums of squares in fp32 to be trusted
-    due = audit(model, (x,))
+    truth = audit(model, (x,))
     with WithoutFp64():
-        assert audit(model, (x,)).modules == due.modules
+        assert audit(model, (x,)).modules == truth.modules
         with pytest.raises(ValueError, match="judged against fp64, which cpu lacks"):
             audit(model, (x,), recipe="fp32")
 

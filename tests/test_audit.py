@@ -169,10 +169,10 @@ def test_the_code_for_the_modules_to_keep_does_what_was_measured(recipe, capsys)
     result = conformance.audit(model, (x,), recipe=recipe, budget=0.02)
     assert result.keep_in_fp32.modules == ["1", "5"]
     assert "Search, run 2" in capsys.readouterr().err
-    due, kept = model(x), applied(result.keep_in_fp32.code, "keep_in_fp32")(model)
+    truth, kept = model(x), applied(result.keep_in_fp32.code, "keep_in_fp32")(model)
     with torch.autocast("cpu", enabled="autocast" in recipe):
         got = kept(x if "autocast" in recipe else x.bfloat16())
-    assert ((got - due).norm() / due.norm()).item() == pytest.approx(result.keep_in_fp32.error.output, rel=0.001)
+    assert ((got - truth).norm() / truth.norm()).item() == pytest.approx(result.keep_in_fp32.error.output, rel=0.001)
 
 
 @pytest.mark.parametrize("recipe", ["autocast-bf16", "bf16"])

@@ -48,12 +48,12 @@ def kept(request, tmp_path, monkeypatch):
 
 def test_a_copy_has_its_own_weights_and_gradients(kept):
     model, run = kept
-    due = run(model)
+    expected = run(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(run(twin), due)
+        assert torch.equal(run(twin), expected)
         nn.init.zeros_(twin[1].weight)
         run(twin).sum().backward()
-        assert (torch.equal(run(twin), due), torch.equal(run(model), due)) == (False, True)
+        assert (torch.equal(run(twin), expected), torch.equal(run(model), expected)) == (False, True)
         assert (model[1].weight.grad, twin[1].weight.grad.dtype) == (None, torch.float32)
     assert around(Lossy(32, 32), nn.Tanh())[0].load_state_dict(model.state_dict()).missing_keys == []
 

@@ -49,11 +49,11 @@ def test_the_printed_cure_does_what_was_measured(recipe, tmp_path):
     line = inspect.getsourcelines(cancelling)[1] + 2
     places = [[each.location.rpartition("/")[2] for each in module.culprits] for module in result.modules[:3]]
     assert places == [[f"test_audit_blame.py:{line}"]] * 2 + [[]]
-    due = model(x)
+    expected = model(x)
     exec(printed_code(result), {"model": model if "autocast" in recipe else model.bfloat16()})
     with torch.autocast("cpu", enabled="autocast" in recipe):
         got = copy.deepcopy(model)(x if "autocast" in recipe else x.bfloat16())
-    assert ((got - due).norm() / due.norm()).item() == pytest.approx(result.cured_error.output, rel=0.001)
+    assert ((got - expected).norm() / expected.norm()).item() == pytest.approx(result.cured_error.output, rel=0.001)
     assert result.cured_error.output < result.error.output / 4
     result.write(tmp_path)
     assert f"test_audit_blame.py:{line}" in (tmp_path / "audit.html").read_text()

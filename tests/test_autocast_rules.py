@@ -28,19 +28,19 @@ def dtypes(*arguments, **settings):
 
 
 @pytest.mark.parametrize(
-    ("device", "due"),
+    ("device", "allowed"),
     [
         ("cpu", ["bf16", "bf16", "bf16", "bf16", "fp32"]),
         ("cuda", ["bf16", "fp32", "fp32", "bf16", "bf16"]),
         ("mps", ["bf16", "fp32", "fp32", "fp32", "bf16"]),
     ],
 )
-def test_each_device_has_its_own_rules(device, due):
+def test_each_device_has_its_own_rules(device, allowed):
     def reference(x):
         y = x @ x
         return y, y.softmax(-1), y.exp(), F.batch_norm(y, None, None, training=True), y.trace()
 
-    assert dtypes(reference, device) == due
+    assert dtypes(reference, device) == allowed
     assert dtypes(reference, device, autocast="off") == ["fp32"] * 5
 
 

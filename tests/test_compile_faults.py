@@ -22,8 +22,8 @@ def test_the_mean_saved_for_backward_is_rounded(norm):
         weight = torch.ones(32, dtype=dtype, requires_grad=True)
         return torch.autograd.grad(function(x.to(dtype), weight), weight, upstream.to(dtype))[0].double()
 
-    got, due = gradient(torch.compile(norm), torch.bfloat16), gradient(norm, torch.float64)
-    assert (got - due).norm() / due.norm() > 0.1
+    got, expected = gradient(torch.compile(norm), torch.bfloat16), gradient(norm, torch.float64)
+    assert (got - expected).norm() / expected.norm() > 0.1
 
 
 def test_lstm_cells_backward_does_not_compile():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 
-def off_by(got, due):
-    return ((got.double() - due.double()).norm() / due.double().norm()).item()
+def off_by(got, expected):
+    return ((got.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 @pytest.fixture
@@ -59,9 +59,9 @@ def test_warprnnt_numba_has_a_plausible_loss_and_a_wrong_gradient(dtype):
     logits = torch.randn(1, 100, 11, 11, generator=torch.Generator().manual_seed(0)).to(dtype)
     rest = [torch.tensor(values, dtype=torch.int32) for values in ([list(range(1, 11))], [100], [10])]
     half, wide = logits.clone().requires_grad_(), logits.float().requires_grad_()
-    got, due = loss_of(half, *rest), loss_of(wide, *rest)
-    (got + due).backward()
-    assert 0 < off_by(got, due) < 0.05
+    got, expected = loss_of(half, *rest), loss_of(wide, *rest)
+    (got + expected).backward()
+    assert 0 < off_by(got, expected) < 0.05
     assert off_by(half.grad, wide.grad) > 0.1
 
 

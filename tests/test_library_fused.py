@@ -30,20 +30,22 @@ def weight_gradients(x, weight, scale=1):
     """The chunked one, and the true one."""
     target, weight = torch.arange(len(x)), weight.requires_grad_()
     got = F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())
-    due = F.cross_entropy(x.double() @ weight.double().T, target)
-    return (torch.autograd.grad(scale * loss, weight)[0] for loss in (got, due))
+    expected = F.cross_entropy(x.double() @ weight.double().T, target)
+    return (torch.autograd.grad(scale * loss, weight)[0] for loss in (got, expected))
 
 
 def test_linear_cross_entropy_underflows_before_the_loss_scale():
-    got, due = weight_gradients(torch.full((2, 2), 0.001).half(), torch.zeros(70000, 2).half(), scale=4096)
-    assert due[2:].all()
+    got, expected = weight_gradients(torch.full((2, 2), 0.001).half(), torch.zeros(70000, 2).half(), scale=4096)
+    assert expected[2:].all()
     assert not got[2:].any()
 
 
 def test_linear_cross_entropy_rounds_the_gradient_of_an_fp32_weight():
-    got, due = weight_gradients(torch.linspace(-1, 1, 32).view(4, 8).bfloat16(), torch.linspace(-1, 1, 48).view(6, 8))
+    got, expected = weight_gradients(
+        torch.linspace(-1, 1, 32).view(4, 8).bfloat16(), torch.linspace(-1, 1, 48).view(6, 8)
+    )
     assert got.equal(got.bfloat16().float())
-    assert off_by(got, due) > 1e-4
+    assert off_by(got, expected) > 1e-4
 
 
 def test_linear_cross_entropy_underflows_the_inputs_gradient_too():

@@ -60,8 +60,8 @@ def cross_entropy_returns_transposed_logits_as_their_gradient(liger):
 @fault
 def cross_entropy_is_wrong_on_expanded_logits(liger):
     logits = torch.arange(4.0, requires_grad=True).expand(2, 4)
-    due = F.cross_entropy(logits.double(), TARGET)
-    return off_by(liger.liger_cross_entropy(logits, TARGET), due) > 0.1
+    expected = F.cross_entropy(logits.double(), TARGET)
+    return off_by(liger.liger_cross_entropy(logits, TARGET), expected) > 0.1
 
 
 @fault
@@ -111,10 +111,10 @@ def linear_cross_entropy_gives_no_weight_gradient_for_a_frozen_input(liger):
 @fault
 def linear_cross_entropy_scales_a_second_backward_twice(liger):
     x, weight = leaf(2, 4), leaf(3, 4)
-    (due,) = torch.autograd.grad(3 * F.cross_entropy(x.double() @ weight.double().T, TARGET), x)
+    (expected,) = torch.autograd.grad(3 * F.cross_entropy(x.double() @ weight.double().T, TARGET), x)
     loss = 3 * liger.liger_fused_linear_cross_entropy(x, weight, TARGET)
     torch.autograd.grad(loss, x, retain_graph=True)
-    return off_by(torch.autograd.grad(loss, x)[0], 3 * due) < 1e-5
+    return off_by(torch.autograd.grad(loss, x)[0], 3 * expected) < 1e-5
 
 
 @fault
@@ -126,8 +126,8 @@ def gated_units_overwrite_their_inputs_in_backward(liger):
 @fault
 def geglu_overflows_behind_a_closed_gate(liger):
     gate, up = torch.tensor([[-20.0]]).half().requires_grad_(), torch.tensor([[40000.0]]).half()
-    (due,) = torch.autograd.grad(2 * F.gelu(gate.double(), approximate="tanh") * up, gate)
-    return due == 0 and torch.autograd.grad(2 * liger.liger_geglu(gate, up), gate)[0].isnan()
+    (expected,) = torch.autograd.grad(2 * F.gelu(gate.double(), approximate="tanh") * up, gate)
+    return expected == 0 and torch.autograd.grad(2 * liger.liger_geglu(gate, up), gate)[0].isnan()
 
 
 @fault
@@ -166,8 +166,8 @@ def embedding_sums_its_gradient_in_half_precision(_):
 @fault
 def group_norm_loses_the_variance_beside_a_large_mean(liger):
     x = 1000 + torch.randn(4, 2, 50)
-    got, due = liger.liger_group_norm(x, torch.ones(2), torch.zeros(2), 2, 1, 1e-5), F.group_norm(x.double(), 1)
-    return off_by(got, due) > 30 * off_by(F.group_norm(x, 1), due)
+    got, expected = liger.liger_group_norm(x, torch.ones(2), torch.zeros(2), 2, 1, 1e-5), F.group_norm(x.double(), 1)
+    return off_by(got, expected) > 30 * off_by(F.group_norm(x, 1), expected)
 
 
 @fault
@@ -181,9 +181,9 @@ def kl_div_gives_its_target_no_gradient(liger):
 def jsd_rounds_its_gradient_before_the_loss_scale(liger):
     student, teacher = torch.randn(2, 4, 60000).log_softmax(-1).half()
     x = student.double()
-    due = 16384 * x.exp() * (x - ((x.exp() + teacher.double().exp()) / 2).log()) / (2 * len(x))
+    expected = 16384 * x.exp() * (x - ((x.exp() + teacher.double().exp()) / 2).log()) / (2 * len(x))
     (got,) = torch.autograd.grad(16384 * liger.liger_jsd(student.requires_grad_(), teacher), student)
-    return off_by(got, due) > 10 * off_by(due.half(), due)
+    return off_by(got, expected) > 10 * off_by(expected.half(), expected)
 
 
 @fault

@@ -33,9 +33,9 @@ def test_rotate_half_refuses_the_other_half_dtype_under_autocast(llama):
 def test_a_cast_of_the_model_spoils_the_angles_of_far_positions(llama, dtype):
     tables = llama.LlamaRotaryEmbedding(llama.LlamaConfig(hidden_size=32, num_attention_heads=1))
     x, position = torch.ones(1, dtype=dtype), torch.tensor([[4000]])
-    due = (4000 * 10000 ** (-torch.arange(16.0).double() / 16)).repeat(2).cos()
-    assert off_by(tables(x, position)[0], due) < 0.005
-    assert off_by(tables.to(dtype)(x, position)[0], due) > 0.05
+    expected = (4000 * 10000 ** (-torch.arange(16.0).double() / 16)).repeat(2).cos()
+    assert off_by(tables(x, position)[0], expected) < 0.005
+    assert off_by(tables.to(dtype)(x, position)[0], expected) > 0.05
 
 
 def test_a_query_with_no_key_attends_to_all(llama):
@@ -49,8 +49,8 @@ def test_a_query_with_no_key_attends_to_all(llama):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_attention_rounds_its_scores(llama, dtype):
     q, k, v = (6 * torch.randn(3, 1, 4, 32, 64, generator=torch.Generator().manual_seed(0))).to(dtype)
-    due = F.scaled_dot_product_attention(q.double(), k.double(), v.double())
-    assert off_by(attend(llama, q, k, v), due) > 10 * off_by(due.to(dtype), due)
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    assert off_by(attend(llama, q, k, v), expected) > 10 * off_by(expected.to(dtype), expected)
 
 
 def test_attention_overflows_its_scores_before_it_scales_them(llama):

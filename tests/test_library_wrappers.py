@@ -48,10 +48,10 @@ def wrapper(monkeypatch):
     return load
 
 
-def assert_same(got, due, inputs):
-    assert_close(got, due)
-    upstream = torch.randn_like(due)
-    assert_close(torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(due, inputs, upstream))
+def assert_same(got, expected, inputs):
+    assert_close(got, expected)
+    upstream = torch.randn_like(expected)
+    assert_close(torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(expected, inputs, upstream))
 
 
 def test_the_catalogue_names_only_what_exists():
@@ -113,8 +113,8 @@ def ragged_batch(blank):
 def test_a_transducer_loss_gets_its_own_conventions(transducer, blank, reduction):
     logits, *rest = ragged_batch(blank)
     logits.requires_grad_()
-    due = lattice(logits.log_softmax(-1), *rest, blank, reduction)
-    assert_same(transducer(logits, *rest, blank=blank, reduction=reduction), due, logits)
+    expected = lattice(logits.log_softmax(-1), *rest, blank, reduction)
+    assert_same(transducer(logits, *rest, blank=blank, reduction=reduction), expected, logits)
 
 
 def test_half_logits_reach_a_transducer_loss_as_they_are(transducer):

@@ -79,10 +79,10 @@ def test_the_assertion_agrees_with_plain_pytorch_on_nll_loss_of_images():
     labels = torch.randint(3, (2, 4, 5))
     try:
         F.nll_loss(randn(2, 3, 5, 4).mT, labels).backward()
-        due = set()
+        expected = set()
     except RuntimeError:
-        due = {"strided"}
-    assert checks_of(verify(nn.NLLLoss(), nn.NLLLoss(), (randn(2, 3, 4, 5), labels), stress=False)) == due
+        expected = {"strided"}
+    assert checks_of(verify(nn.NLLLoss(), nn.NLLLoss(), (randn(2, 3, 4, 5), labels), stress=False)) == expected
 
 
 def test_stock_modules_pass_against_copies_of_themselves():
@@ -106,7 +106,9 @@ def test_a_transposed_convolution_is_blamed_only_for_sums_that_onednn_makes_wors
         return {name: each.grad for name, each in own.named_parameters()}
 
     truth, plain, own = gradients(torch.float64, False), gradients(torch.float32, False), gradients(torch.float32, True)
-    worse = {name for name, due in truth.items() if (own[name] - due).norm() > 2 * (plain[name] - due).norm()}
+    worse = {
+        name for name, expected in truth.items() if (own[name] - expected).norm() > 2 * (plain[name] - expected).norm()
+    }
     assert {each.tensor for each in verify(copy.deepcopy(module), module, (x,), stress=False).failures} <= worse
 
 

@@ -101,12 +101,12 @@ def fits(cell, wanted):
 
 def some_filters(seed, cells):
     """Mostly the values of one cell that fails, so that something is left, and now and then another's."""
-    chance = random.Random(seed)
+    generator = random.Random(seed)
     failing = [cell for cell in cells if cell.causes and not cell.is_swept]
-    usual = chance.choice(failing)
-    wanted = {axis: getattr(usual if chance.random() < 0.8 else chance.choice(failing), axis) for axis in AXES}
-    wanted |= {"recipe": chance.choice(usual.recipes or [*RECIPES]), "status": chance.choice([*STATUSES])}
-    return dict(chance.sample(sorted(wanted.items()), chance.randint(1, 4)))
+    usual = generator.choice(failing)
+    wanted = {axis: getattr(usual if generator.random() < 0.8 else generator.choice(failing), axis) for axis in AXES}
+    wanted |= {"recipe": generator.choice(usual.recipes or [*RECIPES]), "status": generator.choice([*STATUSES])}
+    return dict(generator.sample(sorted(wanted.items()), generator.randint(1, 4)))
 
 
 def check_finding(finding, matching, by_link, wanted):

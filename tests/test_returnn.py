@@ -1,4 +1,4 @@
-"""rwth-i6/returnn#1529, and LayerNorm's faults. Each test asserts what is due for the installed release."""
+"""rwth-i6/returnn#1529, and LayerNorm's faults. Each test asserts what is expected of the installed release."""
 
 import contextlib
 import importlib.metadata
@@ -27,8 +27,8 @@ def test_lstm_after_linear_raises_under_autocast_in_the_old_release_only():
     x = rf.convert_to_tensor(torch.randn(3, 2, 4), dims=[time, batch, features])
     linear = rf.Linear(features, rf.Dim(5), with_bias=False)
     lstm = rf.LSTM(linear.out_dim, rf.Dim(6))
-    due = pytest.raises((ValueError, AssertionError), match=DTYPE_ERROR) if OLD else contextlib.nullcontext()
-    with torch.autocast("cpu", torch.bfloat16), due:
+    expected = pytest.raises((ValueError, AssertionError), match=DTYPE_ERROR) if OLD else contextlib.nullcontext()
+    with torch.autocast("cpu", torch.bfloat16), expected:
         lstm(linear(x), state=lstm.default_initial_state(batch_dims=[batch]), spatial_dim=time)
 
 

@@ -159,9 +159,9 @@ def test_a_generator_among_the_arguments_is_left_as_it_was():
 
 def test_the_stated_chance_bounds_that_of_a_false_alarm():
     """With elements that depend on each other, as the test allows."""
-    key, chances = ("output", "x"), []
+    key, p_values = ("output", "x"), []
     for _ in range(200):
         own, true = ({key: (torch.rand(4, 2, 64) + torch.rand(64) > 1).double()} for _ in range(2))
-        chances.append(distribution.differences(distribution.excesses(own, true, {key: 0}))[0].chance)
-    assert min(chances) < 1
-    assert sum(each < 0.05 for each in chances) <= 10
+        p_values.append(distribution.differences(distribution.excesses(own, true, {key: 0}))[0].p_value)
+    assert min(p_values) < 1
+    assert sum(each < 0.05 for each in p_values) <= 10

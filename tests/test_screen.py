@@ -85,10 +85,10 @@ def test_the_screen_changes_no_verdict(reference, fault, exponent, dtype, is_fus
 )
 def test_no_error_is_smaller_against_the_screen_than_against_the_floor(name, dtype, fault, exponent):
     precision = Precision.named(dtype, "off")
-    due = expected.Expected(problem_of(op_named(name), precision))
-    for key, screen in due.screen.items():
+    oracle = expected.Expected(problem_of(op_named(name), precision))
+    for key, screen in oracle.screen.items():
         got = FAULTS[fault](screen.truth, 2**exponent * precision.inputs.eps).to(precision.inputs.dtype)
-        screened, judged = (compare(got, each, math.inf) for each in (screen, due.floor[key]))
+        screened, judged = (compare(got, each, math.inf) for each in (screen, oracle.floor[key]))
         assert (screened.whole >= judged.whole, screened.budget_used > 1 or judged.budget_used <= 1) == (True, True)
 
 
@@ -194,15 +194,15 @@ def test_the_number_of_cores_changes_no_verdict():
     st.sampled_from([3, 30, 300, math.inf]),
 )
 def test_the_size_of_the_pieces_changes_no_error(shape, at, miss):
-    due = expected.Expected(problem_of(Derivation(Plain(torch.sin, [randn(*shape)])).op(), Precision())).floor[
+    floor = expected.Expected(problem_of(Derivation(Plain(torch.sin, [randn(*shape)])).op(), Precision())).floor[
         "output", "output"
     ]
-    got = due.truth.float()
+    got = floor.truth.float()
     got.view(-1)[-at] += miss * 1e-6
-    whole = compare(got, due, math.inf)
+    whole = compare(got, floor, math.inf)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(place, "_PIECE_ON_HOST", 64)
-        parts = compare(got, due, math.inf)
+        parts = compare(got, floor, math.inf)
     assert (parts.whole, parts.part, parts.max_abs) == pytest.approx((whole.whole, whole.part, whole.max_abs))
     assert (parts.worst, parts.bound.elements) == (whole.worst, whole.bound.elements)
 

@@ -607,9 +607,9 @@ def test_its_twin_passes(name):
 def test_a_failure_gives_the_arguments_that_show_it(make):
     kernel, reference, args = make(True)
     failure = verify(kernel, reference, args).failures[0]
-    got, due = (each(*failure.args, **failure.kwargs) for each in (kernel, reference))
-    assert not torch.allclose(got, due, atol=0.01)
-    assert torch.allclose(make(False)[0](*failure.args, **failure.kwargs), due, atol=0.01)
+    got, expected = (each(*failure.args, **failure.kwargs) for each in (kernel, reference))
+    assert not torch.allclose(got, expected, atol=0.01)
+    assert torch.allclose(make(False)[0](*failure.args, **failure.kwargs), expected, atol=0.01)
 
 
 def test_a_failure_gives_the_state_of_a_module():

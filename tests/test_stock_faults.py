@@ -16,8 +16,8 @@ def raises(function):
     return True
 
 
-def off_by(got, due):
-    return ((got.double() - due.double()).norm() / due.double().norm()).item()
+def off_by(got, expected):
+    return ((got.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def layer_norm_sums_in_half():
@@ -101,8 +101,8 @@ def batch_norm_rounds_a_term_of_a_strided_gradient():
         y = F.batch_norm(x.requires_grad_(), None, None, training=True, weight=torch.ones(1000).to(x.dtype))
         return torch.autograd.grad(y, x, upstream.to(x.dtype))[0]
 
-    strided, due = F.pad(x, (0, 3))[..., :2], gradient(x.double())
-    return off_by(gradient(strided), due) > 1.25 * off_by(gradient(x.clone()), due)
+    strided, expected = F.pad(x, (0, 3))[..., :2], gradient(x.double())
+    return off_by(gradient(strided), expected) > 1.25 * off_by(gradient(x.clone()), expected)
 
 
 def cross_entropy_loses_a_small_loss():

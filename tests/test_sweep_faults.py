@@ -109,8 +109,8 @@ WITHOUT_BACKWARD = {
 }
 
 
-def off_by(got, due):
-    return ((got.double() - due).norm() / due.norm()).nan_to_num(1, 1).item()
+def off_by(got, expected):
+    return ((got.double() - expected).norm() / expected.norm()).nan_to_num(1, 1).item()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -121,10 +121,10 @@ def test_half_precision_loses_more_than_one_rounding(name, monkeypatch):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     if name == "linear_cross_entropy" and not hasattr(F, name):
         pytest.skip("this torch lacks it")
-    got, in_fp32, due = (
+    got, in_fp32, expected = (
         function(*(each.to(half).to(t) for each in args)) for t in (half, torch.float32, torch.float64)
     )
-    assert off_by(got, due) > 3 * max(off_by(in_fp32.to(half), due), torch.finfo(half).eps / 4)
+    assert off_by(got, expected) > 3 * max(off_by(in_fp32.to(half), expected), torch.finfo(half).eps / 4)
 
 
 @pytest.mark.skipif(not hasattr(torch.linalg, "polar"), reason="this torch lacks it")
@@ -142,8 +142,8 @@ def test_nll_loss_adds_up_its_weights_in_half():
 
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch has no such backward")
 def test_the_gradient_of_i1e_cancels():
-    got, due = (gradient(torch.special.i1e)(tensor([1.5], dtype=each)) for each in (FP16, torch.float64))
-    assert off_by(got, due) > 0.05
+    got, expected = (gradient(torch.special.i1e)(tensor([1.5], dtype=each)) for each in (FP16, torch.float64))
+    assert off_by(got, expected) > 0.05
 
 
 @pytest.mark.parametrize("dims", [1, 2])

@@ -121,8 +121,8 @@ def test_any_two_changes_of_the_settings_outlast_a_borrowing():
             assert list(_readings()) == before, names
 
 
-@pytest.mark.parametrize(("products", "due"), [(None, "highest"), ("tf32", "high")])
-def test_the_callers_tf32_holds_for_a_kernel_that_declares_it(products, due):
+@pytest.mark.parametrize(("products", "expected"), [(None, "highest"), ("tf32", "high")])
+def test_the_callers_tf32_holds_for_a_kernel_that_declares_it(products, expected):
     def kernel(x):
         seen.add(torch.get_float32_matmul_precision())
         return x @ x
@@ -130,7 +130,7 @@ def test_the_callers_tf32_holds_for_a_kernel_that_declares_it(products, due):
     seen = set()
     torch.set_float32_matmul_precision("high")
     assert alone(kernel, lambda x: x @ x, (torch.randn(8, 8),), products=products).ok
-    assert (seen, torch.get_float32_matmul_precision(), backends.cuda.matmul.allow_tf32) == ({due}, "high", True)
+    assert (seen, torch.get_float32_matmul_precision(), backends.cuda.matmul.allow_tf32) == ({expected}, "high", True)
 
 
 def test_a_verdict_says_that_tritons_default_was_changed(monkeypatch):
@@ -138,9 +138,9 @@ def test_a_verdict_says_that_tritons_default_was_changed(monkeypatch):
     assert "TRITON_F32_DEFAULT is ieee" in str(alone(torch.sin, torch.sin, (torch.randn(8, 8),)))
 
 
-@pytest.mark.parametrize(("hip", "due"), [(None, 94), ("6.4", None)])
-def test_a_gfx_number_is_no_compute_capability(monkeypatch, hip, due):
+@pytest.mark.parametrize(("hip", "expected"), [(None, 94), ("6.4", None)])
+def test_a_gfx_number_is_no_compute_capability(monkeypatch, hip, expected):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
-    assert device_named("cuda").compute_capability(1) == due
+    assert device_named("cuda").compute_capability(1) == expected

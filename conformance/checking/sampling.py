@@ -213,7 +213,7 @@ class _Sampler:
 def _beyond(excess: distribution.Scores, allowed: float) -> dict[Key, distribution.Difference]:
     """The clearest for each result. The stages share an input's chance of a false alarm."""
     found = reversed(distribution.differences(excess, allowed))
-    return {each.key: each for each in found if each.chance < distribution.FALSE_ALARMS / len(_STAGES)}
+    return {each.key: each for each in found if each.p_value < distribution.FALSE_ALARMS / len(_STAGES)}
 
 
 def _among(values: Tensor, others: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def counts_rows(operands: Operands, dimension: Dimension) -> bool:
 
 def is_safe_to_resize(operands: Operands, dimension: Dimension) -> bool:
     lengths = {operands.shapes[name][dim] for name, dim in dimension.axes}
-    if any(name in operands.held for name, _ in dimension.axes) or lengths & operands.held_bounds:
+    if any(name in operands.unvaried for name, _ in dimension.axes) or lengths & operands.unvaried_bounds:
         return False
     for name in (name for name, each in operands.patterns.items() if each.is_square):
         if len({(name, operands.given[name].dim() - back) in dimension.axes for back in (1, 2)}) > 1:

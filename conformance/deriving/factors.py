@@ -108,8 +108,8 @@ def _sizes(op: Op, operands: Operands, choices: Mapping[str, Sequence[Any]]) -> 
             yield name, f"{where} is fixed by the module's weights; assert again with another module"
         elif operands.declared_sizes:
             yield name, f"{where} follows none of the sizes of the function for args; make it a keyword"
-        elif held := [owner for owner, _ in axes if owner in operands.held]:
-            yield name, _why_held(operands, held[0])
+        elif unvaried := [owner for owner, _ in axes if owner in operands.unvaried]:
+            yield name, _why_unvaried(operands, unvaried[0])
         elif length == 1:
             yield name, "it is 1 in the example, and so may be broadcast; make it longer"
         elif length in operands.locked_lengths():
@@ -132,7 +132,7 @@ def _last_blocks(operands: Operands, probe: Probe) -> Found:
 def _lone_axes(operands: Operands, probe: Probe) -> Found:
     for axes, meant in operands.may_part.items():
         (owner, dim), names = axes[0], [f"{owner}.shape[{dim}]" for owner, dim in axes]
-        if owner in (*operands.in_place, *operands.outputs, *operands.held) or probe.ignores(owner):
+        if owner in (*operands.in_place, *operands.outputs, *operands.unvaried) or probe.ignores(owner):
             continue
         name, words = names[0], f"{' and '.join(names)} alone {'are' if axes[1:] else 'is'}"
         made = [
@@ -225,7 +225,7 @@ def _omissions(operands: Operands, probe: Probe) -> Found:
     for name in (optional := optional_tensors(operands)):
         effect = probe.effect({f"{name}.option": None})
         # Without their integers, the other arguments often mean something else.
-        if effect and not (effect[0] and (operands.is_whole(name) or name in operands.held)):
+        if effect and not (effect[0] and (operands.is_whole(name) or name in operands.unvaried)):
             # Several may only be left out together, as the scales of keys and of values are.
             yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
 
@@ -303,8 +303,8 @@ def _quantised(operands: Operands) -> Found:
         yield Factor(factor, "values", made)
 
 
-def _why_held(operands: Operands, name: str) -> str:
-    return f"{operands.held[name]}; {_A_FUNCTION}" if name in operands.held else "it is fixed"
+def _why_unvaried(operands: Operands, name: str) -> str:
+    return f"{operands.unvaried[name]}; {_A_FUNCTION}" if name in operands.unvaried else "it is fixed"
 
 
 def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:
@@ -312,7 +312,7 @@ def _why_fixed(operands: Operands, name: str, tensor: Tensor) -> str | None:
     if name in operands.state.fixed:
         return "the kernel and the reference do not share it, so it keeps its values; pass it as an argument"
     if name in operands.fixed:
-        return _why_held(operands, name)
+        return _why_unvaried(operands, name)
     if name in operands.float8:
         return f"it is quantised, so it keeps the example's spread; {_A_FUNCTION}, which quantises other values"
     if name not in operands.resizable and name not in operands.unstructured and not is_flat:
@@ -346,7 +346,7 @@ def _integers(operands: Operands, probe: Probe) -> Found:
         ):
             continue
         if name in operands.fixed:
-            yield name, _why_held(operands, name)
+            yield name, _why_unvaried(operands, name)
         elif table := _integer_levels(operands, name, tensor):
             factor, like = f"{name}.values", {"repeated": ["repeated"], "none": ["masked"], "rows": ["masked"]}
             made = (

@@ -63,7 +63,7 @@ class Derivation:
         op = self._observed(device, self._cut_short())
         ignored = [] if plain.only_long_sums else self._ignored_arguments(op)
         operands.hold(read_by_the_kernel(operands, ignored))
-        if operands.held:
+        if operands.unvaried:
             op = self._observed(device, self._cut_short())
         padded = [name for name, each in operands.patterns.items() if each.pads and plain.stress]
         operands.patterns |= {
@@ -119,7 +119,7 @@ class Derivation:
             if operands.declared_sizes
             else leading_dimensions(operands.resizable, {*operands.fixed, *operands.offsets})
         )
-        candidates = [each for each in candidates if not any(name in operands.held for name, _ in each[1].axes)]
+        candidates = [each for each in candidates if not any(name in operands.unvaried for name, _ in each[1].axes)]
         if operands.has_codes and not operands.declared_sizes:  # what reads them may not check their sizes
             candidates = [each for each in candidates if counts_rows(operands, each[1])]
         cut: dict[str, Dimension] = {}

@@ -65,8 +65,8 @@ class Operands:
         self.products: Collection[str] = ()  # the reference's operators that multiply matrices
         self._ignores_module = False  # the reference does not look up the tensors of the kernel's
         self.restating: Sequence[str] = ()  # the arguments that the reference ignores and the kernel reads
-        self.held: dict[str, str] = {}  # the operands that keep their values and their shapes, and why
-        self.held_bounds: set[int] = set()  # the lengths that such indices may point into
+        self.unvaried: dict[str, str] = {}  # the operands that keep their values and their shapes, and why
+        self.unvaried_bounds: set[int] = set()  # the lengths that such indices may point into
         self.never_one: Collection[str] = ()  # the sizes that the reference takes at 1 only by broadcasting
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
         # Those that the reference lets change alone, with the factors by which that seems to be meant.
@@ -151,7 +151,7 @@ class Operands:
         written = {*self.declared_in_place, *written_by_reference}
         self.in_place = [name for name in example.tensors if name in written]
         self.shapes = {name: each.shape for name, each in self.given.items()}
-        self.fixed = example.operands_under("fixed", plain.fixed, self.callables) | self.state.fixed | {*self.held}
+        self.fixed = example.operands_under("fixed", plain.fixed, self.callables) | self.state.fixed | {*self.unvaried}
         self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
         self.weights = {
             *self.state.operands,
@@ -228,17 +228,19 @@ class Operands:
             elif not is_constant(self.given[name].float()):
                 restated |= self.given.keys()
         why = f"the kernel reads {' and '.join(restating)}, which the reference ignores and which may restate it"
-        self.held = dict.fromkeys(restated, why)
+        self.unvaried = dict.fromkeys(restated, why)
         for name in self.indices:
             cuts = [n for n, it in self.offsets.items() if is_sparse_rows(self.given[name], it.segments(self.given[n]))]
             if cuts or is_in_padded_runs(self.given[name]):
-                self.held |= dict.fromkeys([name, *cuts], f"the kernel may count on the order of {name}")
-        tops = (int(self.given[name].max()) for name in self.held if self.is_whole(name))
+                self.unvaried |= dict.fromkeys([name, *cuts], f"the kernel may count on the order of {name}")
+        tops = (int(self.given[name].max()) for name in self.unvaried if self.is_whole(name))
         lengths = sorted({length for shape in self.shapes.values() for length in shape})
-        self.held_bounds = {each for top in tops for each in [length for length in lengths if length > top][:1]}
+        self.unvaried_bounds = {each for top in tops for each in [length for length in lengths if length > top][:1]}
 
     def holds_option(self, value: Any) -> bool:
-        return self.held.keys() >= self.given.keys() or (type(value) is int and any(map(self.is_whole, self.restating)))
+        return self.unvaried.keys() >= self.given.keys() or (
+            type(value) is int and any(map(self.is_whole, self.restating))
+        )
 
     def hold_offsets(self) -> None:
         self.fixed, self.offsets = self.fixed | self.offsets.keys(), {}

@@ -12,11 +12,11 @@ from conformance.spec.room import Bound, Room
 _ROUNDING = 0.8  # of the room that is to spare, since each length is rounded by itself
 
 
-def room_of(operands: Operands, held: Collection[str]) -> Room:
-    """The `held` sizes are the user's to choose."""
+def room_of(operands: Operands, chosen: Collection[str]) -> Room:
+    """The `chosen` sizes are the user's to choose."""
     bounds = []
     for need, give, spare in _demands(operands):
-        if need != give and not any(name in held for name in need + give):
+        if need != give and not any(name in chosen for name in need + give):
             bounds.append(Bound([*(need - give).elements()], [*(give - need).elements()], spare))
     return Room({name: each.length for name, each in operands.dimensions.items()}, bounds)
 

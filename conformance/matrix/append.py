@@ -1,6 +1,5 @@
 """Adding to a YAML file that a person keeps. Only text is inserted, so comments and layout stay as they are."""
 
-import codecs
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,8 @@ def appended(path: Path, more: list[Any] | dict[str, Any]) -> bytes:
     """The file's content, with `more` at the end of its top-level list or mapping."""
     content = path.read_bytes() if path.exists() else b""
     before: Any = Document.parse(str(path), content).data or type(more)()
-    encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(content[:2], "utf-8")
-    text = content.decode(encoding)
-    root = yaml.compose(text, yaml.SafeLoader)
+    loader = yaml.SafeLoader(content)
+    root, text = loader.get_single_node(), content.decode(encoding := str(loader.encoding))
     if isinstance(root, yaml.CollectionNode) and root.flow_style:
         at = root.start_mark.index + 1 if not root.value else _end_of(root.value[-1])
         items = _dump(more, flow=True).strip()[1:-1]

@@ -26,7 +26,7 @@ class Difference:
     key: Key
     what: str
     sigmas: float
-    chance: float  # an upper bound on that of so large a one, among all that were looked for
+    p_value: float  # an upper bound on the chance of so large a one, among all that were looked for
 
 
 def part_of(result: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def evaluate_in_batch(problem: Problem, count: int, generator: torch.Generator) 
 def evaluate_widened(
     problem: Problem, mode: Widening, nominal: Precision | None, before: Callable[[str, Tensor], None] | None = None
 ) -> Evaluation:
-    """The operands show the dtype of `shown`'s inputs, or without it their own.
+    """The operands show the dtype of `nominal`'s inputs, or without it their own.
 
     `before` gets each of them, and each upstream gradient as `NAME.grad`.
     """

@@ -52,7 +52,7 @@ class Case:
 
         # How the kernel is called
         self.is_module, self.has_call_module = op.is_module(kernel), op.call_module is not None
-        self.held_as, self.module_dtype = _held_as(kernel, problem), precision.weights.dtype
+        self.state_paths, self.module_dtype = _state_paths(kernel, problem), precision.weights.dtype
         self.autocast = precision.autocast.dtype if precision.autocast else None
         self.steps = [step for step in STEPS if getattr(type(variant), step) is not getattr(Variant, step)]
         self.follows_a_call = bool(self.steps) or isinstance(variant, Again)
@@ -96,7 +96,7 @@ def _fact_at_issue(failure: Failure, problem: Problem) -> tuple[str, list[object
     return "The kernel:", ["a result"]
 
 
-def _held_as(kernel: object, problem: Problem) -> dict[str, str]:
+def _state_paths(kernel: object, problem: Problem) -> dict[str, str]:
     paths = {name: name for name in problem.named("parameter", "buffer")}
     with contextlib.suppress(Exception):  # building the module may be the very thing that fails
         subject = Subject(kernel, problem, torch.device("cpu"))

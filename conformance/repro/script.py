@@ -63,10 +63,10 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
             )
     if case.is_module:
         module = op_build_module(kernel, p).to(case.device, case.module_dtype).requires_grad_(False)
-        if case.held_as:
+        if case.state_paths:
             leaves |= {
                 name: attrgetter(path)(module).copy_(tensors[name]).requires_grad_(name in case.differentiable)
-                for name, path in case.held_as.items()
+                for name, path in case.state_paths.items()
             }
     elif case.reduces:
         module = torch.nn.ParameterDict({name: torch.nn.Parameter(leaves[name]) for name in case.parameters})
@@ -83,7 +83,7 @@ def run(tensors: Tensors, rank: int, varied: bool = True) -> SimpleNamespace:
             return returned if isinstance(returned, dict) else {"output": returned}
         else:
             now = {
-                name: attrgetter(case.held_as[name])(module) if case.is_module else leaves[name]
+                name: attrgetter(case.state_paths[name])(module) if case.is_module else leaves[name]
                 for name in case.buffers
             }
             return (returned if isinstance(returned, dict) else {"output": returned}) | {
@@ -165,7 +165,7 @@ def main(rank: int) -> bool:
         faulthandler.dump_traceback_later(case.timeout, exit=True)
     torch.manual_seed(case.seed + case.rank_stride * rank)
     tensors = op_inputs(p)
-    if case.ranks > 1 and case.held_as and not case.is_another:
+    if case.ranks > 1 and case.state_paths and not case.is_another:
         torch.manual_seed(case.seed)
         tensors |= {name: t for name, t in op_inputs(p).items() if name not in case.fed}
     if case.clamp:
