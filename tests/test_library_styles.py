@@ -25,3 +25,9 @@ def test_a_kernel_that_counts_on_the_structure_of_its_arguments_is_not_accused(p
 def test_the_floor_allows_row_sums_from_the_stored_output_of_a_peaked_attention():
     outcome = Report(None, ROOT / "tests/structured/ring_attn_zigzag_causal.py").judged("ok", only="signed")
     assert outcome.status == "pass", outcome.why
+
+
+def test_a_matrix_on_which_the_truth_is_wrong_too_is_left_out():
+    report = Report(None, ROOT / "tests/structured/fla_solve_tril.py")
+    report.names["transposed"] = lambda a: report.names["ok"](a).mT
+    assert [report.judged(each, only="large").status for each in ("ok", "transposed")] == ["pass", "fail"]

@@ -82,9 +82,21 @@ class Runs:
             raise CannotJudgeError(
                 f"on rounded values, the reference raised {type(error).__name__}: {error}"
             ) from error
-        if self._must_fit and not number and any(_breaks_down(values.get(k), t) for k, t in self.truth.values.items()):
-            raise CannotJudgeError("the reference overflows or underflows in fp32")
+        if self._must_fit and not number:
+            self._require_to_hold_up(values)
         return values
+
+    def _require_to_hold_up(self, draw: Values) -> None:
+        truth = self.truth.values
+        pairs = [(draw[key], each) for key, each in truth.items() if key in draw and draw[key].shape == each.shape]
+        if any(_breaks_down(*each) for each in pairs):
+            raise CannotJudgeError("the reference overflows or underflows in fp32")
+        # A matrix that leaves fp32 no digit may leave fp64 none either.
+        solves = any("linalg_" in name and "norm" not in name for name in self.seen.operators)
+        if solves and any(
+            (drawn.double() - true.double()).norm() > true.double().norm() / 2 for drawn, true in pairs[:1]
+        ):
+            raise CannotJudgeError("its matrix is so ill-conditioned that the truth may be wrong")
 
     def on_other_sides(self, numbers: range) -> Iterator[Values]:
         modes = (OtherSide(self.problem.allowance.device, self.seen.deciders, self._seed, each) for each in numbers)
@@ -207,7 +219,5 @@ def _require_fit(problem: Problem, truth: Evaluation, seen: Truth) -> None:
             raise CannotJudgeError("its true results do not fit the dtype")
 
 
-def _breaks_down(drawn: Tensor | None, truth: Tensor) -> bool:
-    if drawn is None or drawn.shape != truth.shape or drawn.sum().isfinite():
-        return False
-    return bool((truth.isfinite() & ~drawn.isfinite()).any())
+def _breaks_down(drawn: Tensor, truth: Tensor) -> bool:
+    return not drawn.sum().isfinite() and bool((truth.isfinite() & ~drawn.isfinite()).any())
