@@ -128,10 +128,36 @@ def test_a_result_has_the_dtype_that_an_option_asks_for(given):
     assert verdict.ok, verdict
 
 
-@pytest.mark.parametrize(("module", "has_modes"), [(nn.Dropout().eval(), True), (nn.Tanh(), False)])
-def test_a_modules_other_mode_is_untried(module, has_modes):
+@pytest.mark.parametrize(
+    ("module", "untried"),
+    [
+        (nn.Tanh(), {}),
+        (nn.Dropout(0.25).eval(), {"mode": "after train()", "attributes": "p=0.25"}),
+        (nn.Linear(16, 8, bias=False), {"attributes": "bias=None"}),
+        (nn.BatchNorm1d(16), {"mode": "after eval()", "attributes": "momentum=0.1", "state": "after a few calls"}),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_what_steers_a_module_is_untried(module, untried):
     verdict = briefly(nn.Sequential(module), nn.Sequential(module), (torch.randn(4, 16),))
-    assert ("assert again after train()" in str(verdict.untried), verdict.ok) == (has_modes, True), verdict
+    found = {each.name: each.reason for each in verdict.untried if each.name in ("mode", "attributes", "state")}
+    assert found.keys() == untried.keys(), verdict
+    assert all(words in found[name] for name, words in untried.items()), verdict
+
+
+def test_arguments_that_are_one_tensor_are_untried():
+    verdict = briefly(lambda a, b: b * a.sin(), lambda a, b: a * b.sin(), (torch.randn(4, 16),) * 2)
+    assert "a and b" in [each.name for each in verdict.untried]
+
+
+def test_the_members_of_a_list_get_small_together():
+    def clipped(gradients, most=1.0):
+        factor = 1 / (torch.stack([each.norm() for each in gradients]).norm() + 1e-6)
+        return [each * factor.clamp(max=most) for each in gradients]
+
+    args = ([torch.randn(shape) for shape in ((8, 16), (16,), (4, 3, 5))],)
+    verdict = verify(lambda gradients: clipped(gradients, torch.inf), clipped, args, skip=["search"], effort=0.05)
+    assert "tiny" in {each.profile for each in verdict.failures}, verdict
 
 
 def test_a_missing_result_is_named():

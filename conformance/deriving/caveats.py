@@ -1,10 +1,13 @@
-"""What a verdict must say about a plain reference: what is not judged, and what may explain a failure."""
+"""What a verdict must say about a plain reference: what is not judged or not varied, and what may explain a failure."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from conformance.deriving.arguments import differing_defaults
 from conformance.deriving.calls import Effects
+from conformance.deriving.modules import module_of
 from conformance.deriving.operands import Operands
+from conformance.deriving.options import code_of
 
 _MOST_NAMED = 6
 
@@ -19,6 +22,25 @@ def notes(operands: Operands, effects: Effects, uncompared: Sequence[str]) -> It
         yield f"the reference's updates of {_listed(uncompared)} are not judged, since the kernel has no such buffer"
     if operands.state.unjudged:
         yield f"the gradients of {_listed(operands.state.unjudged)} are not judged, since the two do not share them"
+
+
+def untried(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
+    """What stays as in the example, though it is no argument that could vary."""
+    places = defaultdict(list)
+    for path, operand in operands.example.operand_at.items():
+        places[operand].append(path)
+    for paths in (each for each in places.values() if each[1:]):
+        yield " and ".join(paths), "they are always one tensor, so mixing them up would pass; give separate ones"
+    modules = [part for each in map(module_of, operands.callables) if each is not None for part in each.modules()]
+    names = ((each, name) for each in modules for name in getattr(code_of(each), "co_names", ()))
+    read = {name: getattr(each, name, ...) for each, name in names if not hasattr(type(each), name)}  # no property
+    if type(is_training := read.pop("training", None)) is bool:
+        own, other = ("train", "eval") if is_training else ("eval", "train")
+        yield "mode", f"the module is always in {own} mode; assert again after {other}()"
+    if settings := [f"{name}={it!r}" for name, it in read.items() if isinstance(it, bool | float | str | None)]:
+        yield "attributes", f"the module always has {_listed(settings)}; assert again with another module"
+    if effects.changes_its_module:
+        yield "state", "each call starts from the module's state as it was given; assert again after a few calls"
 
 
 def gaps(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.deriving import levels, values
+from conformance.deriving import caveats, levels, values
 from conformance.deriving.arguments import kernel_defaults, least_count, optional_tensors, sentinels, whole_numbers
 from conformance.deriving.axes import allowed_lengths, counts_rows, still_axes
+from conformance.deriving.calls import Effects
 from conformance.deriving.dimensions import LEAST_BLOCK, Dimension
 from conformance.deriving.example import BadExampleError
 from conformance.deriving.invented import invented_levels
-from conformance.deriving.modules import module_of
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import (
-    code_of,
     eavesdropper,
     follows_a_shape,
     is_a_tile,
@@ -54,7 +53,7 @@ def chosen_sizes(choices: Mapping[str, Any], sizes: Mapping[str, int], operands:
 
 
 def space_around(
-    op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]], as_given: bool
+    op: Op, operands: Operands, probe: Probe, effects: Effects, choices: Mapping[str, Sequence[Any]], as_given: bool
 ) -> Space:
     torch.default_generator.manual_seed(0)  # so that it does not depend on what ran before
     found = [
@@ -63,7 +62,6 @@ def space_around(
         *_lone_axes(operands, probe),
         *_options(op, operands, probe, choices, as_given),
         *_options_of_the_kernel(operands, choices),
-        *_other_mode(operands),
         *_omissions(operands, probe),
         *_floats(operands, probe),
         *_quantised(operands),
@@ -71,7 +69,7 @@ def space_around(
         *_gradients(operands),
     ]
     factors = [each for each in found if isinstance(each, Factor)]
-    untried = dict(each for each in found if not isinstance(each, Factor))
+    untried = dict(each for each in found if not isinstance(each, Factor)) | dict(caveats.untried(operands, effects))
     if as_given:
         untried["dtype"] = "results were judged for the example's alone; list others in dtype, and modes in autocast"
     true_lengths = {
@@ -193,13 +191,6 @@ def _options_of_the_kernel(operands: Operands, choices: Collection[str]) -> Foun
     for name, value in kernel_defaults(operands).items():
         if name in operands.kernel_only and name not in choices and value is not None:
             yield name, f"it is always {value!r}, since only the kernel has it; list others in choices"
-
-
-def _other_mode(operands: Operands) -> Found:
-    modules = [part for each in map(module_of, operands.callables) if each is not None for part in each.modules()]
-    for module in (each for each in modules if "training" in getattr(code_of(each), "co_names", ())):
-        own, other = ("train", "eval") if module.training else ("eval", "train")
-        yield "mode", f"the module is always in {own} mode; assert again after {other}()"
 
 
 def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Iterator[Level]:

@@ -86,7 +86,8 @@ class Derivation:
         if plain.only_long_sums:
             derived = deriver.long_sums(index_sizes(operands))
         else:
-            space = functools.partial(space_around, op, operands, Probe(op, operands, self._place), plain.choices)
+            probe = Probe(op, operands, self._place)
+            space = functools.partial(space_around, op, operands, probe, self.calls.effects, plain.choices)
             find_space = functools.cache(lambda: replace(space(plain.as_given), work=model, room=room))
             op = replace(op, has_lengths=bool(operands.lengths), find_space=find_space)
             derived = deriver.profiles(

@@ -153,10 +153,13 @@ class Operands:
         self.shapes = {name: each.shape for name, each in self.given.items()}
         self.fixed = example.operands_under("fixed", plain.fixed, self.callables) | self.state.fixed | {*self.unvaried}
         self.fixed |= {name for name in example.in_modules if not self.given[name].requires_grad}
+        lists = (each for each in example.arguments.values() if isinstance(each, list))
+        heads = {id(t): each[0] for each in lists for t in each if _are_of_a_kind(t, each[0])}
+        not_weights = {*written, *self.float8}
         self.weights = {
             *self.state.operands,
             *example.in_modules,
-            *(n for n, t in floats.items() if _is_weight(t, first) and n not in {*written, *self.float8}),
+            *(n for n, t in floats.items() if _is_weight(heads.get(id(t), t), first) and n not in not_weights),
         }
         self.kinds = {
             name: "levels" if name in self.float8 else values.kind_of(each.detach())
@@ -414,6 +417,11 @@ def _floats_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if not tensors:
         raise BadExampleError("there is no tensor among the arguments or the parameters")
     return {name: each for name, each in tensors.items() if each.is_floating_point()}
+
+
+def _are_of_a_kind(one: object, other: object) -> bool:
+    """Of two members of a list. The first then says whether both are weights or data."""
+    return isinstance(one, Tensor) and type(one) is type(other) and one.dtype == getattr(other, "dtype", None)
 
 
 def _is_weight(tensor: Tensor, first: Tensor) -> bool:

@@ -14,6 +14,7 @@ TIES = "ties"  # the group of levels whose values repeat
 INVENTED = ".invented"  # it ends the setting that gives a tensor for an argument which is None
 VOCABULARY = "a vocabulary"  # a class of lengths
 UNDAMPED, UNDECAYED = "undamped", "undecayed"  # those that only a decay has; in the second, its values repeat
+AT_AN_END = ("highest", "lowest")  # the levels of indices and of codes at which few values are left
 Kind = Literal[
     "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile",
     "invented",
