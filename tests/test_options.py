@@ -51,6 +51,16 @@ def test_under_another_option_a_kernel_writes_just_what_its_reference_does(spoil
     assert ("work on a clone" in text_of(verdict)) == (wrong == {("forward", "mean")})
 
 
+def test_a_kernel_that_is_asked_to_work_in_place_may_do_so_though_its_reference_has_a_copy():
+    def reference(x, inplace=False):
+        return F.relu(x.float(), inplace).to(x.dtype)
+
+    verdict = briefly(lambda x, inplace=False: F.relu(x, inplace), reference, (torch.randn(4, 16).bfloat16(),))
+    assert verdict.ok, verdict
+    wrong = briefly(lambda x, inplace=False: x.abs_() if inplace else x.relu(), reference, (torch.randn(4, 16).half(),))
+    assert needs(wrong) == {"inplace is True"}
+
+
 def test_a_switch_that_the_reference_never_reads_stays():
     def kernel(x, is_positive=False):
         return x if is_positive else x.abs()

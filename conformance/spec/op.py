@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -87,6 +88,11 @@ class Profile:
     def has_other_options(self) -> bool:
         """Whether the search has changed an option of a plain reference."""
         return any(name.endswith(".option") for name in self.settings)
+
+    @property
+    def asks_for_writes(self) -> bool:
+        """Whether the search has turned on an option such as `inplace`."""
+        return any(it is True and re.search(r"in_?place.*\.option", name) for name, it in self.settings.items())
 
     @property
     def invented(self) -> dict[str, Any]:

@@ -180,7 +180,7 @@ def for_searched(profile: Profile) -> dict[str, Check]:
     check.setdefault("no_grad", GENERAL["no_grad"])
     if EARLIER in profile.settings:
         check["between_calls"] = ACROSS_CALLS["between_calls"]
-    return OF_THE_PLAIN_CALL | check | OF_ALL_RUNS
+    return OF_THE_PLAIN_CALL | check | ({} if profile.asks_for_writes else OF_ALL_RUNS)
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:
