@@ -110,8 +110,24 @@ def test_a_default_is_varied_however_the_kernel_takes_it(form):
     assert (verdict := briefly(FORMS[form](scaled), scaled, args)).ok, verdict
 
 
+def with_more(x, returns_both=False, out_dtype=None):
+    return (x + 1, x * 2) if returns_both else (x + 1).to(out_dtype or x.dtype)
+
+
+@pytest.mark.parametrize("reference", [F.relu, with_more])
+def test_a_wrapper_is_not_held_to_options_that_it_was_not_written_for(reference):
+    def kernel(*args, **kwargs):
+        return reference(args[0].float(), **kwargs).bfloat16()
+
+    assert (verdict := briefly(kernel, reference, (torch.randn(4, 16).bfloat16(),))).ok, verdict
+
+
 def test_a_wrapper_need_not_take_the_options_of_its_reference():
     assert (verdict := briefly(FORMS["wrapper"](lambda x: x * 1), scaled, (torch.randn(4, 16),))).ok, verdict
+
+
+def test_a_kernel_need_not_work_in_place_if_it_returns_the_result():
+    assert (verdict := briefly(lambda input, inplace=False: input.relu(), F.relu, (torch.randn(4, 16),))).ok, verdict
 
 
 def test_a_built_in_reference_gets_the_options_of_its_kernel():

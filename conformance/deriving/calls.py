@@ -146,11 +146,13 @@ class Calls:
         for name in written.keys() & holder.paths.keys():
             is_own = holder.paths[name] not in holder.lent and written[name].is_floating_point()
             written[name] = written[name].detach().to(tensors[name].dtype if is_own else written[name].dtype, copy=True)
-        # Under other options the reference may write to more, and a kernel that fails to must show that.
+        results = leaves(returned, "output")
+        # Under other options the reference may write to more. With `inplace`, a kernel need only return the same.
+        optional = set(map(id, results.values())) if p.asks_for_writes and not reach else ()
         for name, each in example.leaves_of(watched).items():
-            if _is_result(each) and ((reach and name in tensors) or _differs(each, before.get(name))):
-                written[name] = each
-        return {"output": returned, **leaves(returned, "output"), **written}
+            if (reach and name in tensors) or (_is_result(each) and _differs(each, before.get(name))):
+                written |= {} if id(each) in optional else {name: each}
+        return {"output": returned, **results, **written}
 
     def _reachable(self, holder: Holder, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Looked up afresh, since a callee may rebind a tensor rather than update it."""

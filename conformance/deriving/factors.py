@@ -13,7 +13,7 @@ from conformance.deriving.arguments import kernel_defaults, least_count, optiona
 from conformance.deriving.axes import allowed_lengths, counts_rows, still_axes
 from conformance.deriving.calls import Effects
 from conformance.deriving.dimensions import LEAST_BLOCK, Dimension
-from conformance.deriving.example import BadExampleError
+from conformance.deriving.example import BadExampleError, signature_of
 from conformance.deriving.invented import invented_levels
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import (
@@ -227,13 +227,18 @@ def _option_factor(name: str, value: Any, operands: Operands, probe: Probe) -> F
     # A word that the reference takes as it would any other means nothing.
     words = operands.words if isinstance(value, str) and not is_taken else []
 
+    # A wrapper that hands it on unseen may not be written for other results, or for another dtype.
+    is_unseen = name not in {*operands.example.arguments, *signature_of(operands.callables[-1])}
+
     def effect(other: Any) -> tuple[bool, float] | None:
         if not keeps_its_side(name, other, operands.options):
+            return None
+        if is_unseen and (isinstance(other, torch.dtype) or not probe.has_the_same_results({f"{name}.option": other})):
             return None
         found = probe.effect({f"{name}.option": other})
         return found and (found[0] or other in heard or (type(other) is bool and probe.reads(name)), found[1])
 
-    return option_factor(name, value, effect, least_count(operands, value), heard, words)
+    return option_factor(name, value, effect, least_count(operands, value), heard, words, is_a_guess=is_unseen)
 
 
 def _floats(operands: Operands, probe: Probe) -> Found:

@@ -89,7 +89,7 @@ def option_level(name: str, value: Any, cost: float = 1.0, *, is_a_guess: bool =
 
 
 def option_factor(
-    name: str, value: Any, effect: Effect, least: int, heard: Sequence[Any], words: Sequence[str]
+    name: str, value: Any, effect: Effect, least: int, heard: Sequence[Any], words: Sequence[str], *, is_a_guess: bool
 ) -> Factor | str:
     """Or why it is held still. A whole number stays at `least` or above. The reference has cases for those `heard`."""
     effects: dict[Any, tuple[bool, float]] = {}
@@ -104,8 +104,9 @@ def option_factor(
         if not is_a_tile(name, value):
             return "the reference ignores it" if effects else "no other value of it is known to be valid"
         effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
-    is_a_guess = value is None or isinstance(value, str | enum.Enum | torch.dtype | tuple)
-    kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_a_guess}
+    is_open = value is None or isinstance(value, str | enum.Enum | torch.dtype | tuple)
+    kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_open}
+    is_a_guess |= is_open
     levels = [option_level(name, it, cost, is_a_guess=is_a_guess or it not in usual) for it, cost in kept.items()]
     return Factor(name, "option", levels)
 

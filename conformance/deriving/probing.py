@@ -117,6 +117,10 @@ class Probe:
         names = [name for name in operands.resizable if name not in operands.in_place and tensors[name].numel()]
         return list(filter(is_ignored, names)) if len(operands.given) > 1 else []
 
+    def has_the_same_results(self, settings: Mapping[str, Any]) -> bool:
+        """By their names, among which are those of the arguments that it writes to."""
+        return (outcome := self._outcome(settings, {})) is not None and outcome[0].keys() == self._first[1].keys()
+
     def reads(self, switch: str) -> bool:
         """Whether it asks about that boolean, which may then matter on other inputs than the example."""
         unreadable = {f"{switch}.option": _Unreadable()}
