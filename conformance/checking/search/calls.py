@@ -37,13 +37,7 @@ _OTHER_DTYPE = {
 }
 _MISREAD = "it reads that tensor as the dtype that it usually gets; have it convert the tensor, or assert its dtype"
 _MARGIN = 1024  # elements, beyond the length of one row
-_GROUPS = {
-    "permuted": "transposed",
-    "heads_inside": "transposed",
-    "interleaved": "padded",
-    "misaligned": "sliced",
-    "pitched": "sliced",
-}
+_GROUPS = {"permuted": "transposed", "heads_inside": "transposed", "interleaved": "padded", "misaligned": "sliced"}
 _level = functools.partial(Level, is_of_the_call=True)
 _MEMORY = {
     "margins": {"nan": "the memory after each tensor holds NaN"},
@@ -99,7 +93,7 @@ def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Fact
     levels = [
         _level(factor, name, f"{words} {how}", dict.fromkeys(settings, name), _GROUPS.get(name, ""), like=["strided"])
         for name, (_, fewest, how) in LAYOUTS.items()
-        if dims >= fewest
+        if dims >= fewest and name != "pitched"  # which is left to the check `strided`
     ]
     return Factor(factor, "layout", levels)
 
