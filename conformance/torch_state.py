@@ -56,8 +56,9 @@ class Fp32Products:
     @classmethod
     def read(cls) -> "Fp32Products":
         """An older switch raises when it disagrees with the newer ones, so those are cleared meanwhile."""
-        effective, own = {each: fp32_precision(each) for each in _SWITCHES}, {}
-        for each in _SWITCHES:
+        effective = {each: it for each in _SWITCHES if (it := fp32_precision(each)) != "none"}
+        own = dict.fromkeys(_SWITCHES, "none")
+        for each in effective:
             own[each] = effective[each] if fp32_precision(each) == effective[each] else "none"
             set_fp32_precision(each, "none")
         try:
@@ -65,7 +66,8 @@ class Fp32Products:
         except RuntimeError:
             cudnn = True
         found = cls(torch.get_float32_matmul_precision(), cudnn, own)
-        found.write()
+        if effective:
+            found.write()
         return found
 
     def write(self) -> None:
