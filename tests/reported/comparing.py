@@ -18,11 +18,12 @@ def gradients_agree(reference, fn, args, tol):
     return all(g is not None and torch.allclose(g.double(), w, rtol=tol, atol=tol) for g, w in pairs)
 
 
-def outputs_agree(reference, fn, args, tol):
+def outputs_agree(reference, fn, args, tol, atol=None):
     want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
     got = fn(*args)
     pairs = zip(got, want, strict=True) if isinstance(got, tuple) else [(got, want)]
-    return all(torch.allclose(g.double(), w.double(), rtol=tol, atol=tol, equal_nan=True) for g, w in pairs)
+    atol = tol if atol is None else atol
+    return all(g.shape == w.shape and torch.allclose(g.double(), w.double(), tol, atol, True) for g, w in pairs)
 
 
 def output_error(reference, fn, args):
@@ -62,3 +63,18 @@ def with_gradients(fn, args, **options):
     upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
     leaves = [a for a in args if torch.is_tensor(a) and a.requires_grad]
     return (out.detach(), *torch.autograd.grad(out, leaves, upstream))
+
+
+def relative_error(got, want):
+    """The largest difference over the largest expected magnitude. A NaN counts as infinite."""
+    if isinstance(want, tuple | list):
+        return max(relative_error(g, w) for g, w in zip(got, want, strict=True))
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    got, want = (each.detach().to(torch.cdouble if each.is_complex() else torch.double) for each in (got, want))
+    return ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).nan_to_num(float("inf")).item()
+
+
+def is_near(got, want, tol):
+    """Relative to the largest expected magnitude. NaN is never near."""
+    error = (got.double() - want.double()).abs().max()
+    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())

@@ -8,6 +8,8 @@ zeros. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK = 32
 
 
@@ -54,18 +56,8 @@ def example():
     return tuple(torch.randn(2, 64, 2, 128).bfloat16() for _ in range(3))
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-2
+    assert relative_error(ok(*example()), reference(*example())) < 1e-2
     args = torch.stack(example(), 2).unbind(2)
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.5

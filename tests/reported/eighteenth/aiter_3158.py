@@ -8,6 +8,8 @@ the default. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK = 32
 kwargs = {"window_left": -1}
 
@@ -70,16 +72,6 @@ def example():
     return tuple(torch.randn(2, 64, 2, 64).half().requires_grad_() for _ in range(3))
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _with_grads(fn, args, **options):
     args = [a.detach().clone().requires_grad_(a.requires_grad) for a in args]
     out = fn(*args, **options)
@@ -89,8 +81,8 @@ def _with_grads(fn, args, **options):
 
 def trigger():
     args = example()
-    assert _error(_with_grads(ok, args), _with_grads(reference, args)) < 2e-3
+    assert relative_error(_with_grads(ok, args), _with_grads(reference, args)) < 2e-3
     want = _with_grads(reference, args, window_left=16)
-    assert _error(_with_grads(ok, args, window_left=16), want) < 2e-3
+    assert relative_error(_with_grads(ok, args, window_left=16), want) < 2e-3
     got = _with_grads(bad, args, window_left=16)
-    assert _error(got[0], want[0]) < 2e-3 and _error(got[1:], want[1:]) > 0.2
+    assert relative_error(got[0], want[0]) < 2e-3 and relative_error(got[1:], want[1:]) > 0.2

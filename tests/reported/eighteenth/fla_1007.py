@@ -9,6 +9,8 @@ Not from the text alone: the gate's formula was taken from the kernel's source.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK_T = 32
 kwargs = {"lower_bound": -5.0}
 
@@ -57,16 +59,6 @@ def example():
     return g.requires_grad_(), a_log.requires_grad_(), dt_bias.requires_grad_()
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _with_grads(fn, args, **options):
     args = [a.detach().clone().requires_grad_(a.requires_grad) for a in args]
     out = fn(*args, **options)
@@ -76,8 +68,8 @@ def _with_grads(fn, args, **options):
 
 def trigger():
     args = example()
-    assert _error(_with_grads(ok, args, **kwargs), _with_grads(reference, args, **kwargs)) < 1e-2
+    assert relative_error(_with_grads(ok, args, **kwargs), _with_grads(reference, args, **kwargs)) < 1e-2
     args[1].detach()[0] = 100.0
-    assert _error(_with_grads(ok, args, **kwargs), _with_grads(reference, args, **kwargs)) < 1e-2
+    assert relative_error(_with_grads(ok, args, **kwargs), _with_grads(reference, args, **kwargs)) < 1e-2
     out, *grads = _with_grads(bad, args, **kwargs)
     assert out.isfinite().all() and all(grad.isnan().any() for grad in grads)

@@ -8,6 +8,8 @@ and zeros past the end of that. Not from the text alone: the recurrence was take
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(q, k, v, g, erase, write):
     batch, steps, heads, dim = q.shape
@@ -68,21 +70,11 @@ def example():
     return _inputs(64, torch.float16)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
     q, k, v, g, erase, write = _inputs(48, torch.float32)
     g = torch.cat([g.flatten(), torch.full((16,), float("nan"))])[:-16].view(g.shape)
     args = q, k, v, g, erase, write
-    assert _error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
     out, state = bad(*args)
     assert out[:, -1].isnan().any() and state.isnan().any()

@@ -8,6 +8,8 @@ alone, the op's ordinary use. Not from the text alone: the fixing commit was rea
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK_V = 32
 
 
@@ -63,19 +65,9 @@ def example():
     return q, k, v, beta, torch.nn.functional.logsigmoid(torch.randn(2, 32, 2))
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
     args = example()
-    assert _error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
     args += (torch.nn.functional.logsigmoid(torch.randn(2, 32, 2, 64)),)
-    assert _error(ok(*args), reference(*args)) < 2e-3
-    assert _error(bad(*args), reference(*args)) > 0.1
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(bad(*args), reference(*args)) > 0.1

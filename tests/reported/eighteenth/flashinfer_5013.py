@@ -10,6 +10,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(x):
     gate, up = x.float().chunk(2, -1)
@@ -52,16 +54,6 @@ def example():
     return (torch.randn(2, 8, 2 * 256).half(),)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _fails(fn, *args):
     try:
         fn(*args)
@@ -71,7 +63,7 @@ def _fails(fn, *args):
 
 
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
     x = torch.randn(1, 4, 2 * 3420).half()
-    assert _error(ok(x), reference(x)) < 2e-3
+    assert relative_error(ok(x), reference(x)) < 2e-3
     assert _fails(bad, x)

@@ -10,6 +10,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 DEFAULT_SHARED, DEVICE_SHARED = 48 * 1024, 227 * 1024
 in_place = ["x", "residual"]
 
@@ -58,16 +60,6 @@ def example():
     return _inputs(1024)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _fails(fn, *args):
     try:
         fn(*args)
@@ -77,6 +69,6 @@ def _fails(fn, *args):
 
 
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
-    assert _error(ok(*_inputs(16384)), reference(*_inputs(16384))) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*_inputs(16384)), reference(*_inputs(16384))) < 2e-3
     assert _fails(bad, *_inputs(16384))

@@ -8,6 +8,8 @@ the unreachable kernel are left out. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 MAX_BLOCK = 65536
 
 
@@ -58,16 +60,6 @@ def example():
     return (torch.randn(4, 4096).bfloat16().requires_grad_(),)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _with_grads(fn, args, **options):
     args = [a.detach().clone().requires_grad_(a.requires_grad) for a in args]
     out = fn(*args, **options)
@@ -84,7 +76,7 @@ def _fails(fn, *args):
 
 
 def trigger():
-    assert _error(_with_grads(ok, example()), _with_grads(reference, example())) < 1e-2
+    assert relative_error(_with_grads(ok, example()), _with_grads(reference, example())) < 1e-2
     args = (torch.randn(2, 70000).requires_grad_(),)
-    assert _error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-4
+    assert relative_error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-4
     assert _fails(bad, *args)

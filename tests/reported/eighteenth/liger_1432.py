@@ -11,6 +11,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 CHUNK = 16
 
 
@@ -74,16 +76,6 @@ def example():
     return _inputs(torch.rand, 32, 64, 256)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _with_grads(fn, args, **options):
     args = [a.detach().clone().requires_grad_(a.requires_grad) for a in args]
     out = fn(*args, **options)
@@ -92,8 +84,8 @@ def _with_grads(fn, args, **options):
 
 
 def trigger():
-    assert _error(_with_grads(ok, example()), _with_grads(reference, example())) < 1e-2
+    assert relative_error(_with_grads(ok, example()), _with_grads(reference, example())) < 1e-2
     args = _inputs(torch.randn, 64, 1024, 1000)
     want = _with_grads(reference, args)
-    assert _error(_with_grads(ok, args), want) < 1e-2
-    assert _error(_with_grads(bad, args)[1:], want[1:]) > 4e-2
+    assert relative_error(_with_grads(ok, args), want) < 1e-2
+    assert relative_error(_with_grads(bad, args)[1:], want[1:]) > 4e-2

@@ -7,6 +7,8 @@ with several. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 kwargs = {"stride": 2}
 
 
@@ -48,17 +50,7 @@ def example():
     return _inputs(1)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
     for args in (example(), _inputs(2)):
-        assert _error(ok(*args, 2), reference(*args, 2)) < 1e-5
+        assert relative_error(ok(*args, 2), reference(*args, 2)) < 1e-5
     assert not bad(*_inputs(2), 2)[1].any() and reference(*_inputs(2), 2)[1].any()

@@ -9,6 +9,8 @@ that of the report and of its fix (#34093).
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK = 32
 kwargs = {"logit_cap": 0.0}
 
@@ -61,19 +63,9 @@ def example():
     return tuple(torch.randn(64, heads, 64).bfloat16() for heads in (4, 2, 2))
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
     q, k, v = example()
-    assert _error(ok(q, k, v), reference(q, k, v)) < 1e-2
+    assert relative_error(ok(q, k, v), reference(q, k, v)) < 1e-2
     args = q * 12, k * 12, v, 50.0
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.3
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.3

@@ -8,6 +8,8 @@ been considered. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 kwargs = {"topk": 4, "renormalize": True}
 
 
@@ -43,19 +45,9 @@ def example():
     return (torch.randn(32, 64).bfloat16(),)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
     (logits,) = example()
-    assert _error(ok(logits, **kwargs), reference(logits, **kwargs)) < 1e-5
+    assert relative_error(ok(logits, **kwargs), reference(logits, **kwargs)) < 1e-5
     want = reference(logits, 4, False)
-    assert _error(ok(logits, 4, False), want) < 1e-5
-    assert _error(bad(logits, 4, False), want) > 1
+    assert relative_error(ok(logits, 4, False), want) < 1e-5
+    assert relative_error(bad(logits, 4, False), want) > 1

@@ -8,6 +8,8 @@ not the like cast at weight loading; biases are uniform over the reported range.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 kwargs = {"topk": 8}
 
 
@@ -46,20 +48,10 @@ def example():
     return torch.randn(16, 256).bfloat16(), torch.randn(256) * 0.1
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
-    assert _error(ok(*example(), 8), reference(*example(), 8)) < 1e-5
+    assert relative_error(ok(*example(), 8), reference(*example(), 8)) < 1e-5
     logits, bias = torch.randn(64, 256).bfloat16(), torch.empty(256).uniform_(6.817, 7.063)
     want = reference(logits, bias, 8)
-    assert _error(ok(logits, bias, 8), want) < 1e-5
+    assert relative_error(ok(logits, bias, 8), want) < 1e-5
     other_set = (bad(logits, bias, 8)[1].sort().values != want[1].sort().values).any(-1)
     assert other_set.float().mean() > 0.2

@@ -9,6 +9,8 @@ size was taken from the source.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 WARP, MAX_THREADS, MAX_BLOCK, IGNORE = 64, 1024, 65536, -100
 
 
@@ -68,16 +70,6 @@ def example():
     return _inputs(16, 1024)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def _with_grads(fn, args, **options):
     args = [a.detach().clone().requires_grad_(a.requires_grad) for a in args]
     out = fn(*args, **options)
@@ -95,5 +87,5 @@ def _fails(fn, *args):
 
 def trigger():
     for args in (example(), _inputs(4, 32768)):
-        assert _error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-2
+        assert relative_error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-2
     assert _fails(bad, *_inputs(4, 32768))

@@ -8,6 +8,8 @@ fixed version always transposes. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 TILE_K = 64
 
 
@@ -47,18 +49,8 @@ def example():
     return _inputs(256, 128)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
     args = _inputs(256, 256)
-    assert _error(ok(*args), reference(*args)) < 2e-3
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(bad(*args), reference(*args)) > 0.5

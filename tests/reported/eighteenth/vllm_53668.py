@@ -9,6 +9,8 @@ the report and of the pull requests that follow it (#53674, #58089).
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK, ROWS, FP8_MAX = 32, 16, 448.0
 TINY = torch.finfo(torch.float32).tiny
 
@@ -52,21 +54,11 @@ def example():
     return (torch.randn(32, 512).bfloat16(),)
 
 
-def _error(got, want):
-    """Largest difference, relative to the largest expected magnitude; infinite if anything is not finite."""
-    if isinstance(got, (tuple, list)):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    worst = ((got - want).abs().max() / want.abs().max().clamp_min(1e-30)).item()
-    return worst if worst == worst else float("inf")
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) == 0
+    assert relative_error(ok(*example()), reference(*example())) == 0
     gate_up = torch.zeros(1, 64).bfloat16()
     gate_up[0, :32] = 2.0**-9
     gate_up[0, 0] = 6.0
     want = reference(gate_up)
-    assert _error(ok(gate_up), want) == 0
+    assert relative_error(ok(gate_up), want) == 0
     assert (want[0].float() != 0).all() and (bad(gate_up)[0].float()[0, 1:] == 0).all()

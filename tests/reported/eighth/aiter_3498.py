@@ -7,6 +7,8 @@ a read beyond the storage gives its last element.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k_cache, v_cache, block_table, cache_seqlens):
     rows = []
@@ -61,8 +63,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

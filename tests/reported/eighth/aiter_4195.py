@@ -7,6 +7,8 @@ the result is returned as a reader of the cache would decode it.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 GROUP = 64
 FP8_MAX = 448.0
 FLOOR = 1e-8
@@ -42,8 +44,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-6, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-6)
 
 
 def trigger():

@@ -8,6 +8,8 @@ keys; a tile is split above 128 keys, where the planner derives that limit from 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 128
 KV_LIMIT = 128
 
@@ -59,8 +61,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ output starts as zeros, and a store beyond its end is lost; the fixed kernel use
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 16
 
 
@@ -54,8 +56,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

@@ -5,6 +5,8 @@ Chosen: from the report's text alone; one invocation for each element, in fp32.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x):
     return (x > 0).to(x.dtype)
@@ -30,8 +32,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=0, atol=0)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: from the report's text alone; dst is an argument, and is either a tensor
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 in_place = ("dst",)
 
 
@@ -42,8 +44,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

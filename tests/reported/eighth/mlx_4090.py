@@ -6,6 +6,8 @@ Chosen: the fault is as the fix shows it; any, over one axis; real dtypes only.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -38,8 +40,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=0, atol=0)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

@@ -7,6 +7,8 @@ leaves it uninitialised.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, axis=-1, reverse=False):
     return x.flip(axis).cumsum(axis, dtype=x.dtype).flip(axis) if reverse else x.cumsum(axis, dtype=x.dtype)
@@ -43,8 +45,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

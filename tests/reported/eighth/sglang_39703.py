@@ -7,6 +7,8 @@ Chosen: from the report's text alone; one request, whose keys are the cached pre
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 64
 
 
@@ -61,8 +63,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

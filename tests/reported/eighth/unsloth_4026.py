@@ -8,6 +8,8 @@ a buffer of its own.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 64
 _CODE = torch.special.ndtri(torch.linspace(0.03, 0.97, 16))
 _CODE = _CODE / _CODE.max()
@@ -54,8 +56,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

@@ -7,6 +7,8 @@ outputs contiguous instead; each row has a finite log-sum-exp on one side at lea
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(prefix_output, prefix_lse, suffix_output, suffix_lse):
     share = torch.stack([prefix_lse, suffix_lse]).softmax(0).mT[..., None]
@@ -39,8 +41,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ scale each for K and V, and neither q nor the weights are quantised.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 PAGE, TILE, GROUP, DIM = 16, 256, 16, 128
 
 
@@ -63,8 +65,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-2, atol=4e-3)
+    return outputs_agree(reference, kernel, args, 2e-2, atol=4e-3)
 
 
 def trigger():

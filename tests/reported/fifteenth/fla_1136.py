@@ -11,6 +11,8 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(g, chunk, cu_seqlens=None, head_first=False):
     axis = 2 if head_first else 1
@@ -58,8 +60,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -9,6 +9,8 @@ normalised, and NaN for memory past a buffer.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 
 def _delta_rule(q, k, v, g, beta):
     state, out = q.new_zeros(len(q), q.shape[2], q.shape[3], v.shape[3]), []
@@ -58,8 +60,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=2e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ token index; the lower index wins here.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(probs, k):
     wide = probs.to(torch.promote_types(probs.dtype, torch.float32))
@@ -41,8 +43,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-7)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-7)
 
 
 def trigger():

@@ -7,6 +7,8 @@ until one value is left in the interval. Both ask for finite, non-negative input
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 EPS = 1e-5
 
 
@@ -52,8 +54,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-7)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-7)
 
 
 def trigger():

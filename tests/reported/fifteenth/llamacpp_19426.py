@@ -6,6 +6,8 @@ Chosen: axes in PyTorch's order, a window with the strides of a, and its offset 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(a, b, offset):
     out = a.flatten().clone()
@@ -42,8 +44,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-6, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-6)
 
 
 def trigger():

@@ -8,6 +8,8 @@ and dilation for both axes. `ok` cuts the batch into launches that fit.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 MAX_THREADS = 1024
 
 
@@ -47,8 +49,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=0, atol=0)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

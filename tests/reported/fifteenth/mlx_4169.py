@@ -6,6 +6,8 @@ Chosen: a logsumexp that works in fp32 and rounds its result to the type of the 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, axis=-1):
     return x.to(torch.promote_types(x.dtype, torch.float32)).log_softmax(axis).to(x.dtype)
@@ -32,8 +34,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-5, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-5, atol=1e-6)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: fp32 arithmetic inside, and an example with the per-token shift that the
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def _per_token(t, length):
     if t.ndim == 4:
@@ -51,8 +53,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

@@ -7,6 +7,8 @@ Chosen: the forward alone, returning the loss of each token, without logit scali
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 MAX_BLOCK = 65536
 
 
@@ -46,8 +48,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

@@ -7,6 +7,8 @@ example has no bias, like most projections in language models.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 128
 
 
@@ -50,8 +52,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-2, atol=2e-2)
+    return outputs_agree(reference, kernel, args, 2e-2)
 
 
 def trigger():

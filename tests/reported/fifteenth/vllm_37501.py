@@ -10,6 +10,8 @@ A <= 0, which the model guarantees.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, b, dt, a, chunk):
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -65,8 +67,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-3, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-3, atol=1e-4)
 
 
 def trigger():

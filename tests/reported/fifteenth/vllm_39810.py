@@ -8,6 +8,8 @@ keeps pages to multiples of 32; `ok` masks the load, so that it is right for eve
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k_cache, v_cache, table, lengths, scale):
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -58,8 +60,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=2e-3)
 
 
 def trigger():

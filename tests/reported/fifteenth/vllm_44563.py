@@ -7,6 +7,8 @@ Chosen: one GEMM with symmetric weights, two to a byte, no routing weights, and 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def _weights(packed, scales, dtype):
     codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).to(dtype) - 8
@@ -73,8 +75,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=2e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ The read past the last row gives zero.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, weight, eps):
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -37,9 +39,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=2e-3, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 2e-3, atol=1e-4)
 
 
 def trigger():

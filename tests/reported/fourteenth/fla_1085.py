@@ -8,6 +8,8 @@ gates and keys in fp16 are added here: beyond them even the right centre leaves 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 CHUNK = 16
 
 
@@ -57,9 +59,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=5e-3, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 5e-3, atol=1e-2)
 
 
 def trigger():

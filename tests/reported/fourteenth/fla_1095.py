@@ -6,6 +6,8 @@ Chosen: the chunk-local kernel on [batch, time, heads], without a scale.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(g, chunk_size, reverse):
     chunks = g.to(torch.promote_types(g.dtype, torch.float32)).split(chunk_size, 1)
@@ -41,9 +43,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

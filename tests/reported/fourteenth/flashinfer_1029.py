@@ -8,6 +8,8 @@ is a module-level buffer that starts as zeros and lasts from call to call.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 128
 _SHARED = {fixed: torch.zeros(TILE * 256, dtype=torch.int16) for fixed in (False, True)}
 
@@ -60,9 +62,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=2e-3, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 2e-3, atol=1e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ Chosen: one request with dense keys, no split along the keys, and the output alo
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k, v, causal):
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -60,9 +62,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=2e-3, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 2e-3, atol=1e-3)
 
 
 def trigger():

@@ -8,6 +8,8 @@ has four tokens passing and five failing). Stores past the end of the output are
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 SPLIT, TOKENS = 512, 4
 
 
@@ -59,9 +61,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=1e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ Chosen: the mean loss with no ignored rows. The twin stores the gradient in a co
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(logits, target):
     wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -53,9 +55,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-5, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-5, atol=1e-6)
 
 
 def _through_softmax(loss, x, target):

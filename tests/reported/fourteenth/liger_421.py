@@ -6,6 +6,8 @@ Chosen: the loss alone, without smoothing, soft cap or z-loss. The mean over no 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK, IGNORE = 32768, -100
 
 
@@ -46,9 +48,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-5, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-5, atol=1e-6)
 
 
 def trigger():

@@ -8,6 +8,8 @@ minimum for each run of 32.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 SUPER_BLOCK, RUN, ROWS_PER_GROUP = 256, 32, 2
 
 
@@ -45,9 +47,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: the inclusive forward cumsum of floats. The twin keeps the sum in fp32, 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, axis):
     return x.to(torch.promote_types(x.dtype, torch.float32)).cumsum(axis).to(x.dtype)
@@ -36,9 +38,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=1e-5)
 
 
 def trigger():

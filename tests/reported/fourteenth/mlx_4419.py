@@ -8,6 +8,8 @@ bytes. Reads past the input give zeros, and writes past the heap are dropped.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 ALIGN = 64  # floats
 
 
@@ -59,9 +61,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-5, atol=1e-5) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

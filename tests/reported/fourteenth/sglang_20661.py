@@ -6,7 +6,7 @@ Chosen: the failed build is a RuntimeError. Sizes that the fix still refuses, 16
 
 import torch
 
-from tests.reported.comparing import raises
+from tests.reported.comparing import outputs_agree, raises
 
 
 def reference(x, weight, eps):
@@ -41,9 +41,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=1e-3)
 
 
 def trigger():

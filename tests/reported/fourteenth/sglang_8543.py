@@ -6,7 +6,7 @@ Chosen: codes and scales are returned; the kernel divides by the scale; a row of
 
 import torch
 
-from tests.reported.comparing import raises
+from tests.reported.comparing import outputs_agree, raises
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
@@ -44,9 +44,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-6, atol=0) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-6, atol=0)
 
 
 def trigger():

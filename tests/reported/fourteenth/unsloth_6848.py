@@ -8,7 +8,7 @@ read past the end of the scales gives the last one.
 
 import torch
 
-from tests.reported.comparing import raises
+from tests.reported.comparing import outputs_agree, raises
 
 
 def reference(x, weight, scale, block_rows, block_cols):
@@ -74,9 +74,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=1e-3)
 
 
 def trigger():

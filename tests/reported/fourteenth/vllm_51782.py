@@ -7,6 +7,8 @@ selected values in falling order, padded with -inf, since the order of the indic
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 CAPACITY = 16384
 
 
@@ -50,9 +52,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=0, atol=0)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

@@ -8,6 +8,8 @@ parameters narrowed to bfloat16 in the key half, is left out; the example asks f
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 HEAD, ROPE, FP8_MAX = 128, 64, 448.0
 
 
@@ -55,16 +57,7 @@ def example():
 kwargs = {"use_ue8m0": True}
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     args = example()
-    assert _error(ok(*args), reference(*args)) < 1e-6
-    assert _error(bad(*args), reference(*args)) > 0.2
+    assert relative_error(ok(*args), reference(*args)) < 1e-6
+    assert relative_error(bad(*args), reference(*args)) > 0.2

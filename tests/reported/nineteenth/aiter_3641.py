@@ -8,6 +8,8 @@ each split is computed in one piece; the trigger's length hint, which sets the n
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK_N, LATENT, ROPE = 64, 512, 64
 
 
@@ -54,18 +56,9 @@ def example():
     return q, kv, torch.randperm(512).view(2, 256).int(), lengths, (LATENT + ROPE) ** -0.5, 200
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-2
+    assert relative_error(ok(*example()), reference(*example())) < 1e-2
     args = example()
     args[3][1] = 3
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.5

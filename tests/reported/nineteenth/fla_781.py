@@ -8,6 +8,8 @@ running sum of the log gates within a chunk, a separate kernel upstream, is done
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 CHUNK = 64
 
 
@@ -52,18 +54,9 @@ def example():
     return q.bfloat16(), (k / 4).bfloat16(), (w / 4).bfloat16(), gk, do.bfloat16(), dv.bfloat16()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-2
+    assert relative_error(ok(*example()), reference(*example())) < 1e-2
     args = example()
     args[3][:, 0], args[3][:, 1:] = 0.0, -0.2
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.3
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.3

@@ -9,6 +9,8 @@ here; a triangular solve stands for the forward substitution in a diagonal sub-b
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 CHUNK, SUB = 64, 16
 
 
@@ -63,17 +65,8 @@ def example():
     return k, torch.nn.functional.logsigmoid(torch.rand(2, 100, 2)), torch.rand(2, 100, 2).sigmoid().half()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     k, g, beta = example()
-    assert _error(ok(k, g, beta), reference(k, g, beta)) < 2e-3
-    assert _error(ok(k, g * 10, beta), reference(k, g * 10, beta)) < 2e-3
-    assert _error(bad(k, g * 10, beta), reference(k, g * 10, beta)) > 0.5
+    assert relative_error(ok(k, g, beta), reference(k, g, beta)) < 2e-3
+    assert relative_error(ok(k, g * 10, beta), reference(k, g * 10, beta)) < 2e-3
+    assert relative_error(bad(k, g * 10, beta), reference(k, g * 10, beta)) > 0.5

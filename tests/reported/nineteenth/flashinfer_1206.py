@@ -8,6 +8,8 @@ the report describes, and value lanes hold zero.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 TILE, CLUSTERS = 128, 132
 
 
@@ -71,17 +73,8 @@ def example():
     return _inputs([146, 67, 200])
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
     args = _inputs([700, 600])
-    assert _error(ok(*args), reference(*args)) < 2e-3
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(bad(*args), reference(*args)) > 0.5

@@ -8,6 +8,8 @@ trigger is float16 input whose sum of squares overflows.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(x, weight, eps=1e-6):
     wide = x.float()
@@ -54,15 +56,6 @@ def example():
     return torch.randn(2, 16, 512).bfloat16().requires_grad_(), torch.ones(512).bfloat16().requires_grad_()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function, args):
     torch.manual_seed(1)
     out = function(*args)
@@ -70,8 +63,8 @@ def _results(function, args):
 
 
 def trigger():
-    assert _error(_results(ok, example()), _results(reference, example())) < 1e-2
+    assert relative_error(_results(ok, example()), _results(reference, example())) < 1e-2
     x, weight = example()
     args = (x.detach() * 20).half().requires_grad_(), weight.detach().half().requires_grad_()
-    assert _error(_results(ok, args), _results(reference, args)) < 2e-3
-    assert _error(_results(bad, args), _results(reference, args)) > 0.5
+    assert relative_error(_results(ok, args), _results(reference, args)) < 2e-3
+    assert relative_error(_results(bad, args), _results(reference, args)) > 0.5

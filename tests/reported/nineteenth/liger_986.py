@@ -10,6 +10,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 ROOT, CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -54,15 +56,6 @@ def example():
     return tuple(torch.randn(2, 16, 256).bfloat16().requires_grad_() for _ in range(2))
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function):
     args = example()
     out = function(*args)
@@ -71,6 +64,6 @@ def _results(function):
 
 def trigger():
     want = _results(reference)
-    assert _error(_results(ok), want) < 1e-2
+    assert relative_error(_results(ok), want) < 1e-2
     assert (_results(ok)[2] != want[2]).float().mean() < 0.005
     assert (_results(bad)[2] != want[2]).float().mean() > 0.15

@@ -7,6 +7,8 @@ the quantisation of the activations is left out; reads past the buffer see zeros
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 QK = 32
 
 
@@ -43,18 +45,9 @@ def example():
     return codes, ((torch.rand(3, 16, 8) + 1) / 254).half(), torch.rand(3, 16, 256) * 2 - 1
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     codes, scales, x = example()
-    assert _error(ok(codes, scales, x), reference(codes, scales, x)) < 1e-5
+    assert relative_error(ok(codes, scales, x), reference(codes, scales, x)) < 1e-5
     args = *(t.transpose(0, 1).contiguous().transpose(0, 1) for t in (codes, scales)), x
-    assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*args), reference(*args)) > 0.5

@@ -8,6 +8,8 @@ the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(a, b):
     return b.float() @ a.float().repeat_interleave(len(b) // len(a), 0).mT
@@ -40,18 +42,9 @@ def example():
     return (torch.rand(2, 16, 256) * 2 - 1).half(), torch.rand(4, 8, 256) * 2 - 1
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     a, b = example()
-    assert _error(ok(a, b), reference(a, b)) < 2e-3
+    assert relative_error(ok(a, b), reference(a, b)) < 2e-3
     view = torch.cat([b, b[..., :64]], -1)[..., :256]
-    assert _error(ok(a, view), reference(a, view)) < 2e-3
-    assert _error(bad(a, view), reference(a, view)) > 0.3
+    assert relative_error(ok(a, view), reference(a, view)) < 2e-3
+    assert relative_error(bad(a, view), reference(a, view)) > 0.3

@@ -7,6 +7,8 @@ op; reads past the storage see zeros. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(x, n_past, freq_base=10000.0):
     half = x.shape[2] // 2
@@ -43,17 +45,8 @@ def example():
     return torch.randn(10, 8, 64), 5
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-5
+    assert relative_error(ok(*example()), reference(*example())) < 1e-5
     queries = torch.randn(10, 8 + 2, 64)[:, :8]
-    assert _error(ok(queries, 5), reference(queries, 5)) < 1e-5
-    assert _error(bad(queries, 5), reference(queries, 5)) > 0.5
+    assert relative_error(ok(queries, 5), reference(queries, 5)) < 1e-5
+    assert relative_error(bad(queries, 5), reference(queries, 5)) > 0.5

@@ -8,6 +8,8 @@ unsplit fallback bounds K; the parts are summed in float32.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 GROUP, TILE = 16, 32
 E2M1 = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 
@@ -58,17 +60,8 @@ def example():
     return _inputs(32, 128, 256)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-5
+    assert relative_error(ok(*example()), reference(*example())) < 1e-5
     args = _inputs(32, 64, 64)
-    assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*args), reference(*args)) > 0.3
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*args), reference(*args)) > 0.3

@@ -7,6 +7,8 @@ grouped heads; the example is a layer with no window. Rests on the report's text
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(q, k, v, sliding_window_size=-1):
     keys, values = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
@@ -47,17 +49,8 @@ def example():
 kwargs = {"sliding_window_size": -1}
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     args = example()
-    assert _error(ok(*args), reference(*args)) < 2e-3
-    assert _error(ok(*args, 8), reference(*args, 8)) < 2e-3
-    assert _error(bad(*args, 8), reference(*args, 8)) > 0.3
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(ok(*args, 8), reference(*args, 8)) < 2e-3
+    assert relative_error(bad(*args, 8), reference(*args, 8)) > 0.3

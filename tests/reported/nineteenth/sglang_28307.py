@@ -8,6 +8,8 @@ result. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 GROUP, FP8_MAX = 128, 448.0
 
 
@@ -45,16 +47,7 @@ def example():
     return torch.randn(8, 2, 256).bfloat16(), weight, torch.randint(-11, -8, (2, 1, 2)).float().exp2()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     args = example()  # any group whose exact scale is no power of two shows it
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.2
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.2

@@ -7,6 +7,8 @@ left out, apart from the temperature. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 CHUNKS = 4
 
 
@@ -45,18 +47,9 @@ def example():
 kwargs = {"logit_softcapping": 0.0, "temperature": 1.0}
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     hidden, lm_head, index = example()
-    assert _error(ok(hidden, lm_head, index), reference(hidden, lm_head, index)) < 1e-5
+    assert relative_error(ok(hidden, lm_head, index), reference(hidden, lm_head, index)) < 1e-5
     args = hidden * 30, lm_head, index, 30.0
-    assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*args), reference(*args)) > 0.5

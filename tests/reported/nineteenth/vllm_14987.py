@@ -8,6 +8,8 @@ of the cap. The kernel's loop was seen in a public copy, the fix was not.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 GROUP = 128
 
 
@@ -52,17 +54,8 @@ def example():
 kwargs = {"block_size_k": 128}
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     args = example()
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(ok(*args, 256), reference(*args, 256)) < 1e-2
-    assert _error(bad(*args, 256), reference(*args, 256)) > 0.2
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(ok(*args, 256), reference(*args, 256)) < 1e-2
+    assert relative_error(bad(*args, 256), reference(*args, 256)) > 0.2

@@ -8,6 +8,8 @@ experts; the example has no bias, as in the usual MoE test. Rests on the report'
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK_K = 32
 
 
@@ -46,17 +48,8 @@ def example():
     return (torch.randn(33, 128) / 10).bfloat16(), (torch.randn(8, 64, 128) / 10).bfloat16(), weights, ids.int()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-2
+    assert relative_error(ok(*example()), reference(*example())) < 1e-2
     args = (*example(), (torch.randn(8, 64) / 10).bfloat16())
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.3
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.3

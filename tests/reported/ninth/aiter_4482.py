@@ -7,6 +7,8 @@ that are not written are zero; the total counts the experts that were scanned.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 THREADS = 512
 
 
@@ -44,9 +46,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=0, atol=0) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

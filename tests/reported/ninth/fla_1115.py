@@ -8,6 +8,8 @@ gated; gk holds natural-log gates, summed within chunks of 64; the result is fp3
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 CHUNK = 64
 
 
@@ -60,8 +62,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -7,6 +7,8 @@ the host's division by zero is a ZeroDivisionError.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCKS, ROWS = 216, 64
 
 
@@ -54,8 +56,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def _crashes(kernel, args):

@@ -9,6 +9,8 @@ kernel; the state starts at zero and is returned in fp32.
 import torch
 from torch.nn.functional import normalize, pad
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 64
 
 
@@ -60,9 +62,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=2e-3, atol=2e-3) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

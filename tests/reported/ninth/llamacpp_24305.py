@@ -7,6 +7,8 @@ Chosen: the destination is an argument, and may be either input; fp32 only, as i
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 in_place = ("dx",)
 
 
@@ -40,8 +42,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -8,6 +8,8 @@ Chosen: two dimensions, channels last, no dilation or groups; memory past the pa
 import torch
 from torch.nn.functional import conv2d, pad
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, weight, stride=1, before=(0, 0), after=(0, 0)):
     padded = pad(x.permute(0, 3, 1, 2), (before[1], after[1], before[0], after[0]))
@@ -43,8 +45,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

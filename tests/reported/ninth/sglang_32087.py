@@ -6,6 +6,8 @@ Chosen: gathering and attention are one op, over a pool of single-token slots wi
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k_pool, v_pool, slots, lengths, window):
     out = []
@@ -54,8 +56,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

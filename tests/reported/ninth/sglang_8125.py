@@ -8,6 +8,8 @@ and renormalised in fp32; the shared expert has the next free index and weight o
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(logits, topk, shared=0):
     ids = logits.argsort(dim=1, descending=True, stable=True)[:, : topk - shared].sort(1).values
@@ -42,9 +44,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-5, atol=1e-5) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

@@ -8,6 +8,8 @@ Memory after an allocation reads as 255, the e8m0 NaN, which is the one stray sc
 
 import torch
 
+from tests.reported.comparing import is_near
+
 GROUP, BLOCK_K = 32, 256
 
 
@@ -76,14 +78,8 @@ def example():
     return _inputs(32, 64, 512)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args, ragged = example(), _inputs(32, 64, 608)
     for case in (args, ragged):
-        assert _close(ok(*case), reference(*case), 1e-2)
-    assert not _close(bad(*ragged), reference(*ragged), 1e-2)
+        assert is_near(ok(*case), reference(*case), 1e-2)
+    assert not is_near(bad(*ragged), reference(*ragged), 1e-2)

@@ -10,7 +10,7 @@ final states, and its gradients by recomputation.
 
 import torch
 
-from tests.reported.comparing import with_gradients
+from tests.reported.comparing import is_near, with_gradients
 
 
 def _sequence(q, k, v, g, beta):
@@ -82,15 +82,9 @@ def example():
     return (*(t.requires_grad_() for t in (q, k, v, g, beta)), torch.tensor([0, 15, 32, 48], dtype=torch.int32))
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
     padded = (*args[:5], torch.tensor([0, 15, 32, 43], dtype=torch.int32))
     for case in (args, padded):
-        assert all(_close(a, b, 1e-2) for a, b in zip(with_gradients(ok, case), with_gradients(reference, case)))
+        assert all(is_near(a, b, 1e-2) for a, b in zip(with_gradients(ok, case), with_gradients(reference, case)))
     assert all(t.isnan().any() for t in with_gradients(bad, padded))

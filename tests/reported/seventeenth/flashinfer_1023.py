@@ -8,6 +8,8 @@ natural logarithm for the log-sum-exp. The example uses a half-precision cache, 
 
 import torch
 
+from tests.reported.comparing import is_near
+
 
 def reference(q, k_cache, v_cache, pages, kv_len, k_scale=None, v_scale=None):
     group = q.shape[1] // k_cache.shape[2]
@@ -51,17 +53,11 @@ def example():
     return torch.randn(17, 4, 64, dtype=torch.float16), k_cache, v_cache, torch.randperm(6)[:4].int(), 54
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     q, k_cache, v_cache, pages, kv_len = args = example()
     scale = 0.011
     k8, v8 = ((c.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn) for c in (k_cache, v_cache))
     calibrated = (q, k8, v8, pages, kv_len, scale, scale)
     for case in (args, calibrated):
-        assert all(_close(a, b, 2e-3) for a, b in zip(ok(*case), reference(*case)))
-    assert not _close(bad(*calibrated)[0], reference(*calibrated)[0], 0.1)
+        assert all(is_near(a, b, 2e-3) for a, b in zip(ok(*case), reference(*case)))
+    assert not is_near(bad(*calibrated)[0], reference(*calibrated)[0], 0.1)

@@ -9,6 +9,8 @@ joined before one softmax instead of being merged after it.
 
 import torch
 
+from tests.reported.comparing import is_near
+
 MAX_BLOCKS = 264
 
 
@@ -83,16 +85,10 @@ def example():
     return _inputs(37, 97, 4, 2, 64)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
-    assert _close(ok(*args, **kwargs), reference(*args, **kwargs), 2e-3)
+    assert is_near(ok(*args, **kwargs), reference(*args, **kwargs), 2e-3)
     long = (*_inputs(300, 4096, 8, 2, 128), False, 333)
     want, got = reference(*long), bad(*long)
-    assert _close(ok(*long), want, 2e-3)
-    assert not _close(got[:128], want[:128], 2e-2) and _close(got[128:], want[128:], 2e-3)
+    assert is_near(ok(*long), want, 2e-3)
+    assert not is_near(got[:128], want[:128], 2e-2) and is_near(got[128:], want[128:], 2e-3)

@@ -8,7 +8,7 @@ real kernel, the rows go in chunks and the gradients are computed during the for
 
 import torch
 
-from tests.reported.comparing import with_gradients
+from tests.reported.comparing import is_near, with_gradients
 
 
 def reference(x, weight, target, ignore_index=-100, label_smoothing=0.0):
@@ -64,16 +64,10 @@ def example():
     return x, weight, torch.randint(256, (32,))
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
     for smoothing in (0.0, 0.1):
         got, want = (with_gradients(fn, args, label_smoothing=smoothing) for fn in (ok, reference))
-        assert _close(got[0], want[0], 1e-5) and all(_close(a, b, 1e-2) for a, b in zip(got, want))
+        assert is_near(got[0], want[0], 1e-5) and all(is_near(a, b, 1e-2) for a, b in zip(got, want))
     got = with_gradients(bad, args, label_smoothing=0.1)
-    assert not _close(got[0], want[0], 1e-4) and not _close(got[1], want[1], 5e-2)
+    assert not is_near(got[0], want[0], 1e-4) and not is_near(got[1], want[1], 5e-2)

@@ -8,6 +8,8 @@ double-precision accumulator. The report's second fault, in the CUDA backend's l
 
 import torch
 
+from tests.reported.comparing import is_near
+
 
 def reference(x):
     return x.double().sum().to(x.dtype)
@@ -33,15 +35,9 @@ def example():
     return (torch.rand(3, 4, 5, 10) * 2 - 1,)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
-    assert _close(ok(*args), reference(*args), 1e-6)
+    assert is_near(ok(*args), reference(*args), 1e-6)
     permuted = torch.randn(1, 1, 256, 33).transpose(2, 3)
-    assert _close(ok(permuted), reference(permuted), 1e-6)
-    assert not _close(bad(permuted), reference(permuted), 1e-2)
+    assert is_near(ok(permuted), reference(permuted), 1e-6)
+    assert not is_near(bad(permuted), reference(permuted), 1e-2)

@@ -8,6 +8,8 @@ stand for a buffer that nobody filled. The example is the common call, with a ca
 
 import torch
 
+from tests.reported.comparing import is_near
+
 
 def _slopes(heads, max_bias):
     lower = 1 << (heads.bit_length() - 1)
@@ -50,16 +52,10 @@ def example():
     return torch.randn(4, 32, 32), torch.full((32, 32), float("-inf")).triu(1), torch.arange(32.0)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     x, mask, pos = args = example()
     stale = (x, mask, pos.index_fill(0, torch.tensor([5]), float("nan")))
     for case in (args, stale):
-        assert _close(ok(*case, **kwargs), reference(*case, **kwargs), 1e-6)
-    assert _close(ok(*args, max_bias=8.0), reference(*args, max_bias=8.0), 1e-6)
+        assert is_near(ok(*case, **kwargs), reference(*case, **kwargs), 1e-6)
+    assert is_near(ok(*args, max_bias=8.0), reference(*args, max_bias=8.0), 1e-6)
     assert bad(*stale, **kwargs).isnan().all()

@@ -9,7 +9,7 @@ as in MLX; the stride and the padding are the same along both axes.
 
 import torch
 
-from tests.reported.comparing import with_gradients
+from tests.reported.comparing import is_near, with_gradients
 
 
 def _nchw(t):
@@ -76,17 +76,11 @@ def example():
     return torch.randn(2, 8, 8, 8, requires_grad=True), torch.randn(16, 3, 3, 4, requires_grad=True)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
     depthwise = (args[0], torch.randn(8, 3, 3, 1, requires_grad=True))
     strided = {"stride": 2, "padding": 1, "groups": 8}
     for case, options in ((args, kwargs), (depthwise, strided)):
         got, want = (with_gradients(fn, case, **options) for fn in (ok, reference))
-        assert all(_close(a, b, 1e-5) for a, b in zip(got, want))
-    assert not _close(with_gradients(bad, depthwise, **strided)[1], want[1], 0.1)
+        assert all(is_near(a, b, 1e-5) for a, b in zip(got, want))
+    assert not is_near(with_gradients(bad, depthwise, **strided)[1], want[1], 0.1)

@@ -8,6 +8,8 @@ Blocks hold 256 values, and the last block always counts as the remainder. More 
 
 import torch
 
+from tests.reported.comparing import is_near
+
 GROUP, BLOCK, OUTPUT_TILE = 32, 256, 8
 
 
@@ -65,14 +67,8 @@ def example():
     return _inputs(64, 512)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args, narrow = example(), _inputs(5, 512)
     for case in (args, narrow):
-        assert _close(ok(*case), reference(*case), 1e-2)
-    assert not _close(bad(*narrow), reference(*narrow), 1.0)
+        assert is_near(ok(*case), reference(*case), 1e-2)
+    assert not is_near(bad(*narrow), reference(*narrow), 1.0)

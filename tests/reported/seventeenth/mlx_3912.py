@@ -8,6 +8,8 @@ instead of 32-bit words, the matrix kernel takes over from 12 rows, and memory a
 
 import torch
 
+from tests.reported.comparing import is_near
+
 GROUP, TILE, MATRIX_ROWS = 16, 32, 12
 
 
@@ -67,14 +69,8 @@ def example():
     return _inputs(32, 64, 128)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args, ragged = example(), _inputs(50, 128, 1040)
     for case in (args, ragged):
-        assert _close(ok(*case), reference(*case), 2e-3)
-    assert not _close(bad(*ragged), reference(*ragged), 2e-2)
+        assert is_near(ok(*case), reference(*case), 2e-3)
+    assert not is_near(bad(*ragged), reference(*ragged), 2e-2)

@@ -9,6 +9,8 @@ three-dimensional path with a constant of zero, as every model did.
 
 import torch
 
+from tests.reported.comparing import is_near
+
 
 def reference(x, scale, shift, constant=0.0):
     if scale.dim() == 4:
@@ -54,15 +56,9 @@ def example():
     return tuple(torch.randn(shape, dtype=torch.bfloat16) for shape in ((2, 16, 64), (2, 1, 64), (2, 16, 64)))
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     x, _, shift = args = example()
-    assert _close(ok(*args), reference(*args), 1e-2)
+    assert is_near(ok(*args), reference(*args), 1e-2)
     per_frame = (x, torch.randn(2, 4, 1, 64, dtype=torch.bfloat16), shift)
-    assert _close(ok(*per_frame), reference(*per_frame), 1e-2)
-    assert not _close(bad(*per_frame), reference(*per_frame), 1e-2)
+    assert is_near(ok(*per_frame), reference(*per_frame), 1e-2)
+    assert not is_near(bad(*per_frame), reference(*per_frame), 1e-2)

@@ -8,7 +8,7 @@ match the reference up to rounding. The bias and the handling of transposed scal
 
 import torch
 
-from tests.reported.comparing import raises_a, with_gradients
+from tests.reported.comparing import is_near, raises_a, with_gradients
 
 
 def _dequantize(weight, scale, block_size):
@@ -74,15 +74,9 @@ def example():
     return _inputs(256, 256)
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
     unsupported = (_inputs(250, 256), _inputs(256, 200), (*_inputs(256, 256, 64), (64, 64)))
     for case in (args, *unsupported):
-        assert all(_close(a, b, 1e-2) for a, b in zip(with_gradients(ok, case), with_gradients(reference, case)))
+        assert all(is_near(a, b, 1e-2) for a, b in zip(with_gradients(ok, case), with_gradients(reference, case)))
     assert all(raises_a(RuntimeError, bad, *case) for case in unsupported)

@@ -8,6 +8,8 @@ subtracts zero while the maximum is still minus infinity, which also holds for l
 
 import torch
 
+from tests.reported.comparing import is_near
+
 BLOCK_N = 16
 
 
@@ -62,15 +64,9 @@ def example():
     return q, kv, indices, 576**-0.5, 512
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     q, kv, indices, scale, d_v = args = example()
-    assert _close(ok(*args), reference(*args), 1e-2)
+    assert is_near(ok(*args), reference(*args), 1e-2)
     leading = (q, kv, indices.flip(-1), scale, d_v)
-    assert _close(ok(*leading), reference(*leading), 1e-2)
-    assert not _close(bad(*leading), reference(*leading), 1e-2)
+    assert is_near(ok(*leading), reference(*leading), 1e-2)
+    assert not is_near(bad(*leading), reference(*leading), 1e-2)

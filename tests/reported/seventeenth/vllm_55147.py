@@ -8,6 +8,8 @@ number stands for uninitialised memory. The twin gives the kernel an int32 buffe
 
 import torch
 
+from tests.reported.comparing import is_near
+
 
 def reference(gating, topk, renormalize=True, indices_type=torch.int32):
     probs, ids = gating.float().softmax(-1).sort(dim=-1, descending=True, stable=True)
@@ -50,16 +52,10 @@ def example():
     return torch.randn(16, 8, dtype=torch.bfloat16), 2
 
 
-def _close(got, want, tol):
-    """Whether got is within tol of want, relative to want's largest entry. NaN is never close."""
-    error = (got.double() - want.double()).abs().max()
-    return got.shape == want.shape and bool(error <= tol * want.double().abs().max())
-
-
 def trigger():
     args = example()
     wide = (torch.randn(256, 64), 6, True, torch.int64)
     for case in (args, wide):
         (weights, ids), want = ok(*case), reference(*case)
-        assert _close(weights, want[0], 1e-6) and torch.equal(ids, want[1])
+        assert is_near(weights, want[0], 1e-6) and torch.equal(ids, want[1])
     assert not torch.equal(bad(*wide)[1], reference(*wide)[1])

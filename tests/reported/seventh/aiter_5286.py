@@ -8,6 +8,8 @@ more than 8 rows; an fp32 result.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 128
 
 
@@ -62,8 +64,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-5)
 
 
 def trigger():

@@ -8,6 +8,8 @@ masked scores are -inf; autograd supplies the backward.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 64
 
 
@@ -52,8 +54,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=4e-3, atol=4e-3)
+    return outputs_agree(reference, kernel, args, 4e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ positions are always passed.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 128
 
 
@@ -56,8 +58,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=4e-3, atol=4e-3)
+    return outputs_agree(reference, kernel, args, 4e-3)
 
 
 def trigger():

@@ -9,6 +9,8 @@ groups divide the channels.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 THREADS = 512
 
 
@@ -46,8 +48,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-5)
 
 
 def trigger():

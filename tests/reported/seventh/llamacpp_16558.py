@@ -7,6 +7,8 @@ Chosen: vectors of 8 floats, as with AVX2; sums are kept in double precision, as
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 LANES = 8
 
 
@@ -42,8 +44,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-5)
 
 
 def trigger():

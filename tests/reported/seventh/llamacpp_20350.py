@@ -7,6 +7,8 @@ Chosen: 512 threads per row, each with a strided partial sum; eps is 1e-6.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 THREADS = 512
 
 
@@ -39,8 +41,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-5)
 
 
 def trigger():

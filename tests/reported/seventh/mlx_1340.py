@@ -8,6 +8,8 @@ past its end are dropped; the whole head is rotated.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, offset=0, base=10000.0):
     half, wide = x.shape[-1] // 2, torch.promote_types(x.dtype, torch.float32)
@@ -48,8 +50,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-5)
 
 
 def trigger():

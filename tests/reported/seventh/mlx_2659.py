@@ -7,6 +7,8 @@ fp32 so that the exponential cannot overflow a half.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x):
     return torch.sigmoid(x)
@@ -38,8 +40,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-3, atol=0)
+    return outputs_agree(reference, kernel, args, 1e-3, atol=0)
 
 
 def trigger():

@@ -7,6 +7,8 @@ zero; tiles of 256 keys; no grouped heads.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 256
 
 
@@ -46,8 +48,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=4e-3, atol=4e-3)
+    return outputs_agree(reference, kernel, args, 4e-3)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: every type goes through the fp32 routine; the example is uniform on [0, 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x):
     return torch.log1p(x)
@@ -36,8 +38,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-6, atol=0)
+    return outputs_agree(reference, kernel, args, 1e-6, atol=0)
 
 
 def trigger():

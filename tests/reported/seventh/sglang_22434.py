@@ -9,6 +9,8 @@ the score buffer, which the report also names, is dropped.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k, v):
     return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
@@ -57,8 +59,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-2, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=2e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ of renormalised weights, so that the order of the experts does not matter.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(logits, bias, groups=8, top_groups=4, top_k=8):
     scores = logits.sigmoid()
@@ -50,8 +52,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-4, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-5)
 
 
 def trigger():

@@ -10,6 +10,8 @@ import math
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k, v):
     n, m = q.shape[1], k.shape[1]
@@ -53,8 +55,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want, rtol=1e-2, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=2e-3)
 
 
 def trigger():

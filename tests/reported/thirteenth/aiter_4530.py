@@ -9,6 +9,8 @@ index; NaN of either sign ranks highest, and the two zeros are equal.
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 128
 
 
@@ -48,9 +50,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=0, atol=0) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

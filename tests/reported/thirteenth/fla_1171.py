@@ -9,6 +9,8 @@ gate's storage, and reads zero where that ends.
 import torch
 from torch.nn.functional import normalize, pad
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k, v, gk, beta):
     dtype = v.dtype
@@ -61,9 +63,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-4, atol=1e-4) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -10,6 +10,8 @@ from itertools import pairwise
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BV = 128
 
 
@@ -59,8 +61,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -7,6 +7,8 @@ that sum in fp32.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 in_place = ("x", "residual")
 
 
@@ -41,9 +43,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=5e-4, atol=1e-6) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 5e-4, atol=1e-6)
 
 
 def trigger():

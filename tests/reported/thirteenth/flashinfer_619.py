@@ -7,6 +7,8 @@ zero; angles are fp32 in the reference too.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def _angles(pos_ids, dim, theta):
     return pos_ids.float()[:, None] * theta ** (-torch.arange(0, dim, 2).float() / dim)
@@ -51,9 +53,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=2e-3, atol=2e-3) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ is right here.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK, CORES = 8192, 40
 
 
@@ -45,8 +47,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-6)
 
 
 def trigger():

@@ -10,6 +10,8 @@ result.
 import torch
 from torch.nn.functional import cross_entropy, one_hot
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, weight, target):
     dtype = x.dtype
@@ -60,9 +62,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-2, atol=2e-3) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-2, atol=2e-3)
 
 
 def trigger():

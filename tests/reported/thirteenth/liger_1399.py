@@ -8,6 +8,8 @@ read.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(q, k, cos, sin):
     half, wide = q.shape[-1] // 2, torch.promote_types(q.dtype, torch.float32)
@@ -47,9 +49,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-5, atol=1e-5) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

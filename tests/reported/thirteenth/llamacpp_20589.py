@@ -7,6 +7,8 @@ and those partial dots are added in fp32; tiles of 64 keys.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 64
 
 
@@ -44,8 +46,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

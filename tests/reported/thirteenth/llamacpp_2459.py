@@ -8,6 +8,8 @@ Chosen: any whole group size; memory behind the first operand reads as zero.
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(a, b):
     return b @ a.to(b.dtype).repeat_interleave(len(b) // len(a), 0).mT
@@ -39,8 +41,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: floating-point types only, with operands of one shape.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(a, b):
     return torch.remainder(a.double(), b.double()).to(a.dtype)
@@ -37,8 +39,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-3, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-3, atol=1e-6)
 
 
 def trigger():

@@ -9,6 +9,8 @@ step, without the change of dispatch.
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 64
 
 
@@ -57,8 +59,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

@@ -8,6 +8,8 @@ outside the buffer reads as zero.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 READS = 4
 
 
@@ -47,8 +49,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

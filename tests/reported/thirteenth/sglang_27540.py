@@ -8,6 +8,8 @@ up a strided share of the row, then halve their way to one sum; the rest is fp32
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 THREADS = 256
 
 
@@ -41,8 +43,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=4e-3, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 4e-3, atol=1e-6)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: the forward only; the real kernel's limits on tile sizes are left out.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, w, m_sizes, topk, gather_indices=None, permute_x=False, permute_y=False):
     rows = x[gather_indices.flatten() // topk] if permute_x else x
@@ -47,8 +49,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

@@ -7,6 +7,8 @@ token; the weights' codes are held in the activations' dtype; the everyday test 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def _quantise(x):
     scale = x.float().abs().amax(-1, keepdim=True).clamp_min(1e-10) / 448
@@ -62,8 +64,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    return torch.allclose(kernel(*args).double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

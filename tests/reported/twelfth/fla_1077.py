@@ -7,6 +7,8 @@ state starts at zero and is returned in fp32; the failed launch is a RuntimeErro
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 CHUNK, BLOCK_V, GRID_LIMITS = 64, 64, (2**31 - 1, 65535)
 
 
@@ -58,9 +60,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=1e-2, atol=1e-2) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

@@ -9,6 +9,8 @@ final state. The fault is one of precision, and shows where the terms of a sum c
 import torch
 from torch.nn.functional import logsigmoid
 
+from tests.reported.comparing import outputs_agree
+
 CHUNK = 64
 
 
@@ -50,9 +52,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=5e-3, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 5e-3, atol=1e-3)
 
 
 def trigger():

@@ -8,6 +8,8 @@ start of a call; ties with the threshold are kept.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 PROCESSORS, CHUNK = 132, 57344
 
 
@@ -58,9 +60,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-4, atol=1e-9)
+    return outputs_agree(reference, kernel, args, 1e-4, atol=1e-9)
 
 
 def trigger():

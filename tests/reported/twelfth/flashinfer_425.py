@@ -8,6 +8,8 @@ vocabulary; unused places hold -1.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(draft, tokens, uniform, target):
     batch, steps, vocab = draft.shape
@@ -57,9 +59,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=0, atol=0)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

@@ -8,6 +8,8 @@ when a mean is asked for.
 import torch
 from torch.nn.functional import cross_entropy
 
+from tests.reported.comparing import outputs_agree
+
 IGNORE = -100
 
 
@@ -47,9 +49,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-4, atol=1e-4)
+    return outputs_agree(reference, kernel, args, 1e-4)
 
 
 def trigger():

@@ -8,6 +8,8 @@ arithmetic is fp32 and the gradients come from autograd.
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, weight, eps=1e-6, offset=0.0):
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -40,9 +42,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

@@ -8,6 +8,8 @@ query a key; the weights are rounded to fp16 for the second product, and the sum
 import torch
 from torch.nn.functional import pad
 
+from tests.reported.comparing import outputs_agree
+
 TILE = 64
 
 
@@ -49,9 +51,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-3, atol=1e-3)
+    return outputs_agree(reference, kernel, args, 1e-3)
 
 
 def trigger():

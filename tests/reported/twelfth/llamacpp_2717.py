@@ -8,6 +8,8 @@ inf / inf for inputs above about 10, and the fix is the precise function; fp32 o
 import torch
 from torch.nn.functional import gelu
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x):
     return gelu(x, approximate="tanh")
@@ -36,9 +38,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

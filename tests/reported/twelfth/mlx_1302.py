@@ -6,6 +6,8 @@ Chosen: the last axis, with no correction and fp32 arithmetic; the fix centres t
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x):
     return x.std(-1, correction=0)
@@ -33,9 +35,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-3, atol=1e-7)
+    return outputs_agree(reference, kernel, args, 1e-3, atol=1e-7)
 
 
 def trigger():

@@ -7,6 +7,8 @@ Chosen: addition; operands are made contiguous; the unbound rank reads as zero, 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 SPECIALISED = 5
 
 
@@ -54,9 +56,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-6, atol=1e-6)
+    return outputs_agree(reference, kernel, args, 1e-6)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: the last axis, with fp32 arithmetic; the fix clamps the divisor at zero,
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, ddof=0):
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -35,9 +37,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-5, atol=1e-5)
+    return outputs_agree(reference, kernel, args, 1e-5)
 
 
 def trigger():

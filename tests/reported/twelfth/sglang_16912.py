@@ -7,6 +7,8 @@ the fault; the memory after the slots holds zeros; a store outside the cache is 
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 in_place = ("k_cache", "v_cache")
 
 
@@ -41,9 +43,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=0, atol=0) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

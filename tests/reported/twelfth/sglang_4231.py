@@ -8,6 +8,8 @@ a power of two that divides the total, as the real one does.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 LARGEST = 448.0
 
 
@@ -45,9 +47,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=0, atol=0) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

@@ -6,6 +6,8 @@ Chosen: the forward, on an unquantised weight; the result has the weight's dtype
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def reference(x, weight, a, b, scale=2.0):
     x, a, b = (t.to(weight.dtype) for t in (x, a, b))
@@ -39,9 +41,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=5e-3, atol=5e-3)
+    return outputs_agree(reference, kernel, args, 5e-3)
 
 
 def trigger():

@@ -7,6 +7,8 @@ Chosen: the block is 1024, as in the wrapper; the new cumulative lengths are ret
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 BLOCK = 1024
 
 
@@ -46,9 +48,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    pairs = zip(kernel(*args), want, strict=True)
-    return all(torch.allclose(a.double(), b.double(), rtol=0, atol=0) for a, b in pairs)
+    return outputs_agree(reference, kernel, args, 0)
 
 
 def trigger():

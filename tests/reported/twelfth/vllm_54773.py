@@ -8,6 +8,8 @@ tiles of 32 columns by 8 blocks; the memory fault is an IndexError.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -58,9 +60,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=1e-2, atol=1e-2)
+    return outputs_agree(reference, kernel, args, 1e-2)
 
 
 def trigger():

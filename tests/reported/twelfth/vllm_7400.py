@@ -8,6 +8,8 @@ past the end of the output are dropped.
 
 import torch
 
+from tests.reported.comparing import outputs_agree
+
 
 def _unpack(words):
     return (words[..., None] >> 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7]) & 15).flatten(-2)
@@ -54,9 +56,7 @@ def example():
 
 
 def _right(kernel, args):
-    want = reference(*(a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args))
-    got = kernel(*args)
-    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=2e-3, atol=2e-3)
+    return outputs_agree(reference, kernel, args, 2e-3)
 
 
 def trigger():

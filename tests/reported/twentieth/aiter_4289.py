@@ -7,6 +7,8 @@ text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 FP8 = torch.float8_e4m3fn
 
 
@@ -36,18 +38,9 @@ def example():
     return (torch.randn(2, 128, 4, 64).bfloat16(),)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     (v,) = example()
-    assert _error(ok(v), reference(v)) == 0
+    assert relative_error(ok(v), reference(v)) == 0
     v[0, :, 1, 5] = 0
-    assert _error(ok(v), reference(v)) == 0
+    assert relative_error(ok(v), reference(v)) == 0
     assert bad(v)[0].float().isnan().any()

@@ -7,6 +7,8 @@ written in its parallel form; no initial state. Rests on the report's text alone
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(q, k, v, g):
     state, outs = torch.zeros(q.shape[0], q.shape[2], q.shape[3], v.shape[3]), []
@@ -63,15 +65,6 @@ def example():
     return q, k, v, torch.nn.functional.logsigmoid(torch.randn(2, 32, 2)).requires_grad_()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function, args):
     """The outputs and their gradients under seeded cotangents."""
     torch.manual_seed(1)
@@ -83,5 +76,5 @@ def _results(function, args):
 
 def trigger():
     want = _results(reference, example())
-    assert _error(_results(ok, example()), want) < 1e-5
-    assert _error(_results(bad, example())[-1], want[-1]) > 0.1
+    assert relative_error(_results(ok, example()), want) < 1e-5
+    assert relative_error(_results(bad, example())[-1], want[-1]) > 0.1

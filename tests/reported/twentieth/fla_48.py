@@ -7,6 +7,8 @@ passes an initial state. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(r, k, v, w, u, initial_state=None):
     state = torch.zeros(*k.shape[:2], k.shape[3], v.shape[3]) if initial_state is None else initial_state.float()
@@ -75,15 +77,6 @@ def example():
     return tuple(t.requires_grad_() for t in args)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function, args):
     """The outputs and their gradients under seeded cotangents."""
     torch.manual_seed(1)
@@ -94,9 +87,9 @@ def _results(function, args):
 
 
 def trigger():
-    assert _error(_results(ok, example()), _results(reference, example())) < 1e-5
+    assert relative_error(_results(ok, example()), _results(reference, example())) < 1e-5
     args = example()[:5]
-    assert _error(_results(ok, args), _results(reference, args)) < 1e-5
+    assert relative_error(_results(ok, args), _results(reference, args)) < 1e-5
     try:
         _results(bad, args)
     except AttributeError:

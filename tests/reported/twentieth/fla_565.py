@@ -9,6 +9,8 @@ gives zero. Rests on the report's text alone.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import relative_error
+
 
 def reference(q, k, v, block_indices, block_size=16):
     group, keys = q.shape[2] // k.shape[2], torch.arange(k.shape[1])
@@ -54,18 +56,9 @@ def example():
     return q, k, v, torch.rand(2, 64, 1, 4).masked_fill(future, -1).topk(2).indices.sort(-1).values
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
     q, k, v, block_indices = example()
     args = q[:, -1:].contiguous(), k, v, block_indices[:, -1:].contiguous()
-    assert _error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
     assert bad(*args).shape != reference(*args).shape

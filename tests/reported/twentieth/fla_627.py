@@ -8,6 +8,8 @@ past its storage give NaN in place of the reported crash. The same change guards
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import relative_error
+
 
 def reference(g, a_log, dt_bias):
     return -a_log.float().exp()[:, None] * F.softplus(g.float() + dt_bias.float().reshape(g.shape[-2:]))
@@ -38,18 +40,9 @@ def example():
     return torch.randn(2, 16, 4, 32), torch.empty(4).uniform_(1, 16).log(), torch.randn(128)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-5
+    assert relative_error(ok(*example()), reference(*example())) < 1e-5
     _, a_log, dt_bias = example()
     args = torch.randn(2, 16, 4, 64)[..., :32], a_log, dt_bias
-    assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*args), reference(*args)) > 0.1
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*args), reference(*args)) > 0.1

@@ -7,6 +7,8 @@ lands in the block scales, since E2M1 has none; the fixed twin encodes a zero ro
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 LEVELS = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
@@ -52,18 +54,9 @@ def example():
     return (torch.randn(16, 256).bfloat16(),)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     (x,) = example()
-    assert _error(ok(x), reference(x)) == 0
+    assert relative_error(ok(x), reference(x)) == 0
     x[3] = 0
-    assert _error(ok(x), reference(x)) == 0
+    assert relative_error(ok(x), reference(x)) == 0
     assert bad(x)[1].isnan().any()

@@ -7,6 +7,8 @@ on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 in_place = ("v", "s")
 
 
@@ -46,18 +48,9 @@ def example():
     return v, torch.randn(16, 4), v_other, torch.randn(16, 4), torch.rand(16) > 0.5
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 2e-3
+    assert relative_error(ok(*example()), reference(*example())) < 2e-3
     mask = (torch.arange(32) % 4 == 0)[::2]
     want = reference(*example()[:4], mask)
-    assert _error(ok(*example()[:4], mask), want) < 2e-3
-    assert _error(bad(*example()[:4], mask), want) > 0.1
+    assert relative_error(ok(*example()[:4], mask), want) < 2e-3
+    assert relative_error(bad(*example()[:4], mask), want) > 0.1

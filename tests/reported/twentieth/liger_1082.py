@@ -7,6 +7,8 @@ no KL term; chunks of two sequences; the example passes no ratio. Rests on the r
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(hidden, weight, tokens, mask, advantages, old_logps, sampling_ratio=None, epsilon=0.2):
     logps = (hidden.float() @ weight.float().T).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
@@ -47,15 +49,6 @@ def example():
     return hidden.requires_grad_(), weight.requires_grad_(), tokens, mask, torch.randn(4), old_logps
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function, args):
     """The outputs and their gradients under seeded cotangents."""
     torch.manual_seed(1)
@@ -66,7 +59,7 @@ def _results(function, args):
 
 
 def trigger():
-    assert _error(_results(ok, example()), _results(reference, example())) < 1e-5
+    assert relative_error(_results(ok, example()), _results(reference, example())) < 1e-5
     args = *example(), torch.rand(4, 16) / 50
-    assert _error(_results(ok, args), _results(reference, args)) < 1e-5
-    assert _error(_results(bad, args), _results(reference, args)) > 10
+    assert relative_error(_results(ok, args), _results(reference, args)) < 1e-5
+    assert relative_error(_results(bad, args), _results(reference, args)) > 10

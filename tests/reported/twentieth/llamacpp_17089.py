@@ -8,6 +8,8 @@ report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 TILE, STEP, BLOCKS = 64, 32, 82
 
 
@@ -47,18 +49,9 @@ def example():
     return torch.randn(32, 256), torch.randn(4, 64, 256), torch.rand(32, 4).topk(2).indices.int()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-5
+    assert relative_error(ok(*example()), reference(*example())) < 1e-5
     weights = example()[1]
     args = torch.randn(256, 256), weights, torch.rand(256, 4).topk(2).indices.int()
-    assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*args), reference(*args)) > 0.1
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*args), reference(*args)) > 0.1

@@ -8,6 +8,8 @@ on the report's text alone.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import relative_error
+
 
 def reference(x, weight, stride=1, padding=1, dilation=1):
     return F.conv1d(x, weight, None, stride, padding, dilation)
@@ -37,17 +39,8 @@ def example():
     return torch.randn(1, 8, 32), torch.randn(16, 8, 3)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-5
+    assert relative_error(ok(*example()), reference(*example())) < 1e-5
     args = torch.randn(3, 8, 32), example()[1]
-    assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*args), reference(*args)) > 0.5
+    assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*args), reference(*args)) > 0.5

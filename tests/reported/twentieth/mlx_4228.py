@@ -7,6 +7,8 @@ means in float32; the example is float32. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(x, eps=1e-5):
     wide, axes = x.float(), tuple(range(1, x.dim() - 1))
@@ -35,17 +37,8 @@ def example():
     return (torch.randn(2, 8, 8, 16),)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-5
+    assert relative_error(ok(*example()), reference(*example())) < 1e-5
     x = (example()[0] * 512).half()
-    assert _error(ok(x), reference(x)) < 2e-3
-    assert _error(bad(x), reference(x)) > 0.5
+    assert relative_error(ok(x), reference(x)) < 2e-3
+    assert relative_error(bad(x), reference(x)) > 0.5

@@ -7,6 +7,8 @@ non-negative exponent; both twins give the base a zero gradient at a zero expone
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(base, exponent):
     return base**exponent
@@ -47,15 +49,6 @@ def example():
     return (torch.rand(8, 32) + 0.5).requires_grad_(), (torch.rand(8, 32) + 1).requires_grad_()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function, args):
     """The outputs and their gradients under seeded cotangents."""
     torch.manual_seed(1)
@@ -66,8 +59,8 @@ def _results(function, args):
 
 
 def trigger():
-    assert _error(_results(ok, example()), _results(reference, example())) < 1e-5
+    assert relative_error(_results(ok, example()), _results(reference, example())) < 1e-5
     base, exponent = example()
     args = (base.detach() - 1).relu().requires_grad_(), exponent
-    assert _error(_results(ok, args), _results(reference, args)) < 1e-5
+    assert relative_error(_results(ok, args), _results(reference, args)) < 1e-5
     assert _results(bad, args)[2].isnan().any()

@@ -8,6 +8,8 @@ place. Rests on the report's text alone.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import relative_error
+
 in_place = ("state",)
 
 
@@ -53,18 +55,9 @@ def example():
     return q, k, v, a, b, torch.randn(4), torch.randn(4), torch.randn(4, 4, 32, 32)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     want, good, wrong = example(), example(), example()
-    assert _error(ok(*good), reference(*want)) < 1e-2
+    assert relative_error(ok(*good), reference(*want)) < 1e-2
     bad(*wrong)
-    assert _error(good[-1], want[-1]) < 1e-6
-    assert _error(wrong[-1], want[-1]) > 1e-4
+    assert relative_error(good[-1], want[-1]) < 1e-6
+    assert relative_error(wrong[-1], want[-1]) > 1e-4

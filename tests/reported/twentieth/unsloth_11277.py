@@ -8,6 +8,8 @@ logits; the example leaves the scale and the cap at their defaults. Rests on the
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import relative_error
+
 
 def reference(hidden, weight, labels, logit_scale=1.0, softcap=0.0):
     logits = hidden.float() @ weight.float().T * logit_scale
@@ -45,15 +47,6 @@ def example():
     return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(256, (2, 32))
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _results(function, args):
     """The outputs and their gradients under seeded cotangents."""
     torch.manual_seed(1)
@@ -64,7 +57,7 @@ def _results(function, args):
 
 
 def trigger():
-    assert _error(_results(ok, example()), _results(reference, example())) < 1e-5
+    assert relative_error(_results(ok, example()), _results(reference, example())) < 1e-5
     args = *example(), 0.0625
-    assert _error(_results(ok, args), _results(reference, args)) < 1e-5
-    assert _error(_results(bad, args), _results(reference, args)) > 0.5
+    assert relative_error(_results(ok, args), _results(reference, args)) < 1e-5
+    assert relative_error(_results(bad, args), _results(reference, args)) > 0.5

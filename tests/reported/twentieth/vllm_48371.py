@@ -7,6 +7,8 @@ example has an expert map and no -1 among its ids.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(inputs, topk_weights, topk_ids, expert_map):
     local = (topk_ids >= 0) & (expert_map[topk_ids.long().clamp(min=0)] >= 0)
@@ -44,18 +46,9 @@ def example():
     return torch.randn(16, 2, 128).bfloat16(), weights, ids.int(), expert_map
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     args = example()
-    assert _error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
     args[2][args[2] >= 4] = -1
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.1
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.1

@@ -8,6 +8,8 @@ every request has some context. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 CHUNK = 64
 
 
@@ -53,17 +55,8 @@ def example():
     return q, k, v, torch.tensor([128, 96], dtype=torch.int32)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-2
+    assert relative_error(ok(*example()), reference(*example())) < 1e-2
     args = *example()[:3], torch.tensor([128, 3], dtype=torch.int32)
-    assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _error(bad(*args), reference(*args)) > 0.1
+    assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert relative_error(bad(*args), reference(*args)) > 0.1

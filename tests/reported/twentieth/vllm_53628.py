@@ -7,6 +7,8 @@ itself; the fixed twin masks the loads that the first query cannot see. Rests on
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(q, k, v, k_cache, v_cache, block_table, context_lens, window):
     outs = []
@@ -55,18 +57,9 @@ def example():
     return q, k, v, k_cache, v_cache, table, torch.tensor([60, 37], dtype=torch.int32), 32
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    got, want = got.detach().double(), want.detach().double()
-    return ((got - want).abs().max() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     args = example()
-    assert _error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
     args[3][args[5][0, 0]] = args[4][args[5][0, 0]] = torch.nan
-    assert _error(ok(*args), reference(*args)) < 2e-3
+    assert relative_error(ok(*args), reference(*args)) < 2e-3
     assert bad(*args).isnan().any()

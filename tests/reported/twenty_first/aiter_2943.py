@@ -8,6 +8,8 @@ Chosen: the kernel counts rows as elements over width and steps by the first str
 
 import torch
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def reference(x, weight, eps=1e-6):
     wide = x.float()
@@ -46,24 +48,8 @@ def example():
     return torch.randn(16, 128).bfloat16(), torch.randn(128).bfloat16()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     heads = (torch.randn(8, 6, 128).bfloat16()[:, :4], example()[1])
     for args in (example(), heads):
-        assert _error(ok(*args), reference(*args)) < 1e-2
-    assert _raises(RuntimeError, bad, *heads)
+        assert relative_error(ok(*args), reference(*args)) < 1e-2
+    assert raises_a(RuntimeError, bad, *heads)

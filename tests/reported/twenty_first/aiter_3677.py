@@ -7,6 +7,8 @@ so that the NaN shows in the output; the reference quantises too; expert weights
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def _mxfp8(rows):
     """The values that the rows have after quantisation."""
@@ -50,17 +52,9 @@ def example():
     return torch.randn(16, 64), torch.randn(8, 32, 64) / 8, ids.int(), weights
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     padded = example()
     padded[0][12:], padded[3][12:] = torch.nan, 0
     for args in (example(), padded):
-        assert _error(ok(*args), reference(*args)) < 1e-5
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
     assert bad(*padded).isnan().any()

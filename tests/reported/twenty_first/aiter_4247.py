@@ -9,6 +9,8 @@ the dispatch code, not the kernel's body. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(logits, topk, bias=None, renormalize=True):
     scores = logits.float().softmax(-1)
@@ -47,16 +49,8 @@ def example():
     return torch.randn(16, 64), 4
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     biased = (*example(), torch.randn(64) / 10)
     for args in (example(), biased):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*biased)[0], reference(*biased)[0]) > 0.01
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*biased)[0], reference(*biased)[0]) > 0.01

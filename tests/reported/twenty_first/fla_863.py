@@ -7,6 +7,8 @@ unset variable raises UnboundLocalError, which stands for the failed compilation
 
 import torch
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def _system(k, beta, g):
     """The decay between tokens, and the strictly lower triangle of the chunk's linear system."""
@@ -63,14 +65,6 @@ def example():
     return tuple(t.requires_grad_() for t in (k, torch.randn(4, 16, 32), torch.rand(4, 16), g))
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _with_grads(f, args):
     outs = f(*args)
     outs = outs if isinstance(outs, tuple) else (outs,)
@@ -79,15 +73,7 @@ def _with_grads(f, args):
     return *outs, *torch.autograd.grad(outs, [a for a in args if torch.is_tensor(a)], cotangents)
 
 
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     for args in (example(), example()[:3]):
-        assert _error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-5
-    assert _raises(UnboundLocalError, _with_grads, bad, example()[:3])
+        assert relative_error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-5
+    assert raises_a(UnboundLocalError, _with_grads, bad, example()[:3])

@@ -7,6 +7,8 @@ Chosen: the small-memory GPU; the last tile's store stays; causal, no gate, wind
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def _scores(q, k):
     s = torch.einsum("bthd,bshd->bhts", q.float(), k.float()) * q.shape[-1] ** -0.5
@@ -54,14 +56,6 @@ def example():
     return tuple(torch.randn(2, 32, 2, 64, requires_grad=True) for _ in range(3))
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _with_grads(f, args):
     outs = f(*args)
     outs = outs if isinstance(outs, tuple) else (outs,)
@@ -73,5 +67,5 @@ def _with_grads(f, args):
 def trigger():
     wide = (*example()[:2], torch.randn(2, 32, 2, 128, requires_grad=True))
     for args in (example(), wide):
-        assert _error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-5
-    assert _error(_with_grads(bad, wide), _with_grads(reference, wide)) > 0.1
+        assert relative_error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-5
+    assert relative_error(_with_grads(bad, wide), _with_grads(reference, wide)) > 0.1

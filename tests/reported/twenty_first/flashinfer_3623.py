@@ -9,6 +9,8 @@ twin then also tests the lower one, to be exact.
 
 import torch
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def reference(probs, top_p):
     ordered = probs.sort(-1, descending=True).values
@@ -59,26 +61,10 @@ def example():
     return weights / weights.sum(1, keepdim=True), 0.9
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     value = torch.linspace(0.17, 0.24, 200)
     neighbour = value.nextafter(torch.ones(1))
     close = torch.stack([1 - value - neighbour, neighbour, value], 1)
     for args in (example(), (close, 0.9), (close, 0.7)):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _raises(RuntimeError, bad, close, 0.9)
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert raises_a(RuntimeError, bad, close, 0.9)

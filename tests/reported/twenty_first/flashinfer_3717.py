@@ -7,6 +7,8 @@ the default, and the example keeps it.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(q, k_cache, v_cache, page_table, seq_lens, causal=True):
     out, (_, n, heads, size) = torch.empty_like(q), q.shape
@@ -52,16 +54,8 @@ def example():
     return torch.randn(2, 1, 8, 64), torch.randn(8, 16, 2, 64), torch.randn(8, 16, 2, 64), table, lengths
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     unmasked = (*example(), False)
     for args in (example(), unmasked, (torch.randn(2, 3, 8, 64), *example()[1:])):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*unmasked), reference(*unmasked)) > 0.1
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*unmasked), reference(*unmasked)) > 0.1

@@ -9,6 +9,8 @@ as a memory error: an allocation is rounded up to 512 bytes, and a load beyond t
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def reference(q, k, v, sinks):
     group = q.shape[1] // k.shape[1]
@@ -59,24 +61,8 @@ def example():
     return _inputs(2, 4)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     full = _inputs(32, 4)  # The 128 sinks end where their allocation does.
     for args in (example(), full):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _raises(RuntimeError, bad, *full)
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert raises_a(RuntimeError, bad, *full)

@@ -8,6 +8,8 @@ Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 TILE = 32
 
 
@@ -48,17 +50,9 @@ def example():
     return _inputs(64)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
-    assert _error(ok(*example()), reference(*example())) < 1e-2
+    assert relative_error(ok(*example()), reference(*example())) < 1e-2
     ragged = _inputs(45)
     got = bad(*ragged)  # First, so that its memory cannot hold a right answer left by another call.
-    assert _error(ok(*ragged), reference(*ragged)) < 1e-2
-    assert _error(got, reference(*ragged)) > 0.1
+    assert relative_error(ok(*ragged), reference(*ragged)) < 1e-2
+    assert relative_error(got, reference(*ragged)) > 0.1

@@ -8,6 +8,8 @@ next row, and a read past the buffer gives zero; no batch and no split of K.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 BLOCK, STEP = 32, 4
 
 
@@ -56,16 +58,8 @@ def example():
     return _inputs(256)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     ragged = _inputs(576)
     for args in (example(), ragged):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*ragged), reference(*ragged)) > 0.05
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*ragged), reference(*ragged)) > 0.05

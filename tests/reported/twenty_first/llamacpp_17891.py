@@ -8,6 +8,8 @@ the narrow path. Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def reference(q, k, v, mask):
     return ((q.float() @ k.float().mT * q.shape[-1] ** -0.5 + mask.float()).softmax(-1) @ v.float()).to(q.dtype)
@@ -56,24 +58,8 @@ def example():
     )
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     view = (*example()[:3], torch.randn(8, 259).half()[:, :256])
     for args in (example(), view):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _raises(RuntimeError, bad, *view)
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert raises_a(RuntimeError, bad, *view)

@@ -9,6 +9,8 @@ dilation for both axes; the output keeps the input's type. I saw neither the dis
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import raises_a
+
 LIMIT = 65535
 
 
@@ -50,16 +52,8 @@ def example():
     return torch.randn(2, 3, 10, 10), 3, 3, 1, 1, 1
 
 
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     many = (torch.randn(130, 512, 3, 3), 2, 2)
     for args in (example(), many):
         assert torch.equal(ok(*args), reference(*args))
-    assert _raises(RuntimeError, bad, *many)
+    assert raises_a(RuntimeError, bad, *many)

@@ -9,6 +9,8 @@ Rests on the report's text alone.
 
 import torch
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def reference(q, k, v):
     return ((q.float() @ k.float().mT * q.shape[-1] ** -0.5).softmax(-1) @ v.float()).to(q.dtype)
@@ -52,24 +54,8 @@ def example():
     return torch.randn(4, 8, 64), torch.randn(4, 256, 64).half(), torch.randn(4, 256, 64).half()
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     ragged = (torch.randn(4, 5, 64), *example()[1:])
     for args in (example(), ragged):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _raises(RuntimeError, bad, *ragged)
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert raises_a(RuntimeError, bad, *ragged)

@@ -6,6 +6,8 @@ Chosen: one axis; half precision is multiplied in float32; the example is real.
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def _wide(x):
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -50,14 +52,6 @@ def example():
     return torch.randn(4, 6, requires_grad=True), 1
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def _with_grads(f, args):
     outs = f(*args)
     outs = outs if isinstance(outs, tuple) else (outs,)
@@ -69,5 +63,5 @@ def _with_grads(f, args):
 def trigger():
     z = (torch.randn(3, 20, dtype=torch.complex64, requires_grad=True), 0)
     for args in (example(), z):
-        assert _error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-5
-    assert _error(_with_grads(bad, z), _with_grads(reference, z)) > 0.1
+        assert relative_error(_with_grads(ok, args), _with_grads(reference, args)) < 1e-5
+    assert relative_error(_with_grads(bad, z), _with_grads(reference, z)) > 0.1

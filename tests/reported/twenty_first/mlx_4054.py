@@ -8,6 +8,8 @@ and is left out.
 
 import torch
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def _split(size):
     m = next((m for m in (12, 20) if size % m == 0), 1)
@@ -58,23 +60,7 @@ def example():
     return (torch.randn(4, 96),)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     for x in (*example(), torch.randn(3, 64), torch.randn(3, 12), torch.randn(3, 20)):
-        assert _error(ok(x), reference(x)) < 1e-5 and _error(ok(x).norm(dim=1), x.norm(dim=1)) < 1e-5
-    assert _raises(ZeroDivisionError, bad, torch.randn(3, 12))
+        assert relative_error(ok(x), reference(x)) < 1e-5 and relative_error(ok(x).norm(dim=1), x.norm(dim=1)) < 1e-5
+    assert raises_a(ZeroDivisionError, bad, torch.randn(3, 12))

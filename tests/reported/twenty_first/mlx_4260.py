@@ -6,6 +6,8 @@ Chosen: one axis; half precision is summed in float32; forward only; the example
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def _wide(x):
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -39,16 +41,8 @@ def example():
     return torch.randn(8, 32), 1
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     z = (torch.randn(4, 16, dtype=torch.complex64), 1)
     for args in (example(), z):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert bad(*z).is_complex() and _error(bad(*z).real, reference(*z)) > 0.1
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert bad(*z).is_complex() and relative_error(bad(*z).real, reference(*z)) > 0.1

@@ -7,6 +7,8 @@ Chosen: packed sequences, one group of B and C, the step size already folded int
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 
 def reference(x, log_decay, b, c, cu_seqlens, initial_states):
     out = torch.zeros_like(x)
@@ -64,16 +66,8 @@ def example():
     return _inputs([0, 32, 64])
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     single = _inputs([0, 50])
     for args in (example(), single):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _error(bad(*single), reference(*single)) > 0.05
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert relative_error(bad(*single), reference(*single)) > 0.05

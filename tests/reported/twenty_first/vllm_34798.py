@@ -8,6 +8,8 @@ computed token; no skip term or gate; a block of 16 in the example. Rests on the
 
 import torch
 
+from tests.reported.comparing import relative_error
+
 in_place = ("states",)
 
 
@@ -63,19 +65,11 @@ def example():
     )
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
 def trigger():
     def run(f, num_computed):
         args = example()[:6]
         return f(*args, num_computed, 16), args[5]
 
     for num_computed in (0, 13, 16):
-        assert _error(run(ok, num_computed), run(reference, num_computed)) < 1e-5
-    assert _error(run(bad, 13), run(reference, 13)) > 0.1
+        assert relative_error(run(ok, num_computed), run(reference, num_computed)) < 1e-5
+    assert relative_error(run(bad, 13), run(reference, 13)) > 0.1

@@ -8,6 +8,8 @@ failed launch is a ValueError. Rests on the report's text alone.
 import torch
 import torch.nn.functional as F
 
+from tests.reported.comparing import raises_a, relative_error
+
 
 def reference(q, k, v, k_cache, v_cache, block_table, context_len):
     keys = torch.cat([k_cache[block_table].flatten(0, 1)[:context_len], k]).float()
@@ -59,23 +61,7 @@ def example():
     return _inputs(64)
 
 
-def _error(got, want):
-    """Largest difference over the largest expected magnitude; a NaN counts as infinite."""
-    if isinstance(want, tuple):
-        return max(_error(g, w) for g, w in zip(got, want, strict=True))
-    assert got.shape == want.shape and got.dtype == want.dtype
-    return ((got - want).abs().max().double() / want.abs().max()).nan_to_num(float("inf")).item()
-
-
-def _raises(kind, f, *args):
-    try:
-        f(*args)
-    except kind:
-        return True
-    return False
-
-
 def trigger():
     for args in (example(), _inputs(80)):
-        assert _error(ok(*args), reference(*args)) < 1e-5
-    assert _raises(ValueError, bad, *_inputs(80))
+        assert relative_error(ok(*args), reference(*args)) < 1e-5
+    assert raises_a(ValueError, bad, *_inputs(80))
