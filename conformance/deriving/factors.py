@@ -29,7 +29,7 @@ from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
 from conformance.errors import unknown
 from conformance.spec.op import Op
-from conformance.spec.space import LONGEST, TIES, VARIED, Factor, Level, Space, bundled, size_factor, size_level
+from conformance.spec.space import LONGEST, VARIED, Factor, Level, Space, bundled, size_factor, size_level
 
 Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
 _MOST_PER_WORD = 8  # packed codes
@@ -267,7 +267,7 @@ def _floats(operands: Operands, probe: Probe) -> Found:
     scores = [name for name in arguments if probe.is_a_score(name)]
     for label, names in (*bundled(arguments), *bundled((name for name in varied if name not in arguments), most=6)):
         made = [
-            Level(f"{label}.values", level, f"{label} {it.words}", settings, it.group, it.severity, it.like)
+            it.level(f"{label}.values", level, label, settings)
             for level, it in levels.FLOATS.items()
             if (settings := {f"{name}.values": level for name in names if level in varied[name]})
         ]
@@ -292,7 +292,7 @@ def _quantised(operands: Operands) -> Found:
     if operands.declared_sizes and operands.has_codes and not operands.fixed:
         factor, keeping_signs = f"{levels.DRAWS}.values", ("large", "tiny", "zero_rows", "outliers", "uneven")
         made = [
-            Level(factor, level, f"what args quantises {it.words}", {factor: level}, it.group, it.severity, it.like)
+            it.level(factor, level, "what args quantises", {factor: level})
             for level, it in levels.FLOATS.items()
             if it.group in keeping_signs
         ]
@@ -346,8 +346,9 @@ def _integers(operands: Operands, probe: Probe) -> Found:
         elif table := _integer_levels(operands, name, tensor):
             factor, like = f"{name}.values", {"repeated": ["repeated"], "none": ["masked"], "rows": ["masked"]}
             made = (
-                Level(factor, it, f"{name} {words}", {factor: it}, TIES * (it == "repeated"), like=like.get(it, ()))
+                Level(factor, it, f"{name} {words}", {factor: it}, like=like.get(it, ()), repeats_values=repeats)
                 for it, words in table.items()
+                for repeats in [it in levels.REPEATING]
             )
             yield Factor(factor, "integers", list(made))
             if name in operands.indices and operands.indices[name].is_distinct and tensor.numel() > 1:

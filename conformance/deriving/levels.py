@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from conformance.deriving.values import Stress, is_filled, some_of, stressed, uniform, varied
 from conformance.oracle import random_tensors
 from conformance.spec.severity import Severity
-from conformance.spec.space import TIES, UNDAMPED, UNDECAYED, VARIED
+from conformance.spec.space import UNDAMPED, VARIED, Level
 
 _CHANNELS_PER_OUTLIER, _OUTLIER = 32, 60
 _BLOCK = 32
@@ -28,6 +28,11 @@ class Values:
     group: str
     like: tuple[str, ...] = ()
     severity: Severity = "extreme"
+    repeats: bool = False
+
+    def level(self, factor: str, name: str, subject: str, settings: Mapping[str, str]) -> Level:
+        words = f"{subject} {self.words}"
+        return Level(factor, name, words, settings, self.group, self.severity, self.like, repeats_values=self.repeats)
 
 
 def _stress(**how: float) -> Callable[[Tensor], Tensor]:
@@ -42,6 +47,10 @@ def _outliers(t: Tensor) -> Tensor:
 
 def _heavy_tails(t: Tensor) -> Tensor:
     return t * random_tensors.drawn(torch.randn, t.shape, t.device).clamp_(-4, 4).mul_(1.25).exp_()
+
+
+def _flat(t: Tensor) -> Tensor:
+    return t.flatten()[:1].expand(t.numel()).view(t.shape)
 
 
 def _ties(t: Tensor) -> Tensor:
@@ -87,13 +96,15 @@ FLOATS: Mapping[str, Values] = {
     "tiny": Values("has a magnitude of 0.003", _stress(size=3e-3), "tiny", ("tiny",)),
     "minute": Values("has a magnitude of 0.0002", _stress(size=2e-4), "tiny", ("tiny", "minute")),
     "zero_rows": Values("has rows of zeros", _some_zero_rows, "zero_rows", ("zero_rows",)),
-    "flat": Values("has one value throughout", lambda t: t.flatten()[:1].expand(t.numel()).view(t.shape), TIES),
-    "ties": Values("has many equal values", _ties, TIES, severity="everyday"),
+    "flat": Values("has one value throughout", _flat, "ties", repeats=True),
+    "ties": Values("has many equal values", _ties, "ties", severity="everyday", repeats=True),
     "outliers": Values("has a few channels far above the rest", _outliers, "outliers", ("large",), "everyday"),
     "heavy_tails": Values("has heavy tails", _heavy_tails, "outliers", ("large",), "everyday"),
     "cluster": Values("has its largest values side by side", _cluster, "outliers", ("large",), "everyday"),
     "undamped": Values("is at or just below the top of its range", _undamped, UNDAMPED, severity="everyday"),
-    "undecayed": Values("is at the top of its range", functools.partial(_undamped, spread=0), UNDECAYED),
+    "undecayed": Values(
+        "is at the top of its range", functools.partial(_undamped, spread=0), "undecayed", repeats=True
+    ),
     "by_row": Values(
         "has rows of very different sizes",
         lambda t: t * _gains(t, (*t.shape[:-1], 1)[: t.dim()]),
@@ -119,6 +130,7 @@ INDICES = {
     "all_ignored": "has only entries that are to be ignored",
 }
 CODES = {"highest": "has only its highest codes", "lowest": "has only its lowest codes"}
+REPEATING = ("repeated", "highest", "lowest")  # the levels of indices and of codes at which few values are left
 OFFSETS = {
     "ragged": "cuts ragged segments",
     "equal": "cuts equal segments",

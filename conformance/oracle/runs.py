@@ -93,9 +93,8 @@ class Runs:
             raise CannotJudgeError("the reference overflows or underflows in fp32")
         # A matrix that leaves fp32 no digit may leave fp64 none either.
         solves = any("linalg_" in name and "norm" not in name for name in self.seen.operators)
-        if solves and any(
-            (drawn.double() - true.double()).norm() > true.double().norm() / 2 for drawn, true in pairs[:1]
-        ):
+        errors = ((drawn.double() - true.double()).norm() / true.double().norm() for drawn, true in pairs[:1])
+        if solves and any(each > policy.ILL_CONDITIONED for each in errors):
             raise CannotJudgeError("its matrix is so ill-conditioned that the truth may be wrong")
 
     def on_other_sides(self, numbers: range) -> Iterator[Values]:

@@ -15,7 +15,7 @@ from conformance.spec import policy
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.severity import SEVERITIES, Severity, rank
 from conformance.spec.size_rule import SizeRange, long_sizes
-from conformance.spec.space import AT_AN_END, INVENTED, TIES, UNDECAYED, VARIED, Level, Space, When, spelled
+from conformance.spec.space import INVENTED, VARIED, Level, Space, When, spelled
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -385,7 +385,7 @@ class SearchedProfile(DerivedProfile):
         self.is_a_guess = any(each.is_a_guess for each in levels)
         self._values = spelled(each for each in levels if not each.is_of_the_call)
         # Equal values round alike, so their errors add up where the floor has them cancel.
-        repeats = any(each.group in (TIES, UNDECAYED) or each.name in AT_AN_END for each in levels)
+        repeats = any(each.repeats_values for each in levels)
         self.times_budget = policy.CLEARLY_WORSE * (policy.OTHER_VALUES if repeats else 1)
         self.unasked_gradients = [key.removesuffix(".grad") for key in self.settings if key.endswith(".grad")]
         rarest = SEVERITIES[max((rank(each.severity) for each in levels), default=0)]

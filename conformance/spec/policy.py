@@ -29,6 +29,7 @@ SCALAR_ROUNDINGS: Annotated[
 FP32_JITTER: Annotated[float, "The roundoffs by which fp32 sums in another order differ, at the least"] = 16
 FP32_FUNCTION_ERROR: Annotated[float, "The roundoffs of an exponent, or of 1, that an fp32 function may lose"] = 8
 LARGEST_SCORE: Annotated[float, "Past this, a log-sum-exp in fp32 is too coarse for a derived input to be fair"] = 2**16
+ILL_CONDITIONED: Annotated[float, "A derived matrix is left out if rounding moves its solution by this share"] = 0.5
 HEADROOM: Annotated[float, "The factor by which a derived input's true results must fit their dtype"] = 4
 FLUSHED: Annotated[float, "The least floor. Kernels flush fp32's subnormals, and lose what they make of them"] = 1e-34
 ZERO_GRADIENT: Annotated[float, "A gradient below this share of the largest one is zero by construction"] = 1e-10

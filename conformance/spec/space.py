@@ -10,11 +10,9 @@ from conformance.spec.severity import Severity
 SEARCH = "search"  # the name that leaves all of it out
 EARLIER = "earlier"  # the factor for a call before the one that is judged
 VARIED = "varied"  # the level that gives a constant tensor ordinary values
-TIES = "ties"  # the group of levels whose values repeat
 INVENTED = ".invented"  # it ends the setting that gives a tensor for an argument which is None
 VOCABULARY = "a vocabulary"  # a class of lengths
-UNDAMPED, UNDECAYED = "undamped", "undecayed"  # those that only a decay has; in the second, its values repeat
-AT_AN_END = ("highest", "lowest")  # the levels of indices and of codes at which few values are left
+UNDAMPED = "undamped"  # a level that only a decay has
 Kind = Literal[
     "size", "option", "values", "integers", "gradient", "upstream", "layout", "mode", "memory", "dtype", "profile",
     "invented",
@@ -51,6 +49,7 @@ class Level:
     cost: float = field(default=1.0, compare=False)  # it multiplies the reference's work
     is_of_the_call: bool = field(default=False, compare=False)  # it changes no expected result
     is_a_guess: bool = field(default=False, compare=False)  # a kernel may break on it, but not give wrong values
+    repeats_values: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.factor}={self.name}"

@@ -102,6 +102,28 @@ def finite_start_of_a_maximum():
     return judge(kernel, softmax, bf16(8, 32), also="far_below")
 
 
+def _unit_triangle(a):
+    return torch.eye(a.shape[-1]) + a.float().tril(-1)
+
+
+def _judge_inverse(change, size):
+    def kernel(a):
+        inverse = torch.linalg.solve_triangular(_unit_triangle(a).double(), torch.eye(size).double(), upper=False)
+        return change(inverse).float()
+
+    return judge(kernel, lambda a: torch.linalg.inv(_unit_triangle(a)), randn(size, size) / 8, also="large")
+
+
+def inverse_by_substitution():
+    """That of a triangle with large elements, on which the reference's pivots lose every digit."""
+    return _judge_inverse(lambda inverse: inverse, 32)
+
+
+def saturating_inverse():
+    """That of a small triangle, which stops at 100."""
+    return _judge_inverse(lambda inverse: inverse.clamp(-100, 100), 3)
+
+
 def gelu_that_halves_last():
     """A GELU that stores twice its result in fp16."""
 
@@ -183,6 +205,7 @@ PINS = {
     "FP32_JITTER": Pin(8, 32, running_sum_of_images, wrong_eps),
     "FP32_FUNCTION_ERROR": Pin(2, 16, textbook_asinh, shifted_tanh),
     "LARGEST_SCORE": Pin(2**36, 2**15, flash_attention, finite_start_of_a_maximum),
+    "ILL_CONDITIONED": Pin(math.inf, 1e-9, inverse_by_substitution, saturating_inverse),
     "HEADROOM": Pin(1, 8, gelu_that_halves_last, saturating_gelu),
     "FLUSHED": Pin(1e-36, 4e-34, flushed_subnormals, flushed_normals),
     "ZERO_GRADIENT": Pin(1e-17, 4e-10, stored_terms_of_a_zero_gradient, wrong_tiny_gradient),

@@ -60,17 +60,29 @@ def expanded(t: Tensor) -> Tensor:
     return torch.cat([t[:1], torch.ones_like(t)])[:1].expand_as(t) if t.dim() else t.clone()
 
 
-# Each with the fewest dimensions that it needs.
-LAYOUTS: dict[str, tuple[Callable[[Tensor], Tensor], int, str]] = {
-    "transposed": (transposed, 2, "is transposed"),
-    "permuted": (permuted, 3, "has its first two dimensions swapped in memory"),
-    "heads_inside": (heads_inside, 4, "has its second and third dimensions swapped in memory"),
-    "channels_last": (channels_last, 4, "is channels-last"),
-    "padded": (padded, 2, "is a slice of wider rows"),
-    "pitched": (pitched, 2, "is a slice of rows that are one element wider"),
-    "interleaved": (interleaved, 3, "takes turns with another tensor, block by block"),
-    "sliced": (sliced, 1, "has a gap after each element"),
-    "misaligned": (misaligned, 1, "starts one element past an aligned address"),
+@dataclass(frozen=True)
+class Layout:
+    apply: Callable[[Tensor], Tensor]
+    fewest_dims: int
+    words: str
+    group: str = ""  # of those that stand in for each other in the search
+    is_checked: bool = True  # by the check of strides
+    is_searched: bool = True
+
+
+LAYOUTS = {
+    each.apply.__name__: each
+    for each in (
+        Layout(transposed, 2, "is transposed"),
+        Layout(permuted, 3, "has its first two dimensions swapped in memory", "transposed"),
+        Layout(heads_inside, 4, "has its second and third dimensions swapped in memory", "transposed"),
+        Layout(channels_last, 4, "is channels-last"),
+        Layout(padded, 2, "is a slice of wider rows"),
+        Layout(pitched, 2, "is a slice of rows that are one element wider", is_searched=False),
+        Layout(interleaved, 3, "takes turns with another tensor, block by block", "padded"),
+        Layout(sliced, 1, "has a gap after each element"),
+        Layout(misaligned, 1, "starts one element past an aligned address", "sliced", is_checked=False),
+    )
 }
 
 
@@ -140,13 +152,12 @@ def judge(trial: ProfileTrial) -> Records | None:
     deepest_input = max((problem.tensors[name].dim() for name in fed), default=0)
     deepest_output = max((len(each.shape) for each in trial.outlines.values() if each.has_gradient), default=0)
     variants: list[Variant] = []
-    every = [name for name in LAYOUTS if name != "misaligned"]  # which is left to the search
-    for name in every if trial.profile.rerun else ["padded" if deepest_input > 1 else "sliced"]:
-        layout, fewest_dims, _ = LAYOUTS[name]
-        if deepest_input >= fewest_dims:
-            variants.append(StridedInputs(layout, fed))
-        if deepest_output >= fewest_dims and layout is not interleaved:
-            variants.append(StridedUpstream(layout))
+    every = [each for each in LAYOUTS.values() if each.is_checked]
+    for layout in every if trial.profile.rerun else [LAYOUTS["padded" if deepest_input > 1 else "sliced"]]:
+        if deepest_input >= layout.fewest_dims:
+            variants.append(StridedInputs(layout.apply, fed))
+        if deepest_output >= layout.fewest_dims and layout.apply is not interleaved:
+            variants.append(StridedUpstream(layout.apply))
     if trial.profile.rerun:
         variants += [
             StridedInputs(expanded, [name])

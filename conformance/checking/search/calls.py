@@ -37,7 +37,6 @@ _OTHER_DTYPE = {
 }
 _MISREAD = "it reads that tensor as the dtype that it usually gets; have it convert the tensor, or assert its dtype"
 _MARGIN = 1024  # elements, beyond the length of one row
-_GROUPS = {"permuted": "transposed", "heads_inside": "transposed", "interleaved": "padded", "misaligned": "sliced"}
 _level = functools.partial(Level, is_of_the_call=True)
 _MEMORY = {
     "margins": {"nan": "the memory after each tensor holds NaN"},
@@ -91,9 +90,9 @@ def _recast(first: Problem) -> Iterator[Level]:
 def _layouts(label: str, words: str, settings: Sequence[str], dims: int) -> Factor:
     factor = f"{label}.layout"
     levels = [
-        _level(factor, name, f"{words} {how}", dict.fromkeys(settings, name), _GROUPS.get(name, ""), like=["strided"])
-        for name, (_, fewest, how) in LAYOUTS.items()
-        if dims >= fewest and name != "pitched"  # which is left to the check `strided`
+        _level(factor, name, f"{words} {layout.words}", dict.fromkeys(settings, name), layout.group, like=["strided"])
+        for name, layout in LAYOUTS.items()
+        if dims >= layout.fewest_dims and layout.is_searched
     ]
     return Factor(factor, "layout", levels)
 
@@ -145,7 +144,7 @@ class Called(Variant):
 
     def backward(self, roots: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors) -> None:
         for gradient in (each for each in upstream if each.dim() and "upstream" in self.layouts):
-            gradient.data = LAYOUTS[self.layouts["upstream"]][0](gradient.data)
+            gradient.data = LAYOUTS[self.layouts["upstream"]].apply(gradient.data)
         self._within((SecondBackward() if self.twice else Variant()).backward, roots, upstream, leaves)
 
     def stray_writes(self) -> Iterator[str]:
@@ -166,7 +165,7 @@ class Called(Variant):
 
     def _in_a_room(self, name: str, tensor: Tensor) -> Tensor:
         """Around integers lie others of their own, so that a stray read of one does no further harm."""
-        laid = LAYOUTS[self.layouts[name]][0](tensor) if name in self.layouts else tensor
+        laid = LAYOUTS[self.layouts[name]].apply(tensor) if name in self.layouts else tensor
         last = laid.storage_offset() + sum((n - 1) * step for n, step in zip(laid.shape, laid.stride(), strict=True))
         room = tensor.new_empty(last + 1 + ("margins" in self.memory) * (_MARGIN + math.prod(tensor.shape[-1:])))
         if tensor.is_floating_point() and "margins" in self.memory:
