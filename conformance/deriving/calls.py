@@ -2,12 +2,11 @@
 
 import copy
 import enum
-import numbers
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -15,12 +14,11 @@ from conformance.deriving.captured import Gradients, finder_of_captured
 from conformance.deriving.modules import Holder, end_loan, module_of, state_of, with_strides
 from conformance.deriving.operands import Operands
 from conformance.deriving.trees import leaves
-from conformance.oracle.widening import Wide, narrow
+from conformance.deriving.writes import NUMBERS, is_result, watch_for_writes
+from conformance.oracle.widening import Wide
 from conformance.spec.op import Profile
-from conformance.torch_compat import times_written, unseen_by_dispatch_modes
 
 Tensors = Mapping[str, Tensor]
-_NUMBERS = (numbers.Number, numpy.bool_, numpy.ndarray)
 _LABELS = (str, bytes, enum.Enum, type, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -59,28 +57,33 @@ class Calls:
         holder = self._operands.state.reference
         arguments = self._prepared(holder, p, tensors)
         module = [dict(vars(each)) for each in (holder.module.modules() if holder.module is not None else ())]
-        before = {name: _snapshot(each) for name, each in self._reachable(holder, arguments).items()}
+        writes = watch_for_writes(lambda: self._reachable(holder, arguments))
         attributes, captured_behind = leaves(module, ""), finder_of_captured(tensors.values())
         results = leaves(self._operands.example.call(self._reference, arguments, self._operands.kernel_only), "output")
-        after = self._reachable(holder, arguments)
-        written = [name for name, each in after.items() if _is_result(each) and _differs(each, before.get(name))]
+        written = writes()
         now = leaves([vars(each) for each in (holder.module.modules() if holder.module is not None else ())], "")
         self.effects = Effects(
-            written,
-            captured_behind([*results.values(), *after.values()]),
+            list(written),
+            captured_behind([*results.values(), *self._reachable(holder, arguments).values()]),
             [
                 f"{name}, a {type(it).__name__}"
                 for name, it in results.items()
-                if not (_is_result(it) or isinstance(it, _LABELS))
+                if not (is_result(it) or isinstance(it, _LABELS))
             ],
             any(name in holder.paths for name in written)
             or any(it is not attributes.get(at) for at, it in now.items()),
         )
-        return _as_tensors(results | {name: after[name] for name in written})
+        return _as_tensors(results | written)
 
     def reference(self, p: Profile, /, **tensors: Tensor) -> dict[str, Tensor]:
-        holder, without = self._operands.state.reference, self._operands.kernel_only
-        return _as_tensors(self._call(self._reference, holder, p, tensors, without))
+        operands, holder = self._operands, self._operands.state.reference
+        arguments = self._prepared(holder, p, tensors)
+        writes = watch_for_writes(lambda: self._open_to_writes(p, arguments))
+        returned = operands.example.call(self._reference, arguments, operands.kernel_only)
+        # Asked to work in place, a kernel need only return the same.
+        optional = set(map(id, leaves(returned, "").values())) if p.asks_for_writes else ()
+        written = {name: each for name, each in writes().items() if id(each) not in optional}
+        return _as_tensors(self._results(returned, holder, arguments, tensors) | written)
 
     def kernel(self, kernel: Any, reach: Callable[[Any], Any], p: Profile, tensors: Tensors) -> dict[str, Any]:
         operands, holder, device = self._operands, self._holder_of(kernel), self._operands.device_of(tensors)
@@ -91,13 +94,19 @@ class Calls:
                 tensors[name].data = relaid  # behind autograd's back, so that it keeps its gradient
         self._gradients.operands, captured_behind = tensors, finder_of_captured(tensors.values())
         function = operands.instance() if kernel is self._kernel else kernel
-        outputs = self._call(function, holder, p, tensors, operands.kernel_only * (kernel is self._reference), reach)
+        arguments = self._prepared(holder, p, tensors)
+        args, kwargs = operands.example.spread(function, arguments, operands.kernel_only * (kernel is self._reference))
+        open_to_writes = functools.partial(self._open_to_writes, p, arguments)
+        writes = watch_for_writes(lambda: {name: it for name, it in open_to_writes().items() if name not in tensors})
+        outputs = self._results(reach(function)(*args, **kwargs), holder, arguments, tensors)
+        # Its operands count as written, since the reference may have written to any.
+        outputs |= {name: it for name, it in open_to_writes().items() if name in tensors} | writes()
         self._gradients.watch(captured_behind(outputs.values()))
         missing = [name for name in self.results if outputs.get(name) is None]
         if outputs["output"] is None and len(missing) <= len(operands.in_place):  # its results are in its arguments
             outputs |= {name: tensors[argument] for name, argument in zip(missing, operands.in_place, strict=False)}
         return outputs | _as_tensors(
-            {name: each for name, each in outputs.items() if isinstance(each, _NUMBERS)}, device
+            {name: each for name, each in outputs.items() if isinstance(each, NUMBERS)}, device
         )
 
     def lend(self, kernel: Any, tensors: Tensors) -> None:
@@ -126,33 +135,19 @@ class Calls:
         self._hold(holder, tensors)
         return self._operands.arguments_at(p, tensors)
 
-    def _call(
-        self,
-        function: Any,
-        holder: Holder,
-        p: Profile,
-        tensors: Tensors,
-        without: Collection[str],
-        reach: Callable[[Any], Any] | None = None,
-    ) -> dict[str, Any]:
-        """What it returns, and what it leaves where the reference writes. Only a kernel is reached."""
-        example, arguments = self._operands.example, self._prepared(holder, p, tensors)
-        args, kwargs = example.spread(function, arguments, without)
-        watched = {name: it for name, it in arguments.items() if p.has_other_options and name not in p.invented}
-        before = {name: _snapshot(each) for name, each in example.leaves_of(watched).items()}
-        returned = (reach(function) if reach else function)(*args, **kwargs)
+    def _results(self, returned: Any, holder: Holder, arguments: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
+        """What a call has returned, and what it has left where the reference writes on the example."""
         after = self._reachable(holder, arguments) if self.effects.written else {}
         written = {name: after[name] for name in self.effects.written if name in after}
         for name in written.keys() & holder.paths.keys():
             is_own = holder.paths[name] not in holder.lent and written[name].is_floating_point()
             written[name] = written[name].detach().to(tensors[name].dtype if is_own else written[name].dtype, copy=True)
-        results = leaves(returned, "output")
-        # Under other options the reference may write to more. With `inplace`, a kernel need only return the same.
-        optional = set(map(id, results.values())) if p.asks_for_writes and not reach else ()
-        for name, each in example.leaves_of(watched).items():
-            if (reach and name in tensors) or (_is_result(each) and _differs(each, before.get(name))):
-                written |= {} if id(each) in optional else {name: each}
-        return {"output": returned, **results, **written}
+        return {"output": returned, **leaves(returned, "output"), **written}
+
+    def _open_to_writes(self, p: Profile, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Under other options, the reference may write to more than on the example."""
+        given = {name: it for name, it in arguments.items() if p.has_other_options and name not in p.invented}
+        return self._operands.example.leaves_of(given)
 
     def _reachable(self, holder: Holder, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Looked up afresh, since a callee may rebind a tensor rather than update it."""
@@ -161,35 +156,9 @@ class Calls:
         return self._operands.example.leaves_of(arguments) | weights
 
 
-def _is_result(value: Any) -> bool:
-    return isinstance(value, (Tensor, *_NUMBERS))
-
-
 def _as_tensors(values: Mapping[str, Any], device: torch.device | None = None) -> dict[str, Tensor]:
     return {
         name: each if isinstance(each, Tensor) else torch.tensor(each, device=device)
         for name, each in values.items()
-        if _is_result(each)
+        if is_result(each)
     }
-
-
-def _snapshot(value: Any) -> tuple[Any, int, Any]:
-    if not isinstance(value, Tensor):
-        return value, 0, copy.copy(value) if _is_result(value) else None
-    with unseen_by_dispatch_modes():
-        return value, times_written(value), narrow(value).clone()
-
-
-def _differs(value: Any, before: tuple[Any, int, Any] | None) -> bool:
-    """A write counts even if it changes no value, as it may on another input."""
-    if before is None or isinstance(value, Tensor) != isinstance(before[0], Tensor):
-        return True
-    if not isinstance(value, Tensor):
-        return value is not before[0] and not numpy.array_equal(value, before[2])
-    if value is before[0] and times_written(value) != before[1]:
-        return True
-    with unseen_by_dispatch_modes():
-        now, was = narrow(value), before[2]
-        return type(now) is Tensor and (
-            now.shape != was.shape or not ((now == was) | (now.isnan() & was.isnan())).all()
-        )

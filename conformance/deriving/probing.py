@@ -78,7 +78,7 @@ class Probe:
     def __init__(self, op: Op, operands: Operands, place: Place, base: Mapping[str, Any] = {}) -> None:
         self._op, self._operands, self._place, self._base = op, operands, place, {**op.few_rows, **base}
 
-    def effect(self, settings: Mapping[str, Any] = {}, **tensors: Tensor) -> tuple[bool, float] | None:
+    def effect(self, settings: Mapping[str, Any] = {}, /, **tensors: Tensor) -> tuple[bool, float] | None:
         """Whether the results or their layout change, and by what factor their cost does. None if it is refused."""
         if (outcome := self._outcome(settings, tensors)) is None:
             return None
