@@ -417,3 +417,40 @@ def test_two_caches_that_are_written_to_keep_one_page_size():
 
     args = torch.randn(4, 16, 2, 16), torch.randn(4, 16, 2, 16)
     assert seen_by_the_kernel(clear, args, lambda k, v: k.shape[:-1] == v.shape[:-1]) == {True}
+
+
+def test_tables_in_which_one_index_picks_a_row_keep_one_length():
+    def adapted(x, down, up, ids):
+        return (up[ids] @ (down[ids] @ x[..., None]))[..., 0]
+
+    args = torch.randn(6, 32), torch.randn(3, 8, 32), torch.randn(3, 16, 8), torch.tensor([0, 2, 1, 1, 1, 0])
+    seen = seen_by_the_kernel(adapted, args, lambda x, down, up, ids: (len(down), len(up)))
+    assert len(seen) > 3
+    assert all(one == other for one, other in seen)
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_a_state_stays_one_shorter_than_its_filter(tokens):
+    def convolved(x, state, taps):
+        return F.conv1d(torch.cat([state, x], 2), taps[:, None], groups=len(taps))
+
+    args = torch.randn(2, 16, tokens), torch.randn(2, 16, 3), torch.randn(16, 4)
+    seen = seen_by_the_kernel(convolved, args, lambda x, state, taps: (state.shape[2], taps.shape[1]))
+    assert len(seen) > 3
+    assert all(state + 1 == taps for state, taps in seen)
+
+
+def test_three_starts_of_bags_stay_in_order_at_any_length():
+    args = torch.randint(50, (12,)), torch.randn(50, 16), torch.tensor([0, 3, 7])
+    seen = seen_by_the_kernel(
+        lambda ids, table, starts: F.embedding_bag(ids, table, starts), args, lambda ids, table, starts: len(ids)
+    )
+    assert max(seen) > 1000
+
+
+def test_rows_without_a_repeat_stay_so_and_the_verdict_says_it():
+    def picked(x, ids):
+        return x.gather(1, ids)
+
+    verdict = verify(picked, picked, (x := torch.randn(4, 64), x.topk(6).indices), **QUICK)
+    assert "ids (repeats): no row has an entry twice" in text_of(verdict)

@@ -189,3 +189,63 @@ def test_the_members_of_a_list_get_small_together():
 def test_a_missing_result_is_named():
     verdict = briefly(torch.neg, lambda x: (-x, x.sum()), (torch.randn(4, 16),))
     assert "it gave no output[0], where the reference gives output[0], output[1]" in text_of(verdict)
+
+
+def test_a_negative_value_is_tried_where_it_has_a_meaning_of_its_own():
+    def stepped(x, step=1):
+        return x[::step] if step > 0 else x.flip(0)[::-step]
+
+    verdict = briefly(lambda x, step=1: x[:: abs(step)], stepped, (torch.randn(8, 16),), effort=0.3)
+    assert needs(verdict) == {"step is -1"}
+
+
+def test_a_kernel_need_not_know_every_way_to_turn_an_option_off():
+    def capped(x, cap=2.0):
+        return x.clamp(max=cap) if cap > 0 else x
+
+    def kernel(x, cap=2.0):
+        return x.clamp(max=cap) if cap else x
+
+    assert (verdict := briefly(kernel, capped, (torch.randn(8, 16),), effort=0.3)).ok, verdict
+
+
+def test_a_step_gets_late_and_a_length_stays_within_its_tensor():
+    def corrected(x, step=1, valid=3):
+        return x * (torch.arange(x.shape[-1]) < valid) / (1 - 0.999**step)
+
+    seen = set()
+
+    def kernel(x, step=1, valid=3):
+        seen.add(valid)
+        return corrected(x, step if step < 1000 else torch.inf, valid)
+
+    assert needs(briefly(kernel, corrected, (torch.randn(8, 16),), effort=0.5)) == {"step is 1031"}
+    assert max(seen) <= 16
+
+
+@pytest.mark.parametrize("reference", [lambda x: x.sum(-1), lambda x, num_splits=1: x.sum(-1)])
+@pytest.mark.parametrize("drops_the_rest", [False, True])
+def test_the_number_of_splits_varies_though_the_reference_has_no_use_for_it(reference, drops_the_rest):
+    def kernel(x, num_splits=1):
+        return x[:, : x.shape[1] - drops_the_rest * (x.shape[1] % num_splits)].sum(-1)
+
+    verdict = briefly(kernel, reference, (torch.randn(8, 16),), effort=0.3)
+    assert (verdict.ok, "num_splits is" in str(needs(verdict))) == (not drops_the_rest, drops_the_rest), verdict
+
+
+@pytest.mark.parametrize("is_greedy", [lambda t: t == 0, lambda t: t < 1e-5])
+def test_a_tensor_leaves_its_range_only_for_a_value_that_the_reference_looks_for(is_greedy):
+    def divided(x, temperatures):
+        return x / temperatures
+
+    def guarded(x, temperatures):
+        return x / temperatures.masked_fill(is_greedy(temperatures), 1)
+
+    args = torch.randn(8, 16), torch.rand(8, 1) + 0.5
+    assert needs(briefly(divided, guarded, args, effort=0.5)) == {"some of temperatures is 0"}
+    assert briefly(guarded, divided, args, effort=0.5).ok
+
+
+def test_the_length_of_a_list_is_untried():
+    verdict = briefly(torch.cat, torch.cat, ([torch.randn(4, 8), torch.randn(4, 8)],))
+    assert "the list always has a length of 2" in text_of(verdict)

@@ -99,3 +99,48 @@ def test_a_row_sum_from_the_forward_pass_need_not_cancel_beside_huge_scores():
     task = Task(op_named("varlen_attention"), CheckConfig(found=far_below, only_profiles=far_below, searches=False))
     verdict = check_kernel(varlen_attention, task, device_named("cpu"), advise=False)
     assert (verdict.status, *verdict.profiles) == ("pass", *far_below), messages(verdict)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x: x.clamp(max=2.8),
+        lambda x: F.hardtanh(x, -1, 2.8),
+        lambda x: 4 * x.detach() + (x >= 2.8) * (x <= 2.8),
+        lambda x: 4 * x.detach() + (x > torch.tensor(2.8)),
+    ],
+)
+def test_a_threshold_may_be_rounded_to_the_dtype_that_it_meets(reference, dtype):
+    x = torch.randn(8, 64).to(dtype).index_fill(1, torch.arange(8), 2.8).requires_grad_()
+    assert verify(reference, reference, (x,), stress=False).ok
+    assert verify(rounding_once(reference), reference, (x,), stress=False).ok
+    assert verify(lambda x: reference(x + 0.1), reference, (x,), stress=False).failures
+
+
+def test_a_fill_is_found_by_equality_though_its_dtype_has_rounded_it():
+    def reference(x):
+        return x.masked_fill(x == -10000.0, 0)
+
+    x = torch.randn(8, 64).bfloat16().index_fill(1, torch.arange(8), -10000.0)
+    assert verify(reference, reference, (x,), stress=False).ok
+    assert verify(torch.clone, reference, (x,), stress=False).failures
+
+
+@pytest.mark.parametrize(("share", "is_sound"), [("first", True), ("last", True), ("even", True), ("whole", False)])
+def test_tied_elements_share_one_gradient(share, is_sound):
+    def kernel(x):
+        pairs = x[..., : x.shape[-1] // 2 * 2].unflatten(-1, (-1, 2))
+        top = pairs.detach().amax(-1)
+        tied = (pairs == top[..., None]).to(x.dtype)
+        shares = {
+            "first": tied * (tied.cumsum(-1) == 1),
+            "last": tied * (tied.flip(-1).cumsum(-1) == 1).flip(-1),
+            "even": tied / tied.sum(-1, keepdim=True),
+            "whole": tied,
+        }
+        return top + ((pairs - pairs.detach()) * shares[share]).sum(-1)
+
+    x = torch.randn(2, 4, 16).relu().bfloat16().requires_grad_()
+    verdict = verify(kernel, lambda x: F.max_pool1d(x, 2), (x,), stress=False)
+    assert (verdict.ok, bool(verdict.failures)) == (is_sound, not is_sound), verdict

@@ -8,6 +8,7 @@ from conformance.deriving.calls import Effects
 from conformance.deriving.modules import module_of
 from conformance.deriving.operands import Operands
 from conformance.deriving.options import code_of
+from conformance.deriving.trees import tensors_in
 
 _MOST_NAMED = 6
 
@@ -31,6 +32,9 @@ def untried(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
         places[operand].append(path)
     for paths in (each for each in places.values() if each[1:]):
         yield " and ".join(paths), "they are always one tensor, so mixing them up would pass; give separate ones"
+    for name, value in operands.example.arguments.items():
+        if isinstance(value, list) and tensors_in(value, ""):
+            yield f"len({name})", f"the list always has a length of {len(value)}; assert again with a longer one"
     modules = [part for each in map(module_of, operands.callables) if each is not None for part in each.modules()]
     names = ((each, name) for each in modules for name in getattr(code_of(each), "co_names", ()))
     read = {name: getattr(each, name, ...) for each, name in names if not hasattr(type(each), name)}  # no property

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, combinations, product
+from dataclasses import dataclass, replace
+from itertools import chain, combinations, permutations, product
 
 from torch import Tensor
 
@@ -27,7 +27,7 @@ class Dimension:
 
 
 # The shapes of the results when that dimension alone has that length. None if the reference raises.
-Takes = Callable[[Dimension, int], object]
+Takes = Callable[[Dimension, int], Sequence[Sequence[int]] | None]
 Start = Callable[[Dimension], int]  # its length in the part of the example that is tried
 
 
@@ -54,6 +54,9 @@ class Finder:
                 found += (parts := self._split(length, axes))
                 left = [axis for axis in axes if not any(axis in each.axes for each in parts)]
                 refused += [Dimension(length, dict.fromkeys(left, 1))] * bool(left)
+        for one, other in permutations([*found, *refused], 2):
+            if one in found and (both := self._in_step(one, other)):
+                found = [*(each for each in found if each not in (one, other)), both]
         for each in (*_joined(refused), *self._of_length_one()):
             if all(self._go_together(each, other) for other in found) and self._grows(each):
                 found.append(each)
@@ -79,6 +82,8 @@ class Finder:
         widths: dict[object, list[Axis]] = defaultdict(list)  # by shape, as a table of cosines goes with that of sines
         for axis in dimension.axes if length > 1 and len({owner for owner, _ in dimension.axes}) > 1 else ():
             tensor, alone = self._tensors[axis[0]], Dimension(length, {axis: 1})
+            if tensor.shape[axis[1]] == length + 1:  # the two are in step
+                continue
             is_a_later_width = axis[1] == tensor.dim() - 1 and axis != first
             if self._may_be_a_twin(axis) and sum(t.shape == tensor.shape for t in [*self._tensors.values()][1:]) > 1:
                 continue
@@ -111,6 +116,16 @@ class Finder:
             for block in dict.fromkeys([power] * is_ragged + [even] * (not rest)):
                 yield each, Dimension(each.length, each.axes | dict.fromkeys(width.axes, block))
 
+    def _in_step(self, state: Dimension, taps: Dimension) -> Dimension | None:
+        """The two as one, if the result keeps its shape only then, as with a filter and a state one shorter than it."""
+        both = Dimension(state.length, state.axes | taps.axes)
+        if taps.length != state.length + 1 or {name for name, _ in state.axes} & {name for name, _ in taps.axes}:
+            return None
+        start = self._start(both)
+        tried = (both, start), (both, start + 8), (state, start + 8)
+        same, together, alone = ((self._takes(*each) or [])[:1] for each in tried)
+        return both if same and same == together != alone else None
+
     def _go_together(self, one: Dimension, other: Dimension) -> bool:
         """They share no axis, unless that is their product, as that of heads and their width is."""
         shared = [(axis, self._tensors[axis[0]].shape[axis[1]]) for axis in one.axes.keys() & other.axes.keys()]
@@ -137,7 +152,9 @@ class Finder:
             keeps_its_shape = len(axes) > _MOST_TO_SPLIT or (self._is_wary and self._may_be_a_twin((name, dim)))
             alike[self._tensors[name].shape if keeps_its_shape else name, dim].append((name, dim))
         whole = Dimension(length, dict.fromkeys(axes, 1))
-        if tables := self._tables_in(whole):
+        if len(rows := self._looked_up(whole)) == len(axes):  # one index picks a row of each
+            return [replace(whole, is_looked_up=True)] * self._grows(whole)
+        if tables := self._tables_in(whole, rows):
             return [*self._split(length, [axis for axis in axes if axis not in tables.axes]), tables]
         if len({name for name, _ in axes}) == len(axes) or len(alike) > _MOST_TO_SPLIT:
             return self._equal_by_chance(whole) or [whole] * self._grows(whole)
@@ -155,24 +172,28 @@ class Finder:
         name, dim = axis
         return name not in self._queries and dim + 1 < self._tensors[name].dim() > 2
 
-    def _tables_in(self, whole: Dimension) -> Dimension | None:
-        """Those of its axes that are rows which indices pick, if the others can do without them."""
+    def _looked_up(self, whole: Dimension) -> list[Axis]:
+        """Those of its axes that are rows which indices pick."""
         length, start = whole.length, self._start(whole)
         indices = {name: each for name, each in self._tensors.items() if is_index(each) and each.max() < length}
         is_permuted = any(name in indices and len(indices[name].unique()) == length for name, _ in whole.axes)
         if not indices or is_permuted or len(whole.axes) < 2 or not (same := self._takes(whole, start)):
-            return None
-        rows = [
+            return []
+        return [
             axis
             for axis in whole.axes
             if axis[1] == 0
             and self._tensors[axis[0]].is_floating_point()
             and self._takes(Dimension(length, {axis: 1}), 2 * start) == same
         ]
+
+    def _tables_in(self, whole: Dimension, rows: Collection[Axis]) -> Dimension | None:
+        """Those `rows`, if its other axes can do without them."""
+        length, start = whole.length, self._start(whole)
         rest = Dimension(length, {axis: 1 for axis in whole.axes if axis not in rows})
-        if not (rows and rest.axes and (longer := self._takes(rest, 2 * start))):
+        if not (rows and (longer := self._takes(rest, 2 * start))):
             return None
-        is_zipped = longer == same and any(axis[1] == 0 for axis in rest.axes)
+        is_zipped = longer == self._takes(whole, start) and any(axis[1] == 0 for axis in rest.axes)
         return None if is_zipped else Dimension(length, dict.fromkeys(rows, 1), is_looked_up=True)
 
     def _equal_by_chance(self, whole: Dimension) -> list[Dimension]:

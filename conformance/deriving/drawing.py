@@ -50,6 +50,8 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             tensor = stressed if stressed is tensor or operands.keeps_its_range(name, stressed) else tensor
         if level := p.settings.get(f"{name}.values"):
             tensor = _at_level(operands, name, tensor, level, shapes, p)
+        if (case := p.settings.get(f"{name}.case")) is not None:
+            tensor = tensor.masked_fill(values.some_of(tensor.shape, 0.3, 0.15).to(where), case)
         if (pattern := operands.patterns.get(name)) and (p.stress or tensor.shape != given.shape):
             tensor = pattern.restore(tensor)
         count = count_of(operands, name) if name in operands.indices.keys() - operands.lengths.keys() else None

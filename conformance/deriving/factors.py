@@ -1,55 +1,27 @@
 """The space around an example: a factor for each thing that may change, and the reason for each that may not."""
 
 import functools
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from conformance.deriving import caveats, levels, values
-from conformance.deriving.arguments import kernel_defaults, least_count, optional_tensors, sentinels, whole_numbers
+from conformance.deriving.arguments import whole_numbers
 from conformance.deriving.axes import allowed_lengths, counts_rows, still_axes
 from conformance.deriving.calls import Effects
 from conformance.deriving.dimensions import LEAST_BLOCK, Dimension
-from conformance.deriving.example import BadExampleError, signature_of
-from conformance.deriving.invented import invented_levels
 from conformance.deriving.operands import Operands
-from conformance.deriving.options import (
-    eavesdropper,
-    follows_a_shape,
-    is_a_tile,
-    keeps_its_side,
-    may_size_groups,
-    option_factor,
-    option_level,
-)
+from conformance.deriving.option_factors import chosen_sizes, option_factors
 from conformance.deriving.probing import IGNORED_LABEL, Probe
 from conformance.deriving.state import is_constant
-from conformance.errors import unknown
 from conformance.spec.op import Op
-from conformance.spec.space import LONGEST, VARIED, Factor, Level, Space, bundled, size_factor, size_level
+from conformance.spec.space import LONGEST, VARIED, Factor, Found, Level, Space, bundled, size_factor, size_level
 
-Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
-_MOST_PER_WORD = 8  # packed codes
 _FEWEST_CODES = 8  # fewer may be flags
 _A_FUNCTION = "give a function of the sizes for args"
 _MOST_TRIED = 2**14  # elements, to see whether a level keeps to the example's range
-
-
-def check_choices(choices: Mapping[str, Sequence[Any]], sizes: Mapping[str, int], operands: Operands) -> None:
-    for name, given in choices.items():
-        if name not in (known := [*operands.options, *operands.keywords, *sizes]):
-            raise BadExampleError(f"choices: {unknown('option or dimension', name, dict.fromkeys(known))}")
-        if not isinstance(given, list | tuple | range) or not given:
-            raise BadExampleError(f"choices: {name} needs a list of one value or more; got {given!r}")
-        if name in chosen_sizes(choices, sizes, operands) and not all(type(it) is int and it > 0 for it in given):
-            raise BadExampleError(f"choices: the lengths of {name} must be positive whole numbers; got {given!r}")
-
-
-def chosen_sizes(choices: Mapping[str, Any], sizes: Mapping[str, int], operands: Operands) -> list[str]:
-    return [name for name in sizes if name in choices and (operands.declared_sizes or name not in operands.options)]
 
 
 def space_around(
@@ -60,9 +32,7 @@ def space_around(
         *_sizes(op, operands, choices),
         *_last_blocks(operands, probe),
         *_lone_axes(operands, probe),
-        *_options(op, operands, probe, choices, as_given),
-        *_options_of_the_kernel(operands, choices),
-        *_omissions(operands, probe),
+        *option_factors(op, operands, probe, choices, as_given),
         *_floats(operands, probe),
         *_quantised(operands),
         *_integers(operands, probe),
@@ -144,103 +114,6 @@ def _lone_axes(operands: Operands, probe: Probe) -> Found:
             yield name, "it was always as long as the axes that match it; if it may differ, let it in the example"
 
 
-def _options(op: Op, operands: Operands, probe: Probe, choices: Mapping[str, Sequence[Any]], as_given: bool) -> Found:
-    sizes = chosen_sizes(choices, op.sizes, operands)
-    for name, value in (operands.options | {n: ... for n in choices if n not in (*operands.options, *sizes)}).items():
-        found: Factor | str
-        if name in choices and name not in sizes:
-            others = [option_level(name, each) for each in choices[name] if each is not value and each != value]
-            yield Factor(name, "option", others, is_asked_for=True)
-            yield from [(name, f"choices holds it at {choices[name][0]!r}")] * (len(choices[name]) == 1)
-            continue
-        is_a_length = type(value) is int and operands.follows_a_size(name, value)
-        if name in op.sizes or name in operands.bounds or (is_a_length and name in operands.example.arguments):
-            continue
-        # A default stays while the dimension of that length changes, so the two are equal by chance.
-        is_by_chance = is_a_length or (name in operands.own_sizes and is_a_tile(name, value))
-        if may_size_groups(name, value, operands.shapes) and (
-            regrouped := [*_other_groups(name, value, operands, probe)]
-        ):
-            found = Factor(name, "option", regrouped)
-        elif name in sentinels(operands) or (not is_by_chance and follows_a_shape(name, value, operands.shapes)):
-            found = "it seems to describe a tensor"
-        elif operands.holds_option(value):
-            found = f"{' and '.join(operands.restating)} may have to agree with it"
-        elif operands.unchecked and type(value) is int:
-            found = "an operator that runs as it is may not check it"
-        else:
-            found = _option_factor(name, value, operands, probe)
-        if (
-            value is None
-            and isinstance(found, str)
-            and name not in operands.given
-            and (tensors := probe.tensors_for(name))
-        ):
-            learns = any(each.requires_grad for each in operands.given.values())
-            has_halves = not as_given or any(each.itemsize == 2 for each in operands.given.values())
-            found = Factor(name, "invented", [*invented_levels(name, tensors, has_halves=has_halves, learns=learns)])
-            yield name, "it was a tensor only at the example's sizes; give one in the example"
-        yield (
-            found
-            if isinstance(found, Factor)
-            else (name, f"it is always {value!r}, since {found}; list others in choices")
-        )
-
-
-def _options_of_the_kernel(operands: Operands, choices: Collection[str]) -> Found:
-    for name, value in kernel_defaults(operands).items():
-        if name in operands.kernel_only and name not in choices and value is not None:
-            yield name, f"it is always {value!r}, since only the kernel has it; list others in choices"
-
-
-def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Iterator[Level]:
-    """A quantiser's groups of half and of twice the size, with as many more or fewer scales."""
-    axes = [
-        (owner, dim, n)
-        for owner, t in operands.resizable.items()
-        for dim, n in enumerate(t.shape)
-        if dim or t.dim() == 2
-    ]
-    counts = sorted({n for *_, n in axes if n * size <= _MOST_PER_WORD * max(each[2] for each in axes)})
-    for other in (size // 2, size * 2) if not (operands.declared_sizes or operands.fixed) else ():
-        for count, along in itertools.product((each for each in counts if each * size % other == 0), (1, 0, None)):
-            chosen = (f"{owner}.shape[{dim}].times" for owner, dim, n in axes if n == count and along in (dim, None))
-            if not (scales := dict.fromkeys(chosen, size / other)):
-                continue
-            if probe.effect(settings := {f"{name}.option": other, **scales}):
-                yield Level(name, str(other), f"{name} is {other}", settings, is_a_guess=True)
-                break
-
-
-def _omissions(operands: Operands, probe: Probe) -> Found:
-    for name in (optional := optional_tensors(operands)):
-        effect = probe.effect({f"{name}.option": None})
-        # Without their integers, the other arguments often mean something else.
-        if effect and not (effect[0] and (operands.is_whole(name) or name in operands.unvaried)):
-            # Several may only be left out together, as the scales of keys and of values are.
-            yield Factor(name, "option", [option_level(name, None, is_a_guess=len(optional) > 1)])
-
-
-def _option_factor(name: str, value: Any, operands: Operands, probe: Probe) -> Factor | str:
-    heard: list[Any] = []
-    is_taken = type(value) in (str, int, float) and probe.effect({f"{name}.option": eavesdropper(value, heard)})
-    # A word that the reference takes as it would any other means nothing.
-    words = operands.words if isinstance(value, str) and not is_taken else []
-
-    # A wrapper that hands it on unseen may not be written for other results, or for another dtype.
-    is_unseen = name not in {*operands.example.arguments, *signature_of(operands.callables[-1])}
-
-    def effect(other: Any) -> tuple[bool, float] | None:
-        if not keeps_its_side(name, other, operands.options):
-            return None
-        if is_unseen and (isinstance(other, torch.dtype) or not probe.has_the_same_results({f"{name}.option": other})):
-            return None
-        found = probe.effect({f"{name}.option": other})
-        return found and (found[0] or other in heard or (type(other) is bool and probe.reads(name)), found[1])
-
-    return option_factor(name, value, effect, least_count(operands, value), heard, words, is_a_guess=is_unseen)
-
-
 def _floats(operands: Operands, probe: Probe) -> Found:
     varied: dict[str, list[str]] = {}
     unread = probe.ignored_buffers()
@@ -277,6 +150,8 @@ def _floats(operands: Operands, probe: Probe) -> Found:
         if operands.scores and operands.scores in names and probe.takes_rows_of_nothing(operands.scores):
             words, settings = f"{operands.scores} is -inf in whole rows", {f"{operands.scores}.values": "void"}
             made.append(Level(f"{label}.values", "void", words, settings, severity="extreme", like=["masked"]))
+        for name in (name for name in names if operands.ranges.get(name) and operands.kinds.get(name) == "free"):
+            made += _cases(f"{label}.values", name, operands, probe)
         holed = {"holes": [name for name in names if name in scores]}
         holed["all_holes"] = scores * (scores[1:2] == [label] and probe.takes_holes_in_all(scores))
         for level, some in ((level, some) for level, some in holed.items() if some):
@@ -286,6 +161,13 @@ def _floats(operands: Operands, probe: Probe) -> Found:
             )
             made.append(Level(f"{label}.values", level, words, settings, like=["masked"]))
         yield Factor(f"{label}.values", "values", made)
+
+
+def _cases(factor: str, name: str, operands: Operands, probe: Probe) -> Iterator[Level]:
+    """The tensor keeps to its range, and the reference says itself what else it may hold."""
+    for value in probe.cases_in(name):
+        if probe.effect(settings := {f"{name}.case": value}):
+            yield Level(factor, f"some of {name} {value:g}", f"some of {name} is {value:g}", settings, is_a_guess=True)
 
 
 def _quantised(operands: Operands) -> Found:
@@ -353,6 +235,8 @@ def _integers(operands: Operands, probe: Probe) -> Found:
             yield Factor(factor, "integers", list(made))
             if name in operands.indices and operands.indices[name].is_distinct and tensor.numel() > 1:
                 yield f"{name} (repeats)", "its entries stay distinct, as in the example; if they need not, repeat one"
+            elif name in operands.indices and operands.indices[name].has_distinct_rows:
+                yield f"{name} (repeats)", "no row has an entry twice, as in the example; if one may, repeat one"
             if name in operands.indices and "ignored" not in table and probe.ignores_labels(name):
                 yield name, f"it never held {IGNORED_LABEL}, which the reference ignores; put one in the example"
         elif tensor.itemsize > 1 or not operands.declared_sizes:

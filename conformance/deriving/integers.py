@@ -129,12 +129,13 @@ class Indices:
         into = into or _spans(shapes, name, 1).get(int(tensor.max()), [])  # padding may be one past the last index
         used, steps = tensor[tensor >= 0], torch.atleast_1d(tensor).diff()
         is_distinct = len(used.unique()) == len(used)
-        in_order = tensor.shape[-1:].numel() >= _FEWEST_SORTED and bool((steps >= 0).all())
+        starts_at_zero = not torch.atleast_1d(tensor)[..., 0].any()
+        in_order = tensor.shape[-1:].numel() + starts_at_zero >= _FEWEST_SORTED and bool((steps >= 0).all())
         return cls(
             into,
             {span: length for length, spans in roomy.items() for span in spans if length not in own},
             is_sorted=in_order and bool((steps != 1).any() and steps.any()),
-            starts_at_zero=not torch.atleast_1d(tensor)[..., 0].any(),
+            starts_at_zero=starts_at_zero,
             points_back=len(places := _places(tensor)) >= _FEWEST_SORTED and bool((tensor < places).all()),
             is_distinct=is_distinct
             and (are_written_to or (len(used) >= _FEWEST_PERMUTED and len(used) in list(roomy)[:1])),

@@ -23,9 +23,10 @@ from conformance.deriving.derived_op import DerivedOp
 from conformance.deriving.dimensions import Dimension, Finder, leading_dimensions
 from conformance.deriving.drawing import draw
 from conformance.deriving.example import BadExampleError, Plain
-from conformance.deriving.factors import check_choices, chosen_sizes, space_around
+from conformance.deriving.factors import space_around
 from conformance.deriving.modules import end_loan
 from conformance.deriving.operands import Operands
+from conformance.deriving.option_factors import check_choices, chosen_sizes
 from conformance.deriving.patterns import Pattern
 from conformance.deriving.probing import Probe
 from conformance.deriving.profiles import MOST_WORK, Deriver, severity_of
@@ -151,7 +152,7 @@ class Derivation:
                 (op.few_rows[name] for name, each in cut.items() if each.axes.keys() & dimension.axes.keys()), None
             )
 
-        def takes(dimension: Dimension, length: int) -> object:
+        def takes(dimension: Dimension, length: int) -> list[torch.Size] | None:
             if not is_safe_to_resize(operands, dimension):
                 return None
             rest = {n: {a: it for a, it in each.axes.items() if a not in dimension.axes} for n, each in cut.items()}

@@ -5,17 +5,16 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
 import torch
 
 from conformance.deriving.example import signature_of
-from conformance.spec.space import Factor, Level
 from conformance.torch_compat import tree_leaves
 
-_MOST_AXES, _MOST_BY_AXIS, _MOST_CASES = 6, 4, 12
+_MOST_AXES, _MOST_BY_AXIS, MOST_CASES = 6, 4, 12
 _KINDRED_DTYPES = (
     (torch.float8_e4m3fn, torch.float8_e5m2),
     (torch.float16, torch.bfloat16),
@@ -36,10 +35,7 @@ _FOR_NONE = {
     "top_?k": (3,),
     RESULT_DTYPE: (torch.float32,),
 }
-_LEAST_BLOCK, _LARGEST_BLOCK, _TUNED_BLOCKS = 8, 8192, (16, 32, 64, 128, 256)
-_MOST_COST = 30  # times the example's work
-# With an option at some value: whether the results differ from the example's and their cost, or None if it is refused.
-Effect = Callable[[Any], tuple[bool, float] | None]
+_LEAST_BLOCK, _LARGEST_BLOCK = 8, 8192
 
 
 def shared_defaults(callables: Sequence[Any], positional: int, given: Collection[str]) -> dict[str, Any]:
@@ -67,50 +63,6 @@ def words_in(callables: Sequence[Any]) -> list[str]:
     return [each for each in tree_leaves(constants) if type(each) is str and each.isidentifier()]
 
 
-def eavesdropper(value: Any, heard: list[Any]) -> Any:
-    """That number, or an empty word, which notes the values for which the code that gets it has a case of its own."""
-    kind = type(value)
-
-    def noting(method: str, only_zero: bool = False) -> Callable[[Any, Any], Any]:
-        def compare(self: Any, other: Any) -> Any:
-            if type(other) in (kind, int if kind is float else kind) and not (only_zero and other):
-                heard.append(kind(other))
-            return getattr(kind, method)(self, other)
-
-        return compare
-
-    methods = {name: noting(name) for name in ("__eq__", "__ne__")}
-    methods |= {name: noting(name, only_zero=True) for name in ("__gt__", "__le__")}
-    return type("Eavesdropper", (kind,), {**methods, "__hash__": kind.__hash__})("" if kind is str else value)
-
-
-def option_level(name: str, value: Any, cost: float = 1.0, *, is_a_guess: bool = False) -> Level:
-    return Level(name, str(value), f"{name} is {value!r}", {f"{name}.option": value}, cost=cost, is_a_guess=is_a_guess)
-
-
-def option_factor(
-    name: str, value: Any, effect: Effect, least: int, heard: Sequence[Any], words: Sequence[str], *, is_a_guess: bool
-) -> Factor | str:
-    """Or why it is held still. A whole number stays at `least` or above. The reference has cases for those `heard`."""
-    effects: dict[Any, tuple[bool, float]] = {}
-    usual = [*_candidates(name, value)]
-    for other in dict.fromkeys([*[*dict.fromkeys(heard)][:_MOST_CASES], *(usual or words)]):
-        if other != value and not (least and other < least) and (found := effect(other)):
-            if found[1] > _MOST_COST:
-                break
-            effects[other] = found[0] or isinstance(other, torch.dtype), found[1]
-    if not any(differs for differs, _ in effects.values()):
-        # It may say something of the data, on which the kernel alone relies. A block size does not.
-        if not is_a_tile(name, value):
-            return "the reference ignores it" if effects else "no other value of it is known to be valid"
-        effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
-    is_open = value is None or isinstance(value, str | enum.Enum | torch.dtype | tuple)
-    kept = {other: max(1, cost) for other, (differs, cost) in effects.items() if differs or not is_open}
-    is_a_guess |= is_open
-    levels = [option_level(name, it, cost, is_a_guess=is_a_guess or it not in usual) for it, cost in kept.items()]
-    return Factor(name, "option", levels)
-
-
 def _is_an_axis(name: str, value: Any) -> bool:
     return type(value) is int and name in ("dim", "axis") and value < _MOST_AXES
 
@@ -124,7 +76,7 @@ def _is_a_block(value: Any) -> bool:
     return type(value) is int and value >= _LEAST_BLOCK and value.bit_count() == 1
 
 
-def _candidates(name: str, value: Any) -> Iterator[Any]:
+def candidates(name: str, value: Any) -> Iterator[Any]:
     """The dearest last. 0 and negative numbers often mean "off", so unasked only an axis or a padding gets them."""
     if value is None:
         yield from next((each for word, each in _FOR_NONE.items() if re.search(word, name.lower())), ())
@@ -132,7 +84,7 @@ def _candidates(name: str, value: Any) -> Iterator[Any]:
         if "sorted" not in name.lower():  # that leaves an order open, or promises one
             yield not value
     elif isinstance(value, enum.Enum):
-        yield from itertools.islice(type(value), _MOST_CASES)
+        yield from itertools.islice(type(value), MOST_CASES)
     elif isinstance(value, float) and math.isfinite(value):
         others = (value / 4, math.sqrt(value)) if 0 < value < 1 else (0.4 * value, 2.5 * value) if value else (0.1,)
         yield from (float(f"{each:.3g}") for each in others)
@@ -167,6 +119,11 @@ def is_a_tile(name: str, value: Any, has_pages: bool = False) -> bool:
     """The size of the pieces in which a kernel works. Beside tables of integers, a block may be a page instead."""
     words = ("chunk", "tile", *["block"] * (not has_pages))
     return _is_a_block(value) and any(word in name.lower() for word in words)
+
+
+def counts_splits(name: str, value: Any) -> bool:
+    """The parts of a sum that a kernel works out apart, as in split-K and in flash decoding."""
+    return type(value) is int and bool(re.search(r"(^n|^num|kv|^k)_?splits?$|^splits$|^split_?k$", name.lower()))
 
 
 def names_a_group_size(name: str, value: Any) -> bool:

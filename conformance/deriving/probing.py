@@ -17,7 +17,7 @@ from conformance.deriving.lengths import Capacity, find_capacity
 from conformance.deriving.levels import floats_at
 from conformance.deriving.operands import Operands
 from conformance.deriving.work import first_problem
-from conformance.oracle.operators import Traits, traits_of
+from conformance.oracle.operators import COMPARISONS, EQUALITIES, Traits, traits_of
 from conformance.oracle.place import Place
 from conformance.oracle.problem import Problem
 from conformance.oracle.reference import Key, evaluate_widened
@@ -28,6 +28,7 @@ from conformance.spec.precision import Precision
 
 IGNORED_LABEL = -100
 _BY_CHANCE, _LOOSE_FIT = 0.5, 8
+_NEARLY_ZERO, _SAMPLE = 1e-3, 16
 _ALWAYS_AFFORDABLE = 2**18  # elements
 
 
@@ -67,6 +68,22 @@ class _Bounded(Widening):
         if len(shapes) > 1 and math.prod(torch.broadcast_shapes(*shapes)) > self._most:
             raise MemoryError
         return super().__torch_dispatch__(operator, types, args, kwargs)
+
+
+class _Cases(Widening):
+    """Notes the tensors that are compared with a number, or with what is nearly 0."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float64)
+        self.sought: list[tuple[Tensor, float]] = []
+
+    def run(self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], live: bool) -> Any:
+        value = args[1] if args[1:] and type(args[1]) in (int, float) else math.nan
+        if traits.name in COMPARISONS and abs(value) <= _NEARLY_ZERO:
+            self.sought.append((args[0].flatten()[:_SAMPLE].clone(), 0.0))
+        elif traits.name in EQUALITIES and not math.isnan(value):
+            self.sought.append((args[0].flatten()[:_SAMPLE].clone(), float(value)))
+        return operator(*args, **kwargs)
 
 
 class _Unreadable:
@@ -120,6 +137,18 @@ class Probe:
     def has_the_same_results(self, settings: Mapping[str, Any]) -> bool:
         """By their names, among which are those of the arguments that it writes to."""
         return (outcome := self._outcome(settings, {})) is not None and outcome[0].keys() == self._first[1].keys()
+
+    def tells_apart(self, one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+        """Whether it takes the first settings, and gives what it does not give under the others."""
+        first, second = self._outcome(one, {}), self._outcome(other, {})
+        return first is not None and not (second and _are_all_same(first[0], second[0]))
+
+    def cases_in(self, name: str) -> list[float]:
+        """The values that it looks for in that tensor, as for a temperature of 0, and that the example lacks."""
+        first, _, mode = self._first
+        own = first.tensors[name].double()
+        sought = (value for tensor, value in mode.sought if tensor.numel() and torch.isin(tensor, own).all())
+        return [each for each in dict.fromkeys(sought) if not (own == each).any()]
 
     def reads(self, switch: str) -> bool:
         """Whether it asks about that boolean, which may then matter on other inputs than the example."""
@@ -290,8 +319,8 @@ class Probe:
         return (found := self.effect({}, **{name: other})) is not None and not found[0]
 
     @cached_property
-    def _first(self) -> tuple[Problem, Mapping[Key, Tensor], Widening]:
-        return (problem := self._problem({})), *self._run(problem)
+    def _first(self) -> tuple[Problem, Mapping[Key, Tensor], _Cases]:
+        return (problem := self._problem({})), self._run(problem, mode := _Cases())[0], mode
 
     def _problem(self, settings: Mapping[str, Any]) -> Problem:
         in_fp32 = replace(self._op, own_dtypes={})  # type: ignore[call-arg]

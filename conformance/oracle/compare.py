@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy
+import torch
 from torch import Tensor
 
 from conformance.oracle.bias import biases, by_chance, sample
@@ -82,7 +84,7 @@ def _measure(misses: Misses) -> Error:
     part, bound = math.sqrt(by_row.amax()), Bound(scale * policy.WHOLE_LIMIT * floor)
     found = Error(whole, part, misses.relative, scale * misses.max_abs, None, scale * whole * floor, bound)
     if found.budget_used <= 1:
-        return _wrong_element(found, misses) or _wrong_bias(found, misses) or found
+        return _wrong_element(found, misses) or _wrong_bias(found, misses) or _wrong_total(found, misses) or found
     if whole <= policy.WHOLE_LIMIT:
         row, size = int(by_row.argmax()), misses.row_size
         start = min(row * size, misses.got.numel() - size)
@@ -159,15 +161,32 @@ def _wrong_bias(found: Error, misses: Misses) -> Error | None:
     for kind, errors in biases(rows, truth).items():
         sound = expected.bias[kind == "outward" and errors.mean().item() > 0]
         if (bias := abs(errors.mean().item())) > sound and bias > (limit := max(sound, by_chance(errors))):
-            magnitude = truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item()
-            return replace(
-                found,
-                part=policy.PART_LIMIT * bias / limit,
-                worst=_element(misses, int((errors * errors.mean()).argmax())),
-                bound=Bound(misses.scale * limit, (0, errors.numel()), kind),
-                finer=(errors.numel(), errors.mean().item() / magnitude),
-            )
+            return _biased(found, misses, errors, truth, limit, kind)
     return None
+
+
+def _wrong_total(found: Error, misses: Misses) -> Error | None:
+    """Tied elements may share a gradient in any way, as long as their shares add up to it."""
+    if not misses.expected.keeps_total:
+        return None
+    errors = torch.cat([each.error for each in misses.pieces()])
+    limit = policy.WHOLE_LIMIT * math.sqrt(misses.mean_variance)
+    return (
+        _biased(found, misses, errors, misses.expected.truth, limit, "shift") if errors.mean().abs() > limit else None
+    )
+
+
+def _biased(
+    found: Error, misses: Misses, errors: Tensor, truth: Tensor, limit: float, kind: Literal["shift", "outward"]
+) -> Error:
+    mean, magnitude = errors.mean().item(), truth.nan_to_num(0, 0, 0).abs().mean().clamp(1e-300).item()
+    return replace(
+        found,
+        part=policy.PART_LIMIT * abs(mean) / limit,
+        worst=_element(misses, int((errors * mean).argmax())),
+        bound=Bound(misses.scale * limit, (0, errors.numel()), kind),
+        finer=(errors.numel(), mean / magnitude),
+    )
 
 
 def _element(misses: Misses, place: int) -> Element:

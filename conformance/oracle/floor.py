@@ -20,6 +20,7 @@ from conformance.spec import policy
 from conformance.spec.formats import E8M0, FORMATS, FP32, NumberFormat, dtype_name, is_narrow
 
 ExpectedTensors = dict[Key, ExpectedTensor]
+_EXACTLY = 1e-3  # what fp32 may leave of terms that cancel, against the largest
 
 
 def screen_of(runs: Runs) -> ExpectedTensors:
@@ -63,6 +64,7 @@ def floor_of(runs: Runs, screen: ExpectedTensors) -> ExpectedTensors:
             variance=variances[key],
             fp32=fp32.get(key),
             kinks=kinks.get(key),
+            keeps_total=key[0] == "gradient" and key in kinks and sides.keep_the_total(key, kinks[key]),
             bias=_sound_bias(runs, key, samples.get(key, [])),
             disturbed=disturbed.get(key),
             ties=seen.selections.ties_in(runs.truth.values[key], seen.deciders, sides.integers.get(key, [])),
@@ -82,6 +84,7 @@ class _OtherSides:
             k: [] for k, t in runs.truth.values.items() if not t.is_floating_point()
         }
         self.unsettled = dict.fromkeys(truth, 0)
+        self._shifts = dict.fromkeys(truth, 0.0)  # how far each one's total has moved, over all of them
 
     def kinks(self, variances: Values) -> Values:
         """The variance that they add, where that is above the floor's own."""
@@ -92,11 +95,18 @@ class _OtherSides:
                 kinks = kinks if any((each > variances[key] / 2).any() for key, each in kinks.items()) else {}
         return {key: each for key, each in kinks.items() if each.masked_fill_(each <= variances[key], 0).any()}
 
+    def keep_the_total(self, key: Key, kinks: Tensor) -> bool:
+        return self._shifts[key] < _EXACTLY * math.sqrt(kinks.max())
+
     def _noted(self, numbers: range) -> Iterator[Values]:
         for values in self._runs.on_other_sides(numbers):
             for key in self._truth.keys() & values.keys():
                 self.unsettled[key] = max(self.unsettled[key], abs(values[key].numel() - self._truth[key].numel()))
                 self.integers.get(key, []).append(values[key])
+                if key[0] == "gradient":
+                    self._shifts[key] += abs(
+                        values[key].sum(dtype=torch.float64).item() - self._truth[key].sum().item()
+                    )
             yield values
 
 

@@ -1,6 +1,7 @@
 """What the unmarked floors need to know of each ATen operator."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -144,6 +145,16 @@ def traits_of(operator: Any) -> Traits:
         random=torch.Tag.nondeterministic_seeded in tags,
         is_custom=operator.namespace not in _TORCHS_OWN,
     )
+
+
+def at_thresholds(traits: Traits, args: list[Any], dtype: torch.dtype) -> list[Any]:
+    """Its arguments, in which a value that is as near to a threshold as that dtype can be has become the threshold."""
+    at, thresholds = KINKS.get(traits.name, (0, lambda args: args[1:2] * (traits.name in COMPARISONS | EQUALITIES)))
+    for each in thresholds(args) if isinstance(args[at], torch.Tensor) and args[at].is_floating_point() else ():
+        is_a_number = not isinstance(each, torch.Tensor) or each.dim() == 0 < args[at].dim()
+        if is_a_number and (nearest := torch.tensor(float(each)).to(dtype).item()) != each and math.isfinite(nearest):
+            args = [*args[:at], args[at].masked_fill(args[at] == nearest, each), *args[at + 1 :]]
+    return args
 
 
 def is_matrix_product(name: str) -> bool:

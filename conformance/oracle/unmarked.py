@@ -21,6 +21,8 @@ _FLOAT8 = {each.dtype: each for each in FLOAT8}
 
 
 class Rounding(TruthsSide):
+    rounds_thresholds = True
+
     def __init__(
         self,
         floor: Floor,

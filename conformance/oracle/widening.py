@@ -20,11 +20,13 @@ from torch import Tensor
 
 from conformance.oracle.operators import (
     ENCODE,
+    EQUALITIES,
     PAIRWISE,
     PROBABILITIES,
     SOFTMAXES,
     STAIRS,
     Traits,
+    at_thresholds,
     is_matrix_product,
     require_safe_on_a_device,
     traits_of,
@@ -80,6 +82,8 @@ class Wide(HollowTensor):
 
 class Widening(TorchDispatchMode):
     """Subclasses change what enters an operator, how it is run, and what becomes of its results."""
+
+    rounds_thresholds = False  # to the dtype of what is compared with them, as PyTorch does
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -300,6 +304,9 @@ class Widening(TorchDispatchMode):
                 given[0],
                 *(end if it is None else it for it, end in zip(given[1:], (largest, -largest), strict=False)),
             ]
+        if traits.decides and operands and not traits.written:
+            is_as_shown = self.rounds_thresholds or traits.name in EQUALITIES
+            args = at_thresholds(traits, args, nominal if is_as_shown else torch.float32)
         if traits.name in _OVERWRITING and not self.in_backward:
             self.ambiguous |= _overwrites_itself(operator, traits, args, kwargs)
         if traits.name in SOFTMAXES or traits.name in ("logsumexp", "logaddexp"):

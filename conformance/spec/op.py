@@ -82,7 +82,7 @@ class Profile:
     @property
     def has_special_values(self) -> bool:
         """Whether the search has given some tensor other values."""
-        return any(name.endswith(".values") and it != VARIED for name, it in self.settings.items())
+        return any(name.endswith((".values", ".case")) and it != VARIED for name, it in self.settings.items())
 
     @property
     def has_other_options(self) -> bool:

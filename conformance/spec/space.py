@@ -65,6 +65,9 @@ class Factor:
     is_asked_for: bool = False  # each of them must run
 
 
+Found = Iterator[Factor | tuple[str, str]]  # or the name of what is held still, and why
+
+
 @dataclass(frozen=True)
 class Space:
     factors: Sequence[Factor] = ()

@@ -14,6 +14,7 @@ from conformance.spec.formats import FP32, dtype_name
 _SMALL_RESULTS = "small results flushed or cut off, a formula that cancels in half precision, or an element left out"
 _WRITTEN = "under these options the reference writes to it; if that is not meant, have it work on a clone"
 _BIAS = "truncation in the place of rounding, or a constant that is slightly off"
+_TIES = ", or tied elements that each get the whole gradient"
 
 
 def runs(trial: ProfileTrial) -> Records:
@@ -105,7 +106,7 @@ def _likely(trial: ProfileTrial, key: Key, error: Error) -> str | None:
     if key[0] == "output" and key[1] in trial.problem.operands and key[1] not in trial.problem.writable:
         return _WRITTEN
     if error.finer:
-        return _SMALL_RESULTS if error.bound.part == "element" else _BIAS
+        return _SMALL_RESULTS if error.bound.part == "element" else _BIAS + _TIES * (key[0] == "gradient")
     outputs_are_right = all(each.budget_used <= 1 for at, each in trial.first_errors.items() if at[0] == "output")
     return (outputs_are_right and trial.profile.finds_in_backward) or trial.profile.finds or None
 

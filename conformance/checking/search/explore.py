@@ -155,11 +155,14 @@ class Search:
     def _try_other_values_at(self, dear: Sequence[Point]) -> None:
         count = math.ceil(_DEAR_INPUTS * self._effort)
         for turn, point in enumerate(itertools.islice(self._pairs.each_once(), count) if dear else ()):
-            sizes = dear[turn % len(dear)]
+            # An option may set a block that only the longest of them fills.
+            has_options = self._inputs.profile(point).has_other_options
+            sizes = max(dear, key=self._inputs.work) if has_options else dear[turn % len(dear)]
             if not self._inputs.is_affordable({**sizes, **point}):
                 point = {name: level for name, level in point.items() if level.cost <= 1}
-            # The kernel may refuse a way of calling it, or a ragged length.
-            tries = {**sizes, **point}, {**sizes, **plainly(point)}, {**dear[0], **plainly(point)}
+            # The kernel may refuse a way of calling it, a level that has not run yet, or a ragged length.
+            known = {name: level for name, level in plainly(point).items() if self._pairs.uses[level]}
+            tries = {**sizes, **point}, {**sizes, **plainly(point)}, {**sizes, **known}, {**dear[0], **known}
             for each in {spelled(each.values()): each for each in tries}.values():
                 if self._tries.attempt(each).result:
                     break
