@@ -104,6 +104,8 @@ def varied(parameter: Tensor, *, even_alone: bool = False) -> Tensor:
 
 def stressed(tensor: Tensor, stress: Stress) -> Tensor:
     values = tensor.float()
+    if stress == Stress():
+        return values
     plain = values.abs() < _MASK
     sample = _sample(values)[_sample(plain)].double()
     if not len(sample):
