@@ -249,3 +249,14 @@ def test_a_tensor_leaves_its_range_only_for_a_value_that_the_reference_looks_for
 def test_the_length_of_a_list_is_untried():
     verdict = briefly(torch.cat, torch.cat, ([torch.randn(4, 8), torch.randn(4, 8)],))
     assert "the list always has a length of 2" in text_of(verdict)
+
+
+def test_each_of_a_pair_of_floats_varies_and_they_stay_in_order():
+    def clipped(x, ends=(0.8, 1.2)):
+        return x.clamp(*ends)
+
+    args = (torch.randn(8, 16),)
+    assert needs(briefly(lambda x, ends=(0.8, 1.2): x.clamp(ends[0], 1.2), clipped, args, effort=0.5)) == {
+        "ends is (0.8, 3.0)"
+    }
+    assert briefly(lambda x, ends=(0.8, 1.2): x.clamp(max=ends[1]).clamp(min=ends[0]), clipped, args).ok

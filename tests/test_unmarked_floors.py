@@ -9,6 +9,7 @@ from conformance import verify
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
 from conformance.checking.verdict import CheckConfig
+from conformance.deriving.profiles import KINDS
 from conformance.devices import device_named
 
 from .plain_kernels import randn, rounding_once, router
@@ -144,3 +145,47 @@ def test_tied_elements_share_one_gradient(share, is_sound):
     x = torch.randn(2, 4, 16).relu().bfloat16().requires_grad_()
     verdict = verify(kernel, lambda x: F.max_pool1d(x, 2), (x,), stress=False)
     assert (verdict.ok, bool(verdict.failures)) == (is_sound, not is_sound), verdict
+
+
+def test_nearly_equal_terms_need_not_cancel_as_exactly_as_rounding_makes_them():
+    def divergence(student, teacher):
+        return (teacher.softmax(-1) * (teacher.log_softmax(-1) - student.log_softmax(-1))).sum(-1)
+
+    args, others = (randn(16, 64), randn(16, 64)), {*KINDS, "search"} - {"subnormal"}
+    assert (verdict := verify(rounding_once(divergence), divergence, args, dtype=DTYPES, skip=others)).ok, verdict
+
+
+@pytest.mark.parametrize(("kept", "is_sound"), [(500, True), (501, True), (520, False)])
+def test_a_filter_may_cut_on_either_side_of_a_tie(kept, is_sound):
+    def top_p(x):
+        mass = x.softmax(-1)
+        return x.masked_fill(mass.cumsum(-1) - mass > 0.5, -torch.inf)
+
+    def kernel(x):
+        return x.masked_fill(torch.arange(1000) >= kept, -torch.inf)
+
+    flat = torch.randn(8, 1).repeat(1, 1000)
+    verdict = verify(kernel, top_p, (flat,), stress=False, skip=["nan_and_inf", "between_calls", "strided"])
+    assert (verdict.ok, bool(verdict.failures)) == (is_sound, not is_sound), verdict
+
+
+def test_a_gradient_at_a_pole_may_have_either_sign():
+    x = (-torch.rand(64) - 0.1).index_fill(0, torch.arange(4), 0).requires_grad_()
+    assert passes(lambda x: (-x.expm1()).log(), lambda x: (-x.exp()).log1p(), x, dtype="fp32")
+
+
+def test_a_sigmoids_gradient_may_lose_either_tail():
+    x = torch.cat([torch.randn(8, 64), torch.randn(8, 64) - 20]).requires_grad_()
+    assert passes(lambda x: (-x).sigmoid(), lambda x: 1 - x.sigmoid(), x, dtype="fp32")
+
+
+@pytest.mark.parametrize("given", [{}, {"betas": (0.9, 0.9999)}])
+def test_a_kernel_may_get_a_decay_in_fp32(given):
+    def second_moment(gradient, betas=(0.9, 0.999)):
+        return (1 - betas[1]) * gradient.square()
+
+    def in_dtype(dtype):
+        return lambda x, betas=(0.9, 0.999): (1 - torch.tensor(betas[1], dtype=dtype).float()) * x.square()
+
+    assert passes(in_dtype(torch.float32), second_moment, randn(32, 64), dtype="fp32", kwargs=given)
+    assert not passes(in_dtype(torch.float16), second_moment, randn(32, 64), dtype="fp32", kwargs=given)

@@ -25,7 +25,7 @@ from conformance.deriving.integers import (
 from conformance.deriving.lengths import Capacity
 from conformance.deriving.levels import DRAWS, Redrawn
 from conformance.deriving.modules import is_plain, module_of, needs_state_of
-from conformance.deriving.options import is_a_group_size, is_a_tile, shared_defaults, words_in
+from conformance.deriving.options import is_a_group_size, is_a_tile, shared_defaults, with_fp32_decays, words_in
 from conformance.deriving.patterns import pattern_of
 from conformance.deriving.ranges import SHARE, meant_ranges, range_left, ranges_holding
 from conformance.deriving.relations import Extents, Order
@@ -74,6 +74,7 @@ class Operands:
         given = {name: it for name, it in example.arguments.items() if not (tensors_in(it, "") or callable(it))}
         self.options = given | shared_defaults(self.callables, example.positional, example.arguments)
         self.words = words_in(self.callables)
+        self._declared = signature_of(plain.reference).keys()
         self.kernel_only = _lacking_in(plain.reference, ["out", *signature_of(kernel)])  # keywords
         later = (it for each in self.callables for it in signature_of(each).values() if it.default is not it.empty)
         self.keywords = [each.name for each in later if each.name not in example.arguments]
@@ -320,6 +321,10 @@ class Operands:
         ):
             capacity = self.lengths.get(own) if type(own := self.options.get(name)) is int else None
             arguments[name] = min(value, capacity.at(p.settings)) if capacity else value
+        for name, own in self.options.items() if p.has_fp32_options else ():
+            value = arguments.get(name, own)
+            if (rounded := with_fp32_decays(value)) is not value and (name in arguments or name in self._declared):
+                arguments[name] = rounded
         return arguments | {name: tensors[name] for name in p.invented}
 
     def _following(self, sizes: Mapping[str, int]) -> dict[int, int]:

@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
+import numpy
 import torch
 
 from conformance.deriving.example import signature_of
+from conformance.spec import policy
 from conformance.torch_compat import tree_leaves
 
 _MOST_AXES, _MOST_BY_AXIS, MOST_CASES = 6, 4, 12
@@ -46,7 +48,7 @@ def shared_defaults(callables: Sequence[Any], positional: int, given: Collection
     found = []
     for parameters in (signature_of(each).values() for each in callables):
         later = (it for at, it in enumerate(parameters) if at >= positional or it.kind == it.KEYWORD_ONLY)
-        plain = {it.name: it.default for it in later if isinstance(it.default, _PLAIN) or _is_by_axis(it.default)}
+        plain = {it.name: it.default for it in later if isinstance(it.default, _PLAIN) or _is_short(it.default)}
         if [each.kind for each in parameters] not in ([], _ANYTHING):
             found.append({name: value for name, value in plain.items() if name not in given})
     first, *others = found or [{}]
@@ -67,9 +69,14 @@ def _is_an_axis(name: str, value: Any) -> bool:
     return type(value) is int and name in ("dim", "axis") and value < _MOST_AXES
 
 
+def _is_short(value: Any) -> bool:
+    """A tuple of a few numbers, such as an optimiser's betas."""
+    return type(value) is tuple and 2 <= len(value) <= _MOST_BY_AXIS and {*map(type, value)} in ({int}, {float})
+
+
 def _is_by_axis(value: Any) -> bool:
     """Such as a stride, a padding or the two sides of a window."""
-    return type(value) is tuple and 2 <= len(value) <= _MOST_BY_AXIS and all(type(each) is int for each in value)
+    return _is_short(value) and type(value[0]) is int
 
 
 def _is_a_block(value: Any) -> bool:
@@ -103,8 +110,18 @@ def candidates(name: str, value: Any) -> Iterator[Any]:
         for at, own in enumerate(value):
             others = (3, 33) if own < 0 else (own + 1, abs(own - 1))
             yield from ((*value[:at], each, *value[at + 1 :]) for each in others)
+    elif _is_short(value):  # they may be the ends of a range, so they stay in order
+        changed = ((*value[:at], it, *value[at + 1 :]) for at, own in enumerate(value) for it in candidates(name, own))
+        yield from (each for each in changed if (numpy.argsort(each) == numpy.argsort(value)).all())
     elif isinstance(value, str) and name == "reduction" and value in _REDUCTIONS:
         yield from _REDUCTIONS
+
+
+def with_fp32_decays(value: Any) -> Any:
+    """Rounded where it is so near 1 that `1 - value` magnifies that past fp32's usual noise, or else itself."""
+    if type(value) is tuple and any(with_fp32_decays(each) is not each for each in value):
+        return tuple(map(with_fp32_decays, value))
+    return float(numpy.float32(value)) if type(value) is float and 0 < (1 - value) * policy.FP32_JITTER < 1 else value
 
 
 def keeps_its_side(name: str, other: Any, options: Mapping[str, Any]) -> bool:

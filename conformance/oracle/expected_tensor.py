@@ -39,6 +39,7 @@ class ExpectedTensor:
     variance: Tensor | LastRounding  # the floor, squared, per element; or the screen, which takes no memory
     fp32: Tensor | None = None  # the reference in fp32, in an fp32 cell, if it has marks and is not huge
     kinks: Tensor | None = None  # the variance that the other side of a kink adds, if any does
+    flips: Tensor | None = None  # where the other side of a kink makes a finite element infinite, or the reverse
     keeps_total: bool = False  # its kinks only move a gradient from one of several tied elements to another
     outline: Outline | None = None  # of an output
     # The gradient of an op that mixes elements. Sound formulas for it differ in which terms cancel exactly.

@@ -64,6 +64,7 @@ def floor_of(runs: Runs, screen: ExpectedTensors) -> ExpectedTensors:
             variance=variances[key],
             fp32=fp32.get(key),
             kinks=kinks.get(key),
+            flips=sides.flips.get(key),
             keeps_total=key[0] == "gradient" and key in kinks and sides.keep_the_total(key, kinks[key]),
             bias=_sound_bias(runs, key, samples.get(key, [])),
             disturbed=disturbed.get(key),
@@ -84,6 +85,7 @@ class _OtherSides:
             k: [] for k, t in runs.truth.values.items() if not t.is_floating_point()
         }
         self.unsettled = dict.fromkeys(truth, 0)
+        self.flips: dict[Key, Tensor] = {}
         self._shifts = dict.fromkeys(truth, 0.0)  # how far each one's total has moved, over all of them
 
     def kinks(self, variances: Values) -> Values:
@@ -103,10 +105,11 @@ class _OtherSides:
             for key in self._truth.keys() & values.keys():
                 self.unsettled[key] = max(self.unsettled[key], abs(values[key].numel() - self._truth[key].numel()))
                 self.integers.get(key, []).append(values[key])
+                drawn, true = values[key].to(self._truth[key].device), self._truth[key]
                 if key[0] == "gradient":
-                    self._shifts[key] += abs(
-                        values[key].sum(dtype=torch.float64).item() - self._truth[key].sum().item()
-                    )
+                    self._shifts[key] += abs((drawn.sum(dtype=true.dtype) - true.sum()).item())
+                elif drawn.shape == true.shape and (flips := drawn.isinf() ^ true.isinf()).any():
+                    self.flips[key] = flips | self.flips.get(key, False)
             yield values
 
 

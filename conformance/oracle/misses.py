@@ -95,6 +95,10 @@ class Misses:
         got, overflows = got.double(), truth.abs() + policy.PART_LIMIT * variance.sqrt() >= self.largest
         overflows &= not expected.is_exact  # a quantiser that saturates means it
         excused = truth.isnan() | (got == truth) | (overflows & got.isinf() & (got.sign() == truth.sign()))
+        if expected.outline is None:  # a gradient at a pole, where the sign of a zero decides what it is
+            excused |= truth.isinf() & ~got.isfinite()
+        if expected.flips is not None:
+            excused |= expected.flips.reshape(-1)[span] & (got.isinf() ^ truth.isinf()) & ~got.isnan()
         wrong = ~error.isfinite() & ~excused
         return Piece(span, error.masked_fill_(excused | wrong, 0), variance.masked_fill(excused | wrong, 0), wrong)
 

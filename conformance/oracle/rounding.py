@@ -38,13 +38,16 @@ def fitted(value: Tensor, dtype: torch.dtype, largest: float | None = None) -> T
     return (value if fits else within_range(value, largest)).to(dtype)
 
 
-def round_on_grid_(value: Tensor, digits: int, grid: float, *, fp16_subnormals: bool = False) -> Tensor:
-    """In place, keep so many binary digits of fp32 `value` × `grid`, which is at most 1. Nothing overflows."""
+def round_on_grid_(value: Tensor, digits: int, grid: float, *, fp16_subnormals: bool = False, noise: int = 1) -> Tensor:
+    """In place, keep so many binary digits of fp32 `value` × `grid`, which is at most 1. Nothing overflows.
+
+    Its last bits stay too, as a `noise` of up to so many of fp32's spacings, a power of two.
+    """
     dropped = 24 - digits
     bits = value.mul_(grid).view(torch.int32)
     if grid == 1:  # the real grid has many ties, which go to the even neighbour
         bits.add_((bits >> dropped).bitwise_and_(1).sub_(1))
-    bits.add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
+    bits.add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped | noise - 1)
     if fp16_subnormals:
         value.add_(0.75).sub_(0.75)  # near 0.75, fp32's numbers are as far apart as fp16's subnormals
     return value.div_(grid)

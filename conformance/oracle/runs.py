@@ -1,9 +1,11 @@
 """The runs of a reference on one problem: the truth, and the imagined sound kernels."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -114,7 +116,9 @@ class Runs:
 
     def _evaluate(self, mode: Widening, before: Callable[[str, Tensor], None] | None = None) -> Evaluation:
         mode.rounds_codes = self.seen.rounds_codes
-        return evaluate_widened(self.problem, mode, self._nominal, before)
+        profile = copy.copy(self.problem.profile)
+        profile.has_fp32_options = True
+        return evaluate_widened(replace(self.problem, profile=profile), mode, self._nominal, before)
 
     def _that_finish(self, runs: Iterable[Callable[[], Evaluation]]) -> Iterator[Values]:
         """A reference may refuse values that were disturbed, or be unable to go on from another choice at a tie."""

@@ -127,7 +127,9 @@ class Rounding(TruthsSide):
 
     def _round_(self, wide_data: Tensor, halves: Sequence[NumberFormat]) -> Tensor:
         digits = min(each.digits for each in halves)
-        return round_on_grid_(wide_data, digits, self._grid, fp16_subnormals=FP16 in halves)
+        # Near values that round alike would cancel exactly, and hide what a kernel in fp32 leaves of them.
+        noise = 2 ** round(math.log2(policy.FP32_JITTER)) if self._grid != 1 else 1
+        return round_on_grid_(wide_data, digits, self._grid, fp16_subnormals=FP16 in halves, noise=noise)
 
     def _shake_(self, wide_data: Tensor, roundoffs: float) -> Tensor:
         return round_on_grid_(wide_data, FP32.digits - round(math.log2(roundoffs)), self._fp32_grid)

@@ -44,6 +44,7 @@ class Profile:
 
     redraw = 0  # how often its values have been thrown away
     drawn_on = "cpu"  # the device that its tensors are wanted on
+    has_fp32_options = False  # as a kernel on a GPU gets them
     is_derived = False
     is_searched = False
     is_a_guess = False

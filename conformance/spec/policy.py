@@ -46,6 +46,7 @@ CLEARLY_WORSE: Annotated[float, "The factor by which a further call must be wors
 OTHER_ORDER: Annotated[float, "The further factor for another batch, which may be summed in another order"] = 2
 OTHER_VALUES: Annotated[float, "The further factor for a call with other values. A stale value is off by far more"] = 4
 POISONED_PLACES: Annotated[int, "At how many of three places a NaN or an infinity must be lost, or change sign"] = 2
+NEAR_ITS_LIMIT: Annotated[float, "The share by which a finite answer to an infinity may miss the true limit"] = 0.02
 SAME_DRAW: Annotated[float, "The correlation from which a random kernel draws what its reference draws"] = 0.9
 
 # Decoys

@@ -72,6 +72,23 @@ def swallowed_beside_a_mask():
     return judge(lambda x: reference(x).nan_to_num(), reference, bf16(100), also="nan_and_inf")
 
 
+def _softmax_of_at_most(largest):
+    def kernel(x):
+        return x.float().clamp(max=largest).softmax(-1).to(x.dtype)
+
+    return judge(kernel, lambda x: x.softmax(-1), bf16(8, 32), also="nan_and_inf")
+
+
+def softmax_at_its_limit():
+    """A softmax that takes inf for 10, and so gives it all but 0.2% of the mass."""
+    return _softmax_of_at_most(10)
+
+
+def softmax_short_of_its_limit():
+    """The same with 6, which leaves a tenth to the others."""
+    return _softmax_of_at_most(6)
+
+
 def _noisy(x):
     return x + torch.randn(x.shape)
 
@@ -91,6 +108,7 @@ PINS = {
     "OTHER_ORDER": Pin(1, 4, other_order_in_small_batches, wrong_in_small_batches),
     "OTHER_VALUES": Pin(2, 8, luckier_on_the_first_values, stale_trace),
     "POISONED_PLACES": Pin(1, 3, kink_at_the_first_place, swallowed_beside_a_mask),
+    "NEAR_ITS_LIMIT": Pin(0.001, 0.2, softmax_at_its_limit, softmax_short_of_its_limit),
     # Twice and half as far from 1.
     "SAME_DRAW": Pin(0.8, 0.95, noise_in_whole_blocks, noise_whose_counter_wraps),
 }

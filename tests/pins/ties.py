@@ -33,11 +33,11 @@ def last_of_equal_maxima():
 
 
 def _stray_gradients(tied_rows, wrong):
-    """Each tied row has two elements that the draws change."""
+    """Each tied row has two elements that the draws change. The errors cancel, or their total would show them."""
     x = bf16(512, 8).clamp(max=2)
     x[:, 0], x[:tied_rows, 1] = 3, 3
     error = torch.zeros_like(x)
-    error[:wrong, -1] = 1
+    error[:wrong:2, -1], error[1:wrong:2, -1] = 1, -1
     return judge(lambda x: _maximum(with_gradient(x, error.add)), _maximum, x.requires_grad_())
 
 

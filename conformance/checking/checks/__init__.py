@@ -122,7 +122,8 @@ ACROSS_CALLS = {
     "other_batches": Check(batches.other_batches),
     # A NaN or inf in an operand or an upstream gradient reaches what depends on it, as GradScaler needs. Kernels spread
     # them differently, so one element that is not finite is enough, and a kernel may raise. A single NaN must not
-    # vanish from every result, and where both sides are infinite, most signs must agree. Weights get only NaN.
+    # vanish from every result, and where both sides are infinite, most signs must agree. Weights get only NaN. An
+    # output may answer an infinite operand with its finite limit.
     "nan_and_inf": Check(nan_and_inf.judge),
     # Every configuration of a `triton.autotune` kernel is right, on the example and at each other size. The other
     # checks use the first, so that no verdict depends on a timing.

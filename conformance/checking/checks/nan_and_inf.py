@@ -22,6 +22,7 @@ _MOST_PARAMETERS = 2
 _MOST_OUTPUTS = 3
 # Where the element is, as a share of the tensor. The first may be one that nothing depends on, or lie at a kink.
 _PLACES = (0.43, 0.08, None)
+_NEARLY_INFINITE = 1e10
 
 
 @dataclass
@@ -99,8 +100,9 @@ def _flipped(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[[P
     """Where both are infinite, most have the other sign. A few may, where rounding changes a factor's sign."""
     kind = "gradient" if isinstance(attempts[0], PoisonedUpstream) else "output"
     suspects = [name for (each, name), error in trial.first_errors.items() if each == kind and error.budget_used <= 1]
+    before = trial.first.gradients if kind == "gradient" else trial.first.outputs
     for variant in attempts[: policy.POISONED_PLACES]:
-        got = {name: _infinities(each) for name, each in run(variant).items() if name in suspects}
+        got = {n: _infinities(t) * (_infinities(before[n]) == 0) for n, t in run(variant).items() if n in suspects}
         expected = {}
         if any(each.any() for each in got.values()):
             find_out = functools.partial(_true_infinities, trial, variant)
@@ -144,6 +146,8 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
         suspects = [name for name in suspects if name in results and results[name].double().isfinite().all()]
         if not any(trial.gather(bool(suspects))):
             return []
+    if kind == "output" and attempts[0].value == "inf":
+        suspects = _far_from_their_limits(trial, attempts[0], {name: run(attempts[0])[name] for name in suspects})
     shown_by: dict[str, list[Poisoned]] = {name: [] for name in suspects}
     for left, variant in zip(range(len(attempts), 0, -1), attempts, strict=True):
         undecided = [
@@ -164,6 +168,19 @@ def _swallowed(trial: ProfileTrial, attempts: Sequence[Poisoned], run: Callable[
         for name, variants in shown_by.items()
         if len(variants) >= policy.POISONED_PLACES
     ]
+
+
+def _far_from_their_limits(trial: ProfileTrial, variant: Poisoned, results: Tensors) -> list[str]:
+    """A result may settle as the value grows, and then a reference's NaN is only its own inf - inf."""
+    find_out = functools.partial(_truth_with, trial, variant, str(_NEARLY_INFINITE))
+    limits = trial.expected.fact((variant, "limits"), find_out) if trial.expected else find_out()
+
+    def is_near(got: Tensor, limit: Tensor | None) -> bool:
+        if limit is None or limit.shape != got.shape or not (size := limit.abs().max()) < _NEARLY_INFINITE**0.5:
+            return False
+        return bool((got.to(limit) - limit).abs().max() <= policy.NEAR_ITS_LIMIT * size)
+
+    return [name for name, got in results.items() if not is_near(got, limits.get(("output", name)))]
 
 
 def _reached(trial: ProfileTrial, variant: Poisoned, keys: Sequence[Key]) -> list[Key]:
