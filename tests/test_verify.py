@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import numpy
 import pytest
@@ -282,3 +283,14 @@ def test_an_option_of_the_wrong_kind_names_its_cause(options, cause):
 def test_a_pass_claims_no_resolution_for_what_it_skipped():
     verdict = verify(lambda x: 2 * x, lambda x: x, (torch.randn(4, 8),), skip=["forward"], stress=False)
     assert "would notice" not in str(verdict)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_counts_only_on_the_users_own_call():
+    def kernel(x):
+        if x.shape[-1] % 8 or not x.is_contiguous():
+            warnings.warn("the slow path", stacklevel=1)
+        return 2 * x
+
+    assert (verdict := verify(kernel, lambda x: 2 * x, (torch.randn(8, 16),), effort=0.05)).ok, verdict
+    assert verify(kernel, lambda x: 2 * x, (torch.randn(8, 15),), stress=False).failures

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import traceback
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -207,7 +208,9 @@ class Caller:
         self.link.enter(f"{phase} {how}".strip(), **place)
         try:
             self.surround()
-            with seen.launches.watched():
+            with seen.launches.watched(), warnings.catch_warnings():
+                if problem.profile.is_derived or place["variant"]:  # the user never made this call
+                    warnings.simplefilter("ignore")
                 yield
         except NotADropInError as error:
             seen.stopped = Breakdown(Failure(kind="not_a_drop_in", remark=str(error), **place))

@@ -6,7 +6,6 @@ A searched input is first called plainly, and then once more in that way, so tha
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -156,11 +155,7 @@ class Called(Variant):
                 yield name
 
     def _within(self, function: Callable[..., Any], *args: Any) -> Any:
-        with contextlib.ExitStack() as undo:
-            if "empty" in self.memory:
-                undo.enter_context(filling_empty_tensors())
-                undo.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+        with filling_empty_tensors() if "empty" in self.memory else contextlib.nullcontext():
             return function(*args)
 
     def _in_a_room(self, name: str, tensor: Tensor) -> Tensor:
