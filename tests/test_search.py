@@ -946,3 +946,14 @@ def test_a_built_in_op_is_searched_and_its_fault_can_be_repeated_accepted_and_me
     project.write("matrix.yaml", matrix.replace("}", ", supports: {skip_profiles: [search]}}"))
     assert project.run(*run, "--out=less").returncode == 0
     assert "inputs of the search" in project.run("gate", "new", "less").stdout
+
+
+def test_a_failure_keeps_its_own_input_if_the_shrunk_one_does_not_show_it():
+    def kernel(x, y):
+        return x / (x != 0), y / (y != 0)
+
+    verdict = verify(kernel, lambda x, y: (x * 1, y * 1), (torch.randn(8, 16), torch.randn(8, 16)), effort=0.05)
+    failures = [each for each in verdict.failures if each.profile == "zero_rows"]
+    assert {each.tensor for each in failures} == {"output[0]", "output[1]"}
+    assert all(kernel(*each.args)[int(each.tensor[-2])].isnan().any() for each in failures)
+    assert any(each.when for each in failures)

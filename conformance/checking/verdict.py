@@ -14,6 +14,7 @@ from conformance.spec.precision import Precision
 from conformance.spec.profiles import Limits
 from conformance.spec.space import When
 
+PLAIN_CHECKS = ("runs", "dtype", "forward", "backward")  # they judge the plain call
 _CLEARLY = 5  # times worse
 _NOT_TRIED = "no profile that ran suits it; a check of batches needs independent rows"
 
@@ -205,9 +206,11 @@ def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:
 
 
 def _note_what_is_needed(result: Verdict, by_profile: Mapping[str, When]) -> None:
-    for check, failure in result.failures():
-        when = by_profile.get(str(failure.profile))
-        if when and (failure.profile == when.input or check in ("runs", "dtype", "forward", "backward")):
+    """A shrunk input may show only some of a profile's failures. The others keep the profile's own."""
+    for profile, when in by_profile.items():
+        of_the_call = (it for check, it in result.failures() if profile == when.input or check in PLAIN_CHECKS)
+        own = [each for each in of_the_call if each.profile == profile]
+        for failure in [each for each in own if each.label in when.tensors and profile != when.input] or own:
             failure.input, failure.when, failure.severity = when.input, list(when.words), when.severity
 
 
@@ -228,7 +231,7 @@ def _blame_ranks(result: Verdict) -> None:
     plainest = next(iter(result.profiles))
     for name, failure in list(result.failures()):
         on_rank_0_too = any(each.rank == 0 for each in result.checks[name].failures)
-        if name not in ("runs", "dtype", "forward", "backward") or on_rank_0_too:
+        if name not in PLAIN_CHECKS or on_rank_0_too:
             continue
         if failure.profile == plainest and result.budget_used(name, failure) > policy.CLEARLY_WORSE:
             likely = "the kernel uses rank 0's device, state or data"

@@ -95,6 +95,7 @@ class Truth(Deciding):
         self.operators: set[str] = set()  # those of the forward pass
         self.is_pointwise = True
         self.has_constant = False  # as a factor, which a kernel may round
+        self.has_its_derivative = True
         self.selections = Selections()
 
     def leaving(self, traits: Traits, result: Wide, operands: Sequence[Wide], *, is_statistic: bool) -> None:
@@ -108,6 +109,8 @@ class Truth(Deciding):
             self.is_pointwise &= traits.pointwise or traits.exact
             self.has_constant |= traits.name in SCALINGS and any(map(_is_inexact_factor, [*args, *kwargs.values()]))
             self.has_constant |= traits.name in INTERPOLATIONS
+            if traits.name == "clamp_min" and traits.written and live and not torch.is_grad_enabled():
+                self.has_its_derivative &= not ((args[0] > 0) & (args[0] < args[1])).any()
         self.deciders += (deciders := new_deciders(operator, traits, args, kwargs))
         result = operator(*args, **kwargs)
         if deciders and traits.name in SELECTIONS and not self.in_backward:

@@ -201,6 +201,8 @@ def widened_truth(
 def _require_fit(problem: Problem, truth: Evaluation, seen: Truth) -> None:
     if seen.ambiguous:
         raise CannotJudgeError("the reference writes several values to one place")
+    if not seen.has_its_derivative:
+        raise CannotJudgeError("the reference clamps a norm unseen by autograd, as cosine_similarity does below eps")
     if seen.largest_exponent > policy.LARGEST_SCORE:
         raise CannotJudgeError("its scores are too large for a log-sum-exp in fp32")
     usual = min(each.largest for each in problem.allowance.working) / policy.HEADROOM

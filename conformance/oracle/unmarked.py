@@ -88,6 +88,9 @@ class Rounding(TruthsSide):
             return
         if traits.name in THROUGH_ONE or traits.name in TIMES_THROUGH_ONE:
             wide_data.add_(self._noise(wide_data) * (operands[0].wide_data if traits.name in TIMES_THROUGH_ONE else 1))
+        if traits.name == "elu_backward" and self._halves:  # from its stored output, as PyTorch's is in place
+            slope = (wide_data / operands[0].wide_data).nan_to_num_(1, 1, 1)
+            wide_data.copy_(operands[0].wide_data * (self._round_(slope - 1, self._halves) + 1))
         if traits.name in SOFTMAXES and wide_data.numel():
             self._recompute_(traits, wide_data)
         if traits.name == "_softmax_backward_data" and operands[0].origin.computed and result.numel():

@@ -1,6 +1,6 @@
 """The ways in which an op's first input can be changed. An input is one level of each of some factors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -88,6 +88,7 @@ class When:
     input: str  # its name
     words: Sequence[str]
     severity: Severity
+    tensors: Collection[str | None] = ()  # those that are wrong on it
 
 
 def size_level(size: str, length: int, usual: int, group: str = "") -> Level:

@@ -24,6 +24,7 @@ from conformance.checking.checks import (
 from conformance.checking.checks.rerun import new_faults
 from conformance.checking.search import calls
 from conformance.checking.trial import ProfileTrial, Records
+from conformance.checking.verdict import PLAIN_CHECKS
 from conformance.spec.formats import FP16
 from conformance.spec.op import Op, Profile
 from conformance.spec.protocols import Trial
@@ -143,7 +144,7 @@ OF_ALL_RUNS = {
     "inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True),
 }
 # A searched input is called plainly, and then once with all that it changes about the call.
-OF_THE_PLAIN_CALL = {name: GENERAL[name] for name in ("runs", "dtype", "forward", "backward")}
+OF_THE_PLAIN_CALL = {name: GENERAL[name] for name in PLAIN_CHECKS}
 OF_THE_SEARCH = {
     # No result changes when the elements that the reference does not read hold 300 or NaN, when each tensor lies in a
     # margin of NaN, or when `torch.empty` returns NaN. Nothing is written into that margin, or into a slice's gaps.

@@ -29,7 +29,9 @@ def explained(point: Point, tries: Tries) -> ProfileReport:
         true = size_level(size, true_length(point[size].settings[size]), true_length(inputs.usual[size]))
         told[size] = replace(point[size], words=true.words, severity=true.severity)
     name, needs = inputs.profile(point).name, SearchedProfile(space.base, [*told.values()]).needs
-    return replace(tries.failures[name], when=replace(needs, input=name, words=needs.words or [space.base_words]))
+    report = tries.failures[name]
+    wrong = {failure.label for check in report.checks.values() for failure in check.failures}
+    return replace(report, when=replace(needs, input=name, words=needs.words or [space.base_words], tensors=wrong))
 
 
 def _shrunk(point: Point, needed: Point, tries: Tries) -> Point:
