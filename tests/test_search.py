@@ -845,13 +845,13 @@ def test_a_block_that_is_as_long_as_the_width_does_not_follow_it():
 
 
 def test_an_option_of_the_kernel_alone_is_untried_until_it_has_choices():
-    def kernel(x, splits=2):
-        return row_sums(x) * (splits < 8)
+    def kernel(x, mode=2):
+        return row_sums(x) * (mode < 8)
 
     args = (torch.randn(4, 16),)
-    assert "only the kernel has it" in {it.name: it.reason for it in verify(kernel, row_sums, args).untried}["splits"]
-    assert verify(kernel, row_sums, args, {"splits": 4}, stress=False).ok
-    assert verify(kernel, row_sums, args, choices={"splits": [4, 8]}).failures[0].when == ("splits is 8",)
+    assert "only the kernel has it" in {it.name: it.reason for it in verify(kernel, row_sums, args).untried}["mode"]
+    assert verify(kernel, row_sums, args, {"mode": 4}, stress=False).ok
+    assert verify(kernel, row_sums, args, choices={"mode": [4, 8]}).failures[0].when == ("mode is 8",)
 
 
 def test_tensors_that_a_reference_zips_keep_one_length():

@@ -79,11 +79,12 @@ class Finder:
     def parting(self, dimension: Dimension) -> Iterator[tuple[tuple[Axis, ...], Sequence[float]]]:
         """Its axes that the reference also lets change alone, with the factors by which that seems to be meant."""
         length, first = dimension.length, next(iter(dimension.axes))
+        floats = ((self._tensors[name], dim) for name, dim in dimension.axes if self._tensors[name].is_floating_point())
+        if any(tensor.shape[dim] == length + 1 for tensor, dim in floats):  # they are in step
+            return
         widths: dict[object, list[Axis]] = defaultdict(list)  # by shape, as a table of cosines goes with that of sines
         for axis in dimension.axes if length > 1 and len({owner for owner, _ in dimension.axes}) > 1 else ():
             tensor, alone = self._tensors[axis[0]], Dimension(length, {axis: 1})
-            if tensor.shape[axis[1]] == length + 1:  # the two are in step
-                continue
             is_a_later_width = axis[1] == tensor.dim() - 1 and axis != first
             if self._may_be_a_twin(axis) and sum(t.shape == tensor.shape for t in [*self._tensors.values()][1:]) > 1:
                 continue
