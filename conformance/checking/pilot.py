@@ -55,9 +55,11 @@ def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
     length, short = (lengths[longest], max(_PILOT_LENGTH, min(usual[longest], _SHORTEST))) if longest else (1, 1)
     most, each_call = _SEARCHED if profile.is_searched else _NAMED
     most_per_length = most * max(1, task.config.effort) / length
-    for tried in (short, length):  # there may be no room for its indices at the short length
+    alone = {each: short for each in grown if lengths[each] == length}
+    in_proportion = {each: max(1, lengths[each] * short // length) for each in grown}
+    for tried, sizes in ((short, alone), (short, in_proportion), (length, {})):  # its indices may have no room
         pilot = copy.copy(profile)
-        pilot.settings = {**profile.settings, **{each: tried for each in grown if lengths[each] == length}}
+        pilot.settings = {**profile.settings, **sizes}
         try:
             problem = replace(task.problem(pilot, "cpu"), backward=False)
             caller.observe(problem, {}, counted := Counted(most_per_length * tried, each_call))
