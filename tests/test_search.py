@@ -957,3 +957,16 @@ def test_a_failure_keeps_its_own_input_if_the_shrunk_one_does_not_show_it():
     assert {each.tensor for each in failures} == {"output[0]", "output[1]"}
     assert all(kernel(*each.args)[int(each.tensor[-2])].isnan().any() for each in failures)
     assert any(each.when for each in failures)
+
+
+def test_a_kernel_that_loops_over_pages_is_not_given_a_long_table_to_find_its_cost():
+    def kernel(cache, table, lengths):
+        widths.add(table.shape[1])
+        for _ in range(int(lengths.sum()) // cache.shape[1]):
+            cache.new_zeros(2**13)
+        return paged_sums(cache, table, lengths)
+
+    widths, args = set(), (torch.randn(8, 16, 32), torch.randperm(8).view(2, 4), torch.tensor([64, 40]))
+    verdict = verify(kernel, paged_sums, args, skip=["search"])
+    assert "costs the kernel far more" in str(verdict)
+    assert 1031 <= max(widths) < 20_000
