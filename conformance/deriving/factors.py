@@ -167,7 +167,8 @@ def _cases(factor: str, name: str, operands: Operands, probe: Probe) -> Iterator
     """The tensor keeps to its range, and the reference says itself what else it may hold."""
     for value in probe.cases_in(name):
         if probe.effect(settings := {f"{name}.case": value}):
-            yield Level(factor, f"some of {name} {value:g}", f"some of {name} is {value:g}", settings, is_a_guess=True)
+            words, like = f"some of {name} is {value:g}", ["zero_rows"] * (value == 0)
+            yield Level(factor, f"some of {name} {value:g}", words, settings, like=like, is_a_guess=True)
 
 
 def _quantised(operands: Operands) -> Found:

@@ -169,11 +169,9 @@ def _wrong_total(found: Error, misses: Misses) -> Error | None:
     """Tied elements may share a gradient in any way, as long as their shares add up to it."""
     if not misses.expected.keeps_total:
         return None
-    errors = torch.cat([each.error for each in misses.pieces()])
+    errors, truth = torch.cat([each.error for each in misses.pieces()]), misses.expected.truth
     limit = policy.WHOLE_LIMIT * math.sqrt(misses.mean_variance)
-    return (
-        _biased(found, misses, errors, misses.expected.truth, limit, "shift") if errors.mean().abs() > limit else None
-    )
+    return _biased(found, misses, errors, truth, limit, "shift") if errors.mean().abs() > limit else None
 
 
 def _biased(
