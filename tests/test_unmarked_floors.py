@@ -191,17 +191,10 @@ def test_a_kernel_may_get_a_decay_in_fp32(given):
     assert not passes(in_dtype(torch.float16), second_moment, randn(32, 64), dtype="fp32", kwargs=given)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "reference", "mean"),
-    [
-        (lambda x: F.elu(x.clone(), inplace=True), F.elu, -4),
-        (rounding_once(lambda x: x / 2 * (x / 2).tanh() + x / 2), F.silu, -18),
-    ],
-)
-def test_an_activation_may_lose_its_tail_as_the_usual_formulas_do(kernel, reference, mean):
-    x = torch.cat([torch.randn(8, 64), torch.randn(8, 64) + mean]).requires_grad_()
-    assert passes(kernel, reference, x)
-    assert not passes(lambda x: kernel(x) * (x > -2), reference, x)
+def test_an_elus_gradient_may_come_from_its_stored_output():
+    x = torch.cat([torch.randn(8, 64), torch.randn(8, 64) - 4]).requires_grad_()
+    assert passes(lambda x: F.elu(x.clone(), inplace=True), F.elu, x)
+    assert not passes(lambda x: F.elu(x.where(x > -2, x.detach())), F.elu, x)
 
 
 def test_a_norm_below_the_eps_of_cosine_similarity_is_left_out():

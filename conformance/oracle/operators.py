@@ -54,7 +54,7 @@ _PROMOTING = _names("cat stack") | _PRODUCTS
 # Sound kernels compute these through a sum with 1, so they are off by fp32's roundoff however small they are.
 THROUGH_ONE = _names("asinh atanh celu elu expm1 log1p log_sigmoid_forward sinh softplus tanh")
 # And these are their first argument times such a function.
-TIMES_THROUGH_ONE = _names("gelu gelu_backward mish mish_backward sigmoid_backward silu silu_backward")
+TIMES_THROUGH_ONE = _names("gelu gelu_backward mish mish_backward sigmoid_backward")
 # Sound kernels keep only a log-sum-exp, in fp32, and work these out again from it.
 SOFTMAXES = _names("_log_softmax _safe_softmax _softmax")
 
