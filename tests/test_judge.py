@@ -139,6 +139,35 @@ def test_each_configuration_of_an_autotuned_kernel_is_judged_under_the_interpret
     assert '"usual_width"' in faulty
 
 
+ADDING = """
+import torch, triton, triton.language as tl
+from conformance import verify
+
+@triton.jit
+def _add(x, total, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.atomic_add(total + at, tl.load(x + tl.program_id(0) * 8 + at, at < 8), at < 8)
+
+for resets in ({"reset_to_zero": ["total"]}, {"restore_value": ["total"]}, {}):
+    tuned = triton.autotune([triton.Config({"BLOCK": each}) for each in (8, 16)], key=[], **resets)(_add)
+
+    def column_sums(x):
+        tuned[len(x),](x.contiguous(), total := torch.zeros(8))
+        return total
+
+    verdict = verify(column_sums, lambda x: x.sum(0), (torch.randn(2, 8),), stress=False)
+    print(verdict.ok, "on the call that tunes it" in str(verdict), len(tuned.cache))
+"""
+
+
+def test_the_trial_runs_of_the_autotuner_must_leave_no_trace(project):
+    pytest.importorskip("triton")
+    project.write("adding.py", ADDING)
+    project.env["TRITON_INTERPRET"] = "1"
+    done = project.run(module="adding", fresh=True)
+    assert done.stdout.splitlines() == ["True False 0", "True False 0", "False True 0"], done
+
+
 def test_pytorchs_own_test_case_finds_no_switch_changed(project):
     source = """
     import unittest

@@ -209,6 +209,19 @@ def test_a_kernel_need_not_know_every_way_to_turn_an_option_off():
     assert (verdict := briefly(kernel, capped, (torch.randn(8, 16),), effort=0.3)).ok, verdict
 
 
+def test_the_low_end_of_a_range_stays_below_the_high_one():
+    def rescaled(x, low=2, high=100):
+        return (x - low) / (high - low)
+
+    def kernel(x, low=2, high=100):
+        seen.add((low, high))
+        return rescaled(x, low, high)
+
+    seen = set()
+    assert briefly(kernel, rescaled, (torch.randn(8, 16),), effort=0.5).ok
+    assert (1031 in {high for _, high in seen}, all(low < high for low, high in seen)) == (True, True)
+
+
 def test_a_step_gets_late_and_a_length_stays_within_its_tensor():
     def corrected(x, step=1, valid=3):
         return x * (torch.arange(x.shape[-1]) < valid) / (1 - 0.999**step)

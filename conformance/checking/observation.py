@@ -138,7 +138,7 @@ class Caller:
     ) -> Observation:
         """`meanwhile` makes the other call of a variant that interrupts this one."""
         seen, where, stage = Observation(problem.tensors), self.device.activate(), stage or Stage()
-        seen.launches = Launches(getattr(variant, "configuration", 0), self.most_programs)
+        seen.launches = Launches(getattr(variant, "configuration", 0), self.most_programs, hasattr(variant, "tunes"))
         sharding, whole, expected_shapes = (
             self.sharding(problem),
             problem,

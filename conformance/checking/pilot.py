@@ -57,7 +57,8 @@ def require_affordable(profile: Profile, task: Task, caller: Caller) -> None:
     most_per_length = most * max(1, task.config.effort) / length
     alone = {each: short for each in grown if lengths[each] == length}
     in_proportion = {each: max(1, lengths[each] * short // length) for each in grown}
-    for tried, sizes in ((short, alone), (short, in_proportion), (length, {})):  # its indices may have no room
+    trials = [(short, alone), *[(short, in_proportion)] * (in_proportion != alone), (length, {})]
+    for tried, sizes in trials:  # its indices may have no room
         pilot = copy.copy(profile)
         pilot.settings = {**profile.settings, **sizes}
         try:

@@ -1,6 +1,7 @@
 """What Triton's autotuner and its interpreter do during one call of a kernel."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Launches:
 
     number: int = 0
     most_programs: float = float("inf")
+    tunes: bool = False  # as on the first call at a size, where trial runs come before the real one
     programs: int = 0  # in the largest launch under the interpreter
     choices: int = 0  # the most configurations that a kernel had
     chosen: dict[str, str] = field(default_factory=dict)  # by kernel
@@ -63,13 +65,21 @@ class Launches:
             tuner.configs, settings = [config], config.all_kwargs().items()
             self.chosen[tuner.base_fn.__name__] = ", ".join(f"{name}: {value}" for name, value in settings)
             try:
-                return run(tuner, *args, **kwargs)
+                return run(_yet_to_tune(tuner) if self.tunes else tuner, *args, **kwargs)
             except Exception as error:
                 if config is in_turn[-1] or type(error).__name__ not in _UNFIT:
                     raise
             finally:
                 tuner.configs = every
         return None
+
+
+def _yet_to_tune(tuner: Any) -> Any:
+    """A copy that makes two trial runs of its configuration, with its own resets around them, and times nothing."""
+    fresh, (tuner.best_config,) = copy.copy(tuner), tuner.configs
+    fresh.configs, fresh.cache, fresh.cache_results = tuner.configs * 2, {}, False
+    fresh.prune_configs, fresh.do_bench = lambda _: fresh.configs, lambda trial, **_: trial()
+    return fresh
 
 
 def most_programs(on_the_example: int, effort: float) -> float:

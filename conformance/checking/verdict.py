@@ -208,9 +208,11 @@ def _merge_checks(reports: Sequence[ProfileReport]) -> dict[str, CheckResult]:
 def _note_what_is_needed(result: Verdict, by_profile: Mapping[str, When]) -> None:
     """A shrunk input may show only some of a profile's failures. The others keep the profile's own."""
     for profile, when in by_profile.items():
-        of_the_call = (it for check, it in result.failures() if profile == when.input or check in PLAIN_CHECKS)
-        own = [each for each in of_the_call if each.profile == profile]
-        for failure in [each for each in own if each.label in when.tensors and profile != when.input] or own:
+        own = [(check, each) for check, each in result.failures() if each.profile == profile]
+        if profile != when.input:
+            plain = [(check, each) for check, each in own if check in PLAIN_CHECKS]
+            own = [(check, each) for check, each in plain if each.label in when.tensors] or plain
+        for _, failure in own:
             failure.input, failure.when, failure.severity = when.input, list(when.words), when.severity
 
 

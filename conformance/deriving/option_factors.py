@@ -141,17 +141,20 @@ def _factor(name: str, value: Any, operands: Operands, probe: Probe) -> Factor |
     is_unseen = name not in {*operands.example.arguments, *signature_of(operands.callables[-1])}
     usual, least, key = [*candidates(name, value)], least_count(operands, value), f"{name}.option"
     effects: dict[Any, tuple[bool, float]] = {}
-    for other in dict.fromkeys([*cases, *(usual or words)]):
+
+    def effect_of(other: Any) -> tuple[bool, float] | None:
         if other == value or (least and other < least) or not keeps_its_side(name, other, operands.options):
-            continue
-        is_a_dtype = isinstance(other, torch.dtype)
-        if is_unseen and (is_a_dtype or not probe.has_the_same_results({key: other})):
-            continue
-        if found := probe.effect({key: other}):
+            return None
+        if is_unseen and (isinstance(other, torch.dtype) or not probe.has_the_same_results({key: other})):
+            return None
+        return probe.effect({key: other})
+
+    for other in dict.fromkeys([*cases, *(usual or words)]):
+        if found := effect_of(other):
             if found[1] > _MOST_COST:
                 break
-            matters = found[0] or is_a_dtype or other in cases or (type(other) is bool and probe.reads(name))
-            effects[other] = matters, found[1]
+            is_a_case = isinstance(other, torch.dtype) or other in cases
+            effects[other] = found[0] or is_a_case or (type(other) is bool and probe.reads(name)), found[1]
     if not any(matters for matters, _ in effects.values()):
         # It may say something of the data, on which the kernel alone relies. How the kernel cuts up its work does not.
         if counts_splits(name, value):
@@ -160,7 +163,7 @@ def _factor(name: str, value: Any, operands: Operands, probe: Probe) -> Factor |
             return "the reference ignores it" if effects else "no other value of it is known to be valid"
         effects = {other: each for other, each in effects.items() if other in _TUNED_BLOCKS}
     elif type(value) is int and all(cost == 1 for _, cost in effects.values()) and _is_a_count(name, probe):
-        effects |= {each: (True, 1) for each in _FAR if probe.effect({key: each}) == (True, 1)}
+        effects |= {each: (True, 1) for each in _FAR if effect_of(each) == (True, 1)}
     is_open = value is None or isinstance(value, str | enum.Enum | torch.dtype | tuple)
     kept = {other: max(1, cost) for other, (matters, cost) in effects.items() if matters or not is_open}
     levels = [_level(name, it, cost, is_a_guess=is_unseen or is_open or it not in usual) for it, cost in kept.items()]

@@ -126,8 +126,8 @@ ACROSS_CALLS = {
     # vanish from every result, and where both sides are infinite, most signs must agree. Weights get only NaN. An
     # output may answer an infinite operand with its finite limit.
     "nan_and_inf": Check(nan_and_inf.judge),
-    # Every configuration of a `triton.autotune` kernel is right, on the example and at each other size. The other
-    # checks use the first, so that no verdict depends on a timing.
+    # Every configuration of a `triton.autotune` kernel is right, on the example and at each other size, and so is the
+    # call that tunes it. The other checks use the first, so that no verdict depends on a timing.
     "autotuned": Check(autotuned.judge, "a complete run"),
 }
 PROMISED = {

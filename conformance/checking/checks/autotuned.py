@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from conformance.checking.checks.rerun import new_faults
+from conformance.checking.checks.rerun import new_faults, rerun
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Variant
 
@@ -16,13 +16,22 @@ class Configured(Variant):
         return f"with {self.words or f'configuration {self.configuration}'}"
 
 
+@dataclass
+class Tuning(Variant):
+    tunes = True
+
+    def describe(self) -> str:
+        return "on the call that tunes it"
+
+
 def judge(trial: ProfileTrial) -> Records | None:
     """On the example and at each other size. The plain call has had the first."""
     is_resized = not trial.problem.op.sizes.items() <= trial.profile.settings.items()
     choices = max(trial.gather(trial.first.launches.choices))
     if choices < 2 or not (trial.profile.rerun or is_resized):
         return None
-    records: Records = []
+    likely = "the tuner's trial runs change what the kernel reads; name that in reset_to_zero or restore_value"
+    records = rerun(trial, Tuning(), likely) if trial.profile.rerun else []
     for number in range(1, choices):
         try:
             seen = trial.run_variant(Configured(number))
