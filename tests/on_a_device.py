@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from conformance import Judge, verify
+from conformance import Judge, assert_conforms, verify
 from conformance.checking.engine import check_kernel
 from conformance.checking.task import Task
 from conformance.checking.verdict import CheckConfig
@@ -88,6 +88,19 @@ def test_a_reference_that_goes_out_of_bounds_is_blamed_and_the_device_lives():
     verdict = verify(lambda x, ids: x[ids], lambda x, ids: x[ids + 1], args, stress=False)
     assert "the reference raised IndexError" in text_of(verdict)
     assert torch.ones(2, device=DEVICE).sum().item() == 2
+
+
+@on_the_stand_in
+def test_a_kernel_that_breaks_its_device_is_told_on_which_input(monkeypatch):
+    def kernel(x):
+        return x.index_select(0, torch.arange(max(2, len(x)), device=x.device)) * 2
+
+    monkeypatch.setattr(State, "is_broken", False)
+    skip = [*QUICK, "other_batches"]
+    with pytest.raises(AssertionError, match="CRASH") as raised:
+        assert_conforms(kernel, lambda x: x * 2, moved((randn(8, 4),)), dtype=["bf16", "fp16"], skip=skip)
+    assert 'forward left its device unusable (device-side assert triggered) on "one_rows"' in str(raised.value)
+    assert ("x of shape [1, 4]" in str(raised.value), "fp16" in str(raised.value)) == (True, False)
 
 
 def test_modules_and_captured_weights():

@@ -52,7 +52,14 @@ class _Module(_DummyBackendModule):
 
 _setup_privateuseone_for_python_backend("standin", _Module())
 DEVICE = torch.device("standin", 0)
-torch.accelerator.synchronize = lambda device=None: None  # a device guard in Python cannot offer it
+
+
+def _synchronize(device=None):
+    if State.is_broken:
+        raise RuntimeError("device-side assert triggered")
+
+
+torch.accelerator.synchronize = _synchronize  # a device guard in Python cannot offer it
 
 
 def _release(count):
@@ -90,8 +97,7 @@ def _host(tensor):
 def _run(operator, *args, **kwargs):
     name, given = operator._schema.name, {}
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    if State.is_broken:
-        raise RuntimeError("device-side assert triggered")
+    _synchronize()
     if name == "aten::copy_":
         State.to_host += args[1].nbytes * args[0].is_cpu
     elif name in ("aten::_local_scalar_dense", "aten::equal"):

@@ -18,7 +18,6 @@ from conformance.cases import layer_norm
 from conformance.checking.checks import engines, placement
 from conformance.checking.checks.ranks import under_ddp
 from conformance.checking.engine import check_kernel
-from conformance.checking.observation import DeviceLostError
 from conformance.checking.task import Task
 from conformance.checking.verdict import CheckConfig
 from conformance.devices import device_named
@@ -85,8 +84,13 @@ def test_an_error_that_arrives_late_is_charged_to_the_call_that_queued_it(preten
 
 
 def test_a_sticky_error_ends_the_cell(pretend):
-    with pytest.raises(DeviceLostError, match="device-side assert"):
-        pretend("torch.sticky_error = 'device-side assert'; raise RuntimeError('launch failed')")
+    result = pretend(
+        "if x.shape == (13, 1031): torch.sticky_error = 'device-side assert'; raise RuntimeError('failed')"
+    )
+    ((_, failure),) = result.failures()
+    assert (result.status, failure.profile, "typical" in result.profiles) == ("crash", "odd", True)
+    assert failure.message == "forward left its device unusable (device-side assert)"
+    assert "input of shape [13, 1031]" in failure.detail
 
 
 def test_a_lost_device_is_a_crash_and_the_next_cell_gets_a_new_worker(lab, project):

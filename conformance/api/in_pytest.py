@@ -88,7 +88,8 @@ class _Asserting:
         if self._cache and inputs != self._cache.get(_key(cell.id), []):
             self._cache.set(_key(cell.id), inputs)
         self._cells.append(cell)
-        if new and (folder := self._folder or (self._cache and self._cache.mkdir("conformance"))):
+        can_be_saved = new and cell.status != "crash"
+        if can_be_saved and (folder := self._folder or (self._cache and self._cache.mkdir("conformance"))):
             script, target = Path(folder, repro_path(cell.id)), f"{test.path}::{test.nodeid.partition('::')[2]}"
             if save_repro(script, setting, new, target, self._number):
                 self._cells[-1] = cell.model_copy(update={"repro": repro_path(cell.id)})

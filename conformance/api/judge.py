@@ -128,7 +128,7 @@ class Judge:
                 )
                 own = occasion.before(cell, replace(own, effort=usual * occasion.effort))
                 found.append(self._setting(kernel, replace(task, config=own), cell, device, derivation, progress))
-                if task.config.stops_early and found[-1].cell.failing:
+                if found[-1].cell.status == "crash" or (task.config.stops_early and found[-1].cell.failing):
                     break
         return Judgement(found)
 
@@ -163,6 +163,8 @@ class Judge:
         self, kernel: Any, task: Task, cell: Cell, device: Device, derivation: Derivation, progress: Progress
     ) -> Setting:
         verdict = check_kernel(kernel, task, device, advise=not task.config.stops_early, link=progress)
+        if verdict.status == "crash":
+            return Setting(CellResult.of(cell, verdict))
         measured = [name for name in verdict.profiles if budget_used(verdict, name) < float("inf")]
         worst = sorted(measured, key=lambda name: -budget_used(verdict, name))[: verdict.failing]
         reported = {*worst, *(name for name in list(verdict.profiles)[:1] if name in measured)}

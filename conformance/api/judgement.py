@@ -25,7 +25,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]  # args, kwargs, a
 
 
 def _gone(*_: object) -> Any:
-    raise ValueError("a verdict that has been pickled no longer has its inputs")
+    raise ValueError("a verdict no longer has its inputs once it has been pickled, or the kernel has broken its device")
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from conformance.checking.fairness import (
     require_what_is_not_owed,
 )
 from conformance.checking.link import Link, LocalLink
-from conformance.checking.observation import Caller
+from conformance.checking.observation import Caller, DeviceLostError
 from conformance.checking.pilot import require_affordable
 from conformance.checking.remedies import Symptoms
 from conformance.checking.reporting import report_on
@@ -59,12 +59,17 @@ def check_kernel(kernel: Any, task: Task, device: Device, *, advise: bool = True
     """Judge a live kernel in this process, and leave torch's state and the generators as they were."""
 
     def attempt(config: CheckConfig) -> Verdict:
-        return decide(list(check_profiles(kernel, replace(task, config=config), device, link or LocalLink())), config)
+        reports: list[ProfileReport] = []
+        try:
+            reports += check_profiles(kernel, replace(task, config=config), device, link or LocalLink())
+        except DeviceLostError as error:
+            return decide(reports, config, ("crash", error.in_this_process()))
+        return decide(reports, config)
 
     with borrowed_state([device.activate()]):
         verdict = attempt(task.config)
         verdict.grade({each.name: task.op.severity_of(each) for each in task.op.profiles})
-        if verdict.failing and advise:
+        if verdict.status == "fail" and advise:
             advise_on(verdict, symptoms_of(kernel, task, device.kind, verdict), task.config, attempt)
     return verdict
 

@@ -33,10 +33,18 @@ _FEW = 4096  # elements
 class DeviceLostError(Exception):
     """The kernel has left its device unusable to this process."""
 
-    def __init__(self, lasting: str, cause: Failure) -> None:
+    def __init__(self, lasting: str, cause: Failure, tensors: Tensors) -> None:
         super().__init__(lasting)
-        detail = f"{cause.message}\n{cause.detail}"
-        self.failure = Failure(kind="crash", remark=f"left its device unusable ({lasting})", detail=detail)
+        shapes = ", ".join(f"{name} of shape {list(each.shape)}" for name, each in tensors.items())
+        remark, self._activity = f"left its device unusable ({lasting})", f"{cause.phase} {cause.how}".strip()
+        place = cause.model_dump(include={"profile", "rank", "variant"})
+        self.failure = Failure(kind="crash", remark=remark, detail=f"given {shapes}\n{cause.detail}", **place)
+
+    def in_this_process(self) -> Failure:
+        """Where no supervisor adds what the kernel was doing."""
+        return Failure(
+            **self.failure.model_dump(exclude={"message", "remark"}), remark=f"{self._activity} {self.failure.remark}"
+        )
 
 
 @dataclass
@@ -222,7 +230,7 @@ class Caller:
                 raise
             seen.stopped = Breakdown.of(error, phase=phase, how=how, **place)
             if lasting := self.device.lasting_error():
-                raise DeviceLostError(lasting, seen.stopped.failure) from None
+                raise DeviceLostError(lasting, seen.stopped.failure, problem.tensors) from None
         pin()
         self.link.enter(None, profile=place["profile"])
 
