@@ -125,6 +125,12 @@ def test_autocast_holds_for_an_operator_that_has_a_mask_on_the_device():
     assert float(re.search(r"an error of ([\d.]+)%", str(verdict))[1]) > 0.5
 
 
+def test_a_wrong_guess_at_the_batch_leaves_the_oracle_on_the_device():
+    args = moved((randn(12), randn(4, 8), randn(8, 12)))
+    verdict = verify(torch.addmm, torch.addmm, args, skip=[*QUICK, "search"], effort=0.1)
+    assert (verdict.ok, ON_THE_CPU in text_of(verdict)) == (True, False), verdict
+
+
 def test_a_reference_that_needs_the_cpu_gets_it():
     def reference(x, lengths):
         return x * int(lengths.numpy().sum())

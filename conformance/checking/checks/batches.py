@@ -13,6 +13,7 @@ from conformance.checking.checks.traits import note_differences
 from conformance.checking.trial import ProfileTrial, Records, RunFailedError
 from conformance.checking.variant import Forward, Tensors, Variant
 from conformance.oracle.marks import Exact
+from conformance.oracle.place import NeedsHostError
 from conformance.oracle.reference import call_reference
 from conformance.oracle.runs import CannotJudgeError, widened_truth
 from conformance.results.failure import Failure
@@ -168,7 +169,7 @@ def _rows_are_independent(trial: ProfileTrial, variant: Regrouped) -> bool:
     def find_out() -> bool:
         try:
             found = widened_truth(replace(trial.problem, op=replace(op, reference=regrouped), backward=False))[2].values
-        except CannotJudgeError:  # it does not take such batches
+        except (CannotJudgeError, NeedsHostError):  # it does not take such batches
             return False
         pairs = [(found["output", name].double(), expected.screen["output", name].truth) for name in variant.outputs]
         return all(got.shape == true.shape and got.allclose(true, 1e-9, 1e-12, equal_nan=True) for got, true in pairs)
