@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 CAST = torch.ops.aten._to_copy.default
 COMPILER = "torch._dynamo"
+_AFTER_MODES = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
 Modes = tuple[Sequence[Any], Sequence[Any], Any]  # of functions, of dispatch, and the one of set_default_device
 
 
@@ -52,6 +53,17 @@ def function_modes(*, enabled: bool) -> Any:
 
 def unseen_by_dispatch_modes() -> Any:
     return _disable_current_modes()
+
+
+def call_its_kernel(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """From a dispatch mode that is to see what the operator does, and not the operator itself again."""
+    keys = (torch._C._dispatch_keys(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+    return operator.redispatch(functools.reduce(torch.DispatchKeySet.__or__, keys) & _AFTER_MODES, *args, **kwargs)
+
+
+def is_an_operator(function: Any) -> bool:
+    """With a schema, and not one of a higher order, such as flex_attention."""
+    return isinstance(function, torch._ops.OpOverload)
 
 
 def under_vmap() -> bool:

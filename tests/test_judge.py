@@ -139,6 +139,32 @@ def test_each_configuration_of_an_autotuned_kernel_is_judged_under_the_interpret
     assert '"usual_width"' in faulty
 
 
+UNMASKED = """
+import torch, triton, triton.language as tl
+from conformance import verify
+
+@triton.jit
+def _double(x, y, size, MASKS: tl.constexpr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y + at, 2 * tl.load(x + at, at < size), at < size if MASKS else None)
+
+def double(x, masks):
+    y = torch.empty(x.shape)
+    _double[triton.cdiv(x.numel(), 1024),](x.contiguous(), y, x.numel(), masks)
+    return y
+
+for masks in (True, False):
+    print({each.check for each in verify(lambda x: double(x, masks), lambda x: 2 * x, (torch.randn(16, 64),)).failures})
+"""
+
+
+def test_a_store_without_its_mask_fails_under_the_interpreter_and_the_process_lives(project):
+    pytest.importorskip("triton")
+    project.write("unmasked.py", UNMASKED)
+    project.env["TRITON_INTERPRET"] = "1"
+    assert (done := project.run(module="unmasked", fresh=True)).stdout.splitlines() == ["set()", "{'in_bounds'}"], done
+
+
 ADDING = """
 import torch, triton, triton.language as tl
 from conformance import verify

@@ -6,7 +6,7 @@ import functools
 import gc
 import math
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from conformance.checking.fairness import (
     require_what_is_not_owed,
 )
 from conformance.checking.link import Link, LocalLink
+from conformance.checking.margins import Margins
 from conformance.checking.observation import Caller, DeviceLostError
 from conformance.checking.pilot import require_affordable
 from conformance.checking.remedies import Symptoms
@@ -183,6 +184,7 @@ class _Examiner:
     def __init__(self, task: Task, caller: Caller) -> None:
         self._task, self._device, self._link = task, caller.device, caller.link
         self.first_ran = self._has_own_draws = False
+        self._margins: Callable[[], Margins] | None = None
         self._programs = 0  # that Triton's interpreter ran for the first profile
         self.idle: Collection[str] = ()  # the checks that are not to run
         self._noise: Mapping[Key, float] = {}
@@ -218,6 +220,7 @@ class _Examiner:
             return report(skips=[Skip(kind="profile", name=profile.name, reason="it is huge at the supported sizes")])
         if is_too_long(self._task.op, profile, self._task.config.effort):
             return report(skips=[Skip(kind="profile", name=profile.name, reason="the effort is too low for it")])
+        caller = replace(caller, margins=self._margins)
         if profile.is_derived and self._programs:
             caller = replace(caller, most_programs=most_programs(self._programs, self._task.config.effort))
         try:
@@ -244,6 +247,7 @@ class _Examiner:
         if is_first:
             self._programs = trial.first.launches.programs
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
+            self._give_margins(trial)
         few_rows = self._few_rows(trial) if is_large and trial.first.complete and not trial.has_own_draws else None
         if profile.is_searched:
             require_an_overflow_of_its_own(trial)
@@ -286,6 +290,13 @@ class _Examiner:
         require_settled_shapes(trial)
         return trial
 
+    def _give_margins(self, first: ProfileTrial) -> None:
+        """PyTorch's own kernels make their tensors out of sight, and XLA's tensors have no memory yet."""
+        is_stock, is_alone = self._task.stock is None and self._task.op.plain is None, self._link.world_size == 1
+        if first.first.complete and is_alone and not is_stock and self._device.kind != "xla":
+            first.caller = first.caller.with_margins_if_needed(first.problem, first.outlines)
+            self._margins = first.caller.margins
+
     def _few_rows(self, whole: ProfileTrial) -> ProfileTrial | None:
         """A part of a large example, if it can stand in for the whole in the checks of behaviour."""
         part = copy.copy(self._task.op.profiles[0])
@@ -297,7 +308,7 @@ class _Examiner:
         is_fit = trial.first.complete and (_is_wrong(whole) or not _is_wrong(trial))
         if not all(whole.gather(is_fit and not evidence.blind_spot(evidence.combined([_resolutions(trial)])))):
             return None
-        trial.overwrites = whole.overwrites
+        trial.overwrites, trial.overruns = whole.overwrites, whole.overruns
         return trial
 
 

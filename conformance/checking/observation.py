@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from conformance.checking.link import Link
+from conformance.checking.margins import Margins, RawStores
 from conformance.checking.raised import Breakdown
 from conformance.checking.sharding import Sharding
 from conformance.checking.subject import NotADropInError, Subject
@@ -54,6 +55,7 @@ class Observation:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     misshapen: list[Failure] = field(default_factory=list)
     overwritten: dict[str, str] = field(default_factory=dict)  # what the kernel wrote to, and in which phase
+    overruns: dict[str, str] = field(default_factory=dict)  # by phase, a tensor of its own that it wrote past
     detached: list[str] = field(default_factory=list)  # the outputs that have a gradient only in the reference
     stopped: Breakdown | None = None
     launches: Launches = field(default_factory=Launches)
@@ -135,6 +137,7 @@ class Caller:
     surround: Callable[[], None] = lambda: None  # sets what the kernel is to run under
     most_programs: float = float("inf")  # in one launch under Triton's interpreter
     watched: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext  # around each pass
+    margins: Callable[[], Margins] | None = None  # only for a kernel that stores through pointers
 
     def observe(
         self,
@@ -156,15 +159,18 @@ class Caller:
         home = problem.place.device
         place = {"profile": problem.profile.name, "rank": self.device.rank, "variant": variant.code}
         charged = functools.partial(self._charged, seen, problem, place, variant.describe())
+        margins = self.margins and self.margins()
+        guarded = margins or contextlib.nullcontext()
         with charged("forward"):
             subject, leaves = stage.set(self, problem, variant)
             inputs = stage.inputs
             forward = variant.prepare(subject, inputs, leaves)
             if not problem.op.recover:  # it is to draw what the reference drew
                 self.device.seed(problem.seed + problem.seed_offset)
-            with problem.allowance.precision.autocasting(self.device.kind), self.watched():
+            with problem.allowance.precision.autocasting(self.device.kind), self.watched(), guarded:
                 outputs = forward(inputs)
             self.device.synchronize()
+            _note_overrun(seen, "forward", margins)
             seen.outputs = _copy_outputs(outputs, outlines, home)
             seen.misshapen = list(_misshapen(outputs, outlines, where, place))
             to_be_kept = (name for name in problem.operands if name not in problem.writable and name not in outlines)
@@ -191,9 +197,10 @@ class Caller:
         upstream = {name: gradient.to(where, copy=True) for name, gradient in expected.items()}
         with charged("backward"):
             if roots:
-                with self.watched():
+                with self.watched(), guarded:
                     variant.backward(list(roots.values()), list(upstream.values()), leaves)
             self.device.synchronize()
+            _note_overrun(seen, "backward", margins)
             seen.gradients = gradients_of(leaves, home)
             upstream = {name: each for name, each in upstream.items() if name not in problem.writable}
             _note_overwritten(seen, "backward", handed | upstream, problem.tensors | expected)
@@ -204,6 +211,12 @@ class Caller:
         if seen.complete:
             seen.gradients = sharding.joined(seen.gradients, whole.tensors)
         return seen
+
+    def with_margins_if_needed(self, problem: Problem, outlines: Outlines) -> "Caller":
+        """A trial call shows whether the kernel stores through pointers, and bears the watching."""
+        stores = RawStores()
+        seen = replace(self, margins=lambda: stores).observe(problem, outlines, Variant())
+        return replace(self, margins=Margins) if seen.complete and stores.were_seen() else self
 
     def sharding(self, problem: Problem) -> Sharding:
         return Sharding(problem.op.shards, self.device.rank, self.link)
@@ -272,6 +285,11 @@ def _note_overwritten(seen: Observation, phase: str, now: Tensors, before: Tenso
         # A device may itself round what is put on it.
         if not equal(after, before[name]) and not _alike(after, before[name].to(tensor.device).to(after.device)):
             seen.overwritten.setdefault(name, phase)
+
+
+def _note_overrun(seen: Observation, phase: str, margins: Margins | None) -> None:
+    if margins and not seen.overruns and (tensor := margins.overrun()):
+        seen.overruns[phase] = tensor
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:

@@ -60,6 +60,7 @@ class ProfileTrial:
         self._screens, self._is_reported = config.screens, is_reported
         self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at
         self.overwrites: dict[str, tuple[str, Variant]] = {}  # each tensor that a run wrote to, and in which phase
+        self.overruns: list[Failure] = []
         self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
         self.skips: list[Skip] = []
         self.notes: list[str] = []
@@ -96,7 +97,9 @@ class ProfileTrial:
 
     def run_the_reference(self, variant: Variant) -> Observation:
         """A plain one as it is written, in the kernel's place."""
-        caller = replace(self.caller, kernel=self.problem.op.plain, remedy=None, watched=contextlib.nullcontext)
+        caller = replace(
+            self.caller, kernel=self.problem.op.plain, remedy=None, watched=contextlib.nullcontext, margins=None
+        )
         return caller.observe(self.problem, self.outlines, variant)
 
     def refuses(self, **replaced: Tensor) -> bool:
@@ -138,6 +141,8 @@ class ProfileTrial:
     def _note_overwrites(self, seen: Observation, variant: Variant) -> None:
         for name, phase in seen.overwritten.items():
             self.overwrites.setdefault(name, (phase, variant))
+        if not self.overruns:
+            self.overruns += [self.failure("overrun", variant, phase=at, remark=it) for at, it in seen.overruns.items()]
 
     @cached_property
     def first_errors(self) -> dict[Key, Error]:

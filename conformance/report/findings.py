@@ -24,6 +24,7 @@ _SYMPTOMS = {
     "forward": "Gives wrong values",
     "backward": "Gives wrong gradients",
     "inputs_untouched": "Overwrites what it is given",
+    "in_bounds": "Writes out of bounds",
     "grad_dtype": "Loses precision in its gradients' dtype",
     "strided": "Goes wrong on strided tensors",
     "second_backward": "Goes wrong in a second backward",

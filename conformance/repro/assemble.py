@@ -34,7 +34,11 @@ def repro_script(
     """Raises NotLiftableError for an op file that cannot be copied from, and for a call that only the search makes."""
     check, failure = cell.failure_to_show()
     problem, variant = task.problem_behind(failure, cell.device), Variant.from_code(failure.variant)
-    if isinstance(variant, Called | AfterNan) or "unused_output" in problem.profile.settings:
+    if (
+        isinstance(variant, Called | AfterNan)
+        or failure.kind == "overrun"
+        or "unused_output" in problem.profile.settings
+    ):
         raise NotLiftableError
     settings = {**problem.profile.settings, "rerun": problem.profile.rerun}
     own = OpExcerpt(task.op, Path(str(import_source(op).__file__)), settings)

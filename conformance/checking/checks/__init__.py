@@ -46,6 +46,7 @@ class Check:
         return self.needs == "nothing" or self.judge in (
             basic.backward,
             basic.inputs_untouched,
+            basic.in_bounds,
             traits.repeatable,
             autotuned.judge,
         )
@@ -127,7 +128,8 @@ ACROSS_CALLS = {
     # output may answer an infinite operand with its finite limit.
     "nan_and_inf": Check(nan_and_inf.judge),
     # Every configuration of a `triton.autotune` kernel is right, on the example and at each other size, and so is the
-    # call that tunes it. The other checks use the first, so that no verdict depends on a timing.
+    # call that tunes it. A searched size gets the middle one and the last. The other checks use the first, so that no
+    # verdict depends on a timing.
     "autotuned": Check(autotuned.judge, "a complete run"),
 }
 PROMISED = {
@@ -142,6 +144,9 @@ PROMISED = {
 OF_ALL_RUNS = {
     # Inputs, parameters and upstream gradients hold what they held before, after every call and in every layout.
     "inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True),
+    # A kernel that stores through pointers, as in Triton or C++, writes nothing past the end of a tensor that it has
+    # made with `torch.empty`, `torch.zeros` or their like. From the second call on, each of those has a margin.
+    "in_bounds": Check(basic.in_bounds, "a complete run"),
 }
 # A searched input is called plainly, and then once with all that it changes about the call.
 OF_THE_PLAIN_CALL = {name: GENERAL[name] for name in PLAIN_CHECKS}
@@ -180,9 +185,14 @@ def for_searched(profile: Profile) -> dict[str, Check]:
     further = calls.Called.of(profile).check
     check = {further: OF_THE_SEARCH.get(further, OF_THE_SEARCH[calls.UNREAD_MEMORY])} if further else {}
     check.setdefault("no_grad", GENERAL["no_grad"])
+    check["autotuned"] = ACROSS_CALLS["autotuned"]
     if EARLIER in profile.settings:
         check["between_calls"] = ACROSS_CALLS["between_calls"]
-    return OF_THE_PLAIN_CALL | check | ({} if profile.asks_for_writes else OF_ALL_RUNS)
+    return (
+        OF_THE_PLAIN_CALL
+        | check
+        | {n: it for n, it in OF_ALL_RUNS.items() if n == "in_bounds" or not profile.asks_for_writes}
+    )
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:

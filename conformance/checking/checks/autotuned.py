@@ -32,7 +32,7 @@ def judge(trial: ProfileTrial) -> Records | None:
         return None
     likely = "the tuner's trial runs change what the kernel reads; name that in reset_to_zero or restore_value"
     records = rerun(trial, Tuning(), likely) if trial.profile.rerun else []
-    for number in range(1, choices):
+    for number in sorted({choices // 2, choices - 1}) if trial.profile.is_searched else range(1, choices):
         try:
             seen = trial.run_variant(Configured(number))
             records += new_faults(trial, seen, Configured(number, str(seen.launches)))
