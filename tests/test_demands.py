@@ -36,6 +36,18 @@ def test_a_width_takes_its_scales_along():
     assert demands.met({"width": 1152}) == {"width": 1152, "ours": 9, "theirs": 9}
 
 
+@pytest.mark.parametrize("tile", [128, 2**20])
+def test_a_refused_width_is_doubled_beside_the_other_sizes_of_the_example(tile):
+    def reference(q, k):
+        return torch.einsum("thd,cd->thc", q, k).softmax(-1) @ k
+
+    def kernel(q, k):
+        assert len(k) == -(-len(q) // 64)
+        return reference(q, k) * ((torch.arange(q.shape[-1]) < tile) | (q[..., 0].numel() < 4096))
+
+    assert verify(kernel, reference, (torch.randn(256, 16, 64), torch.randn(4, 64)), effort=0.5).ok == (tile > 128)
+
+
 def causal(q, k, v):
     hidden = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
     return (q @ k.T / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ v

@@ -34,6 +34,7 @@ class DerivedOp(Op):
     seeds: Sequence[str] = ()
     has_lengths: bool = False
     is_shrunk: bool = False
+    masks_whole_rows: bool = False
     few_rows: Mapping[str, int] = field(default_factory=dict)
     gaps: Mapping[str, str] = field(default_factory=dict)
     leads: Mapping[str, str] = field(default_factory=dict)

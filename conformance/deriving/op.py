@@ -264,6 +264,7 @@ class Derivation:
             op,
             dtypes=DtypeRule(autocast={device: "lower" if lowers else "input"}, loss=is_loss),
             random=len(plain.draws),
+            masks_whole_rows=plain.masks_whole_rows,
             seeds=seeds(operands),
             few_rows=few_rows,
             in_place=[*op.in_place, *uncompared, *_upstream_of(operands.spent_upstream, calls.results)],

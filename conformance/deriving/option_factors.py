@@ -26,6 +26,7 @@ from conformance.spec.op import Op
 from conformance.spec.space import Factor, Found, Level
 
 _MOST_PER_WORD = 8  # packed codes
+_LEAST_GROUP = 32
 _MOST_COST = 30  # times the example's work
 _TUNED_BLOCKS, _SPLITS = (16, 32, 64, 128, 256), (2, 16, 1, 3, 8)
 _FAR = (1031, 4099)  # past the whole numbers that bf16 and fp16 hold
@@ -107,7 +108,7 @@ def _options_of_the_kernel(operands: Operands, choices: Collection[str]) -> Foun
 
 
 def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Iterator[Level]:
-    """A quantiser's groups of half and of twice the size, with as many more or fewer scales."""
+    """A quantiser's groups of half, twice and a quarter of the size, with as many more or fewer scales."""
     axes = [
         (owner, dim, n)
         for owner, t in operands.resizable.items()
@@ -115,7 +116,7 @@ def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Ite
         if dim or t.dim() == 2
     ]
     counts = sorted({n for *_, n in axes if n * size <= _MOST_PER_WORD * max(each[2] for each in axes)})
-    for other in (size // 2, size * 2) if not (operands.declared_sizes or operands.fixed) else ():
+    for other in (size // 2, size * 2, size // 4)[: 2 + (size // 4 >= _LEAST_GROUP)] if not (operands.declared_sizes or operands.fixed) else ():
         for count, along in itertools.product((each for each in counts if each * size % other == 0), (1, 0, None)):
             chosen = (f"{owner}.shape[{dim}].times" for owner, dim, n in axes if n == count and along in (dim, None))
             if not (scales := dict.fromkeys(chosen, size / other)):

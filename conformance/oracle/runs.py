@@ -205,6 +205,8 @@ def _require_fit(problem: Problem, truth: Evaluation, seen: Truth) -> None:
         raise CannotJudgeError("the reference clamps a norm unseen by autograd, as cosine_similarity does below eps")
     if seen.largest_exponent > policy.LARGEST_SCORE:
         raise CannotJudgeError("its scores are too large for a log-sum-exp in fp32")
+    if seen.masks_whole_rows and not problem.op.masks_whole_rows:
+        raise CannotJudgeError("it fills a whole row of scores with a mask's number, which the example does not")
     usual = min(each.largest for each in problem.allowance.working) / policy.HEADROOM
     for (kind, name), value in truth.values.items():
         if not (value.is_floating_point() and value.numel()):

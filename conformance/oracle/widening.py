@@ -33,7 +33,8 @@ from conformance.oracle.operators import (
 )
 from conformance.oracle.place import HOST
 from conformance.oracle.spelled_out import SPELLED_OUT
-from conformance.spec.formats import E8M0, is_narrow
+from conformance.spec import policy
+from conformance.spec.formats import E8M0, FP32, is_narrow
 from conformance.torch_compat import (
     CAST,
     HollowTensor,
@@ -93,6 +94,7 @@ class Widening(TorchDispatchMode):
         self.work = self.halves = 0  # the elements that it has made, and the tensors that show a half dtype
         self.draws: list[Tensor] = []
         self.exponents, self.largest_exponent = torch.zeros(()), 0.0  # the last softmax's, by row, and of all
+        self.masks_whole_rows = False  # of a softmax, with a finite number such as -1e9, which is no exponent
         self.scored: set[int] = set()  # the widths of the tensors that went into a softmax or a log-sum-exp
         self.ambiguous = False  # several values were written to one place, of which any may stay
         self.rounds_codes = True  # or else float8 is held wide, as the other dtypes are
@@ -312,8 +314,7 @@ class Widening(TorchDispatchMode):
         if traits.name in SOFTMAXES or traits.name in ("logsumexp", "logaddexp"):
             self.scored.add(args[0].numel() and args[0].shape[-1:].numel())
         if traits.name in SOFTMAXES and args[0].numel():
-            self.exponents = args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0).abs()
-            self.largest_exponent = max(self.largest_exponent, self.exponents.max().item())
+            self._note_scores(*args[:2])
         if operands:
             return self.run(operator, traits, args, kwargs, any(each.origin.live for each in operands))
         torch.set_default_dtype(self.dtype)
@@ -321,6 +322,16 @@ class Widening(TorchDispatchMode):
             return operator(*args, **kwargs)
         finally:
             torch.set_default_dtype(torch.float32)
+
+    def _note_scores(self, scores: Tensor, dim: int) -> None:
+        top = scores.amax(dim, keepdim=True).nan_to_num(0, 0, 0)
+        self.exponents = top.abs()
+        if (largest := self.exponents.max().item()) > policy.LARGEST_SCORE:
+            is_fill = (scores >= top * (1 + policy.FP32_JITTER * FP32.eps)) | (scores < 1.5 * top)  # or two masks
+            is_masked = (top < -policy.LARGEST_SCORE) & is_fill.all(dim, keepdim=True)
+            self.masks_whole_rows |= bool(is_masked.any())
+            largest = self.exponents.masked_fill(is_masked, 0).max().item()
+        self.largest_exponent = max(self.largest_exponent, largest)
 
     def _random(
         self, operator: Any, traits: Traits, args: list[Any], kwargs: dict[str, Any], nominal: torch.dtype

@@ -133,6 +133,7 @@ class Findings:
     random: int = 0  # how many of its operators draw random numbers
     seeds: Sequence[str] = ()  # the arguments that seed those
     has_lengths: bool = False  # an argument says how much of a tensor is in use
+    masks_whole_rows: bool = False  # its first profile has a row of scores that all hold a number such as -1e9
     is_shrunk: bool = False  # its kernels were written for other sizes than any that it has
     few_rows: Mapping[str, int] = MappingProxyType({})  # smaller sizes at which the reference takes a large example
     gaps: Mapping[str, str] = MappingProxyType({})  # by check: what it cannot compare, so that nothing passes

@@ -61,6 +61,7 @@ class Search:
                 self._adapter.try_alone(level)
             if factor.kind == "size" and not factor.is_asked_for:
                 self._try_a_long_length(factor.name)
+                self._try_doubled(factor.name)
             for level in factor.levels if factor.kind == "profile" and self._effort >= _EFFORT_TO_LEARN else ():
                 if level.name in self._tries.refused_profiles:
                     self._try_at_other_sizes(level)
@@ -84,6 +85,13 @@ class Search:
             point, most = self._pairs.alone(level), ONE_LONG_LOOP if is_short and length < 2048 else _ONE_LONG_INPUT
             if self._pairs.most < self._inputs.work(point) <= most * self._effort and self._inputs.is_affordable(point):
                 self._adapter.try_alone(level)
+
+    def _try_doubled(self, size: str) -> None:
+        """With the other sizes as they are, where the kernel has refused the profiles that shrink them."""
+        if self._tries.refused_profiles & {f"usual_{size}", f"odd_{size}"}:
+            longer = (each for each in self._pairs.levels(size) if each.settings[size] > 2 * self._sizes[size])
+            points = ({size: each} for each in sorted(longer, key=lambda each: each.settings[size]))
+            self._tries.attempt_the_first_within(points, MOST_WORK)
 
     def _try_long_rows(self) -> None:
         """More than one for each processor, so that a loop over rows meets that over blocks. Then the widest blocks."""
