@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from conformance import cases
+from conformance.checking.checks.autotuned import Configured
 from conformance.checking.checks.earlier_calls import AfterNan
 from conformance.checking.search.calls import Called
 from conformance.checking.task import Task
@@ -31,14 +32,11 @@ _FRAME = Path(script.__file__)
 def repro_script(
     cell: CellResult, kernel: Any, task: Task, op: Source, target: Source | None, env: dict[str, str], timeout: float
 ) -> str:
-    """Raises NotLiftableError for an op file that cannot be copied from, and for a call that only the search makes."""
+    """Raises NotLiftableError for an op file that cannot be copied from, and for a call that only the suite can make."""
     check, failure = cell.failure_to_show()
     problem, variant = task.problem_behind(failure, cell.device), Variant.from_code(failure.variant)
-    if (
-        isinstance(variant, Called | AfterNan)
-        or failure.kind == "overrun"
-        or "unused_output" in problem.profile.settings
-    ):
+    needs_the_suite = isinstance(variant, Called | AfterNan | Configured) or failure.kind == "overrun"
+    if needs_the_suite or "unused_output" in problem.profile.settings:
         raise NotLiftableError
     settings = {**problem.profile.settings, "rerun": problem.profile.rerun}
     own = OpExcerpt(task.op, Path(str(import_source(op).__file__)), settings)
