@@ -13,7 +13,7 @@ matrix() {
 }
 tests() { python -m pytest -q tests/on_a_device.py tests/test_accelerators.py tests/test_cuda_faults.py; }
 zoo() { python -m tests.score --seeds 1 --fault-seeds 1 --stride 30 --device cuda; }
-sound() { python -m tests.library_styles --device cuda --seeds 0; }
+kernels() { python -m tests.gpu_kernels; } # it needs fla-core and liger-kernel
 cost() { python -m benchmarks.oracle_cost --device cuda; }
 stock() { matrix stock cuda; }
 libraries() { matrix libraries cuda-libraries; }
@@ -24,7 +24,7 @@ bench() {
 }
 
 status=0
-for step in ${*:-tests sound cost stock libraries bench zoo}; do
+for step in ${*:-tests kernels cost stock libraries bench zoo}; do
   "$step" >"$out/$step.log" 2>&1 || status=1
   echo "$step: $(tail -n 1 "$out/$step.log")"
 done

@@ -173,7 +173,7 @@ def test_what_steers_a_module_is_untried(module, untried):
 
 def test_arguments_that_are_one_tensor_are_untried():
     verdict = briefly(lambda a, b: b * a.sin(), lambda a, b: a * b.sin(), (torch.randn(4, 16),) * 2)
-    assert "a and b" in [each.name for each in verdict.untried]
+    assert {"a and b", "ndim"} <= {each.name for each in verdict.untried}
 
 
 def test_the_members_of_a_list_get_small_together():

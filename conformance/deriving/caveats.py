@@ -27,6 +27,7 @@ def notes(operands: Operands, effects: Effects, uncompared: Sequence[str]) -> It
 
 def untried(operands: Operands, effects: Effects) -> Iterator[tuple[str, str]]:
     """What stays as in the example, though it is no argument that could vary."""
+    yield "ndim", "each tensor kept its number of dimensions, and broadcast as in the example; assert again with others"
     places = defaultdict(list)
     for path, operand in operands.example.operand_at.items():
         places[operand].append(path)

@@ -9,12 +9,11 @@ from . import KERNELS, verdict_on
 parser = argparse.ArgumentParser()
 parser.add_argument("names", nargs="*", default=list(KERNELS))
 parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
 accused = set()
 for name in arguments.names:
     for seed in arguments.seeds:
-        started, verdict = time.perf_counter(), verdict_on(name, seed, arguments.device)
+        started, verdict = time.perf_counter(), verdict_on(name, seed)
         print(
             name,
             f"seed {seed}",
