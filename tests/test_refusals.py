@@ -93,6 +93,11 @@ def test_a_view_that_breaks_on_strides_fails_and_an_assertion_does_not():
     assert (verdict.ok, "strided is not judged with transposed inputs" in text_of(verdict)) == (True, True)
 
 
+def test_a_view_that_breaks_the_reference_too_is_left_out():
+    verdict = verify(lambda x: x.view(-1).float().sin(), lambda x: x.view(-1).sin(), (torch.randn(4, 16),), effort=0.1)
+    assert (verdict.ok, "strided is not judged with transposed inputs" in text_of(verdict)) == (True, True), verdict
+
+
 def test_a_refusal_that_prints_a_tensor_leaves_vmap_working():
     def kernel(x):
         if x.shape[-1] % 8:

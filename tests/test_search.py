@@ -985,3 +985,4 @@ def test_a_wholly_masked_row_in_the_example_leaves_the_other_inputs_fair(masking
 
     args = (torch.randn(16, 24),)
     assert [verify(each, earlier_keys, args, effort=0.2).ok for each in (earlier_keys, first_block)] == [True, False]
+    assert not verify(lambda scores: earlier_keys(scores) * 1.001, earlier_keys, args, stress=False).ok

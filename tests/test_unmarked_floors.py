@@ -169,6 +169,18 @@ def test_a_filter_may_cut_on_either_side_of_a_tie(kept, is_sound):
     assert (verdict.ok, bool(verdict.failures)) == (is_sound, not is_sound), verdict
 
 
+@pytest.mark.parametrize(("nudge", "is_sound"), [(1e-7, True), (-1e-7, True), (0.3, False)])
+def test_so_it_may_after_a_sort_of_equal_values(nudge, is_sound):
+    def top_p(x, nudge=0):
+        ordered, order = x.sort()
+        is_cut = ordered.softmax(-1).cumsum(-1) <= 0.1 + nudge
+        return x.masked_fill(is_cut.scatter(1, order, is_cut), -torch.inf)
+
+    flat, skip = torch.randn(8, 1).repeat(1, 200), ["nan_and_inf", "between_calls", "strided"]
+    verdict = verify(lambda x: top_p(x, nudge), lambda x: top_p(x), (flat,), stress=False, skip=skip)
+    assert (verdict.ok, bool(verdict.failures)) == (is_sound, not is_sound), verdict
+
+
 def test_a_gradient_at_a_pole_may_have_either_sign():
     x = (-torch.rand(64) - 0.1).index_fill(0, torch.arange(4), 0).requires_grad_()
     assert passes(lambda x: (-x.expm1()).log(), lambda x: (-x.exp()).log1p(), x, dtype="fp32")

@@ -107,7 +107,7 @@ class ProfileTrial:
         return seen.stopped is not None and seen.stopped.in_forward
 
     def refusal_in(self, seen: Observation, problem: Problem, variant: Variant) -> Raised | None:
-        """The error with which every rank turned that run down on purpose, if they did. Every rank must call it."""
+        """The error with which every rank turned that run down, on purpose or as the reference does. All must call it."""
         stopped = seen.stopped
         if not all(self.gather(bool(stopped and stopped.in_forward and stopped.failure.raised))):
             return None
@@ -115,6 +115,9 @@ class ProfileTrial:
         self.caller.observe(problem, self.outlines, traced := Traced(variant))
         is_refused = getattr(traced, "is_refused", None)
         is_refused = is_declined_by_a_compiler(stopped.module) if is_refused is None else is_refused
+        if self.problem.op.plain is not None and type(variant) is not Variant:  # what it cannot take, no kernel owes
+            control = self.run_the_reference(variant).stopped
+            is_refused |= bool(control and control.failure.cause == stopped.failure.cause)
         return stopped.failure.raised if all(self.gather(is_refused)) else None
 
     def gather(self, value: Value) -> list[Value]:

@@ -116,7 +116,8 @@ def _other_groups(name: str, size: Any, operands: Operands, probe: Probe) -> Ite
         if dim or t.dim() == 2
     ]
     counts = sorted({n for *_, n in axes if n * size <= _MOST_PER_WORD * max(each[2] for each in axes)})
-    for other in (size // 2, size * 2, size // 4)[: 2 + (size // 4 >= _LEAST_GROUP)] if not (operands.declared_sizes or operands.fixed) else ():
+    others = [size // 2, size * 2, *[size // 4] * (size >= 4 * _LEAST_GROUP)]
+    for other in others if not (operands.declared_sizes or operands.fixed) else ():
         for count, along in itertools.product((each for each in counts if each * size % other == 0), (1, 0, None)):
             chosen = (f"{owner}.shape[{dim}].times" for owner, dim, n in axes if n == count and along in (dim, None))
             if not (scales := dict.fromkeys(chosen, size / other)):

@@ -95,6 +95,10 @@ class _OtherSides:
             if kinks:
                 _add_misses(kinks, self._truth, self._noted(range(first, first + policy.DRAWS)), 0.5 / policy.DRAWS)
                 kinks = kinks if any((each > variances[key] / 2).any() for key, each in kinks.items()) else {}
+        # Those draws shuffle equal values, and so miss where a threshold cuts them in the truth's own order.
+        for values in self._runs.on_other_sides(range(2), keeps_order=True) if self.flips else ():
+            for key in self.flips.keys() & values.keys():
+                self._note_flips(key, values[key])
         return {key: each for key, each in kinks.items() if each.masked_fill_(each <= variances[key], 0).any()}
 
     def keep_the_total(self, key: Key, kinks: Tensor) -> bool:
@@ -108,9 +112,14 @@ class _OtherSides:
                 drawn, true = values[key].to(self._truth[key].device), self._truth[key]
                 if key[0] == "gradient":
                     self._shifts[key] += abs((drawn.sum(dtype=true.dtype) - true.sum()).item())
-                elif drawn.shape == true.shape and (flips := drawn.isinf() ^ true.isinf()).any():
-                    self.flips[key] = flips | self.flips.get(key, False)
+                elif key not in self.integers:
+                    self._note_flips(key, drawn)
             yield values
+
+    def _note_flips(self, key: Key, drawn: Tensor) -> None:
+        true = self._truth[key]
+        if drawn.shape == true.shape and (flips := drawn.to(true.device).isinf() ^ true.isinf()).any():
+            self.flips[key] = flips | self.flips.get(key, False)
 
 
 def _stored_in(runs: Runs, key: Key) -> Collection[NumberFormat]:

@@ -130,12 +130,13 @@ class TruthsSide(Deciding):
 class OtherSide(Deciding):
     """Draws come in pairs, which push each value in opposite directions."""
 
-    def __init__(self, device: str, deciders: list[Decider], seed: int, number: int) -> None:
+    def __init__(self, device: str, deciders: list[Decider], seed: int, number: int, *, keeps_order: bool) -> None:
         super().__init__(torch.float32, device, deciders)
+        self._keeps_order = keeps_order  # of a sort, and the choices of its like
         self._generator, self._direction = torch.Generator().manual_seed(seed + number // 2), (-1) ** number
 
     def decide(self, decider: Decider, value: Tensor, traits: Traits, live: bool) -> Tensor:
-        if traits.name in EQUALITIES:
+        if traits.name in EQUALITIES or (self._keeps_order and traits.name in SELECTIONS):
             return decider.truth
         selects, push = traits.name in SELECTIONS, self._noise(value)
         # An exact value at a threshold is a kink only for a gradient. Otherwise it is more likely a mask.

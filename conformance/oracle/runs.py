@@ -99,8 +99,9 @@ class Runs:
         if solves and any(each > policy.ILL_CONDITIONED for each in errors):
             raise CannotJudgeError("its matrix is so ill-conditioned that the truth may be wrong")
 
-    def on_other_sides(self, numbers: range) -> Iterator[Values]:
-        modes = (OtherSide(self.problem.allowance.device, self.seen.deciders, self._seed, each) for each in numbers)
+    def on_other_sides(self, numbers: range, *, keeps_order: bool = False) -> Iterator[Values]:
+        device, deciders = self.problem.allowance.device, self.seen.deciders
+        modes = (OtherSide(device, deciders, self._seed, each, keeps_order=keeps_order) for each in numbers)
         return self._that_finish(functools.partial(self._evaluate, each) for each in modes)
 
     def disturbed(self, count: int) -> Iterator[Values]:

@@ -330,7 +330,7 @@ class Widening(TorchDispatchMode):
             is_fill = (scores >= top * (1 + policy.FP32_JITTER * FP32.eps)) | (scores < 1.5 * top)  # or two masks
             is_masked = (top < -policy.LARGEST_SCORE) & is_fill.all(dim, keepdim=True)
             self.masks_whole_rows |= bool(is_masked.any())
-            largest = self.exponents.masked_fill(is_masked, 0).max().item()
+            largest = self.exponents.masked_fill_(is_masked, 0).max().item()
         self.largest_exponent = max(self.largest_exponent, largest)
 
     def _random(

@@ -32,7 +32,7 @@ _FRAME = Path(script.__file__)
 def repro_script(
     cell: CellResult, kernel: Any, task: Task, op: Source, target: Source | None, env: dict[str, str], timeout: float
 ) -> str:
-    """Raises NotLiftableError for an op file that cannot be copied from, and for a call that only the suite can make."""
+    """Raises NotLiftableError for an op file that cannot be copied from, and for a call that only the suite makes."""
     check, failure = cell.failure_to_show()
     problem, variant = task.problem_behind(failure, cell.device), Variant.from_code(failure.variant)
     needs_the_suite = isinstance(variant, Called | AfterNan | Configured) or failure.kind == "overrun"
