@@ -1,6 +1,7 @@
 """The usual remedies, cheapest first. Each is the code of `safely(kernel, *args, **kwargs)`."""
 
 import functools
+import math
 import textwrap
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from conformance.checking.verdict import CheckConfig
 from conformance.results.model import Verdict, Workaround
+from conformance.spec import policy
 from conformance.spec.precision import Precision
 
 _CAST = """\
@@ -87,7 +89,11 @@ def find_workaround(
     symptoms: Symptoms, failed: Verdict, config: CheckConfig, attempt: Callable[[CheckConfig], Verdict]
 ) -> Workaround | None:
     """The first remedy under which everything passes."""
-    first_profile = failed.failure_to_show()[1].profile
+    check, worst = failed.failure_to_show()
+    # The profiles grow dearer, and an early one that is about as wrong rules out a remedy as well.
+    least = math.inf if worst.fatal else failed.budget_used(check, worst) / policy.CLEARLY_WORSE
+    alike = (each for each in failed.checks[check].failures if least <= failed.budget_used(check, each) < math.inf)
+    first_profile = next(alike, worst).profile
     for remedy in remedies(symptoms):
         status = attempt(replace(config, remedy=remedy.code, first_profile=first_profile)).status
         if status == "pass":

@@ -41,9 +41,12 @@ def _shrunk(point: Point, needed: Point, tries: Tries) -> Point:
         # A failing input costs far more than a passing one, and most failures need none of the ways of calling.
         yield plainly(point)
         longest_first = sorted(point, key=lambda name: (-_length(point[name]), -rank(point[name].severity)))
-        yield from ({name: level for name, level in point.items() if name != dropped} for dropped in longest_first)
-        for name in (name for name in longest_first if name in by_name):
-            yield from ({**point, name: each} for each in _milder(point[name], by_name[name]))
+        # Each step at a dear size costs as much again, so that size is settled first.
+        is_dear = tries.inputs.work(point) > tries.usual_work
+        for names in (longest_first[:is_dear], longest_first):
+            yield from ({name: level for name, level in point.items() if name != dropped} for dropped in names)
+            for name in (name for name in names if name in by_name):
+                yield from ({**point, name: each} for each in _milder(point[name], by_name[name]))
 
     def still_fails(other: Point) -> bool:
         is_new = (key := frozenset(other.values())) not in tried
