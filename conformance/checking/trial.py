@@ -107,7 +107,7 @@ class ProfileTrial:
         return seen.stopped is not None and seen.stopped.in_forward
 
     def refusal_in(self, seen: Observation, problem: Problem, variant: Variant) -> Raised | None:
-        """The error with which every rank turned that run down, on purpose or as the reference does. All must call it."""
+        """The error with which every rank turned that run down, on purpose or like the reference. All must call it."""
         stopped = seen.stopped
         if not all(self.gather(bool(stopped and stopped.in_forward and stopped.failure.raised))):
             return None
