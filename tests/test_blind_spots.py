@@ -49,7 +49,7 @@ def test_a_sound_backward_need_not_cancel_where_the_reference_does():
     assert alone(causal, causal, randn(3, 2, 2, 64, 32).unbind(), dtype=["fp16", "bf16"]).ok
 
 
-@pytest.mark.parametrize("wrong_call", [2, 5, 8, 11, 13, 17])  # 12 and 14 are only the yardsticks of 11 and 13
+@pytest.mark.parametrize("wrong_call", [2, 3, 6, 9, 12, 14, 18])  # 13 and 15 are only the yardsticks of 12 and 14
 def test_every_call_has_its_values_looked_at(wrong_call):
     calls = itertools.count(1)
     verdict = alone(lambda x: x.sin() * (1 + (next(calls) == wrong_call)), torch.sin, (randn(16, 64),))
@@ -92,7 +92,7 @@ def test_an_input_that_is_overwritten_in_one_layout_alone():
 
 
 def jitters(x):
-    return x.sin() * (1 + 2**-23 * (next(jitters.calls) % 2))
+    return x.sin() * (1 + 2**-23 * (next(jitters.calls) % 5))
 
 
 jitters.calls = itertools.count()

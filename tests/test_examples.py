@@ -19,7 +19,7 @@ def test_a_users_op_gets_every_general_check_and_a_wrapped_kernel_passes_in_part
     wrapped, own = lab.run(load_matrix(EXAMPLES / "matrix.yaml"), dtype="fp16+fp32", autocast="fp16", world_size=2)
     assert (wrapped.status, own.status) == ("pass", "pass")
     assert "profile many_rows" in [each.message for each in wrapped.skips]
-    assert set(own.checks) == {*checks.GENERAL, *checks.OF_ALL_RUNS, "between_calls", "nan_and_inf"}
+    assert set(own.checks) == {*checks.GENERAL, "inputs_untouched", "between_calls", "nan_and_inf"}
 
 
 def test_a_fault_in_a_users_op_is_found_and_gets_a_repro(lab, project):

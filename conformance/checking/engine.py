@@ -6,7 +6,7 @@ import functools
 import gc
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from conformance import memory
 from conformance.checking import checks, evidence, sampling
 from conformance.checking.advice import advise_on
+from conformance.checking.checks import in_bounds
 from conformance.checking.fairness import (
     fair_problem,
     is_too_long,
@@ -184,7 +185,7 @@ class _Examiner:
     def __init__(self, task: Task, caller: Caller) -> None:
         self._task, self._device, self._link = task, caller.device, caller.link
         self.first_ran = self._has_own_draws = False
-        self._margins: Callable[[], Margins] | None = None
+        self._margins: type[Margins] | None = None
         self._programs = 0  # that Triton's interpreter ran for the first profile
         self.idle: Collection[str] = ()  # the checks that are not to run
         self._noise: Mapping[Key, float] = {}
@@ -247,8 +248,11 @@ class _Examiner:
         if is_first:
             self._programs = trial.first.launches.programs
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
-            self._give_margins(trial)
         few_rows = self._few_rows(trial) if is_large and trial.first.complete and not trial.has_own_draws else None
+        if is_first and self._may_store_through_pointers(trial) and in_bounds.needs_margins(few_rows or trial):
+            self._margins = Margins
+            for each in filter(None, (trial, few_rows)):
+                each.caller = replace(each.caller, margins=Margins)
         if profile.is_searched:
             require_an_overflow_of_its_own(trial)
         elif profile.name == op.profiles[0].name and (config.searches or config.found):
@@ -290,12 +294,12 @@ class _Examiner:
         require_settled_shapes(trial)
         return trial
 
-    def _give_margins(self, first: ProfileTrial) -> None:
+    def _may_store_through_pointers(self, first: ProfileTrial) -> bool:
         """PyTorch's own kernels make their tensors out of sight, and XLA's tensors have no memory yet."""
-        is_stock, is_alone = self._task.stock is None and self._task.op.plain is None, self._link.world_size == 1
-        if first.first.complete and is_alone and not is_stock and self._device.kind != "xla":
-            first.caller = first.caller.with_margins_if_needed(first.problem, first.outlines)
-            self._margins = first.caller.margins
+        task = self._task
+        if (task.stock is None and task.op.plain is None) or self._device.kind == "xla" or self._link.world_size > 1:
+            return False
+        return first.first.complete and not (task.config.stops_at(first.profile.name) and _is_wrong(first))
 
     def _few_rows(self, whole: ProfileTrial) -> ProfileTrial | None:
         """A part of a large example, if it can stand in for the whole in the checks of behaviour."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from conformance.checking.link import Link
-from conformance.checking.margins import Margins, RawStores
+from conformance.checking.margins import Margins
 from conformance.checking.raised import Breakdown
 from conformance.checking.sharding import Sharding
 from conformance.checking.subject import NotADropInError, Subject
@@ -211,12 +211,6 @@ class Caller:
         if seen.complete:
             seen.gradients = sharding.joined(seen.gradients, whole.tensors)
         return seen
-
-    def with_margins_if_needed(self, problem: Problem, outlines: Outlines) -> "Caller":
-        """A trial call shows whether the kernel stores through pointers, and bears the watching."""
-        stores = RawStores()
-        seen = replace(self, margins=lambda: stores).observe(problem, outlines, Variant())
-        return replace(self, margins=Margins) if seen.complete and stores.were_seen() else self
 
     def sharding(self, problem: Problem) -> Sharding:
         return Sharding(problem.op.shards, self.device.rank, self.link)

@@ -27,6 +27,7 @@ from conformance.spec.op import Profile
 Value = TypeVar("Value")
 Records = list[Failure | Measurement]  # what a check returns
 _NEARLY_SUBNORMAL = 2.0**-10  # in fp16
+_NO_MASK = "a store has no mask or the wrong one, or a buffer is too small"
 _LOST = 0.5  # a relative error
 _NARROWLY = 3  # times the budget; more draws would not mend a worse failure
 
@@ -60,7 +61,7 @@ class ProfileTrial:
         self._screens, self._is_reported = config.screens, is_reported
         self.differences: dict[Trait, list[Failure]] = {}  # that speak against each trait that was looked at
         self.overwrites: dict[str, tuple[str, Variant]] = {}  # each tensor that a run wrote to, and in which phase
-        self.overruns: list[Failure] = []
+        self.overruns: Records = []
         self.repeats: list[Observation] = []  # the runs on the same operands that an op's own check has made
         self.skips: list[Skip] = []
         self.notes: list[str] = []
@@ -75,7 +76,7 @@ class ProfileTrial:
         self.largest_step = summary.largest_step
         caller.device.seed(problem.seed + problem.seed_offset)
         self.first = caller.observe(problem, self.outlines, Variant())
-        self._note_overwrites(self.first, Variant())
+        self.note_writes(self.first, Variant())
         self.dtypes = ObservedDtypes(inputs=dtype_names(problem.tensors), outputs=dtype_names(self.first.outputs))
 
     @property
@@ -130,7 +131,7 @@ class ProfileTrial:
         if not seen.complete:
             self.raised_later = True
             raise RunFailedError(seen)
-        self._note_overwrites(seen, variant)
+        self.note_writes(seen, variant)
         return seen
 
     def run_unless_refused(self, variant: Variant, **more: Any) -> Observation | None:
@@ -141,11 +142,11 @@ class ProfileTrial:
                 return None
             raise
 
-    def _note_overwrites(self, seen: Observation, variant: Variant) -> None:
+    def note_writes(self, seen: Observation, variant: Variant) -> None:
         for name, phase in seen.overwritten.items():
             self.overwrites.setdefault(name, (phase, variant))
-        if not self.overruns:
-            self.overruns += [self.failure("overrun", variant, phase=at, remark=it) for at, it in seen.overruns.items()]
+        for phase, tensor in () if self.overruns else seen.overruns.items():
+            self.overruns.append(self.failure("overrun", variant, phase=phase, remark=tensor, likely=_NO_MASK))
 
     @cached_property
     def first_errors(self) -> dict[Key, Error]:

@@ -14,6 +14,7 @@ from conformance.checking.checks import (
     between_calls,
     engines,
     grad_dtype,
+    in_bounds,
     loss_scale,
     nan_and_inf,
     placement,
@@ -46,7 +47,7 @@ class Check:
         return self.needs == "nothing" or self.judge in (
             basic.backward,
             basic.inputs_untouched,
-            basic.in_bounds,
+            in_bounds.judge,
             traits.repeatable,
             autotuned.judge,
         )
@@ -145,8 +146,9 @@ OF_ALL_RUNS = {
     # Inputs, parameters and upstream gradients hold what they held before, after every call and in every layout.
     "inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True),
     # A kernel that stores through pointers, as in Triton or C++, writes nothing past the end of a tensor that it has
-    # made with `torch.empty`, `torch.zeros` or their like. From the second call on, each of those has a margin.
-    "in_bounds": Check(basic.in_bounds, "a complete run"),
+    # made with `torch.empty`, `torch.zeros` or their like. One further call of the first profile shows whether it is
+    # such a kernel, and from then on each of those tensors has a margin.
+    "in_bounds": Check(in_bounds.judge, "a complete run"),
 }
 # A searched input is called plainly, and then once with all that it changes about the call.
 OF_THE_PLAIN_CALL = {name: GENERAL[name] for name in PLAIN_CHECKS}

@@ -43,11 +43,6 @@ def inputs_untouched(trial: ProfileTrial) -> Records:
     ]
 
 
-def in_bounds(trial: ProfileTrial) -> Records | None:
-    likely = "a store has no mask or the wrong one, or a buffer is too small"
-    return [each.model_copy(update={"likely": likely}) for each in trial.overruns] if trial.caller.margins else None
-
-
 def _as_an_argument(name: str, trial: ProfileTrial) -> str | int:
     """An upstream gradient goes by its own name."""
     if position := re.match(r"args\[(\d+)\]", name):
