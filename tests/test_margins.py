@@ -83,6 +83,14 @@ def test_a_buffer_that_an_operator_resizes_is_no_overrun():
     assert (verdict := verdict_on(kernel, grad=False)).ok, verdict
 
 
+def test_an_operator_that_breaks_inside_such_a_kernel_is_still_no_refusal():
+    def kernel(x):
+        (x.long() if len(x) == 1 else x).softmax(-1)
+        return stored(2 * x, empty, 1)
+
+    assert checks_of(verdict_on(kernel, grad=False)) == {"runs"}
+
+
 def test_a_kernel_of_pytorchs_operators_runs_unwatched():
     verdict = verdict_on(lambda x: torch.zeros_like(x).add_(x, alpha=2), stress=False)
     assert (verdict.ok, "in_bounds" in str(verdict)) == (True, False)

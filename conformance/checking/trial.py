@@ -113,7 +113,8 @@ class ProfileTrial:
         if not all(self.gather(bool(stopped and stopped.in_forward and stopped.failure.raised))):
             return None
         assert stopped is not None
-        self.caller.observe(problem, self.outlines, traced := Traced(variant))
+        unwatched = replace(self.caller, margins=None)  # whose frames would hide which call raised
+        unwatched.observe(problem, self.outlines, traced := Traced(variant))
         is_refused = getattr(traced, "is_refused", None)
         is_refused = is_declined_by_a_compiler(stopped.module) if is_refused is None else is_refused
         if self.problem.op.plain is not None and type(variant) is not Variant:  # what it cannot take, no kernel owes

@@ -147,7 +147,8 @@ OF_ALL_RUNS = {
     "inputs_untouched": Check(basic.inputs_untouched, "a complete run", on_every_rank=True),
     # A kernel that stores through pointers, as in Triton or C++, writes nothing past the end of a tensor that it has
     # made with `torch.empty`, `torch.zeros` or their like. One further call of the first profile shows whether it is
-    # such a kernel, and from then on each of those tensors has a margin.
+    # such a kernel, and from then on each of those tensors has a margin of 64 KiB. That holds on one rank, and
+    # for the first 256 tensors or 256 MiB of a call.
     "in_bounds": Check(in_bounds.judge, "a complete run"),
 }
 # A searched input is called plainly, and then once with all that it changes about the call.
