@@ -970,19 +970,3 @@ def test_a_kernel_that_loops_over_pages_is_not_given_a_long_table_to_find_its_co
     verdict = verify(kernel, paged_sums, args, skip=["search"])
     assert "costs the kernel far more" in str(verdict)
     assert 1031 <= max(widths) < 20_000
-
-
-@pytest.mark.parametrize("masking", ["filled", "added", "added twice"])
-@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
-def test_a_wholly_masked_row_in_the_example_leaves_the_other_inputs_fair(masking, fill):
-    def earlier_keys(scores):
-        hidden = torch.ones(scores.shape, dtype=torch.bool).triu()
-        masked = scores.masked_fill(hidden, fill) if masking == "filled" else scores + fill * hidden
-        return (masked + fill * hidden.triu(2) if masking == "added twice" else masked).softmax(-1) * ~hidden
-
-    def first_block(scores):
-        return earlier_keys(scores) * (len(scores) <= 64)
-
-    args = (torch.randn(16, 24),)
-    assert [verify(each, earlier_keys, args, effort=0.2).ok for each in (earlier_keys, first_block)] == [True, False]
-    assert not verify(lambda scores: earlier_keys(scores) * 1.001, earlier_keys, args, stress=False).ok

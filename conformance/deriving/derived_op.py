@@ -23,6 +23,7 @@ class DerivedOp(Op):
     derive: Callable[[Any, str], Op]  # again, for a kernel and a device
     in_place: Collection[str]
     find_space: Callable[[], Space]
+    find_nan: Callable[[], Collection[tuple[str, str]]] = tuple
     may_regroup: bool = False  # other sizes than the example's are asked for
 
     plain: Any = field()
@@ -89,6 +90,9 @@ class DerivedOp(Op):
 
     def space(self) -> Space:
         return self.find_space()
+
+    def results_with_nan(self) -> Collection[tuple[str, str]]:
+        return self.find_nan()
 
     def may_hold_garbage(self, operands: Mapping[str, Operand]) -> Sequence[str]:
         floats = (name for name, each in self.given.resizable.items() if each.is_floating_point())

@@ -40,6 +40,9 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             tensor = random_tensors.drawn(torch.rand, tensor.shape, where).to(
                 tensor.dtype
             )  # it may never have been written to
+        elif name in operands.partly_written and (p.stress or shapes != operands.shapes):  # it may now be read
+            written = tensor[tensor.isfinite()]
+            tensor = tensor.where(tensor.isfinite(), written[torch.randint(len(written), tensor.shape, device="cpu")])
         if name in example.tensors and not operands.declared_sizes:
             tensor = _resized(operands, name, tensor, shapes, p)
         if name in operands.indices and changes_integers:
@@ -75,6 +78,15 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         )
         scores = values.in_the_memory_order_of(every[name], values.normalised(scores, operands.kinds[name]))
         drawn[name] = replace(drawn[name], value=scores)
+    if operands.fills_scores and {*operands.free[:1]} & {*operands.masks} and (p.stress or shapes != operands.shapes):
+        scores = drawn[operands.free[0]].value
+        for name, indices in operands.indices.items():  # the example's labels avoid its padded classes
+            if (
+                indices.limit(shapes) == scores.shape[-1]
+                and shapes[name] == scores.shape[:-1]
+                and name not in operands.fixed
+            ):
+                drawn[name] = replace(drawn[name], value=values.off_the_padding(drawn[name].value, scores))
     for name, each in p.invented.items():
         drawn[name] = Operand(
             each.drawn().to(where), "input" if name in p.unasked_gradients else "constant", each.dtype

@@ -36,7 +36,7 @@ from conformance.deriving.work import EXAMPLE, WorkModel, first_problem, shapes_
 from conformance.oracle.kinks import Truth
 from conformance.oracle.operators import MATRIX_PRODUCTS
 from conformance.oracle.place import NeedsHostError, Place, holds_fp64
-from conformance.oracle.reference import Evaluation
+from conformance.oracle.reference import Evaluation, Key
 from conformance.oracle.runs import CannotJudgeError, widened_truth
 from conformance.spec.dtype_rule import DtypeRule
 from conformance.spec.formats import BF16
@@ -77,6 +77,7 @@ class Derivation:
         if not operands.declared_sizes:
             op = self._with_dimensions(op)
         self._learn_lengths(op)
+        op = replace(op, find_nan=functools.cache(functools.partial(_results_with_nan, op)))
         check_choices(plain.choices, op.sizes, operands)
         chosen = chosen_sizes(plain.choices, op.sizes, operands)
         free, few_rows = ({n: it for n, it in each.items() if n not in chosen} for each in (op.sizes, op.few_rows))
@@ -185,6 +186,7 @@ class Derivation:
             operands.indices = {name: replace(each, is_distinct=False) for name, each in operands.indices.items()}
         if any(isinstance(operands.example.arguments.get(name), list | tuple) for name in operands.options):
             operands.hold_offsets()
+        operands.partly_written = list(filter(probe.has_unread_nan, operands.resizable))
         operands.indices = {name: probe.indices(name, turns_angles=self._turns_angles) for name in operands.indices}
 
     def _learn_lengths(self, op: DerivedOp) -> None:
@@ -288,6 +290,11 @@ class Derivation:
             for name in lacking
             if not (state.operands[name].is_floating_point() and state.reference.paths[name] in saved)
         ]
+
+
+def _results_with_nan(op: Op) -> list[Key]:
+    example = replace(first_problem(op, op.few_rows, Precision(), Place()), backward=True)
+    return [key for key, each in widened_truth(example)[2].values.items() if each.isnan().any()]
 
 
 def _upstream_of(given: Sequence[int | str], results: Collection[str]) -> Iterator[str]:

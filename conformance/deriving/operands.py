@@ -67,6 +67,7 @@ class Operands:
         self.restating: Sequence[str] = ()  # the arguments that the reference ignores and the kernel reads
         self.unvaried: dict[str, str] = {}  # the operands that keep their values and their shapes, and why
         self.unvaried_bounds: set[int] = set()  # the lengths that such indices may point into
+        self.partly_written: Collection[str] = ()  # the operands that hold NaN, and only where it is not read
         self.never_one: Collection[str] = ()  # the sizes that the reference takes at 1 only by broadcasting
         self.bounds: dict[str, tuple[Sequence[str], bool]] = {}  # by option: of which lengths, and whether exactly
         # Those that the reference lets change alone, with the factors by which that seems to be meant.

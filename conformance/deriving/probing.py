@@ -197,6 +197,14 @@ class Probe:
     def ignores(self, name: str) -> bool:
         return self._is_ignored(name, 2 * self._first[0].tensors[name].float() + 1)
 
+    def has_unread_nan(self, name: str) -> bool:
+        """As a cache from `torch.empty` may."""
+        given = self._operands.given[name]
+        if not (given.is_floating_point() and given.itemsize > 1 and given.isnan().any() and given.isfinite().any()):
+            return False
+        tensor = self._first[0].tensors[name]
+        return self._is_ignored(name, tensor.masked_fill(tensor.isnan(), 3))
+
     def is_a_score(self, name: str) -> bool:
         """Whether it only gives weights, such as a bias or a log-sum-exp does, so that it may be -inf."""
         first, before, mode = self._first

@@ -150,6 +150,13 @@ def masked(tensor: Tensor, fill: float, labels: Sequence[Tensor] = (), shortest:
     return tensor.masked_fill(hidden, fill)
 
 
+def off_the_padding(labels: Tensor, scores: Tensor) -> Tensor:
+    """A label whose score is -inf moves to the highest of its row."""
+    is_a_class = (labels >= 0) & (labels < scores.shape[-1])
+    own = scores.gather(-1, (labels * is_a_class).long()[..., None])[..., 0]
+    return labels.where(~(is_a_class & own.isneginf()), scores.argmax(-1).to(labels.dtype))
+
+
 def among_the_unmasked(labels: Tensor, classes: int) -> Tensor:
     """Moved into the quarter that `masked` leaves."""
     return torch.where((labels >= 0) & (labels < classes), classes // 2 + labels // 4, labels)

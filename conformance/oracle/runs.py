@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -218,7 +219,9 @@ def _require_fit(problem: Problem, truth: Evaluation, seen: Truth) -> None:
         )  # it is scaled to fill that range
         least, most = value.aminmax()
         if least.isnan():
-            raise NotFiniteError("the reference gives NaN")
+            if (kind, name) not in problem.op.results_with_nan() or (kind == "output" and value.isnan().all()):
+                raise NotFiniteError("the reference gives NaN")
+            least, most = (value := value.nan_to_num(0, math.inf, -math.inf)).aminmax()
         if (least.isinf() or most.isinf()) and not value.isfinite().any():
             raise NotFiniteError(f"the reference gives {least.item()}")
         # An infinity of the reference's own is a mask, or the logarithm of one. So is the end of the dtype's range.

@@ -293,6 +293,10 @@ class Op(Findings):
         """What the search may vary. None if its profiles show that."""
         return None
 
+    def results_with_nan(self) -> Collection[tuple[str, str]]:
+        """The outputs and gradients that have some on the first profile, and so may on a derived one."""
+        return ()
+
     def may_hold_garbage(self, operands: Mapping[str, Operand]) -> Sequence[str]:
         """Where the reference does not read them."""
         return [name for name, each in operands.items() if each.role == "input"]
