@@ -37,6 +37,27 @@ class Casts(compat.TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+def test_a_mode_can_see_into_an_operator():
+    @torch.library.custom_op("compat::halved", mutates_args=())
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return compat.CAST(x, dtype=torch.float16)
+
+    class Entering(Casts):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "aten":
+                return super().__torch_dispatch__(operator, types, args, kwargs)
+            with self:
+                return compat.call_its_kernel(operator, args, kwargs or {})
+
+    x = torch.ones(2)
+    with Entering() as inside:
+        assert halved(x).dtype == torch.float16
+    with Casts() as outside:
+        halved(x)
+    assert (inside.calls, outside.calls) == (1, 0)
+    assert [*map(compat.is_an_operator, (compat.CAST, torch.ops.higher_order.cond))] == [True, False]
+
+
 def test_modes_can_be_left_and_entered_again():
     x = torch.ones(1)
     with Functions() as functions, Casts() as casts:

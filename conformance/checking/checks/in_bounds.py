@@ -15,7 +15,7 @@ def needs_margins(trial: ProfileTrial) -> bool:
     seen = replace(trial.caller, margins=lambda: stores).observe(trial.problem, trial.outlines, Again())
     if seen.complete:
         trial.note_writes(seen, Again())
-        trial.overruns += new_faults(trial, seen, Again(), KEEPS)
+        trial.overruns += [] if trial.has_own_draws else new_faults(trial, seen, Again(), KEEPS)
     return seen.complete and stores.were_seen()
 
 
