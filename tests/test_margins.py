@@ -53,6 +53,7 @@ def verdict_on(kernel, shape=(8, 16), grad=True, **options):
 def test_a_store_that_keeps_within_its_tensor_passes(make):
     verdict = verdict_on(doubling(make))
     assert (verdict.ok, "in_bounds" in str(verdict)) == (True, True), verdict
+    assert not [each for each in verdict.untried if ".py:" in each.name]
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -60,6 +61,16 @@ def test_a_whole_vector_at_a_ragged_end_fails(phase):
     verdict = verdict_on(doubling(**{phase: 8}))
     assert checks_of(verdict) == {"in_bounds"}, verdict
     assert f"{phase} writes past the end of its own bf16 tensor of shape [" in verdict.failures[0].message
+
+
+def test_no_ragged_call_lacks_its_margin_while_a_failure_is_explained():
+    def make(like):
+        out = empty(like)
+        unguarded.extend([like.shape] * (like.nbytes % 8 and out.untyped_storage().nbytes() == out.nbytes))
+        return out
+
+    unguarded = []
+    assert (checks_of(verdict_on(doubling(make, forward=8))), unguarded) == ({"in_bounds"}, [])
 
 
 def test_so_it_does_on_the_example_alone():

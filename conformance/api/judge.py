@@ -172,7 +172,8 @@ class Judge:
 
         @contextlib.contextmanager
         def behind(failure: Failure) -> Iterator[Behind]:
-            alike = functools.partial(failure_on_its_input, kernel, task, device)
+            again = replace(task, config=task.config.after(verdict))
+            alike = functools.partial(failure_on_its_input, kernel, again, device)
             with self._session(derivation), torch.enable_grad():
                 yield Behind(*input_behind(failure, kernel, task, device), derivation.operands, alike)
 

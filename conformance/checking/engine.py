@@ -185,7 +185,7 @@ class _Examiner:
     def __init__(self, task: Task, caller: Caller) -> None:
         self._task, self._device, self._link = task, caller.device, caller.link
         self.first_ran = self._has_own_draws = False
-        self._margins: type[Margins] | None = None
+        self._margins = Margins if task.config.has_margins else None
         self._programs = 0  # that Triton's interpreter ran for the first profile
         self.idle: Collection[str] = ()  # the checks that are not to run
         self._noise: Mapping[Key, float] = {}
@@ -249,7 +249,7 @@ class _Examiner:
             self._programs = trial.first.launches.programs
             self.first_ran = all(trial.gather(bool(trial.first.outputs)))
         few_rows = self._few_rows(trial) if is_large and trial.first.complete and not trial.has_own_draws else None
-        if is_first and self._may_store_through_pointers(trial) and in_bounds.needs_margins(few_rows or trial):
+        if is_first and self._looks_for_raw_stores(trial) and in_bounds.needs_margins(few_rows or trial):
             self._margins = Margins
             for each in filter(None, (trial, few_rows)):
                 each.caller = replace(each.caller, margins=Margins)
@@ -294,9 +294,11 @@ class _Examiner:
         require_settled_shapes(trial)
         return trial
 
-    def _may_store_through_pointers(self, first: ProfileTrial) -> bool:
+    def _looks_for_raw_stores(self, first: ProfileTrial) -> bool:
         """PyTorch's own kernels make their tensors out of sight, and XLA's tensors have no memory yet."""
         task = self._task
+        if self._margins or "in_bounds" in task.config.limits.skip_checks:
+            return False
         if (task.stock is None and task.op.plain is None) or self._device.kind == "xla" or self._link.world_size > 1:
             return False
         return first.first.complete and not (task.config.stops_at(first.profile.name) and _is_wrong(first))

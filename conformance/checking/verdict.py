@@ -38,6 +38,7 @@ class CheckConfig:
     effort: float = 1.0
     searches: bool = True
     found: tuple[str, ...] = ()  # the inputs that an earlier search has found, which run as further profiles
+    has_margins: bool = False  # an earlier run has shown that it needs them, so its first call gets them too
     stops_early: bool = False  # at the first failure
     suspects: tuple[str, ...] = ()  # the inputs that failed last time, with which the search starts
     stops_at_suspects: bool = False  # they run straight after the first profile, and a failure ends it
@@ -50,7 +51,8 @@ class CheckConfig:
     def after(self, verdict: Verdict) -> "CheckConfig":
         """For judging the kernel again on what that has found, with no new search."""
         found = (each.input for _, each in verdict.failures() if each.input and each.input == each.profile)
-        return replace(self, searches=False, suspects=(), stops_at_suspects=False, found=tuple(dict.fromkeys(found)))
+        learnt = replace(self, found=tuple(dict.fromkeys(found)), has_margins="in_bounds" in verdict.checks)
+        return replace(learnt, searches=False, suspects=(), stops_at_suspects=False)
 
 
 @dataclass(frozen=True)

@@ -191,11 +191,8 @@ def for_searched(profile: Profile) -> dict[str, Check]:
     check["autotuned"] = ACROSS_CALLS["autotuned"]
     if EARLIER in profile.settings:
         check["between_calls"] = ACROSS_CALLS["between_calls"]
-    return (
-        OF_THE_PLAIN_CALL
-        | check
-        | {n: it for n, it in OF_ALL_RUNS.items() if n == "in_bounds" or not profile.asks_for_writes}
-    )
+    of_all_runs = {"in_bounds": OF_ALL_RUNS["in_bounds"]} if profile.asks_for_writes else OF_ALL_RUNS
+    return OF_THE_PLAIN_CALL | check | of_all_runs
 
 
 def _own_check(judge: Callable[[Trial], Sequence[str] | None], trial: ProfileTrial) -> Records | None:
