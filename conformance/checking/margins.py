@@ -53,7 +53,7 @@ class Margins(TorchDispatchMode):
         if traits.is_custom and any(isinstance(each, Tensor) for each in tree_leaves((args, kwargs))):
             with self:
                 return call_its_kernel(operator, args, kwargs)
-        written = tree_leaves([kwargs.get(name, args[at : at + 1]) for at, name in traits.written])
+        written = traits.written_among(args, kwargs)
         targets = [(storage_id(each), each, each.numel()) for each in written if _is_plain(each)]
         self.before_writing(memory for memory, *_ in targets)
         result = operator(*args, **kwargs)

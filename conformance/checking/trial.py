@@ -117,6 +117,8 @@ class ProfileTrial:
         unwatched.observe(problem, self.outlines, traced := Traced(variant))
         is_refused = getattr(traced, "is_refused", None)
         is_refused = is_declined_by_a_compiler(stopped.module) if is_refused is None else is_refused
+        if all(self.gather(is_refused)):
+            return stopped.failure.raised
         if self.problem.op.plain is not None and type(variant) is not Variant:  # what it cannot take, no kernel owes
             control = self.run_the_reference(variant).stopped
             is_refused |= bool(control and control.failure.cause == stopped.failure.cause)

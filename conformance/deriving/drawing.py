@@ -31,6 +31,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
     largest = max(_LARGEST, 4 * sum(each.numel() for each in every.values()))
     if p.is_derived and sum(map(math.prod, shapes.values())) > largest:
         raise CannotJudgeError("it is over the memory budget")
+    is_changed = bool(p.stress) or shapes != operands.shapes
     changes_integers = any(f"{name}.values" in p.settings for name in (*operands.lengths, *operands.offsets))
     for name, given in every.items():
         tensor = detached = given.detach()
@@ -40,7 +41,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
             tensor = random_tensors.drawn(torch.rand, tensor.shape, where).to(
                 tensor.dtype
             )  # it may never have been written to
-        elif name in operands.partly_written and (p.stress or shapes != operands.shapes):  # it may now be read
+        elif name in operands.partly_written and is_changed:  # it may now be read
             written = tensor[tensor.isfinite()]
             tensor = tensor.where(tensor.isfinite(), written[torch.randint(len(written), tensor.shape, device="cpu")])
         if name in example.tensors and not operands.declared_sizes:
@@ -64,7 +65,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         tensor = tensor.to(given.dtype) if name in operands.float8 else tensor
         role = "input" if name in p.unasked_gradients else _role(given, name in operands.state.operands)
         drawn[name] = Operand(tensor, role, "B" if name in operands.weights else "A")
-    for relation in operands.relations if p.stress or shapes != operands.shapes else ():
+    for relation in operands.relations if is_changed else ():
         restored = relation.restored({name: each.value for name, each in drawn.items()}, operands.given)
         drawn |= {name: replace(drawn[name], value=each) for name, each in restored.items()}
     if p.stress and operands.scores and (p.stress.masked or p.settings.get(f"{operands.scores}.masked")):
@@ -78,7 +79,7 @@ def draw(operands: Operands, p: Profile) -> dict[str, Operand]:
         )
         scores = values.in_the_memory_order_of(every[name], values.normalised(scores, operands.kinds[name]))
         drawn[name] = replace(drawn[name], value=scores)
-    if operands.fills_scores and {*operands.free[:1]} & {*operands.masks} and (p.stress or shapes != operands.shapes):
+    if operands.fills_scores and {*operands.free[:1]} & {*operands.masks} and is_changed:
         scores = drawn[operands.free[0]].value
         for name, indices in operands.indices.items():  # the example's labels avoid its padded classes
             if (

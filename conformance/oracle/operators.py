@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from conformance.torch_compat import operator_name, written_arguments
+from conformance.torch_compat import operator_name, tree_leaves, written_arguments
 
 
 def _names(text: str) -> frozenset[str]:
@@ -120,6 +120,10 @@ class Traits:
     updates_state: bool  # running statistics, which its schema does not admit
     random: bool
     is_custom: bool  # a library's own, which may take any dtype for the one that it was written for
+
+    def written_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """What a call writes to, with the members of any list."""
+        return tree_leaves([kwargs.get(name, args[at : at + 1]) for at, name in self.written])
 
 
 @functools.cache

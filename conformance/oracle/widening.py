@@ -253,7 +253,7 @@ class Widening(TorchDispatchMode):
             return next(dtypes) if isinstance(value, torch.dtype) and _is_inexact(value) else value
 
         def written(args: Any, kwargs: Any) -> list[Tensor]:
-            return _tensors([kwargs[name] if name in kwargs else args[at : at + 1] for at, name in traits.written])
+            return _tensors(traits.written_among(args, kwargs))
 
         real_call = _map(in_nominal_dtype, call)
         try:

@@ -6,38 +6,32 @@ Those written here are model-written and model-labelled.
 
 import importlib
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
+from conformance import verify
+from tests.library_styles import Sound, verdict_on
+
 
 @dataclass
-class Case:
-    """`options` go to `verify`. `fault` says what is wrong with the kernel, and is empty if nothing is known to be."""
+class Case(Sound):
+    fault: str = ""  # what is wrong with the kernel, if anything is known to be
 
-    kernel: Callable
-    reference: Callable
-    args: tuple | Callable[..., tuple]
-    kwargs: dict = field(default_factory=dict)
-    options: dict = field(default_factory=dict)
-    fault: str = ""
+
+def randn(device, *shape, dtype=torch.bfloat16, grad=True):
+    return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
 
 
 def judge(name, device, seed):
     """Prints the verdict, and exits with 0 if that is the expected one."""
-    from conformance import verify
-    from tests.library_styles import verdict_on
-
     module, _, case = name.partition(".")
     if module == "library_styles":
         verdict, fault = verdict_on(case, seed, device), ""
     else:
         torch.manual_seed(seed)
         each = importlib.import_module(f"{__name__}.{module}").CASES[case](device)
-        verdict, fault = (
-            verify(each.kernel, each.reference, each.args, each.kwargs, seed=seed, **each.options),
-            each.fault,
-        )
+        verdict = verify(each.kernel, each.reference, each.args, each.kwargs, seed=seed, **each.options)
+        fault = each.fault
     print(f"-- {name}: {fault or 'no fault is known'}\n{verdict}\n", end="", flush=True)
     sys.exit(not (verdict.failures if fault else verdict.ok))

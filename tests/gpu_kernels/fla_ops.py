@@ -17,11 +17,7 @@ from fla.ops.simple_gla import chunk_simple_gla
 from fla.ops.simple_gla.naive import naive_chunk_simple_gla
 from fla.ops.utils import chunk_local_cumsum
 
-from . import Case
-
-
-def randn(device, *shape, dtype=torch.bfloat16, grad=True):
-    return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
+from . import Case, randn
 
 
 def log_gate(device, *shape, dtype=torch.float32):

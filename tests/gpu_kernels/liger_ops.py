@@ -6,11 +6,7 @@ import torch
 import torch.nn.functional as F
 from liger_kernel.transformers import functional as liger
 
-from . import Case
-
-
-def randn(device, *shape, dtype=torch.bfloat16, grad=True):
-    return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
+from . import Case, randn
 
 
 def geglu(device):
